@@ -1,0 +1,40 @@
+"""fastNLP's Trainer on DeepSpeed. Importing this package is the whole set-up: it patches fastNLP once that loads."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import patches as _patches
+
+if TYPE_CHECKING:
+    from fastNLP import Evaluator, Trainer
+
+    from .checkpoint.discovery import latest_checkpoint
+    from .config.presets import STRATEGIES, default_config
+    from .driver import DeepSpeedDriver
+
+__version__ = "0.1.0"
+__all__ = ["STRATEGIES", "DeepSpeedDriver", "Evaluator", "Trainer", "default_config", "latest_checkpoint"]
+
+_HOMES = {
+    "STRATEGIES": "fastnlp_ds.config.presets",
+    "DeepSpeedDriver": "fastnlp_ds.driver",
+    "Evaluator": "fastNLP",
+    "Trainer": "fastNLP",
+    "default_config": "fastnlp_ds.config.presets",
+    "latest_checkpoint": "fastnlp_ds.checkpoint.discovery",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "callbacks":
+        return importlib.import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_patches.install()

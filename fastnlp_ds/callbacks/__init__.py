@@ -1,0 +1,5 @@
+"""Callbacks for long runs."""
+
+from .preemption import PreemptionCallback
+
+__all__ = ["PreemptionCallback"]

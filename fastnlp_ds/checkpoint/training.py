@@ -1,0 +1,63 @@
+"""The states that fastNLP hands a driver, into a checkpoint and back."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..data import randomness
+from ..runtime import collectives
+from ..runtime.engine import Runtime
+from .load import Opened
+from .manifest import CheckpointError
+from .save import save
+
+
+class Follower(Protocol):
+    """What knows a Trainer's place in its run."""
+
+    def mark(self) -> Any: ...
+    def describe(self, mark: Any) -> dict[str, Any]: ...
+    def plan(self, saved: dict[str, Any]) -> int: ...
+    def resume(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]: ...
+
+
+def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], follower: Follower) -> None:
+    mark = follower.mark()
+    counts = {
+        "cur_epoch_idx": mark.epoch,
+        "batch_idx_in_epoch": mark.batch,
+        "global_forward_batches": mark.global_batch,
+    }
+    shared = {"trainer_state": counts, "progress": follower.describe(mark)}
+    own = {"states": states, "random": {"random": mark.random, "epoch_random": mark.epoch_random}}
+    save(runtime, folder, shared, own, mark.buffers)
+
+
+def save_states(runtime: Runtime, folder: Path, states: dict[str, Any]) -> None:
+    """For a loop of the user's own, which says where it is through `states`."""
+    save(runtime, folder, {}, {"states": states, "random": {"random": randomness.capture(runtime.world.device)}}, {})
+
+
+def load(
+    runtime: Runtime, folder: Path, follower: Follower | None, *, resume: bool, keep_edits: bool
+) -> dict[str, Any]:
+    opened = Opened(runtime, folder)
+
+    def checked() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]:
+        opened.check()
+        if follower is not None and not resume:
+            return {}, {}, None
+        shared = opened.shared_state()
+        if follower is not None:
+            if "progress" not in shared:
+                raise CheckpointError(f"{folder} was saved without a Trainer. Pass resume_training=False to load it.")
+            follower.plan(shared["progress"])
+        return shared, opened.own_state("states"), opened.own_state("random") if opened.had_this_rank else None
+
+    shared, states, random = collectives.together(checked)
+    opened.restore(keep_edits=keep_edits)
+    if follower is not None and resume:
+        loader, batch = follower.resume(shared["progress"], random)
+        return states | {"trainer_state": shared["trainer_state"], "dataloader": loader, "batch_idx_in_epoch": batch}
+    if resume and random:
+        randomness.restore(random["random"], runtime.world.device)
+    return states

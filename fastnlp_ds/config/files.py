@@ -1,0 +1,76 @@
+"""Reading a config file as its author meant it."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import json5
+import yaml
+
+from ..messages import suggestion
+from .presets import Config
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value!r}", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-5 and 5.0e8 as strings.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+_STRING_OR_HASH_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|//.*|/\*[\s\S]*?\*/)|#.*""")
+
+
+def read_config(file: str | os.PathLike[str]) -> Config:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        siblings = [p.name for p in path.parent.glob("*") if p.suffix.lower() in (".json", ".yaml", ".yml")]
+        hint = suggestion(path.name, siblings) if siblings else "`fastnlp-ds config STRATEGY` prints one to start from."
+        raise FileNotFoundError(f"There is no config file at {path.absolute()}. {hint}")
+    data = path.read_bytes()
+    # Bytes that are not Unicode do no harm in a comment. Elsewhere they are refused below.
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    config = _parse_yaml(text, path) if path.suffix.lower() in (".yaml", ".yml") else _parse_json(text, path)
+    if not isinstance(config, dict):
+        raise ValueError(f"The config file {path} must hold keys and values, such as {{'gradient_clipping': 1.0}}.")
+    if "\N{REPLACEMENT CHARACTER}" in repr(config):
+        raise ValueError(f"The config file {path} holds text that is not UTF-8. Save it as UTF-8.")
+    return config
+
+
+def _parse_yaml(text: str, path: Path) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise _broken(path, text, line, str(error.problem)) from None
+    except yaml.reader.ReaderError as error:
+        raise _broken(path, text, text.count("\n", 0, error.position) + 1, error.reason) from None
+
+
+def _parse_json(text: str, path: Path) -> Any:
+    if not text.strip():
+        return None
+    try:
+        return json5.loads(_STRING_OR_HASH_COMMENT.sub(lambda m: m[1] or "", text), allow_duplicate_keys=False)
+    except ValueError as error:
+        if place := re.match(r"<string>:(\d+) (.*)", str(error), re.DOTALL):
+            raise _broken(path, text, int(place[1]), place[2]) from None
+        key = re.search(r'key "(.*?)"', str(error))
+        line = text.count("\n", 0, max(text.rfind(key[1]), 0)) + 1 if key else 1
+        raise _broken(path, text, line, str(error)) from None
+
+
+def _broken(path: Path, text: str, line: int, problem: str) -> ValueError:
+    shown = "".join(text.split("\n")[line - 1 : line]).strip()
+    return ValueError(f"The config file {path} is broken at line {line}: {problem.rstrip('.')}.\n    {shown}")

@@ -1,0 +1,72 @@
+"""The keys of `deepspeed_kwargs`."""
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ..messages import listed, suggestion
+from .presets import STRATEGIES
+
+_CHOICES = {
+    "strategy": STRATEGIES,
+    "precision": ("fp32", "bf16", "fp16"),
+    "accelerator": ("auto", "cuda", "npu", "cpu"),
+}
+_TYPES: dict[str, tuple[Any, str]] = {
+    "config": (Mapping | str | os.PathLike, "a dict, or the path of a JSON or YAML file"),
+    "offload_dir": (str | os.PathLike, "the path of a folder"),
+    "non_blocking": (bool, "True or False"),
+    "set_grad_to_none": (bool, "True or False"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """`strategy` and `precision` stay None when unstated, so that a config can supply them."""
+
+    strategy: str | None = None
+    config: Mapping[str, Any] | str | os.PathLike[str] | None = None
+    precision: str | None = None
+    accelerator: str = "auto"
+    offload_dir: str | os.PathLike[str] | None = None
+    timeout: float = 1800.0
+    logging_level: int | str = logging.ERROR
+    non_blocking: bool = True
+    set_grad_to_none: bool | None = None
+
+
+def parse_options(deepspeed_kwargs: object) -> Options:
+    if deepspeed_kwargs is None:
+        return Options()
+    if not isinstance(deepspeed_kwargs, Mapping):
+        raise ValueError(
+            f"deepspeed_kwargs must be a dict such as {{'strategy': 'deepspeed_stage_2'}}, not {deepspeed_kwargs!r}."
+        )
+    problems = [problem for key, value in deepspeed_kwargs.items() if (problem := _problem(key, value))]
+    if problems:
+        raise ValueError(listed("deepspeed_kwargs has several problems:", problems))
+    return Options(**{key: value for key, value in deepspeed_kwargs.items() if value is not None})
+
+
+def _problem(key: str, value: Any) -> str | None:
+    names = [field.name for field in fields(Options)]
+    if key not in names:
+        from .schema import TOP_LEVEL_KEYS
+
+        if key in TOP_LEVEL_KEYS:
+            return f"{key!r} is a key of DeepSpeed's config. Pass deepspeed_kwargs={{'config': {{{key!r}: ...}}}}."
+        return f"Unknown option {key!r} in deepspeed_kwargs. {suggestion(key, names)}"
+    if value is None:
+        return None
+    if key in _CHOICES and value not in _CHOICES[key]:
+        return f"Unknown {key} {value!r}. {suggestion(value, _CHOICES[key])}"
+    if key in _TYPES and not isinstance(value, _TYPES[key][0]):
+        return f"{key} must be {_TYPES[key][1]}, not {value!r}."
+    if key == "timeout" and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf):
+        return f"timeout must be a finite, positive number of seconds, not {value!r}."
+    if key == "logging_level" and not (isinstance(value, int) or str(value) in logging.getLevelNamesMapping()):
+        return f"logging_level must be a level of the logging module, such as logging.INFO or 'INFO', not {value!r}."
+    return None

@@ -1,0 +1,102 @@
+"""The strategies, and the DeepSpeed config that each one starts from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..messages import suggestion
+
+Config = dict[str, Any]
+AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class Strategy:
+    stage: int
+    offload_optimizer: str | None = None
+    offload_param: str | None = None
+
+
+_STRATEGIES = {
+    "deepspeed": Strategy(2),
+    "deepspeed_stage_0": Strategy(0),
+    "deepspeed_stage_1": Strategy(1),
+    "deepspeed_stage_2": Strategy(2),
+    "deepspeed_stage_2_offload": Strategy(2, "cpu"),
+    "deepspeed_stage_3": Strategy(3),
+    "deepspeed_stage_3_offload": Strategy(3, "cpu", "cpu"),
+    "deepspeed_stage_3_offload_nvme": Strategy(3, "nvme", "nvme"),
+}
+STRATEGIES = tuple(_STRATEGIES)
+
+
+def strategy_named(name: object) -> Strategy:
+    if name not in STRATEGIES:
+        raise ValueError(f"Unknown strategy {name!r}. {suggestion(name, STRATEGIES)}")
+    return _STRATEGIES[str(name)]
+
+
+def default_config(strategy: str = "deepspeed") -> Config:
+    """A new copy of a strategy's preset. Its "auto" values are filled from the model and the Trainer."""
+    return preset(strategy_named(strategy))
+
+
+def preset(strategy: Strategy) -> Config:
+    zero: Config = {"stage": strategy.stage}
+    if strategy.stage >= 1:
+        zero |= {"reduce_bucket_size": AUTO, "overlap_comm": AUTO}
+    if strategy.stage in (1, 2):
+        zero["allgather_bucket_size"] = AUTO
+    if strategy.stage == 3:
+        zero |= {
+            "stage3_prefetch_bucket_size": AUTO,
+            "stage3_param_persistence_threshold": AUTO,
+            "sub_group_size": AUTO,
+        }
+    if strategy.offload_optimizer:
+        zero["offload_optimizer"] = {"device": strategy.offload_optimizer, "pin_memory": AUTO}
+    if strategy.offload_optimizer == "nvme":
+        # One buffer each for the weights, the gradients, up to three optimizer states, and staging.
+        zero["offload_optimizer"] |= {"nvme_path": AUTO, "buffer_count": 6}
+    if strategy.offload_param:
+        zero["offload_param"] = {"device": strategy.offload_param, "pin_memory": AUTO}
+    if strategy.offload_param == "nvme":
+        zero["offload_param"] |= {"nvme_path": AUTO, "buffer_count": AUTO, "buffer_size": AUTO, "max_in_cpu": 0}
+    return {
+        "train_micro_batch_size_per_gpu": AUTO,
+        "gradient_accumulation_steps": AUTO,
+        "gradient_clipping": 0.0,  # DeepSpeed clips at 1.0 when the key is absent
+        "bf16": {"enabled": AUTO},
+        "fp16": {"enabled": AUTO},
+        "zero_optimization": zero,
+    }
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    numel: int
+    largest_numel: int
+    most_parameters_in_a_module: int
+
+
+def sized_values(
+    size: ModelSize, strategy: Strategy, *, world_size: int, on_host: bool, max_bucket_numel: int
+) -> dict[str, Any]:
+    """What "auto" means for the keys of `zero_optimization`, by dotted path."""
+    bucket = max(2, min(size.numel + size.numel % 2, max_bucket_numel))  # DeepSpeed wants an even size
+    partition = -(-size.numel // world_size)
+    largest_shard = -(-size.largest_numel // world_size)
+    # On NVMe the optimizer's buffers each hold one sub-group, so sub-groups must be a small part of the partition.
+    on_disk = strategy.offload_optimizer == "nvme"
+    sub_group = min(max(partition // 16, 2**20), 10**8) if on_disk else 10**9
+    return {
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "overlap_comm": strategy.stage >= 2 and not on_host,
+        "stage3_prefetch_bucket_size": min(bucket, 50_000_000),
+        "stage3_param_persistence_threshold": min(100_000, size.numel // 1000),
+        "sub_group_size": sub_group,
+        "offload_optimizer.pin_memory": not on_host,
+        "offload_param.pin_memory": not on_host,
+        "offload_param.buffer_size": largest_shard,
+        "offload_param.buffer_count": size.most_parameters_in_a_module + 3,
+    }

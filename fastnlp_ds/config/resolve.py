@@ -1,0 +1,306 @@
+"""From a strategy, the user's config and the Trainer's arguments to the one config that DeepSpeed gets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from deepspeed.runtime.config import DeepSpeedConfig
+
+from ..messages import listed, suggestion
+from .files import read_config
+from .options import Options
+from .presets import AUTO, Config, ModelSize, Strategy, preset, sized_values, strategy_named
+from .schedule import fill_optimizer, fill_scheduler, optimizer_recipe
+from .schema import checked_copy
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+OFFLOADS = ("offload_optimizer", "offload_param")
+_ZERO = "zero_optimization"
+_BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """What the Trainer states. None and the defaults state nothing."""
+
+    training: bool | None = True  # None: only if there is an optimizer, here or in the config
+    optimizer: torch.optim.Optimizer | None = None
+    batch_size: int | None = None
+    accumulation_steps: int = 1
+    num_batches: int | None = None
+    fp16: bool = False
+    max_grad_norm: float | None = None
+    scheduler_callback: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    world_size: int
+    on_host: bool
+    max_bucket_numel: int
+
+
+def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> tuple[Config, list[str]]:
+    """The config, and log lines on what was changed. Only `nvme_path` may still be "auto"."""
+    source = options.config or {}
+    given = checked_copy(source if isinstance(source, Mapping) else read_config(source))
+    notes: list[str] = []
+    strategy = _strategy(options.strategy, given, notes)
+    if run.training is None:
+        run = replace(run, training="optimizer" in given)
+    if not run.training:
+        given = {key: value for key, value in given.items() if key not in ("optimizer", "scheduler")}
+        # Without an optimizer, stages 1 and 2 have nothing to partition.
+        strategy = replace(strategy, offload_optimizer=None) if strategy.stage == 3 else Strategy(0)
+    config = _merged(preset(strategy), given)
+    zero = config[_ZERO]
+    zero["stage"] = strategy.stage
+    for section in OFFLOADS:
+        if getattr(strategy, section) is None:
+            zero.pop(section, None)
+
+    conflicts = _settle_precision(config, options.precision, run.fp16)
+    conflicts += _settle_batch(config, run, hardware.world_size)
+    conflicts += _settle_clipping(config, run.max_grad_norm)
+    conflicts += _settle_schedule(config, run)
+    conflicts += _settle_offload_dir(zero, options, notes)
+    if conflicts:
+        raise ValueError(listed("The Trainer's arguments and the DeepSpeed config conflict:", conflicts))
+
+    sized = sized_values(
+        size,
+        strategy,
+        world_size=hardware.world_size,
+        on_host=hardware.on_host,
+        max_bucket_numel=hardware.max_bucket_numel,
+    )
+    _fill(config, {f"{_ZERO}.{path}": value for path, value in sized.items()})
+    _make_exact(config, sized, notes)
+    _check(config)
+    return config, notes
+
+
+def reconcile(built: Config, options: Options, run: Run, world_size: int) -> Config:
+    """The config of an engine that already exists, with what the Trainer can still add to it."""
+    config = dict(built)
+    precision, conflicts = precision_of(built), []
+    for who, name in (
+        ("Trainer(fp16=True)", run.fp16 and "fp16"),
+        (f"precision={options.precision!r}", options.precision),
+    ):
+        if name and name != precision:
+            conflicts.append(f"precision: the engine runs in {precision}, and {who} cannot change that.")
+    if run.training:
+        steps = built.get("gradient_accumulation_steps")
+        if steps is not None:  # the batch size only feeds the engine's reports, and a lone step states nothing
+            config = {key: value for key, value in built.items() if key not in _BATCH_KEYS}
+            config |= {"gradient_accumulation_steps": steps} if steps > 1 else {}
+        elif "train_batch_size" not in built:
+            del config["train_micro_batch_size_per_gpu"]
+        conflicts += _settle_batch(config, run, world_size)
+    else:
+        config = {**dict.fromkeys(_BATCH_KEYS, 1), **config}
+    conflicts += _settle_clipping(config, run.max_grad_norm)
+    if "scheduler" in built and run.scheduler_callback:
+        conflicts.append(f"schedule: both {run.scheduler_callback} and the config's scheduler set the rate.")
+    if conflicts:
+        raise ValueError(listed("The Trainer's arguments and the engine's config conflict:", conflicts))
+    return config
+
+
+def precision_of(config: Config) -> str:
+    return next((name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True), "fp32")
+
+
+def _strategy(name: str | None, given: Config, notes: list[str]) -> Strategy:
+    strategy = strategy_named(name or "deepspeed")
+    zero = given.get(_ZERO, {})
+    stage = zero.get("stage", AUTO)
+    if stage not in (AUTO, 0, 1, 2, 3):
+        raise ValueError(f"zero_optimization.stage must be 0, 1, 2 or 3, not {stage!r}.")
+    if stage not in (AUTO, strategy.stage):
+        strategy = Strategy(stage)
+        if name is not None:
+            notes.append(f"The config names ZeRO stage {stage}, which replaces strategy {name!r}.")
+    devices = ("none", "cpu", "nvme")
+    for section in OFFLOADS:
+        device = zero.get(section, {}).get("device", AUTO)
+        if device not in (AUTO, *devices):
+            raise ValueError(f"Unknown {_ZERO}.{section}.device {device!r}. {suggestion(device, devices)}")
+        if device == AUTO:
+            continue
+        lowest_stage = 3 if device == "nvme" or section == "offload_param" else 1
+        if device != "none" and strategy.stage < lowest_stage:
+            raise ValueError(
+                f"{_ZERO}.{section} to {device!r} does nothing at ZeRO stage {strategy.stage}. "
+                f"Use stage {lowest_stage}, or remove it."
+            )
+        strategy = replace(strategy, **{section: None if device == "none" else device})
+    return strategy
+
+
+def _merged(base: Config, over: Config) -> Config:
+    result = dict(base)
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            result[key] = _merged(base[key], value)
+        elif value != AUTO or key not in base:
+            result[key] = value
+    return result
+
+
+def _settle_precision(config: Config, option: str | None, fp16: bool) -> list[str]:
+    enabled = {name: config[name]["enabled"] for name in ("bf16", "fp16")}
+    claims = {f"the config's {name}.enabled": name for name, value in enabled.items() if value is True}
+    claims |= {"Trainer(fp16=True)": "fp16"} if fp16 else {}
+    claims |= {f"precision={option!r}": option} if option else {}
+    precision = next(iter(claims.values()), "fp32")
+    for name in enabled:
+        config[name]["enabled"] = name == precision
+    if len(set(claims.values())) > 1:
+        return ["precision: " + ", but ".join(f"{who} means {name}" for who, name in claims.items()) + ". Keep one."]
+    if enabled.get(precision) is False:
+        return [f"precision: {next(iter(claims))}, but the config has {precision}.enabled false. Write 'auto' there."]
+    return []
+
+
+def _settle_batch(config: Config, run: Run, world_size: int) -> list[str]:
+    keys = _BATCH_KEYS
+    stated = {key: config[key] for key in keys if config.get(key, AUTO) != AUTO and run.training}
+    conflicts = [f"{key} must be at least 1, not {value}." for key, value in stated.items() if value < 1]
+    if run.accumulation_steps < 1:
+        conflicts.append(f"accumulation_steps must be at least 1, not {run.accumulation_steps}.")
+    if conflicts:
+        return conflicts
+    micro, steps, total = (stated.get(key) for key in keys)
+    if micro and run.batch_size and micro != run.batch_size:
+        conflicts.append(
+            f"batch size: the dataloader has {run.batch_size}, and the config's {keys[0]} {micro}. Write 'auto' there."
+        )
+    if steps and run.accumulation_steps not in (1, steps):
+        conflicts.append(
+            f"accumulation: the Trainer has accumulation_steps={run.accumulation_steps}, and the config's {keys[1]} "
+            f"{steps}. Keep one."
+        )
+    steps = steps or (run.accumulation_steps if run.accumulation_steps > 1 else None)
+    micro = run.batch_size or micro or max(1, (total or 1) // (world_size * (steps or 1)))
+    steps = steps or max(1, (total or 1) // (world_size * micro))
+    if total and total != micro * steps * world_size:
+        conflicts.append(
+            f"train_batch_size is {total} in the config, but {micro} samples x {steps} accumulation step(s) x "
+            f"{world_size} rank(s) make {micro * steps * world_size}. Write 'auto' there."
+        )
+    config.update(zip(keys, (micro, steps, micro * steps * world_size), strict=True))
+    return conflicts
+
+
+def _settle_clipping(config: Config, max_grad_norm: float | None) -> list[str]:
+    stated = config.get("gradient_clipping", 0.0)
+    config["gradient_clipping"] = float(stated or max_grad_norm or 0.0)
+    if stated < 0:
+        return [f"gradient_clipping must be positive, or 0 for none, not {stated}."]
+    if stated and max_grad_norm and stated != max_grad_norm:
+        return [
+            f"clipping: TorchGradClipCallback has {max_grad_norm}, and the config's gradient_clipping {stated}. "
+            f"Keep one."
+        ]
+    return []
+
+
+def _settle_schedule(config: Config, run: Run) -> list[str]:
+    conflicts = fill_optimizer(config["optimizer"], run.optimizer) if "optimizer" in config else []
+    if run.training and run.optimizer is None and "optimizer" not in config:
+        conflicts.append("There is no optimizer. Pass one as `optimizers`, or name one in the config's 'optimizer'.")
+    elif "scheduler" in config:
+        if run.scheduler_callback:
+            conflicts.append(f"schedule: both {run.scheduler_callback} and the config's scheduler set the rate.")
+        if run.optimizer is not None:
+            rates = [group["lr"] for group in run.optimizer.param_groups if _trains(group)]
+        else:
+            rates = [optimizer_recipe(config["optimizer"])[1].get("lr", 1e-3)]
+        num_steps = run.num_batches and run.num_batches // max(1, run.accumulation_steps, _accumulation(config))
+        conflicts += fill_scheduler(config["scheduler"], rates, num_steps)
+    return conflicts
+
+
+def _trains(group: dict[str, Any]) -> bool:
+    return any(parameter.requires_grad for parameter in group["params"])
+
+
+def _accumulation(config: Config) -> int:
+    steps = config["gradient_accumulation_steps"]
+    return steps if isinstance(steps, int) else 1
+
+
+def _settle_offload_dir(zero: Config, options: Options, notes: list[str]) -> list[str]:
+    sections = [zero[name] for name in OFFLOADS if zero.get(name, {}).get("device") == "nvme"]
+    if options.offload_dir is None:
+        return []
+    if not sections:
+        notes.append("offload_dir is not used: this strategy offloads nothing to NVMe.")
+    folder = str(options.offload_dir)
+    others = {section["nvme_path"] for section in sections} - {AUTO, folder}
+    for section in sections:
+        section["nvme_path"] = folder
+    return [f"offload folder: offload_dir is {folder}, and the config's nvme_path {path}." for path in others]
+
+
+def _fill(section: Config, values: dict[str, Any], prefix: str = "") -> None:
+    """Replace each "auto" with its value. One that has none is dropped, which leaves DeepSpeed's default."""
+    for key, value in list(section.items()):
+        if isinstance(value, dict):
+            _fill(value, values, f"{prefix}{key}.")
+        elif value == AUTO and prefix + key in values:
+            section[key] = values[prefix + key]
+        elif isinstance(value, str) and value == AUTO and key != "nvme_path":
+            del section[key]
+
+
+def _make_exact(config: Config, sized: dict[str, Any], notes: list[str]) -> None:
+    zero, precision = config[_ZERO], precision_of(config)
+
+    def force(section: Config, key: str, value: Any, reason: str, *, always: bool = False) -> None:
+        if section.get(key, value) != value:
+            notes.append(f"The config's {key}={section[key]!r} is overridden with {value!r}: {reason}.")
+        if always or key in section:
+            section[key] = value
+
+    force(config, "managed_gradient_accumulation", False, "the Trainer decides when to step", always=True)
+    force(config, "zero_allow_untested_optimizer", True, "fastnlp_ds checks the optimizer itself", always=True)
+    force(config, "zero_force_ds_cpu_optimizer", False, "your optimizer is never replaced", always=True)
+    force(config, "dataloader_drop_last", False, "your dataloader's drop_last decides")
+    force(zero, "ignore_unused_parameters", True, "unused parameters get a warning")
+    if zero["stage"] < 2:
+        force(zero, "overlap_comm", False, "exact accumulation needs that below stage 2")
+    if config["gradient_clipping"] or "offload_optimizer" in zero or zero["stage"] not in (1, 2):
+        force(zero, "compute_grad_norm", True, "this set-up needs the norm")
+    for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
+        force(zero, key, False, "quantisation changes the result")
+    if config.get("communication_data_type", "fp32").lower() != "fp32":
+        force(config, "communication_data_type", precision, "another type would round the gradients")
+    optimizer, param = (zero.get(section, {}) for section in OFFLOADS)
+    force(optimizer, "ratio", 1.0, "partial offload replaces the optimizer")
+    for key in ("pipeline_read", "pipeline_write"):
+        force(optimizer, key, False, "checkpoints need the optimizer state at rest between steps")
+    if optimizer.get("device") == "nvme":
+        force(optimizer, "buffer_count", max(optimizer["buffer_count"], 4), "Adam's state needs that many")
+    if param.get("device") == "nvme":
+        for key in ("buffer_size", "buffer_count"):
+            force(param, key, max(param[key], sized[f"offload_param.{key}"]), "this model needs that much")
+
+
+def _check(config: Config) -> None:
+    if config.get("gradient_allreduce_op", "mean").lower() != "mean":
+        raise ValueError("gradient_allreduce_op must be 'mean': a sum changes with the number of ranks. Remove it.")
+    precision = precision_of(config)
+    accumulator = config.get("data_types", {}).get("grad_accum_dtype", precision)
+    if accumulator != precision and (accumulator != "fp32" or config[_ZERO]["stage"] < 2):
+        raise ValueError(
+            f"data_types.grad_accum_dtype must be {precision!r} here, not {accumulator!r}. "
+            f"Accumulating 16-bit gradients in 'fp32' needs stage 2 or 3."
+        )
+    try:
+        DeepSpeedConfig({key: value for key, value in config.items() if key != "train_batch_size"})
+    except (AssertionError, ValueError) as error:
+        raise ValueError(f"DeepSpeed refuses this config: {error}") from None

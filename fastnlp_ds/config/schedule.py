@@ -1,0 +1,114 @@
+"""The `optimizer` and `scheduler` sections of a config, reconciled with the Trainer's own."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deepspeed.runtime import lr_schedules
+
+from ..messages import suggestion
+from .presets import AUTO, Config
+
+_OPTIMIZERS = {
+    name.lower(): kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
+}
+_SCHEDULERS = {
+    **{name: getattr(torch.optim.lr_scheduler, name) for name in torch.optim.lr_scheduler.__all__},
+    **{name: getattr(lr_schedules, name) for name in lr_schedules.VALID_LR_SCHEDULES},
+}
+_DEEPSPEED_ADAM_KEYS = ("adam_w_mode", "torch_adam", "bias_correction")
+
+
+def optimizer_recipe(section: Config) -> tuple[Callable[..., torch.optim.Optimizer], dict[str, Any]]:
+    """The torch class and arguments that compute what DeepSpeed would for this section, with no compiler."""
+    name = str(section.get("type")).lower()
+    if name not in _OPTIMIZERS or name == "muon":  # DeepSpeed's Muon is another algorithm than torch's
+        raise ValueError(
+            f"The config's optimizer type {section.get('type')!r} is not one of torch's. "
+            f"{suggestion(name, set(_OPTIMIZERS) - {'muon'})} For any other, build it and pass it as `optimizers`."
+        )
+    params = {key: value for key, value in section.get("params", {}).items() if value != AUTO}
+    if name in ("adam", "adamw"):
+        decoupled, _, corrected = (params.pop(key, True) for key in _DEEPSPEED_ADAM_KEYS)
+        if not corrected:
+            raise ValueError("torch's Adam has no bias_correction=false. Remove it, or pass your own `optimizers`.")
+        name = "adamw" if decoupled else name  # DeepSpeed's "Adam" is AdamW unless told otherwise
+        params.setdefault("weight_decay", 0.0)
+    _check_arguments("optimizer", _OPTIMIZERS[name], params)
+    return _OPTIMIZERS[name], {key: tuple(v) if isinstance(v, list) else v for key, v in params.items()}
+
+
+def fill_optimizer(section: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:
+    """Fill the section's "auto" values in place, and return its conflicts with the Trainer's optimizer."""
+    kind, stated = optimizer_recipe(section)
+    params = section.setdefault("params", {})
+    if optimizer is None:
+        if params.get("lr") == AUTO:
+            return ["optimizer.params.lr is 'auto', but `optimizers` is None. Write the rate, or pass an optimizer."]
+        section["params"] = {key: value for key, value in params.items() if value != AUTO}
+        return []
+
+    conflicts = []
+    undecayed = not any(group.get("weight_decay") for group in optimizer.param_groups)
+    same_algorithm = {kind, type(optimizer)} == {torch.optim.Adam, torch.optim.AdamW} and undecayed
+    if type(optimizer) is not kind and not same_algorithm:
+        conflicts.append(
+            f"optimizer: the Trainer has {type(optimizer).__name__}, and the config's {section['type']!r} is "
+            f"{getattr(kind, '__name__', kind)}. Pass optimizers=None, or remove the config's section."
+        )
+    for key, value in list(params.items()):
+        own = [group[key] for group in optimizer.param_groups if key in group]
+        if key == "lr":  # a scheduler built earlier has already changed it
+            own = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+        if value == AUTO and own:
+            params[key] = own[0]
+        elif value == AUTO:
+            del params[key]
+        elif own and key in stated and stated[key] not in own:
+            conflicts.append(f"optimizer.params.{key}: the Trainer's optimizer has {own[0]}, and the config {value}.")
+    return conflicts
+
+
+def scheduler_class(section: Config) -> Callable[..., Any]:
+    if section.get("type") not in _SCHEDULERS:
+        kind = section.get("type")
+        raise ValueError(f"Unknown scheduler type {kind!r} in the config. {suggestion(kind, _SCHEDULERS)}")
+    found: Callable[..., Any] = _SCHEDULERS[section["type"]]
+    return found
+
+
+def fill_scheduler(section: Config, rates: list[float], num_steps: int | None) -> list[str]:
+    """Fill the section's "auto" values in place, and return the keys that nothing can fill."""
+    params = section.setdefault("params", {})
+    _check_arguments("scheduler", scheduler_class(section), params, complete=True)
+    known = {
+        "warmup_min_lr": 0.0,
+        "warmup_max_lr": rates[0] if len(set(rates)) == 1 else rates,
+        "warmup_num_steps": 1,  # the Trainer has no warm-up of its own, and DeepSpeed refuses 0
+        "total_num_steps": num_steps,
+    }
+    problems = []
+    for key, value in params.items():
+        if value == AUTO and known.get(key) is None:
+            problems.append(f"scheduler.params.{key} is 'auto', but the Trainer has no such value. Write a number.")
+        elif value == AUTO:
+            params[key] = known[key]
+        elif key.endswith("_steps") and isinstance(value, float) and value.is_integer():
+            params[key] = int(value)
+    return problems
+
+
+def _check_arguments(section: str, kind: Callable[..., Any], params: Config, *, complete: bool = False) -> None:
+    accepted = list(inspect.signature(kind).parameters.values())[1:]
+    names = [parameter.name for parameter in accepted]
+    for key in params:
+        if key == "max_grad_norm":
+            raise ValueError(f"Unknown config key '{section}.params.{key}'. Use the top-level 'gradient_clipping'.")
+        if key not in names:
+            raise ValueError(f"Unknown config key '{section}.params.{key}'. {suggestion(key, names)}")
+    for parameter in accepted:
+        if complete and parameter.default is parameter.empty and parameter.name not in params:
+            raise ValueError(f"The config's {section} needs '{section}.params.{parameter.name}'. Add it.")

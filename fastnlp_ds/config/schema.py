@@ -1,0 +1,198 @@
+"""Which keys a DeepSpeed config may hold. DeepSpeed itself ignores most misspelt ones."""
+
+import typing
+from collections.abc import Mapping
+from functools import cache
+from pathlib import PurePath
+from typing import Any
+
+from ..messages import listed, suggestion
+from .presets import AUTO, Config
+
+# A type stands for a value, and a dict for a section.
+_KEYS: dict[str, Any] = {
+    "train_batch_size": int,
+    "train_micro_batch_size_per_gpu": int,
+    "gradient_accumulation_steps": int,
+    "gradient_clipping": float,
+    "gradient_predivide_factor": float,
+    "gradient_allreduce_op": str,
+    "communication_data_type": str,
+    "seq_parallel_communication_data_type": str,
+    "steps_per_print": int,
+    "vocabulary_size": int,
+    "log_level": str,
+    **dict.fromkeys(
+        [
+            "dataloader_drop_last",
+            "deterministic_mode",
+            "disable_allgather",
+            "disable_python_gc",
+            "dump_state",
+            "managed_gradient_accumulation",
+            "memory_breakdown",
+            "prescale_gradients",
+            "use_data_before_expert_parallelism",
+            "wall_clock_breakdown",
+            "zero_allow_untested_optimizer",
+            "zero_force_ds_cpu_optimizer",
+        ],
+        bool,
+    ),
+    "optimizer": {"type": str, "params": dict, "legacy_fusion": bool},
+    "scheduler": {"type": str, "params": dict},
+    "data_types": {"grad_accum_dtype": str, "param_dtype": str, "buffer_dtype": str, "keep_in_fp32_modules": object},
+    "aio": {
+        **dict.fromkeys(["block_size", "queue_depth", "intra_op_parallelism"], int),
+        **dict.fromkeys(["single_submit", "overlap_events", "use_gds"], bool),
+    },
+    "activation_checkpointing": {
+        **dict.fromkeys(["partition_activations", "contiguous_memory_optimization", "cpu_checkpointing"], bool),
+        **dict.fromkeys(["synchronize_checkpoint_boundary", "profile"], bool),
+        "number_checkpoints": int,
+    },
+    "flops_profiler": {
+        **dict.fromkeys(["profile_step", "module_depth", "top_modules"], int),
+        **dict.fromkeys(["enabled", "detailed"], bool),
+        "recompute_fwd_factor": float,
+        "output_file": str,
+    },
+    "timers": {"throughput": {"enabled": bool, "synchronized": bool}},
+}
+_MODELLED = ("zero_optimization", "fp16", "bf16", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet")
+
+_REMOVED = "DeepSpeed has removed it"
+_OTHER_PARALLELISM = "the Trainer runs data parallelism with ZeRO only"
+_OWN_CHECKPOINTS = "fastnlp_ds writes its own checkpoints"
+_USE_PRECISION = "use deepspeed_kwargs={'precision': 'bf16'} or 'fp16' for mixed precision"
+_INEXACT = "it would not compute what PyTorch computes"
+# Dropped when switched off, and refused otherwise.
+UNSUPPORTED = {
+    **dict.fromkeys(["amp", "torch_autocast"], _USE_PRECISION),
+    **dict.fromkeys(["nebula", "compression_training", "quantize_training", "sparse_gradients"], _REMOVED),
+    **dict.fromkeys(["eigenvalue", "sparse_attention", "elasticity", "graph_harvesting"], _REMOVED),
+    **dict.fromkeys(["curriculum_learning", "progressive_layer_drop"], _REMOVED),
+    **dict.fromkeys(["pipeline", "tensor_parallel", "expert_parallel", "hybrid_engine"], _OTHER_PARALLELISM),
+    **dict.fromkeys(["sequence_parallel_size", "data_parallel_size"], _OTHER_PARALLELISM),
+    **dict.fromkeys(["checkpoint", "datastates_ckpt"], _OWN_CHECKPOINTS),
+    **dict.fromkeys(["quantization", "weight_quantization", "data_efficiency"], _INEXACT),
+    **dict.fromkeys(["autotuning", "compile"], "it takes the training loop away from the Trainer"),
+    **dict.fromkeys(["zero_optimization.zenflow", "zero_optimization.reflow"], _INEXACT),
+    **dict.fromkeys(["fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads"], _INEXACT),
+    "bf16.bf16_optimizer_states": _INEXACT,
+    "zero_optimization.offload_optimizer.super_offload": "it replaces the optimizer",
+    "zero_optimization.legacy_stage1": _REMOVED,
+}
+TOP_LEVEL_KEYS = frozenset([*_KEYS, *_MODELLED, *(key for key in UNSUPPORTED if "." not in key)])
+
+_RENAMED = {"bfloat16": "bf16", "aio.thread_count": "intra_op_parallelism"}
+_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string", dict: "a section of keys"}
+
+
+def checked_copy(config: Mapping[str, Any]) -> Config:
+    """A deep copy with one spelling for each key and value. Raises one error that lists all that is wrong."""
+    schema, aliases = _schema()
+    problems: list[str] = []
+    copy = _section(config, schema, "", aliases, problems)
+    _modernise_offload(copy.get("zero_optimization", {}))
+    if problems:
+        raise ValueError(listed("The DeepSpeed config has several problems:", problems))
+    return copy
+
+
+@cache
+def _schema() -> tuple[dict[str, Any], dict[str, str]]:
+    from deepspeed.comm.config import CommsLoggerConfig
+    from deepspeed.monitor.config import CometConfig, CSVConfig, TensorBoardConfig, WandbConfig
+    from deepspeed.runtime.precision_config import DeepSpeedBF16Config, DeepSpeedFP16Config
+    from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+    aliases = dict(_RENAMED)
+
+    def describe(annotation: Any, path: str) -> Any:
+        kind = next((a for a in typing.get_args(annotation) if type(None) in typing.get_args(annotation)), annotation)
+        if not hasattr(kind, "model_fields"):
+            return next((t for t in (bool, int, float) if isinstance(kind, type) and issubclass(kind, t)), object)
+        fields = kind.model_fields.items()
+        aliases.update({f"{path}.{name}": field.alias for name, field in fields if field.alias})
+        return {field.alias or name: describe(field.annotation, f"{path}.{name}") for name, field in fields}
+
+    models = (DeepSpeedZeroConfig, DeepSpeedFP16Config, DeepSpeedBF16Config, CommsLoggerConfig)
+    monitors = (TensorBoardConfig, WandbConfig, CSVConfig, CometConfig)
+    modelled = {key: describe(model, key) for key, model in zip(_MODELLED, models + monitors, strict=True)}
+    return _KEYS | modelled, aliases
+
+
+def _section(
+    given: Mapping[str, Any], schema: dict[str, Any], prefix: str, aliases: dict[str, str], problems: list[str]
+) -> Config:
+    result: Config = {}
+    for spelling, value in given.items():
+        key = aliases.get(f"{prefix}{spelling}", spelling)
+        path = f"{prefix}{key}"
+        if path in UNSUPPORTED:
+            if _switched_on(value):
+                problems.append(f"The config key {path!r} is not supported: {UNSUPPORTED[path]}. Remove it.")
+        elif key not in schema:
+            problems.append(f"Unknown config key {path!r}. {_hint(key, schema)}")
+        elif key in result:
+            problems.append(f"The config gives {path!r} under two spellings. Keep one.")
+        elif value is None:
+            continue
+        elif isinstance(schema[key], dict) and isinstance(value, Mapping):
+            result[key] = _section(value, schema[key], f"{path}.", aliases, problems)
+        else:
+            kind = dict if isinstance(schema[key], dict) else schema[key]
+            try:
+                result[key] = _value(value, kind)
+            except (ValueError, TypeError, OverflowError):
+                problems.append(f"The config key {path!r} must be {_WORDS[kind]}, not {value!r}.")
+    return result
+
+
+def _hint(key: str, schema: dict[str, Any]) -> str:
+    root = _schema()[0]
+    homes = [name for name, section in root.items() if isinstance(section, dict) and key in section]
+    if key in root:
+        return "It belongs at the top level."
+    return f"It belongs under {homes[0]!r}." if len(homes) == 1 else suggestion(key, schema)
+
+
+def _switched_on(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _switched_on(value["enabled"]) if "enabled" in value else any(map(_switched_on, value.values()))
+    return bool(value) and value != AUTO
+
+
+def _value(value: Any, kind: type) -> Any:
+    if kind is dict:
+        if not isinstance(value, Mapping):
+            raise TypeError
+        return _plain(value)
+    if kind is object or value == AUTO:
+        return _plain(value)
+    if kind is bool:
+        return ["false", "true", "0", "1"].index(str(value).lower()) % 2 == 1
+    if kind is str:
+        if not isinstance(value, str | PurePath):
+            raise TypeError
+        return str(value)
+    number = float(value)
+    if isinstance(value, bool) or number != number or (kind is int and not number.is_integer()):
+        raise ValueError
+    return value if type(value) is kind else kind(number)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def _modernise_offload(zero: Config) -> None:
+    pinned = zero.pop("cpu_offload_use_pin_memory", AUTO)
+    for old, new in (("cpu_offload", "offload_optimizer"), ("cpu_offload_param", "offload_param")):
+        if zero.pop(old, False) is True:
+            zero.setdefault(new, {"device": "cpu", "pin_memory": pinned})

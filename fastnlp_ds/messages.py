@@ -1,0 +1,46 @@
+"""What the package tells its user: log lines, which only rank 0 prints, and the pieces of error messages."""
+
+import difflib
+import os
+import sys
+from collections.abc import Iterable
+
+
+def info(message: str) -> None:
+    _log("info", message)
+
+
+def warn(message: str) -> None:
+    _log("warning", message)
+
+
+def _log(level: str, message: str) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if "fastNLP" in sys.modules:
+        getattr(sys.modules["fastNLP"].logger, level)(message, stacklevel=4)
+    else:
+        print(message, file=sys.stderr)
+
+
+def alert(message: str) -> None:
+    """Print from any rank or thread, past a progress bar's redirection, for a process that may be about to die."""
+    os.write(2, f"[fastnlp_ds rank {os.environ.get('RANK', '0')}] {message}\n".encode())
+
+
+def suggestion(word: object, known: Iterable[str]) -> str:
+    """A sentence with the nearest spelling of `word`, or with all choices when none is near."""
+    choices = list(known)
+    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def some(names: Iterable[object], limit: int = 8) -> str:
+    """The first few names, and a count of the rest."""
+    words = [str(name) for name in names]
+    rest = f" and {len(words) - limit} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + rest
+
+
+def listed(title: str, problems: list[str]) -> str:
+    return problems[0] if len(problems) == 1 else "\n  - ".join([title, *problems])

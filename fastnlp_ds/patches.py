@@ -1,0 +1,189 @@
+"""Every change made to fastNLP: one function each, with its reason. Nothing here runs until fastNLP is imported."""
+
+import contextlib
+import functools
+import importlib
+import inspect
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import wrapt
+
+from . import messages
+
+START_FOLDER = os.getcwd()
+"""Where the script started, as nearly as can be known. New ranks start there, since they repeat any chdir."""
+
+_CONTROLLERS = "fastNLP.core.controllers"
+_TORCH_DRIVER = "fastNLP.core.drivers.torch_driver"
+_TORCH_LOADERS = "fastNLP.core.dataloaders.torch_dataloader"
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+def install() -> None:
+    _silence_import_noise()
+    wrapt.register_post_import_hook(_apply, "fastNLP")
+
+
+def _silence_import_noise() -> None:
+    """fastNLP and DeepSpeed warn, on every rank, of things that the user cannot act on."""
+    warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
+    warnings.filterwarnings("ignore", message=r".*torch\.distributed\.\w+` is deprecated", category=FutureWarning)
+    logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
+
+
+def _apply(_: Any) -> None:
+    _choose_our_driver()
+    _construct_our_driver()
+    _attach_to_trainer()
+    _finish_evaluation_together()
+    _gather_for_model_functions()
+    _drop_prefetch_without_workers()
+    _load_own_pickles()
+    _make_model_folder()
+
+
+def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], None]:
+    return lambda wrapper: wrapt.wrap_function_wrapper(module, name, wrapper)  # type: ignore[no-any-return]
+
+
+def _our_driver() -> Any:
+    # Imported late: fastNLP may be loading because a module that the driver needs has asked for it.
+    return importlib.import_module("fastnlp_ds.driver").DeepSpeedDriver
+
+
+def _is_ours(driver: Any) -> bool:
+    return hasattr(driver, "_take_arguments")
+
+
+def _choose_our_driver() -> None:
+    """fastNLP ignores `deepspeed_kwargs` unless driver="deepspeed", and then assumes CUDA."""
+
+    def choose(evaluating: bool, original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        given = dict(zip(("model", "driver", "device"), args, strict=False)) | kwargs
+        model, driver, device = (given.pop(name) for name in ("model", "driver", "device"))
+        asked = given.get("deepspeed_kwargs") is not None
+        if driver == "deepspeed" or (asked and driver in ("torch", "auto")):
+            return _our_driver()(model, device, evaluating=evaluating, **given)
+        if asked:
+            raise ValueError(
+                f"deepspeed_kwargs has no effect with driver={driver!r}. Use driver='torch', or give "
+                f"deepspeed_kwargs to the DeepSpeedDriver that you construct."
+            )
+        if _is_ours(driver):
+            driver._take_arguments(evaluating=evaluating, **given)
+        for name in given:
+            if name.lower().startswith(("deepspeed", "ds_")) and name != "deepspeed_kwargs":
+                messages.warn(f"The argument {name!r} has no effect. Did you mean 'deepspeed_kwargs'?")
+        return original(*args, **kwargs)
+
+    _wrap(f"{_CONTROLLERS}.trainer", "choose_driver")(functools.partial(choose, False))
+    _wrap(f"{_CONTROLLERS}.evaluator", "choose_driver")(functools.partial(choose, True))
+
+
+def _construct_our_driver() -> None:
+    """A script may hold fastNLP's DeepSpeedDriver, or a subclass, from before this import. Calling it gives ours."""
+    stock = importlib.import_module(f"{_TORCH_DRIVER}.deepspeed").DeepSpeedDriver
+
+    @functools.cache
+    def on_our_driver(cls: type) -> type:
+        ours: type = _our_driver()
+        return ours if cls is stock else cls if issubclass(cls, ours) else type(cls.__name__, (cls, ours), {})
+
+    stock.__new__ = staticmethod(lambda cls, *args, **kwargs: object.__new__(on_our_driver(cls)))
+
+
+def _attach_to_trainer() -> None:
+    """A driver never sees its Trainer, but a config may set the accumulation, and callbacks need adapting to ZeRO."""
+
+    @_wrap(f"{_CONTROLLERS}.utils.utils", "TrainerEventTrigger.on_after_trainer_initialized")
+    def attach(original: Any, trainer: Any, args: Arguments, kwargs: Keywords) -> None:
+        if _is_ours(trainer.driver):
+            trainer.driver._attach(trainer)
+        original(*args, **kwargs)
+
+
+def _finish_evaluation_together() -> None:
+    """A rank with fewer batches would leave the others hanging at stage 3, and one with none fails in its metrics."""
+
+    @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.get_metric")
+    def get_metric(original: Any, evaluator: Any, *_: Any) -> Any:
+        return evaluator.driver._results(evaluator, original) if _is_ours(evaluator.driver) else original()
+
+
+def _gather_for_model_functions() -> None:
+    """At stage 3 a `model_save_fn` would see empty tensors, and at any stage a step would undo a `model_load_fn`."""
+
+    def call(keyword: str, original: Any, controller: Any, args: Arguments, kwargs: Keywords) -> Any:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        function = bound.arguments.get(keyword)
+        if not (_is_ours(controller.driver) and callable(function)):
+            return original(*args, **kwargs)
+        from .checkpoint import models
+
+        runtime, folder = controller.driver.runtime, bound.arguments["folder"]
+        if keyword == "model_load_fn":
+            bound.arguments[keyword] = functools.partial(models.call_load_function, runtime, function)
+        elif isinstance(folder, str | os.PathLike):
+            # fastNLP calls it on rank 0 alone, and gathering needs every rank.
+            models.call_save_function(runtime, function, folder if "model" in original.__name__ else Path(folder))
+            bound.arguments[keyword] = lambda folder: None
+        return original(*bound.args, **bound.kwargs)
+
+    for name in ("save_model", "save_checkpoint", "load_model", "load_checkpoint"):
+        _wrap(f"{_CONTROLLERS}.trainer", f"Trainer.{name}")(functools.partial(call, f"model_{name[:4]}_fn"))
+    _wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.load_model")(functools.partial(call, "model_load_fn"))
+
+
+def _drop_prefetch_without_workers() -> None:
+    """fastNLP's loaders always pass prefetch_factor=2, which current torch refuses when there are no workers."""
+    from torch.utils.data import DataLoader
+
+    class Tolerant(DataLoader[Any]):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            if not kwargs.get("num_workers"):
+                kwargs.pop("prefetch_factor", None)
+            super().__init__(*args, **kwargs)
+
+    for module, name in (("fdl", "TorchDataLoader"), ("mix_dataloader", "MixDataLoader")):
+        getattr(importlib.import_module(f"{_TORCH_LOADERS}.{module}"), name).__bases__ = (Tolerant,)
+
+
+def _load_own_pickles() -> None:
+    """The plain driver pickles whole models and sampler states, which torch.load now refuses by default."""
+
+    @contextlib.contextmanager
+    def unrestricted() -> Iterator[None]:
+        name = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+        ours = name not in os.environ and "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=f".*{name}")
+            os.environ.update({name: "1"} if ours else {})
+            try:
+                yield
+            finally:
+                if ours:
+                    del os.environ[name]
+
+    def load(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with unrestricted():
+            return original(*args, **kwargs)
+
+    for name in ("load_model", "load_checkpoint"):
+        _wrap(f"{_TORCH_DRIVER}.torch_driver", f"TorchDriver.{name}")(load)
+
+
+def _make_model_folder() -> None:
+    """The plain driver's `save_model` fails on a folder that does not exist yet."""
+
+    @_wrap(f"{_TORCH_DRIVER}.torch_driver", "TorchDriver.save_model")
+    def save_model(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        target = args[0] if args else kwargs["filepath"]
+        if isinstance(target, str | os.PathLike):
+            os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
+        return original(*args, **kwargs)

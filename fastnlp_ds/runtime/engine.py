@@ -1,0 +1,299 @@
+"""A DeepSpeed engine around a model: building one, adopting the user's, and giving the model back."""
+
+import argparse
+import copy
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import messages
+from ..accelerator import HOST
+from ..config.presets import AUTO, Config, ModelSize
+from ..config.resolve import DTYPES, OFFLOADS, precision_of
+from ..config.schedule import scheduler_class
+from . import collectives, nvme, optimizers, precision
+from .launch import World
+from .ordering import Lockstep
+from .partitions import FlatPartitions, ParameterPartitions, partitions_of, shape_of
+from .state import EngineState, InMemory, plain_optimizer_state
+from .stepper import Stepper
+from .wrapper import Call, Wrapper, call_through, see_into_dataclasses
+
+_OWNER = "ds_fastnlp_runtime"  # the attribute by which a model keeps its Runtime alive after its Trainer has gone
+_runtimes: "weakref.WeakValueDictionary[int, Runtime]" = weakref.WeakValueDictionary()
+
+
+def size_of(model: nn.Module) -> ModelSize:
+    numels = [shape_of(parameter).numel() for parameter in model.parameters()]
+    if not numels:
+        raise ValueError("The model has no parameters, so DeepSpeed has nothing to work on. Use the plain driver.")
+    most = max(len(list(module.parameters(recurse=False))) for module in model.modules())
+    return ModelSize(numel=sum(numels), largest_numel=max(numels), most_parameters_in_a_module=most)
+
+
+def user_model(model: nn.Module) -> nn.Module:
+    if isinstance(model, deepspeed.DeepSpeedEngine):
+        model = model.module
+    return model.model if isinstance(model, Wrapper) else model
+
+
+def runtimes_of(model: nn.Module) -> list["Runtime"]:
+    """The live engines that hold any of the model's parameters."""
+    parameters = set(model.parameters())
+    return [runtime for runtime in list(_runtimes.values()) if not parameters.isdisjoint(runtime.model.parameters())]
+
+
+def nvme_sections(config: Config) -> list[Config]:
+    sections = (config["zero_optimization"].get(name, {}) for name in OFFLOADS)
+    return [section for section in sections if section.get("device") == "nvme"]
+
+
+class Runtime:
+    """An engine, and the objects that read and steer it."""
+
+    def __init__(self, engine: Any, world: World, optimizer: Optimizer | None, held: list[list[nn.Parameter]]) -> None:
+        """`held` lists the parameters of each of the optimizer's groups, before the engine replaced them."""
+        self.engine, self.world, self.optimizer, self._held = engine, world, optimizer, held
+        self.model = user_model(engine)
+        self.dtype: torch.dtype = engine.get_data_types()[0]
+        self.on_release: list[Callable[[], None]] = []
+        self.released = False
+        self.config: Config = engine.config
+        self.partitions = partitions_of(engine)
+        self.state = EngineState(self.partitions, self.model)
+        self.lockstep = None
+        see_into_dataclasses()
+        if isinstance(self.partitions, ParameterPartitions) and world.size > 1:
+            self.lockstep = Lockstep(engine.optimizer, self.partitions.hooks, engine.module, world.device)
+        frozen = [parameter for group in held for parameter in group if not parameter.requires_grad]
+        self.stepper = None if optimizer is None else Stepper(self.state, optimizer, frozen, self.lockstep)
+        self.idle: list[nn.Parameter] = []
+        vars(self.model)[_OWNER] = _Handle(self)
+        _runtimes[id(self)] = self
+
+    def configure(self, config: Config) -> None:
+        """Apply the keys that a Trainer can still change once the engine exists."""
+        self.config = config
+        self.engine._config.gradient_accumulation_steps = config["gradient_accumulation_steps"]
+        self.engine._config.train_batch_size = config["train_batch_size"]
+        if self.stepper is not None:
+            self.stepper.set_max_norm(config["gradient_clipping"])
+
+    def only_optimized(self) -> AbstractContextManager[None]:
+        return _without_gradients(self.idle)
+
+    def forward(self, call: Call, batch: Any) -> Any:
+        with self.only_optimized():
+            outputs = call_through(self.engine, call, batch)
+        if self.lockstep:
+            self.lockstep.end_of_forward()
+        return outputs
+
+    def trained_groups(self) -> list[list[nn.Parameter]]:
+        """For each of the optimizer's groups, the model's parameters that it steps."""
+        return [[parameter for parameter in group if parameter in self.partitions.pieces] for group in self._held]
+
+    def release(self, *, keep_optimizer_state: bool) -> None:
+        """Give back an ordinary model with the trained fp32 weights, and an ordinary optimizer. Collective."""
+        weights = {p: whole.to(HOST, copy=True) for p, whole in self.state.whole_weights(lambda _: True)}
+        state = self.state.whole_optimizer_state() if keep_optimizer_state else {}
+        for handle in self.stepper.handles if self.stepper else []:
+            handle.remove()
+        self.engine.destroy()
+        for parameter, values in weights.items():
+            parameter.grad = None
+            parameter.data = values.float() if values.is_floating_point() else values
+        _strip(self.engine.module)
+        precision.cast_buffers(self.model.to(HOST), torch.float32)
+        if self.optimizer is not None:
+            for group, parameters in zip(self.optimizer.param_groups, self._held, strict=False):
+                group["params"] = parameters
+            self.optimizer.state.clear()
+            self.optimizer.state.update(state.items())
+        for callback in self.on_release:
+            callback()
+        self.released = True
+        del _runtimes[id(self)]
+
+
+class _Handle:
+    """Lets a model own its Runtime, while a copy or a pickle of the model owns nothing."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
+@contextmanager
+def _without_gradients(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Parameters that no optimizer steps would pile up gradients, and DeepSpeed would count them when it clips."""
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)
+
+
+def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: World) -> Runtime:
+    dtype = DTYPES[precision_of(config)]
+    held = [list(group["params"]) for group in optimizer.param_groups] if optimizer else []
+    stepped = {parameter for group in held for parameter in group}
+    idle = [parameter for parameter in model.parameters() if parameter not in stepped]
+    earlier_state = plain_optimizer_state(optimizer) if optimizer else {}
+    _check_same_model(model)
+    # The engine rounds the weights first and makes its fp32 copies second, so the digits are put back afterwards.
+    unrounded = {
+        p: InMemory(_from_rank_zero(p.data, world).to(HOST))
+        for p in model.parameters()
+        if p in stepped and p.requires_grad and dtype in precision.LOW and p.dtype != dtype and not hasattr(p, "ds_id")
+    }
+    if dtype not in precision.LOW and any(p.dtype in precision.LOW for p in model.parameters()):
+        model.float()
+    if "buffer_dtype" not in config.get("data_types", {}):
+        precision.cast_buffers(model, dtype)
+    model.zero_grad()
+
+    inner = scheduler = None
+    if optimizer is not None:
+        optimizers.fuse(optimizer, HOST if "offload_optimizer" in config["zero_optimization"] else world.device)
+        optimizer.state.clear()
+        # The engine deletes empty groups under any scheduler built earlier, and fails on frozen ones.
+        active = [group for group in optimizer.param_groups if any(p.requires_grad for p in group["params"])]
+        inner = optimizer if len(active) == len(held) else optimizers.view(optimizer, active)
+        if "scheduler" in config:
+            scheduler = functools.partial(scheduler_class(config["scheduler"]), **config["scheduler"]["params"])
+
+    folders = {}
+    for section in nvme_sections(config):
+        parent = section["nvme_path"]
+        if parent not in folders:
+            folders[parent] = collectives.together(
+                functools.partial(nvme.make_folder, None if parent == AUTO else parent)
+            )
+        section["nvme_path"] = folders[parent][0]
+    with _without_gradients(idle), _device_as_local_rank(world):
+        engine, *_ = deepspeed.initialize(
+            args=argparse.Namespace(device_rank=world.device.index or 0),
+            model=Wrapper(model, dtype),
+            optimizer=inner,
+            lr_scheduler=scheduler,
+            config=config,
+            dist_init_required=False,
+        )
+    if inner is not None and engine.optimizer is not inner:
+        engine.optimizer.optimizer = inner  # ZeRO swaps Adagrad for a new instance, without its state or hooks
+    if any(config.get("activation_checkpointing", {}).values()):
+        deepspeed.checkpointing.configure(None, deepspeed_config=config)
+    for buffer in model.buffers():  # the engine only broadcasts parameters
+        buffer.data = _from_rank_zero(buffer.data, world)
+
+    runtime = Runtime(engine, world, optimizer, held)
+    runtime.idle = idle
+    runtime.on_release += [remove for _, remove in folders.values()]
+    if isinstance(runtime.partitions, FlatPartitions):
+        runtime.partitions.share_masters()
+    if unrounded or earlier_state:
+        runtime.state.write(unrounded, earlier_state)
+    return runtime
+
+
+def adopt(engine: Any, world: World) -> Runtime:
+    """Steer an engine that the user initialised as one of ours is steered."""
+    zero, optimizer = engine.optimizer, engine.basic_optimizer
+    if isinstance(zero, BF16_Optimizer) and optimizer is not None:
+        raise ValueError("An engine with data_types.grad_accum_dtype 'fp32' needs ZeRO stage 2 or 3 here. Raise it.")
+    if hasattr(zero, "fp16_groups_flat") and not engine.zero_optimization():
+        raise ValueError("A 16-bit engine with FusedAdam needs ZeRO stage 1 or higher here. Raise it.")
+    if optimizer is not None and zero is not optimizer:
+        optimizer = engine.basic_optimizer = zero.optimizer
+    if optimizer is not None and engine.zero_optimization():
+        optimizers.check_elementwise(optimizer, engine.zero_optimization_stage())
+    engine._config.managed_gradient_accumulation = False
+    engine._is_gradient_accumulation_boundary = None
+    if engine.zero_optimization_stage() == 1:
+        zero.overlap_comm = False
+    partitions = partitions_of(engine)
+    groups = optimizer.param_groups if optimizer else []
+    held = [[piece.parameter for b in partitions.blocks if b.group is group for piece in b.pieces] for group in groups]
+    runtime = Runtime(engine, world, optimizer, held)
+    stated = engine._config._param_dict
+    if optimizer is not None and "gradient_clipping" not in stated:
+        messages.info("The engine's config has no gradient_clipping, so DeepSpeed's hidden default of 1.0 is off.")
+    runtime.config = {"zero_optimization": {"stage": 0}, "gradient_clipping": 0.0, **copy.deepcopy(stated)}
+    runtime.config |= {"bf16": {"enabled": engine.bfloat16_enabled()}} if "bfloat16" in stated else {}
+    return runtime
+
+
+def _from_rank_zero(tensor: torch.Tensor, world: World) -> torch.Tensor:
+    if world.size == 1 or not tensor.numel() or tensor.is_sparse:
+        return tensor
+    tensor = tensor.to(world.device).contiguous()
+    dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
+    return tensor
+
+
+def _check_same_model(model: nn.Module) -> None:
+    own = [(name, tuple(shape_of(p)), p.requires_grad) for name, p in model.named_parameters()]
+    own += [(name, tuple(buffer.shape), False) for name, buffer in model.named_buffers()]
+    first = collectives.share(own)
+
+    def compare() -> None:
+        if own != first:
+            names = sorted({name for name, *_ in set(own) ^ set(first)}) or ["the order of its parameters"]
+            raise ValueError(
+                f"Rank {dist.get_rank()} built another model than rank 0: they differ in {messages.some(names)}. "
+                f"Every rank runs the whole script, so sort any set or listing that decides the model."
+            )
+
+    collectives.together(compare)
+
+
+@contextmanager
+def _device_as_local_rank(world: World) -> Iterator[None]:
+    """ZeRO-3 takes LOCAL_RANK for the device's index, which is wrong for a list such as [2, 5]."""
+    os.environ["LOCAL_RANK"] = str(world.local_rank if world.device.index is None else world.device.index)
+    try:
+        yield
+    finally:
+        os.environ["LOCAL_RANK"] = str(world.local_rank)
+
+
+def _strip(root: nn.Module) -> None:
+    """Remove what DeepSpeed attached to modules and parameters, by which a later engine would take them for its own."""
+    for module in root.modules():
+        module._parameters = dict(module._parameters)
+        for name in [name for name in vars(module) if name.startswith("ds_") or name in _MODULE_MARKS]:
+            del vars(module)[name]
+    for parameter in root.parameters():
+        for name, value in list(vars(parameter).items()):
+            origin = getattr(value, "__module__", None) or ""
+            if name.startswith("ds_") or name in _PARAMETER_MARKS or origin.startswith("deepspeed"):
+                del vars(parameter)[name]
+
+
+_MODULE_MARKS = {
+    "pre_bwd_fn",
+    "post_bwd_fn",
+    "applied_pre_backward_ref_cnt",
+    "_external_params",
+    "_original_parameters",
+}
+_PARAMETER_MARKS = {
+    *("_z3_optimizer", "_zero_optimizer", "_hp_mapping", "_dp_group", "_index_in_param_group"),
+    *("grad_accum", "param_idx_in_group", "is_external_param", "nvme_swapper"),
+}

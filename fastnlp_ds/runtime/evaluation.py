@@ -1,0 +1,106 @@
+"""Evaluation in which ranks may have different numbers of batches, or none."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ..accelerator import HOST
+from ..data import randomness
+from . import collectives, precision
+from .engine import Runtime
+from .partitions import ParameterPartitions
+from .wrapper import Call
+
+_SHARE_OF_FREE_MEMORY = 0.5  # the rest is for activations
+
+
+def running_statistics(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that training updates from each rank's own batches."""
+    modules = [(name, module) for name, module in model.named_modules() if getattr(module, "track_running_stats", 0)]
+    return {name: buffer for path, module in modules for name, buffer in module.named_buffers(path, recurse=False)}
+
+
+class Evaluation:
+    """One `Evaluator.run`. Its forward passes hold no collective, unless stage 3's weights do not fit a device."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._keep_step = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        runtime = self._runtime
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            # Training then draws the same numbers however often it is evaluated, which a resumed run relies on.
+            stack.enter_context(randomness.preserved(runtime.world.device))
+            if not collectives.alone():
+                for buffer in running_statistics(runtime.model).values():
+                    dist.broadcast(buffer, src=0)
+            if isinstance(runtime.partitions, ParameterPartitions):
+                self._prepare_stage_3(stack, runtime.partitions)
+            yield
+
+    def _prepare_stage_3(self, stack: ExitStack, partitions: ParameterPartitions) -> None:
+        runtime = self._runtime
+        if collectives.alone() and runtime.world.size > 1:
+            raise RuntimeError("At ZeRO stage 3 no rank can evaluate alone. Run the Evaluator on every rank.")
+        if collectives.maximum([not self._fits()], runtime.world.device) == [0]:
+            stack.enter_context(runtime.state.gathered())
+            stack.enter_context(_without_hooks(partitions.hooks))
+            return
+        self._keep_step = True
+        stack.callback(partitions.hooks.partition_all_parameters)
+        if runtime.lockstep:
+            stack.callback(runtime.lockstep.evaluating())
+
+    def _fits(self) -> bool:
+        runtime = self._runtime
+        limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
+        if isinstance(limit, int | float) and limit < sum(p.ds_numel for p in runtime.model.parameters()):  # type: ignore[attr-defined]
+            return False
+        placement = runtime.world.placement
+        free_bytes = placement.accelerator.free_bytes(len(placement.devices))
+        return runtime.state.num_bytes() <= _SHARE_OF_FREE_MEMORY * free_bytes
+
+    def forward(self, call: Call, batch: Any) -> Any:
+        if self._keep_step:
+            self._next_round(batch, busy=True)
+            return precision.cast_up(self._runtime.forward(call, batch))
+        return precision.cast_up(call(precision.cast_down(batch, self._runtime.dtype)))
+
+    def finish_pass(self, call: Call) -> None:
+        """A rank that has run out of batches runs a busy rank's, unseen by any metric, until all have run out."""
+        device = self._runtime.world.device
+        while self._keep_step and (borrowed := self._next_round(None, busy=False)):
+            self._runtime.forward(call, precision.map_tensors(borrowed[0], lambda tensor: tensor.to(device)))
+
+    def _next_round(self, batch: Any, *, busy: bool) -> list[Any]:
+        world = self._runtime.world
+        lender, any_idle = collectives.maximum([world.rank if busy else -1, not busy], world.device)
+        if lender < 0 or not any_idle:
+            return []
+        lent = precision.map_tensors(batch, lambda tensor: tensor.to(HOST)) if world.rank == lender else None
+        return [collectives.share(lent, source=lender)]
+
+
+@contextmanager
+def _without_hooks(hooks: Any) -> Iterator[None]:
+    """Take ZeRO-3's hooks off every module, and put them back in the same order."""
+    tables: dict[int, tuple[Any, dict[int, Any]]] = {}
+    handles = [*hooks.forward_hooks, *hooks.backward_hooks, hooks.fwd_pre_hook]
+    for handle in handles:
+        table = handle.hooks_dict_ref()
+        tables.setdefault(id(table), (table, dict(table)))
+        del table[handle.id]
+    try:
+        yield
+    finally:
+        for table, before in tables.values():
+            added = {key: hook for key, hook in table.items() if key not in before}
+            table.clear()
+            table.update(before | added)

@@ -1,0 +1,240 @@
+"""Backward passes, the gradients between them and the step, and the step."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from torch import nn
+
+from .. import messages
+from . import collectives
+from .ordering import FixedOrder, Lockstep, intercept
+from .partitions import Piece
+from .state import EngineState
+
+_LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class Stepper:
+    """The engine runs with `managed_gradient_accumulation` off: it accumulates until it is told to step."""
+
+    def __init__(
+        self,
+        state: EngineState,
+        optimizer: torch.optim.Optimizer,
+        frozen: list[nn.Parameter],
+        lockstep: Lockstep | None,
+    ) -> None:
+        """`frozen` lists the optimizer's parameters that need no gradient, which the engine has left out."""
+        self.state, self.partitions = state, state.partitions
+        self.engine, self.zero = self.partitions.engine, self.partitions.zero
+        self.stepping = False
+        self._optimizer, self._lockstep = optimizer, lockstep
+        self._stage = self.engine.zero_optimization_stage()
+        self._names = {parameter: name for name, parameter in state.model.named_parameters()}
+        self._trained = list(self.partitions.pieces)
+        self._num_groups = len(optimizer.param_groups)
+        self._frozen = frozen
+        self._arrivals: dict[torch.Tensor, int] = {}
+        self._warned: set[nn.Parameter] = set()
+        self._reduced = self._clip_due = self._clipped = self._warned_of_skip = False
+        self._order = FixedOrder(self.zero) if self._stage == 2 else None
+        if self._stage == 1:
+            intercept(self.zero, "reduce_gradients", lambda **_: self._fill_missing())
+        self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in self._trained]
+        self.handles.append(optimizer.register_step_pre_hook(self._refuse_direct_step))
+
+    @property
+    def pending(self) -> bool:
+        """Whether gradients are waiting for a step."""
+        return bool(self._arrivals) or self.engine._unmanaged_backward_count > 0
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self._arrivals[parameter] = self._arrivals.get(parameter, 0) + 1
+        self._reduced = False
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if not self.engine._running_engine_step:
+            raise RuntimeError(
+                "optimizer.step() was called directly, but DeepSpeed holds the gradients, so it would do nothing or "
+                "let the ranks drift apart. Call trainer.backward(outputs) and trainer.step()."
+            )
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss = loss.float()
+        if isinstance(self.zero, ZeROOptimizer):
+            # The engine only does this when the loss came straight out of its own forward.
+            self.zero.set_gradient_accumulation_boundary(False)
+        elif self.engine.fp16_enabled():
+            loss = loss * self.loss_scale  # at stage 0 DeepSpeed 0.20 divides by the scale and never multiplies
+        self._reduced = False
+        self.engine.backward(loss, scale_wrt_gas=False)
+
+    def _fill_missing(self) -> None:
+        self.zero.setup_buckets()
+        for parameter in self._trained:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def _reduce(self) -> None:
+        """Stages 2 and 3 reduce during backward. Stages 0 and 1 would wait for the step."""
+        if self._stage < 2 and not self._reduced:
+            self.engine._running_engine_step = True
+            try:
+                self.engine.allreduce_gradients()
+            finally:
+                self.engine._running_engine_step = False
+            self._reduced = True
+
+    def _select(self, parameters: Iterable[torch.Tensor] | None) -> list[Piece]:
+        if not self.pending:
+            raise RuntimeError("There are no gradients now. Read them in on_before_optimizers_step.")
+        self._reduce()
+        wanted = None if parameters is None else set(parameters)
+        return [piece for parameter, piece in self.partitions.pieces.items() if wanted is None or parameter in wanted]
+
+    @contextmanager
+    def gradients(self, parameters: Iterable[torch.Tensor] | None, *, whole: bool) -> Iterator[dict[str, torch.Tensor]]:
+        pieces = self._select(parameters)
+        self._clip_if_due()
+        scale, stored = self.loss_scale, [self.partitions.gradient(piece) for piece in pieces]
+        lent = {}
+        for piece, gradient in zip(pieces, stored, strict=True):
+            values = gradient.float() if scale == 1 else gradient.float() / scale
+            lent[self._names[piece.parameter]] = self.partitions.assemble(piece, values) if whole else values
+        yield lent
+        for piece, gradient in zip(pieces, stored, strict=True):
+            values = lent[self._names[piece.parameter]]
+            if whole and not self.partitions.replicated:
+                values = values.reshape(-1)[piece.start : piece.stop]
+            if self.engine.fp16_enabled():  # an edit must not hide an overflow from the loss scaler
+                values = torch.where(gradient.isfinite(), values.to(gradient.device) * scale, gradient)
+            gradient.copy_(values)
+            self.partitions.gradient_changed(piece)
+
+    def clip_norm(self, max_norm: float, parameters: Iterable[torch.Tensor] | None) -> None:
+        """The engine clips as it steps, at no cost, unless someone looks at the gradients in between."""
+        if parameters is None and max_norm == self.engine.gradient_clipping() and not self._clipped:
+            self._clip_due = True
+        elif self.pending:
+            pieces = self._select(parameters)
+            self._clip_if_due()
+            self._clip(pieces, max_norm)
+
+    def _clip_if_due(self) -> None:
+        if self._clip_due:
+            self._clip_due, self._clipped = False, True
+            self._clip(self._select(None), self.engine.gradient_clipping())
+
+    def _clip(self, pieces: list[Piece], max_norm: float) -> None:
+        gradients = [self.partitions.gradient(piece) for piece in pieces]
+        norms = [torch.linalg.vector_norm(g, dtype=torch.float32).to(self.engine.device) for g in gradients]
+        squares = (torch.stack([*norms, torch.zeros((), device=self.engine.device)]) / self.loss_scale).square().sum()
+        if not self.partitions.replicated:
+            dist.all_reduce(squares)
+        factor = max_norm / (math.sqrt(squares.item()) + 1e-6)
+        if factor < 1:
+            for piece, gradient in zip(pieces, gradients, strict=True):
+                gradient.mul_(factor)
+                self.partitions.gradient_changed(piece)
+
+    def discard(self) -> None:
+        if self.pending:
+            for piece in self._select(None):
+                self.partitions.gradient(piece).zero_()
+                self.partitions.gradient_changed(piece)
+            self._start_over()
+
+    def step(self) -> None:
+        if not self.pending:
+            return
+        self._take_census()
+        self._reduce()
+        engine, max_norm = self.engine, self.engine.gradient_clipping()
+        self.stepping = True
+        engine.enable_backward_allreduce = False
+        self.set_max_norm(0.0 if self._clipped else max_norm)
+        try:
+            engine.step()
+        finally:
+            engine.enable_backward_allreduce, engine._running_engine_step = True, False
+            self.set_max_norm(max_norm)
+        self.stepping = False
+        vars(self._optimizer)["_opt_called"] = True  # what torch's schedulers look for
+        self._start_over()
+        self.state.stepped()
+        if self._lockstep:
+            self._lockstep.stepped()
+        if not (engine.was_step_applied() or engine.fp16_enabled() or self._warned_of_skip):
+            self._warned_of_skip = True
+            messages.warn(
+                f"Step {engine.global_steps} was skipped, because its gradients hold NaN or infinity. Later skips are "
+                f"counted in driver.model.skipped_steps. Check the data and the loss, or lower the learning rate."
+            )
+
+    def set_max_norm(self, max_norm: float) -> None:
+        self.engine._config.gradient_clipping = max_norm
+        if hasattr(self.zero, "clip_grad"):
+            self.zero.clip_grad = max_norm
+
+    def _start_over(self) -> None:
+        self._arrivals.clear()
+        self.engine._unmanaged_backward_count = 0
+        self._reduced = self._clip_due = self._clipped = False
+
+    def _take_census(self) -> None:
+        """One small exchange before each step, for all that the ranks must agree on."""
+        if len(self._optimizer.param_groups) != self._num_groups or any(p.requires_grad for p in self._frozen):
+            raise RuntimeError(
+                "Parameters were unfrozen or added to the optimizer after the Trainer was built, and ZeRO would never "
+                "update them. Keep them trainable from the start with a learning rate of 0, or build a new Trainer."
+            )
+        counts = [self._arrivals.get(parameter, 0) for parameter in self._trained]
+        digest = self._lockstep.digest if self._lockstep else 0
+        most = max(counts)
+        report = [self.state.edited(), digest, -digest, *map(bool, counts), *(count < most for count in counts)]
+        edited, highest, lowest, *flags = collectives.maximum(report, self.engine.device)
+        if highest != -lowest:
+            raise Lockstep.error("they ran different modules in this step")
+        if edited:
+            self.state.follow_edits()
+        used, missed = flags[: len(counts)], flags[len(counts) :]
+        if self._order and any(missed):
+            self._order.postpone({parameter for parameter, flag in zip(self._trained, missed, strict=True) if flag})
+        unused = [p for p, flag in zip(self._trained, used, strict=True) if not flag and p not in self._warned]
+        if unused:
+            self._warned.update(unused)
+            messages.warn(
+                f"No gradient reached {messages.some((self._names[p] for p in unused), 20)} in this step. ZeRO steps "
+                f"such parameters with a zero gradient, so weight decay and momentum still move them, where PyTorch "
+                f"would skip them. Set requires_grad=False on those that are never used."
+            )
+
+    @property
+    def _scaler(self) -> Any:
+        return getattr(self.zero, "loss_scaler", None) or getattr(self.zero, "loss_scale_config", None)
+
+    @property
+    def loss_scale(self) -> float:
+        return float(self._scaler.cur_scale) if self.engine.fp16_enabled() else 1.0
+
+    def counters(self) -> dict[str, Any]:
+        """The engine's own state, apart from tensors."""
+        engine, dynamic = self.engine, self.engine.fp16_enabled() and self.engine.dynamic_loss_scale()
+        return {
+            "counts": {name: getattr(engine, name) for name in ("global_steps", "global_samples", "skipped_steps")},
+            "loss_scale": {name: getattr(self._scaler, name) for name in _LOSS_SCALE_FIELDS} if dynamic else None,
+            "scheduler": engine.lr_scheduler.state_dict() if engine.lr_scheduler else None,
+        }
+
+    def set_counters(self, saved: dict[str, Any]) -> None:
+        now = self.counters()
+        vars(self.engine).update(saved["counts"])
+        if saved["loss_scale"] and now["loss_scale"]:
+            vars(self._scaler).update(saved["loss_scale"])
+        if saved["scheduler"] and now["scheduler"]:
+            self.engine.lr_scheduler.load_state_dict(saved["scheduler"])

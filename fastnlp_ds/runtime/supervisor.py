@@ -1,0 +1,203 @@
+"""Ending a job: quietly when it went well, and soon, whole and with the right blame when a rank failed."""
+
+import atexit
+import contextlib
+import multiprocessing
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+from typing import NoReturn
+
+import psutil
+import torch.distributed as dist
+
+from .. import messages
+
+PREEMPTED = os.EX_TEMPFAIL
+_AGREEMENT_SECONDS = 8.0
+_GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout", re.IGNORECASE)
+_PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv", re.IGNORECASE)
+
+cleanups: list[Callable[[], None]] = []
+"""Run even when the process is ended without unwinding."""
+
+
+class Supervisor:
+    def __init__(self) -> None:
+        self.timeout = 0.0
+        self._pid = os.getpid()
+        self._store: dist.Store | None = None
+        self._rank, self._size, self._owns_group = 0, 1, False
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._failed = False
+        self._printed = False
+        self._num_agreements = 0
+        self._judged: tuple[BaseException, bool] | None = None
+        self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
+        atexit.register(self._at_exit)
+
+    def joined(self, store: dist.Store, rank: int, size: int, *, owns_group: bool) -> None:
+        self._store, self._rank, self._size, self._owns_group = store, rank, size, owns_group
+
+    def watch_parent(self, pid: int) -> None:
+        def watch() -> None:
+            while os.getppid() == pid:
+                time.sleep(_POLL_SECONDS * 4)
+            messages.alert("Rank 0 is gone, so this rank stops.")
+            self._end(1)
+
+        threading.Thread(target=watch, daemon=True).start()
+
+    def watch_children(self, children: dict[int, "subprocess.Popen[bytes]"]) -> None:
+        def watch() -> None:
+            while (failure := self._failed_child()) is None:
+                time.sleep(_POLL_SECONDS * 4)
+            time.sleep(_GRACE_SECONDS)  # rank 0 may be about to end by itself, with its own traceback and clean-up
+            self._end_for(*failure)
+
+        self._children = children
+        if children:
+            threading.Thread(target=watch, daemon=True).start()
+
+    def raised_everywhere(self, error: BaseException, step: str) -> bool:
+        """Whether every rank raised this kind of error at `step`, so that they can still act together.
+
+        If not, the others are waiting for this rank in some collective, so the job is ended even if `error` is caught.
+        """
+        if self._judged is None or self._judged[0] is not error:
+            self._judged = error, self._size == 1 or self._agree(error, step)
+            if _is_collective_error(error, _TIMED_OUT):
+                error.add_note(
+                    f"A rank kept the others waiting for more than timeout={self.timeout:g} s. Check that every rank "
+                    f"makes the same calls (none under `if rank == 0`), or raise deepspeed_kwargs['timeout']."
+                )
+            if not self._judged[1]:
+                self._failed = True
+                self._end_soon(error)
+        return self._judged[1]
+
+    @property
+    def broken(self) -> bool:
+        """After a failure that was not shared, no collective can succeed."""
+        return self._judged is not None and not self._judged[1]
+
+    def _agree(self, error: BaseException, step: str) -> bool:
+        if self._store is None or self.broken or _is_collective_error(error, _PEER_GONE, _TIMED_OUT):
+            return False
+        self._num_agreements += 1
+        keys = [f"raised/{self._num_agreements}/{rank}" for rank in range(self._size)]
+        deadline = time.monotonic() + (2.0 if isinstance(error, KeyboardInterrupt) else _AGREEMENT_SECONDS)
+        try:
+            self._store.set(keys[self._rank], f"{type(error).__name__} {step}")
+            while not (arrived := self._store.check(keys)) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            same = arrived and len({self._store.get(key) for key in keys}) == 1
+            # The first verdict stands, or a late rank would count on one that has given up.
+            verdict: object = self._store.compare_set(f"verdict/{self._num_agreements}", "", str(same))
+        except RuntimeError:
+            return False
+        return verdict == b"True"
+
+    def _failed_child(self) -> tuple[int, int] | None:
+        for rank, child in self._children.items():
+            code = child.poll()
+            if code or (code == 0 and self._store is None):
+                return rank, code
+        return None
+
+    def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        self._failed = self._printed = True
+        if self._size > 1 and _is_collective_error(error, _PEER_GONE):
+            messages.alert("Stopping, because another rank ended. Its error is the cause.")
+        else:
+            if self._size > 1:
+                messages.alert("This rank failed:")
+            self._excepthook(kind, error, trace)
+        if self._size > 1 and os.getpid() == self._pid:
+            self._end_soon(error)
+
+    def _end_soon(self, error: BaseException) -> None:
+        def end() -> None:
+            if not self._printed:
+                messages.alert(
+                    "This rank failed alone, which ends the job:\n" + "".join(traceback.format_exception(error))
+                )
+            self._end(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code else 1)
+
+        timer = threading.Timer(2 * _GRACE_SECONDS, end)
+        timer.daemon = True
+        timer.start()
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self._failed:
+            # Shutting a group down can hang once a rank has failed. The others get a moment to print their errors.
+            deadline = time.monotonic() + _GRACE_SECONDS / 2
+            while any(child.poll() is None for child in self._children.values()) and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            if (failure := self._failed_child()) is not None:
+                self._report(*failure)
+            self._kill_children()
+            return
+        if self._owns_group and dist.is_initialized():
+            self._destroy_group()
+        while any(child.poll() is None for child in self._children.values()) and not self._failed_child():
+            time.sleep(_POLL_SECONDS)
+        if (failure := self._failed_child()) is not None and failure[1] != PREEMPTED:
+            self._end_for(*failure)
+        for child in self._children.values():
+            child.wait()
+
+    def _destroy_group(self) -> None:
+        """Without this a good run can abort in a destructor. Aborting too closes the links, which wakes a rank that
+        still waits for this one: DeepSpeed's references would keep them open."""
+        group = dist.group.WORLD
+        dist.destroy_process_group()
+        if group is not None:
+            group.abort()
+
+    def _report(self, rank: int, code: int) -> None:
+        if code < 0:
+            hint = " The system's out-of-memory killer sends that." if code == -signal.SIGKILL else ""
+            messages.alert(f"Rank {rank} was killed by {signal.Signals(-code).name}, which ends the job.{hint}")
+        elif code == 0:
+            messages.alert(f"Rank {rank} ended before it reached the Trainer. Every rank must run the same script.")
+        elif code != PREEMPTED:
+            messages.alert(f"Rank {rank} ended with code {code}, which ends the job.")
+
+    def _end_for(self, rank: int, code: int) -> NoReturn:
+        self._report(rank, code)
+        self._end(128 - code if code < 0 else code or 1)
+
+    def _kill_children(self) -> None:
+        for child in self._children.values():
+            with contextlib.suppress(psutil.Error):
+                for process in psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []:
+                    process.kill()
+            child.kill()
+            child.wait()
+
+    def _end(self, code: int) -> NoReturn:
+        try:
+            self._kill_children()
+            for worker in multiprocessing.active_children():
+                worker.kill()
+            for step in (*cleanups, sys.stdout.flush, sys.stderr.flush):
+                step()
+        finally:
+            os._exit(code)
+
+
+def _is_collective_error(error: BaseException, *patterns: re.Pattern[str]) -> bool:
+    from_backend = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+    return from_backend and any(pattern.search(str(error)) for pattern in patterns)
