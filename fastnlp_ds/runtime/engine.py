@@ -23,7 +23,7 @@ from ..config.resolve import DTYPES, OFFLOADS, precision_of
 from ..config.schedule import scheduler_class
 from . import collectives, nvme, optimizers, precision
 from .launch import World
-from .ordering import Lockstep
+from .lockstep import Lockstep
 from .partitions import FlatPartitions, ParameterPartitions, partitions_of, shape_of
 from .state import EngineState, InMemory, plain_optimizer_state
 from .stepper import Stepper
@@ -74,9 +74,9 @@ class Runtime:
         self.lockstep = None
         see_into_dataclasses()
         if isinstance(self.partitions, ParameterPartitions) and world.size > 1:
-            self.lockstep = Lockstep(engine.optimizer, self.partitions.hooks, engine.module, world.device)
+            self.lockstep = Lockstep(engine.optimizer, self.partitions.hooks, engine.module, world)
         frozen = [parameter for group in held for parameter in group if not parameter.requires_grad]
-        self.stepper = None if optimizer is None else Stepper(self.state, optimizer, frozen, self.lockstep)
+        self.stepper = None if optimizer is None else Stepper(self.state, optimizer, frozen)
         self.idle: list[nn.Parameter] = []
         vars(self.model)[_OWNER] = _Handle(self)
         _runtimes[id(self)] = self

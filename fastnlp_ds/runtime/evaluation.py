@@ -56,7 +56,7 @@ class Evaluation:
         self._keep_step = True
         stack.callback(partitions.hooks.partition_all_parameters)
         if runtime.lockstep:
-            stack.callback(runtime.lockstep.evaluating())
+            stack.enter_context(runtime.lockstep.evaluating())
 
     def _fits(self) -> bool:
         runtime = self._runtime

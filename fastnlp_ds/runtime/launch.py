@@ -111,7 +111,7 @@ def _start(placement: Placement, timeout: float, output: str, start_folder: str)
     os.environ[FASTNLP_LAUNCH_TIME] = collectives.share(os.environ[FASTNLP_LAUNCH_TIME])
 
     # DeepSpeed 0.20 would compile a shared-memory op for the CPU here, which needs a compiler and gains nothing.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
     deepspeed.init_distributed(placement.accelerator.backend, dist_init_required=False)
     # Left alone it makes a second world group, with a timeout and buffers of its own.
     groups._WORLD_GROUP = groups._WORLD_GROUP if not owned and groups._WORLD_GROUP else dist.group.WORLD

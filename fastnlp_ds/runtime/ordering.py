@@ -1,4 +1,4 @@
-"""Keeping the ranks' collectives paired when their batches take different paths through the model.
+"""Keeping the ranks' gradients paired when their batches take different paths through the model.
 
 DeepSpeed pairs buffers by the order in which they turn up. If two ranks use different heads of the same size, it adds
 one head's gradient to the other's, and says nothing.
@@ -79,82 +79,3 @@ class FixedOrder:
         numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
         order = [numbers[parameter] for parameter in dict.fromkeys([*first, *reversed(self._parameters)])]
         self._order = [self._parameters[number] for number in collectives.share(order)]
-
-
-class Lockstep:
-    """Stage 3: ranks must run the same modules in the same order, and are told when they do not.
-
-    While `strict`, ranks compare each move before they make it, which turns a hang into an error. Otherwise they
-    compare a digest before each optimizer step, which keeps a wrong update from being applied.
-    """
-
-    _STRICT_STEPS = 2
-
-    def __init__(self, zero: Any, hooks: Any, root: nn.Module, device: torch.device) -> None:
-        self.strict = True
-        self.digest = 0
-        self._device = device
-        self._num_steps = 0
-        self._pass_digest = 0
-        self._passes: set[int] = set()
-        self._moves = ["the end of a pass"]
-        self._codes: dict[tuple[str, Any], int] = {}
-        for what, items in (("forward", root.named_modules()), ("backward", root.named_modules())):
-            for name, item in items:
-                self._add(what, item, name)
-        for name, parameter in root.named_parameters():
-            self._add("gradient", parameter, name)
-        intercept(hooks, "pre_sub_module_forward_function", lambda module: self._note("forward", module))
-        intercept(hooks, "pre_sub_module_backward_function", lambda module: self._note("backward", module))
-        if zero is not hooks:
-            intercept(zero, "reduce_ready_partitions_and_remove_grads", lambda p: self._note("gradient", p))
-            intercept(zero, "overlapping_partition_gradients_reduce_epilogue", self.end_of_backward)
-
-    def _add(self, what: str, item: Any, name: str) -> None:
-        self._codes[what, item] = len(self._moves)
-        self._moves.append(f"the {what} of {name.removeprefix('model.') or 'the model'!r}")
-
-    def _note(self, what: str, item: Any) -> None:
-        self._move(self._codes.get((what, item), 0))
-
-    def end_of_forward(self) -> None:
-        self._move(0)
-
-    def end_of_backward(self) -> None:
-        self._move(0)
-        self._passes.add(self._pass_digest)
-        self._pass_digest = 0
-
-    def _move(self, code: int) -> None:
-        self.digest = hash((self.digest, code)) % 2**61
-        self._pass_digest = hash((self._pass_digest, code))
-        if self.strict:
-            highest, lowest = collectives.maximum([code, -code], self._device)
-            if highest != -lowest:
-                raise self.error(f"one reached {self._moves[-lowest]} while another reached {self._moves[highest]}")
-
-    def stepped(self) -> None:
-        """A model whose path has varied between batches stays under strict watch."""
-        self._num_steps += 1
-        self.strict = self._num_steps < self._STRICT_STEPS or len(self._passes) > 1
-        if len(self._passes) > 1:
-            self._passes = {0, 1}
-
-    def evaluating(self) -> Callable[[], None]:
-        """Be strict until the returned function is called. Evaluation's path says nothing about training's."""
-        saved = self.strict, self.digest, self._pass_digest
-        self.strict = True
-
-        def done() -> None:
-            self.strict, self.digest, self._pass_digest = saved
-
-        return done
-
-    @staticmethod
-    def error(detail: str) -> RuntimeError:
-        return RuntimeError(
-            f"The ranks took different paths through the model: {detail}. ZeRO stage 3 gathers each module's weights "
-            f"on all ranks at once, so it cannot follow a branch or a loop that depends on the data (generation needs "
-            f"synced_gpus=True). Use strategy 'deepspeed_stage_2', or name the module that holds the branch in the "
-            f"config: {{'zero_optimization': {{'leaf_module': {{'classes': ['MyBlock']}}}}}}."
-        )

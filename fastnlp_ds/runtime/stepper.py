@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import messages
 from . import collectives
-from .ordering import FixedOrder, Lockstep, intercept
+from .ordering import FixedOrder, intercept
 from .partitions import Piece
 from .state import EngineState
 
@@ -22,18 +22,12 @@ _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hyster
 class Stepper:
     """The engine runs with `managed_gradient_accumulation` off: it accumulates until it is told to step."""
 
-    def __init__(
-        self,
-        state: EngineState,
-        optimizer: torch.optim.Optimizer,
-        frozen: list[nn.Parameter],
-        lockstep: Lockstep | None,
-    ) -> None:
+    def __init__(self, state: EngineState, optimizer: torch.optim.Optimizer, frozen: list[nn.Parameter]) -> None:
         """`frozen` lists the optimizer's parameters that need no gradient, which the engine has left out."""
         self.state, self.partitions = state, state.partitions
         self.engine, self.zero = self.partitions.engine, self.partitions.zero
         self.stepping = False
-        self._optimizer, self._lockstep = optimizer, lockstep
+        self._optimizer = optimizer
         self._stage = self.engine.zero_optimization_stage()
         self._names = {parameter: name for name, parameter in state.model.named_parameters()}
         self._trained = list(self.partitions.pieces)
@@ -167,8 +161,6 @@ class Stepper:
         vars(self._optimizer)["_opt_called"] = True  # what torch's schedulers look for
         self._start_over()
         self.state.stepped()
-        if self._lockstep:
-            self._lockstep.stepped()
         if not (engine.was_step_applied() or engine.fp16_enabled() or self._warned_of_skip):
             self._warned_of_skip = True
             messages.warn(
@@ -194,12 +186,9 @@ class Stepper:
                 "update them. Keep them trainable from the start with a learning rate of 0, or build a new Trainer."
             )
         counts = [self._arrivals.get(parameter, 0) for parameter in self._trained]
-        digest = self._lockstep.digest if self._lockstep else 0
         most = max(counts)
-        report = [self.state.edited(), digest, -digest, *map(bool, counts), *(count < most for count in counts)]
-        edited, highest, lowest, *flags = collectives.maximum(report, self.engine.device)
-        if highest != -lowest:
-            raise Lockstep.error("they ran different modules in this step")
+        report = [self.state.edited(), *map(bool, counts), *(count < most for count in counts)]
+        edited, *flags = collectives.maximum(report, self.engine.device)
         if edited:
             self.state.follow_edits()
         used, missed = flags[: len(counts)], flags[len(counts) :]

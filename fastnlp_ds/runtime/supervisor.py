@@ -48,6 +48,12 @@ class Supervisor:
     def joined(self, store: dist.Store, rank: int, size: int, *, owns_group: bool) -> None:
         self._store, self._rank, self._size, self._owns_group = store, rank, size, owns_group
 
+    @property
+    def store(self) -> dist.Store:
+        """A way to reach other ranks that works while they are stuck in a collective."""
+        assert self._store is not None
+        return self._store
+
     def watch_parent(self, pid: int) -> None:
         def watch() -> None:
             while os.getppid() == pid:

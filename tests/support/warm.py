@@ -1,10 +1,19 @@
-"""What the pool's parent process imports once, so that the ranks forked from it start in milliseconds."""
+"""What the pool's parent process does once, so that the ranks forked from it start in milliseconds."""
 
-import fastnlp_ds.driver  # noqa: F401, I001  first, so that it can silence the imports below
+import importlib
 
-import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
-import peft  # noqa: F401
-import pytest  # noqa: F401
-import torch.utils.cpp_extension  # noqa: F401
-import torchmetrics  # noqa: F401
-from transformers import BertForSequenceClassification, GPT2LMHeadModel  # noqa: F401
+for name in (
+    "fastnlp_ds.driver",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "peft",
+    "pytest",
+    "torch.utils.cpp_extension",
+    "torchmetrics",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.gpt2.modeling_gpt2",
+):
+    importlib.import_module(name)
+
+importlib.import_module("deepspeed.ops.op_builder.builder")._cpu_info()  # it takes a second, and is then cached
