@@ -63,9 +63,11 @@ def read_table(path, text_column=None, label_column=None, encoding=None):
     body = "\n".join(lines[start + 1 :])
     # A tab-separated file that no spreadsheet wrote quotes nothing, and its quotation marks are part of the text.
     cells = [cell for line in lines[start + 1 :] for cell in line.split("\t")] if delimiter == "\t" else []
-    unquoted = any(re.match(r'"[^"]*"[^"]', cell) for cell in cells) or body.count('"') % 2 == 1 and bool(cells)
+    unquoted = any(re.match(r'"[^"]*"[^"]', cell) for cell in cells) or (body.count('"') % 2 == 1 and bool(cells))
     quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=True)
+    reader = csv.reader(
+        io.StringIO(body), delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=True
+    )
     pairs, line = [], start + 2
     try:
         for row in reader:
@@ -86,10 +88,16 @@ def read_table(path, text_column=None, label_column=None, encoding=None):
 
 
 def _find_header(lines, text_column, label_column):
-    wanted = [[_clean(given).lower()] if given else usual for given, usual in ((text_column, TEXT_COLUMNS), (label_column, LABEL_COLUMNS))]
+    wanted = [
+        [_clean(given).lower()] if given else usual
+        for given, usual in ((text_column, TEXT_COLUMNS), (label_column, LABEL_COLUMNS))
+    ]
     for start, line in enumerate(lines[:20]):
         for delimiter in "\t,;|":
-            header = [_clean(cell).lower() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"))]
+            header = [
+                _clean(cell).lower()
+                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"))
+            ]
             places = [next((header.index(name) for name in names if name in header), None) for names in wanted]
             if None not in places:
                 return start, delimiter, header, places

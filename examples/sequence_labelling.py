@@ -3,10 +3,10 @@
     python examples/sequence_labelling.py
     python examples/sequence_labelling.py --train train.conll --test test.conll --model google-bert/bert-base-cased
 
-With no arguments it learns to find, in lower-cased docstrings of Python's standard library, the names that had capitals.
+With no arguments it learns which words had capitals in the lower-cased docstrings of Python's standard library.
 """
 
-import fastnlp_ds  # noqa: F401, I001  this import is the whole set-up
+import fastnlp_ds  # noqa: F401  this import is the whole set-up
 
 import re
 import sys

@@ -6,7 +6,7 @@
 With no arguments it learns which package of Python's standard library a docstring comes from.
 """
 
-import fastnlp_ds  # noqa: I001  this import is the whole set-up
+import fastnlp_ds  # this import is the whole set-up
 
 import re
 import sys
@@ -104,7 +104,9 @@ def read_data(args):
     if len(labels) < 2 or not test:
         raise datafiles.DataError(f"{args.train} is too small: it needs two labels, and five rows without --test.")
     if unseen := sorted({label for _, label in test} - set(labels)):
-        raise datafiles.DataError(f"{args.test} has labels that {args.train} lacks: {unseen[:5]}. Check their spelling.")
+        raise datafiles.DataError(
+            f"{args.test} has labels that {args.train} lacks: {unseen[:5]}. Check their spelling."
+        )
     return train, test, labels
 
 

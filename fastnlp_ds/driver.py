@@ -40,6 +40,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     :param kwargs: the Trainer's other arguments, such as `train_dataloader` and `accumulation_steps`.
     """
 
+    model: Any
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -65,7 +67,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self.outside_ddp = isinstance(model, deepspeed.DeepSpeedEngine)
         self._placement, self.world_size = launch.plan(parallel_device, options.accelerator)
         self.is_pull_by_torch_run = launch.under_launcher()
-        self.model_device = model.device if self.outside_ddp else self._placement.devices[self.local_rank]
+        own_device = vars(model)["device"] if self.outside_ddp else self._placement.devices[self.local_rank]
+        self.model_device: torch.device = own_device
         self.parallel_device = self.model_device if self.is_pull_by_torch_run else self._placement.devices
         self.global_rank = int(os.environ.get("RANK", 0))
         self.output_from_new_proc = str(kwargs.get("output_from_new_proc", "only_error"))
@@ -74,7 +77,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self.config: Config = {}
         self.accumulation_steps = self.train_micro_batch_size = 1
         self._data_device, self._master_port = self.model_device, None
-        self._has_setup, self._has_ddpwrapped = False, True
+        self._has_setup, self._has_ddpwrapped, self._trainer_is_new = False, True, False
         self._optimizers: list[Any] = []
         self._runtime: Runtime | None = None
         self._evaluation: Evaluation | None = None
@@ -91,8 +94,6 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         if "optimizers" in arguments:
             self.wo_auto_param_call = self._stated.get("model_wo_auto_param_call", False)
             self._trainer_is_new = True
-
-    _trainer_is_new = False
 
     @property
     def runtime(self) -> Runtime:

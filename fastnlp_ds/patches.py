@@ -48,8 +48,8 @@ def _apply(_: Any) -> None:
     _make_model_folder()
 
 
-def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], None]:
-    return lambda wrapper: wrapt.wrap_function_wrapper(module, name, wrapper)  # type: ignore[no-any-return]
+def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], object]:
+    return lambda wrapper: wrapt.wrap_function_wrapper(module, name, wrapper)
 
 
 def _our_driver() -> Any:

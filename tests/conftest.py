@@ -36,14 +36,15 @@ def _nvme_problem():
     return None
 
 
-def _need_nvme_if_named(request):
-    if "nvme" in request.node.name.lower() and (problem := request.getfixturevalue("_nvme_problem")):
+def _need_nvme_if(request, needed):
+    if needed and (problem := request.getfixturevalue("_nvme_problem")):
         (pytest.fail if os.environ.get("FASTNLP_DS_REQUIRE_NVME") else pytest.skip)(problem)
 
 
 @pytest.fixture
 def ranks(request, _pool):
-    _need_nvme_if_named(request)
+    _pool.need_nvme_if = lambda needed: _need_nvme_if(request, needed)
+    _pool.need_nvme_if("nvme" in request.node.name)
     return _pool
 
 
@@ -51,7 +52,7 @@ def ranks(request, _pool):
 def script(request, tmp_path):
     from tests.support.scripts import Scripts
 
-    _need_nvme_if_named(request)
+    _need_nvme_if(request, "nvme" in request.node.name)
     scripts = Scripts(tmp_path)
     yield scripts
     scripts.close()

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import sys
 
 import deepspeed
 import pytest
@@ -98,9 +99,7 @@ def test_the_driver_saves_and_loads_without_a_trainer(ranks, tmp_path, kind):
 
 
 def train_own_engine(job, stage, extra):
-    import deepspeed.comm.torch  # noqa: F401
-
-    vars(__import__("sys").modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None  # it would compile
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it would compile
     model, recorder = job.new_model(), toy.Recorder()
     config = _create_default_config(stage=stage, reduce_bucket_size=1000, logging_batch_size_per_gpu=2) | extra
     engine, optimizer, *_ = deepspeed.initialize(model=model, optimizer=job.optimizer(model), config=config)
@@ -129,7 +128,9 @@ def clip(optimizer):
 def test_an_engine_that_the_user_initialised(ranks, stage):
     job = Job(callbacks=clip)
     results = ranks.run(2, train_own_engine, job, stage, {"gradient_accumulation_steps": 3})
-    assert_like_plain(results, job, accumulation=3, before_step=lambda m, *_: nn.utils.clip_grad_norm_(m.parameters(), 2))
+    assert_like_plain(
+        results, job, accumulation=3, before_step=lambda m, *_: nn.utils.clip_grad_norm_(m.parameters(), 2)
+    )
 
 
 def test_the_users_engine_gets_the_trainers_accumulation_and_no_hidden_clipping(ranks):
@@ -169,7 +170,9 @@ def train_in_two_phases(job, second_strategy, same_optimizer):
     return toy.weights_of(model), recorder.batches
 
 
-@pytest.mark.parametrize(("first", "second"), [*zip(STRATEGIES, [*STAGES[::-1], *STAGES], strict=False), (STAGE_3, STAGE_3)])
+@pytest.mark.parametrize(
+    ("first", "second"), [*zip(STRATEGIES, [*STAGES[::-1], *STAGES], strict=False), (STAGE_3, STAGE_3)]
+)
 def test_a_second_trainer_carries_on_with_the_same_model_and_optimizer(ranks, first, second):
     job = Job(strategy=first, optimizer=toy.adamw, n_epochs=1)
     assert_like_plain(ranks.run(2, train_in_two_phases, job, second, True), job)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def clip_and_warm_up(optimizer):
 
 
 def train_and_measure(job, device):
-    recorder, results = toy.Recorder(), []
+    recorder = toy.Recorder()
     dev = DataLoader(toy.samples(11, seed=1), 2)
     trainer = job.new_trainer(recorder, device=device, evaluate_dataloaders=dev, metrics={"acc": Accuracy()})
     trainer.run()
@@ -149,7 +150,9 @@ def test_accumulation_runs_across_the_end_of_an_epoch(ranks, strategy):
 def test_the_configs_accumulation_and_clipping_hold_when_the_trainer_has_none(ranks, strategy):
     job = Job(strategy=strategy, options={"config": {"gradient_accumulation_steps": 3, "gradient_clipping": 0.3}})
     results = ranks.run(2, toy.train, job)
-    assert_like_plain(results, job, accumulation=3, before_step=lambda m, *_: nn.utils.clip_grad_norm_(m.parameters(), 0.3))
+    assert_like_plain(
+        results, job, accumulation=3, before_step=lambda m, *_: nn.utils.clip_grad_norm_(m.parameters(), 0.3)
+    )
 
 
 @pytest.mark.parametrize(
@@ -212,8 +215,6 @@ def clip_and_decay(optimizer):
 
 
 def train_from_different_seeds(job):
-    import os
-
     return toy.train(dataclasses.replace(job, seed=int(os.environ["RANK"])))
 
 
@@ -355,8 +356,6 @@ def test_a_step_skipped_for_nan_is_reported(ranks):
 
 
 def build_different_models():
-    import os
-
     with pytest.raises(ValueError, match=r"Rank 1 built another model .* embedding\.weight"):
         Job(model_kwargs={"rows": 23 + int(os.environ["RANK"])}).new_trainer()
     dist.barrier()

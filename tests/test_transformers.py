@@ -21,7 +21,9 @@ def gpt2():
 
 
 def bert():
-    config = transformers.BertConfig(vocab_size=23, hidden_size=12, num_hidden_layers=2, num_attention_heads=2, intermediate_size=20)
+    config = transformers.BertConfig(
+        vocab_size=23, hidden_size=12, num_hidden_layers=2, num_attention_heads=2, intermediate_size=20
+    )
     config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
     model = transformers.BertForMaskedLM(config)
     model.gradient_checkpointing_enable()
@@ -29,7 +31,9 @@ def bert():
 
 
 def lora():
-    config = peft.LoraConfig(r=3, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False, task_type="CAUSAL_LM")
+    config = peft.LoraConfig(
+        r=3, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False, task_type="CAUSAL_LM"
+    )
     return peft.get_peft_model(gpt2(), config)
 
 

@@ -174,8 +174,10 @@ class Progress:
             self._epoch_random = randomness.capture(self._device)
 
         def after_skipping() -> None:
-            restore("random")
-            self._set_mark()
+            # Persistent workers draw their seed in a run's first epoch only, so this pass has drawn one too many.
+            if batch or (saved["epoch"] and getattr(loader, "persistent_workers", False)):
+                restore("random")
+                self._set_mark()
 
         self._at_train_begin = at_train_begin
         return position.Remainder(loader, batch, before_iterator, after_skipping), batch

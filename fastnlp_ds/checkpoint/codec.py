@@ -69,9 +69,10 @@ def encode(value: Any, keep: Callable[[torch.Tensor], str]) -> Any:
     if isinstance(value, type | types.FunctionType) or (kind is types.BuiltinFunctionType and value.__module__):
         return {"$name": _name(value)}
     try:
-        maker, arguments, state, items, pairs = (*value.__reduce_ex__(4), None, None, None)[:5]
+        recipe: tuple[Any, ...] = (*value.__reduce_ex__(4), None, None, None)
     except TypeError as error:
         raise CheckpointError(f"A callback's state holds a {_name(kind)}, which cannot be saved: {error}.") from None
+    maker, arguments, state, items, pairs = recipe[:5]
     return {"$object": each([maker, list(arguments), state, list(items or []), [list(p) for p in pairs or []]])}
 
 
@@ -107,7 +108,7 @@ def _numpy(dtype: str, scalar: bool, content: Any) -> Any:
 
 def _trusted(name: str) -> Any:
     allowed = [*_HARMLESS, *torch.serialization.get_safe_globals()]
-    known = dict(item[::-1] if isinstance(item, tuple) else (_name(item), item) for item in allowed)
+    known: dict[str, Any] = dict(item[::-1] if isinstance(item, tuple) else (_name(item), item) for item in allowed)
     if name not in known:
         raise CheckpointError(
             f"The checkpoint's state holds a {name}, and rebuilding one runs its code. If you trust the checkpoint, "

@@ -62,7 +62,7 @@ class Contents:
             f"{path}.{name}".lstrip("."): rows
             for path, module in model.named_modules()
             if hasattr(type(module), "local_rows")
-            for name, rows in module.local_rows().items()  # type: ignore[operator]
+            for name, rows in module.local_rows().items()
         }
 
     def transformers_part(self) -> tuple[str, Any] | None:

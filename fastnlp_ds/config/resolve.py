@@ -136,7 +136,7 @@ def _strategy(name: str | None, given: Config, notes: list[str]) -> Strategy:
                 f"{_ZERO}.{section} to {device!r} does nothing at ZeRO stage {strategy.stage}. "
                 f"Use stage {lowest_stage}, or remove it."
             )
-        strategy = replace(strategy, **{section: None if device == "none" else device})
+        strategy = Strategy(**vars(strategy) | {section: None if device == "none" else device})
     return strategy
 
 

@@ -1,6 +1,6 @@
 """A place in an epoch, and the dataloader that carries on from it under any batch size and number of ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -72,39 +72,39 @@ class Remainder:
     """
 
     def __init__(self, loader: Any, skip: int, before: Callable[[], None], after: Callable[[], None]) -> None:
-        self.loader, self._skip, self._before, self._after = loader, skip, before, after
-        self._current: Any = None
+        self.loader = loader
+        self._before: Callable[[], None] | None = before
+        if has_order(loader):
+            self._batches: Iterable[Any] = with_order(loader, _SkipsOnce(order_of(loader), skip, after))
+        else:
+            self._batches = _SkipsOnce(loader, skip, after)
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __getattr__(self, name: str) -> Any:
-        current = vars(self).get("_current")
-        return getattr(vars(self).get("loader") if current is None else current, name)
+        return getattr(vars(self).get("_batches" if name == "get_batch_indices" else "loader"), name)
 
     def __iter__(self) -> Iterator[Any]:
-        if self._current is not None:
-            self._current = self.loader
-            return iter(self.loader)
-        self._before()
-        if not has_order(self.loader):
-            self._current = self.loader
-            return self._rest(self.loader)
-        self._current = with_order(self.loader, _Lazy(lambda: self._rest(order_of(self.loader))))
-        return iter(self._current)
+        before, self._before = self._before, None
+        if before is not None:
+            before()
+        return iter(self._batches)
 
-    def _rest(self, batches: Any) -> Iterator[Any]:
-        iterator = iter(batches)
-        for _ in islice(iterator, self._skip):
-            pass
-        if self._skip:
-            self._after()
+
+class _SkipsOnce:
+    def __init__(self, batches: Any, skip: int, after: Callable[[], None]) -> None:
+        self._batches, self._skip = batches, skip
+        self._after: Callable[[], None] | None = after
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator = iter(self._batches)
+        after, self._after = self._after, None
+        if after is not None:
+            for _ in islice(iterator, self._skip):
+                pass
+            after()
         yield from iterator
-
-
-class _Lazy:
-    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
-        self._start = start
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._start()

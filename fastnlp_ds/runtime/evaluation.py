@@ -11,7 +11,7 @@ from torch import nn
 from ..accelerator import HOST
 from ..data import randomness
 from . import collectives, precision
-from .engine import Runtime
+from .engine import Runtime, size_of
 from .partitions import ParameterPartitions
 from .wrapper import Call
 
@@ -61,7 +61,7 @@ class Evaluation:
     def _fits(self) -> bool:
         runtime = self._runtime
         limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
-        if isinstance(limit, int | float) and limit < sum(p.ds_numel for p in runtime.model.parameters()):  # type: ignore[attr-defined]
+        if isinstance(limit, int | float) and limit < size_of(runtime.model).numel:
             return False
         placement = runtime.world.placement
         free_bytes = placement.accelerator.free_bytes(len(placement.devices))

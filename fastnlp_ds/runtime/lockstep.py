@@ -6,7 +6,6 @@ Left alone, two ranks in different modules hang, or each computes with halves of
 import itertools
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +17,6 @@ from .launch import World
 from .ordering import intercept
 
 _END = 0
-_TICK_SECONDS = 1.0
 _numbers = itertools.count()
 
 
@@ -36,6 +34,8 @@ class Lockstep:
         self._last_path: list[int] = []
         self._settled = False
         self._place = (0, _END)  # the number of moves so far, and the last one
+        self._place_a_second_ago = self._published = self._place
+        self._lock = threading.Lock()
         self._moves = ["the end of a pass"]
         self._codes: dict[tuple[str, Any], int] = {}
         modules, parameters = list(root.named_modules()), list(root.named_parameters())
@@ -48,7 +48,7 @@ class Lockstep:
         if zero is not hooks:
             intercept(zero, "reduce_ready_partitions_and_remove_grads", lambda p: self._note("gradient", p))
             intercept(zero, "overlapping_partition_gradients_reduce_epilogue", self._end_of_backward)
-            threading.Thread(target=_publish_when_stalled, args=(weakref.ref(self),), daemon=True).start()
+            world.supervisor.every_second(self._publish_if_stalled)
 
     def _note(self, what: str, item: Any) -> None:
         self._move(self._codes.get((what, item), _END))
@@ -86,7 +86,7 @@ class Lockstep:
     def _wait_for_the_others(self, usual: int) -> None:
         store, (count, code) = self._world.supervisor.store, self._place
         deadline = time.monotonic() + self._world.supervisor.timeout
-        self.publish()
+        self._publish()
         waiting = {f"{self._key}/{rank}" for rank in range(self._world.size)}
         while waiting and time.monotonic() < deadline:
             for key in [key for key in waiting if store.check([key])]:
@@ -97,9 +97,15 @@ class Lockstep:
                     waiting.remove(key)
             time.sleep(0.001 if waiting else 0)
 
-    def publish(self) -> None:
-        with _publishing:  # the place is read under the lock, or an older one could overwrite a newer
-            self._world.supervisor.store.set(f"{self._key}/{self._world.rank}", "{} {}".format(*self._place))
+    def _publish_if_stalled(self) -> None:
+        if self._place == self._place_a_second_ago != self._published:
+            self._publish()
+        self._place_a_second_ago = self._place
+
+    def _publish(self) -> None:
+        with self._lock:  # or an older place could overwrite a newer
+            self._published = self._place
+            self._world.supervisor.store.set(f"{self._key}/{self._world.rank}", "{} {}".format(*self._published))
 
     def _error(self, one: int, another: int) -> RuntimeError:
         return RuntimeError(
@@ -109,20 +115,3 @@ class Lockstep:
             f"'deepspeed_stage_2', or name the module that holds the branch in the config: "
             f"{{'zero_optimization': {{'leaf_module': {{'classes': ['MyBlock']}}}}}}."
         )
-
-
-_publishing = threading.Lock()
-
-
-def _publish_when_stalled(reference: "weakref.ref[Lockstep]") -> None:
-    seen = published = None
-    while (lockstep := reference()) is not None:
-        if lockstep._place == seen != published:
-            try:
-                lockstep.publish()
-            except RuntimeError:  # the store has gone with the job
-                return
-            published = seen
-        seen = lockstep._place
-        del lockstep
-        time.sleep(_TICK_SECONDS)

@@ -147,12 +147,18 @@ class FlatPartitions(Partitions):
         return part
 
     def _copy_to_model(self, block: Block) -> None:
+        self._own_part(block).data.copy_(block.master)
         self.zero._hp_optimizer_states_linked = False
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         yield
-        self.zero.update_lp_params()
+        # In place: DeepSpeed's all-gather would take two more copies of the model on gloo.
+        for parts, group in zip(
+            self.zero.parallel_partitioned_bit16_groups, self.zero.real_dp_process_group, strict=True
+        ):
+            for rank, part in enumerate(parts):
+                dist.broadcast(part.data, src=dist.get_global_rank(group, rank), group=group)
 
     def gradient(self, piece: Piece) -> torch.Tensor:
         zero, parameter = self.zero, piece.parameter

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from types import TracebackType
 from typing import NoReturn
@@ -42,11 +43,34 @@ class Supervisor:
         self._printed = False
         self._num_agreements = 0
         self._judged: tuple[BaseException, bool] | None = None
+        self._ticks: list[weakref.WeakMethod[Callable[[], None]]] = []
+        self._ticker = threading.Thread(target=self._tick, daemon=True)
+        self._exiting = threading.Event()
         self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
         atexit.register(self._at_exit)
 
     def joined(self, store: dist.Store, rank: int, size: int, *, owns_group: bool) -> None:
         self._store, self._rank, self._size, self._owns_group = store, rank, size, owns_group
+        if size > 1:
+            self._ticker.start()
+
+    def every_second(self, method: Callable[[], None]) -> None:
+        """Call a bound method from another thread, for as long as its object lives."""
+        self._ticks.append(weakref.WeakMethod(method))
+
+    def _tick(self) -> None:
+        waiting_in, seconds = None, 0
+        with contextlib.suppress(RuntimeError):  # the store has gone with the job
+            while not self._exiting.wait(1):
+                for tick in [tick for reference in self._ticks if (tick := reference())]:
+                    tick()
+                frame = sys._current_frames().get(threading.main_thread().ident or 0)
+                frame = frame if frame and frame.f_globals.get("__name__") == dist.distributed_c10d.__name__ else None
+                waiting_in, seconds = frame, seconds + 1 if frame is not None and frame is waiting_in else 0
+                # A rank 0 that started the others outlives its script to wait for them, so its links stay open.
+                if seconds >= _GRACE_SECONDS and self.store.check(["left"]):
+                    messages.alert("Rank 0's script has ended while this rank waits for it, so this rank stops.")
+                    self._end(1)
 
     @property
     def store(self) -> dist.Store:
@@ -146,6 +170,9 @@ class Supervisor:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
+        self._exiting.set()
+        if self._ticker.is_alive():
+            self._ticker.join(_GRACE_SECONDS)  # a thread that is inside torch as Python shuts down aborts the process
         if self._failed:
             # Shutting a group down can hang once a rank has failed. The others get a moment to print their errors.
             deadline = time.monotonic() + _GRACE_SECONDS / 2
@@ -155,22 +182,18 @@ class Supervisor:
                 self._report(*failure)
             self._kill_children()
             return
+        if self._store is not None and self._children:
+            self._store.set("left", "")
         if self._owns_group and dist.is_initialized():
-            self._destroy_group()
+            dist.destroy_process_group()
+        # gloo's threads need the interpreter to let go of their last tensors, and abort if it has begun to shut down.
+        time.sleep(_POLL_SECONDS * 4 if self._size > 1 else 0)
         while any(child.poll() is None for child in self._children.values()) and not self._failed_child():
             time.sleep(_POLL_SECONDS)
         if (failure := self._failed_child()) is not None and failure[1] != PREEMPTED:
             self._end_for(*failure)
         for child in self._children.values():
             child.wait()
-
-    def _destroy_group(self) -> None:
-        """Without this a good run can abort in a destructor. Aborting too closes the links, which wakes a rank that
-        still waits for this one: DeepSpeed's references would keep them open."""
-        group = dist.group.WORLD
-        dist.destroy_process_group()
-        if group is not None:
-            group.abort()
 
     def _report(self, rank: int, code: int) -> None:
         if code < 0:

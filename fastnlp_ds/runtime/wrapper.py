@@ -48,7 +48,9 @@ def see_into_dataclasses() -> None:
     original = zero_utils.apply_to_tensors_only
 
     def apply(function: Callable[[torch.Tensor], torch.Tensor], value: Any, warning_msg_fn: Any = None) -> Any:
-        return precision.map_tensors(value, function) if _is_record(value) else original(function, value, warning_msg_fn)
+        return (
+            precision.map_tensors(value, function) if _is_record(value) else original(function, value, warning_msg_fn)
+        )
 
     zero_utils.apply_to_tensors_only = parameter_offload.apply_to_tensors_only = apply
 

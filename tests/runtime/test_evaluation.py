@@ -18,6 +18,7 @@ from fastNLP import (
 from torch import nn
 from torch.utils.data import DataLoader
 
+from fastnlp_ds.accelerator import Accelerator
 from tests.support import toy
 from tests.support.toy import NVME, STAGE_0, STAGE_2, STAGE_3, STRATEGIES, Job, Toy
 
@@ -104,7 +105,9 @@ def train_and_evaluate(job):
 
 @pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 @pytest.mark.parametrize(
-    ("strategy", "config"), [(STAGE_0, None), (STAGE_2, None), (STAGE_3, None), (STAGE_3, DOES_NOT_FIT), (NVME, None)], ids=str
+    ("strategy", "config"),
+    [(STAGE_0, None), (STAGE_2, None), (STAGE_3, None), (STAGE_3, DOES_NOT_FIT), (NVME, None)],
+    ids=str,
 )
 def test_evaluating_in_the_middle_of_an_accumulation_disturbs_nothing(ranks, strategy, config):
     job = Job(strategy=strategy, model=Scored, options={"config": config}, trainer={"accumulation_steps": 2})
@@ -124,8 +127,6 @@ class Looping(Toy):
 
 
 def evaluate_a_loop(free_bytes):
-    from fastnlp_ds.accelerator import Accelerator
-
     Accelerator.free_bytes = lambda *_: free_bytes  # a simulated device size
     torch.manual_seed(0)
     options = {"strategy": STAGE_3}
@@ -152,7 +153,9 @@ class Normalised(Toy):
 
 
 def evaluate_with_batch_norm():
-    trainer = Job(model=Normalised).new_trainer(evaluate_dataloaders=DataLoader(toy.samples(9), 2), metrics={"a": Accuracy()})
+    trainer = Job(model=Normalised).new_trainer(
+        evaluate_dataloaders=DataLoader(toy.samples(9), 2), metrics={"a": Accuracy()}
+    )
     trainer.run()
     return trainer.model.norm.running_mean
 
@@ -165,7 +168,9 @@ def test_all_ranks_evaluate_with_the_same_running_statistics(ranks):
 def stop_early(strategy, progress):
     stop = EarlyStopCallback(monitor=lambda results: 0.5, patience=2)
     dev = DataLoader(toy.samples(5), 2)
-    trainer = Job(strategy=strategy).new_trainer(stop, progress(), evaluate_dataloaders=dev, metrics={"a": Accuracy()}, evaluate_every=2, progress_bar="auto")
+    trainer = Job(strategy=strategy).new_trainer(
+        stop, progress(), evaluate_dataloaders=dev, metrics={"a": Accuracy()}, evaluate_every=2, progress_bar="auto"
+    )
     trainer.run()
     return trainer.global_forward_batches
 

@@ -35,7 +35,9 @@ class MultiTask(Toy):
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, "deepspeed_stage_2_offload"])
 def test_ranks_may_use_different_heads(ranks, strategy, accumulation):
     config = {"zero_optimization": {"reduce_bucket_size": 60}}
-    job = Job(strategy=strategy, model=MultiTask, options={"config": config}, trainer={"accumulation_steps": accumulation})
+    job = Job(
+        strategy=strategy, model=MultiTask, options={"config": config}, trainer={"accumulation_steps": accumulation}
+    )
     assert_like_plain(ranks.run(3, toy.train, job), job)
 
 
@@ -93,7 +95,9 @@ class Recomputed(Toy):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("strategy", STAGES)
 def test_activation_checkpointing_in_the_model(ranks, strategy, reentrant):
-    job = Job(strategy=strategy, model=Recomputed, model_kwargs={"reentrant": reentrant}, trainer={"accumulation_steps": 2})
+    job = Job(
+        strategy=strategy, model=Recomputed, model_kwargs={"reentrant": reentrant}, trainer={"accumulation_steps": 2}
+    )
     assert_like_plain(ranks.run(2, toy.train, job), job)
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from deepspeed.runtime.zero import GatheredParameters
 from fastNLP import Callback, Metric, TorchGradClipCallback
 from torch import nn
 from torch.utils.data import DataLoader
@@ -91,7 +92,9 @@ def clip_the_last_two(optimizer):
 def test_clipping_some_parameters(ranks, strategy):
     job = Job(strategy=strategy, callbacks=clip_the_last_two)
     results = ranks.run(2, toy.train, job)
-    assert_like_plain(results, job, before_step=lambda model, *_: nn.utils.clip_grad_norm_(model.head.parameters(), 0.1))
+    assert_like_plain(
+        results, job, before_step=lambda model, *_: nn.utils.clip_grad_norm_(model.head.parameters(), 0.1)
+    )
 
 
 class Watched(Toy):
@@ -122,7 +125,9 @@ def train_in_16_bits(job):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize(("precision", "dtype", "tolerance"), [("bf16", torch.bfloat16, 3e-2), ("fp16", torch.float16, 4e-3)])
+@pytest.mark.parametrize(
+    ("precision", "dtype", "tolerance"), [("bf16", torch.bfloat16, 3e-2), ("fp16", torch.float16, 4e-3)]
+)
 def test_16_bit_training_casts_inputs_down_and_outputs_up(ranks, strategy, precision, dtype, tolerance):
     options = {"precision": precision, "config": {"fp16": {"initial_scale_power": 8}}}
     job = Job(strategy=strategy, options=options, model=Watched, trainer={"accumulation_steps": 2})
@@ -158,8 +163,6 @@ def test_an_overflow_skips_the_step_and_halves_the_scale_even_under_clipping_by_
 
 
 def train_after_load_state_dict(job):
-    from deepspeed.runtime.zero import GatheredParameters
-
     recorder = toy.Recorder()
     trainer = job.new_trainer(recorder, model=Toy())
     weights = job.new_model().state_dict()

@@ -47,11 +47,6 @@ class Started:
                 found.append(process)
         return found
 
-    def rank(self, number):
-        """Loader workers share their rank's variables, and a self-launched rank 0 started without them."""
-        ranks = [p for p in self.processes() if p.environ().get("RANK") == str(number)]
-        return min(ranks, key=psutil.Process.create_time) if ranks else psutil.Process(self.process.pid)
-
     def finish(self, timeout=180):
         """The exit code, once the job has ended and left no process behind."""
         deadline = time.monotonic() + timeout
@@ -69,9 +64,8 @@ class Scripts:
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_text(textwrap.dedent(source))
 
-    def start(self, *arguments, torchrun=0, env=None, **popen):
-        launcher = [*TORCHRUN, f"--nproc-per-node={torchrun}"] if torchrun else []
-        self._started.append(Started([*launcher, *arguments], self.folder, env or {}, **popen))
+    def start(self, *arguments, env=None, **popen):
+        self._started.append(Started(arguments, self.folder, env or {}, **popen))
         return self._started[-1]
 
     def run(self, *arguments, **kwargs):

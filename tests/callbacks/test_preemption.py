@@ -1,0 +1,86 @@
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+from fastNLP import Callback, LoadBestModelCallback
+from torch.utils.data import DataLoader
+
+from fastnlp_ds import latest_checkpoint
+from fastnlp_ds.callbacks import PreemptionCallback
+from tests.checkpoint.test_resume import Counted, peaked
+from tests.support import toy
+from tests.support.scripts import TORCHRUN
+from tests.support.toy import STAGE_2, STAGE_3, Job
+
+JOB = Job(strategy=STAGE_3, model_kwargs={"dropout": 0.2}, optimizer=toy.adamw, trainer={"accumulation_steps": 2})
+
+
+class Signal(Callback):
+    """Sends a real signal to one rank, and to its loader's workers, as a scheduler would."""
+
+    def __init__(self, number, rank):
+        self.number, self.rank = number, rank
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        if (trainer.global_forward_batches, trainer.driver.global_rank) == (2, self.rank):
+            workers = psutil.Process().children() if trainer.dataloader.num_workers else []
+            os.system(f"kill -{self.number} {os.getpid()} {' '.join(str(worker.pid) for worker in workers)}")
+            time.sleep(0.2)
+
+
+def run(job, folder, number=None, rank=None, extras=dict, **kwargs):
+    trainer = job.new_trainer(PreemptionCallback(folder), Signal(number, rank), **extras(), **kwargs)
+    trainer.run(resume_from=latest_checkpoint(folder))
+    return toy.weights_of(trainer.model)
+
+
+def with_a_worker(samples):
+    return DataLoader(samples, 2, shuffle=True, num_workers=1, multiprocessing_context="fork")
+
+
+@pytest.mark.parametrize(
+    ("number", "rank", "loader"),
+    [(signal.SIGUSR1, 0, None), (signal.SIGTERM, 1, None), (signal.SIGTERM, 0, with_a_worker)],
+)
+def test_a_signal_to_one_rank_saves_and_stops_all(ranks, tmp_path, number, rank, loader):
+    job = Job(**vars(JOB) | {"loader": loader})
+    assert [outcome.code for outcome in ranks.attempt(2, run, job, tmp_path / "a", int(number), rank)] == [75, 75]
+    assert latest_checkpoint(tmp_path / "a").endswith("batch_3-preempted")
+    toy.assert_close(ranks.run(2, run, job, tmp_path / "a"), ranks.run(2, run, job, tmp_path / "b"), 0)
+
+
+def keep_best(optimizer):
+    return [LoadBestModelCallback()]
+
+
+def test_the_best_model_so_far_is_kept(ranks, tmp_path):
+    job = Job(strategy=STAGE_2, model=Counted, callbacks=keep_best)
+    assert ranks.attempt(2, run, job, tmp_path / "a", int(signal.SIGTERM), 1, peaked)[0].code == 75
+    resumed = ranks.run(2, run, job, tmp_path / "a", extras=peaked)
+    assert "Global Batch: 2)" in ranks.outputs[0]
+    toy.assert_close(resumed, ranks.run(2, run, job, tmp_path / "b", extras=peaked), 0)
+
+
+SCRIPT = """
+    import os, torch, fastnlp_ds
+    from tests.callbacks.test_preemption import JOB, run
+
+    first = fastnlp_ds.latest_checkpoint("out") is None
+    torch.save(run(JOB, "out", 15, 1 if first else None, device=[0, 1]), f"weights{os.environ['RANK']}.pt")
+"""
+
+
+def test_a_self_launched_job_exits_75_and_torchrun_restarts_by_itself(script, ranks, tmp_path):
+    script.write(SCRIPT)
+    job = script.start("train.py")
+    assert job.finish() == 75 and "Traceback" not in job.output, job.output
+    os.rename(tmp_path / "out", tmp_path / "self-launched")
+
+    output = script.run(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "train.py")
+    assert output.count("Preempted: saved") == 1
+    expected = ranks.run(2, run, JOB, tmp_path / "uninterrupted")[0]
+    toy.assert_close(torch.load(tmp_path / "weights0.pt"), expected, 0)
+    toy.assert_close(ranks.run(2, run, JOB, tmp_path / "self-launched")[0], expected, 0)

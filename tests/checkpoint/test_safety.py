@@ -1,0 +1,263 @@
+"""Damage is refused on every rank and changes nothing. A failed save leaves the previous checkpoint."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+
+import pytest
+import torch
+from fastNLP import Accuracy, Callback, CheckpointCallback, MoreEvaluateCallback
+from safetensors.torch import load_file
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fastnlp_ds import latest_checkpoint
+from fastnlp_ds.checkpoint import manifest
+from fastnlp_ds.checkpoint.contents import Rows
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.cli import main
+from tests.support import toy
+from tests.support.pool import ROOT
+from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, Job, Toy
+
+FORMAT_1 = ROOT / "tests/checkpoint/format_1"
+JOB = Job(optimizer=toy.adamw, n_epochs=1)
+
+
+def train_and_save(job, folder, *callbacks):
+    trainer = job.new_trainer(*callbacks)
+    trainer.run()
+    trainer.save_checkpoint(folder)
+    return toy.weights_of(trainer.model)
+
+
+def refused(job, folder):
+    trainer = job.new_trainer()
+    before = toy.weights_of(trainer.model)
+    with pytest.raises((CheckpointError, ValueError)) as caught:
+        trainer.load_checkpoint(folder)
+    toy.assert_close(toy.weights_of(trainer.model), before, 0)
+    trainer.run()
+    return str(caught.value)
+
+
+def truncate(path):
+    os.truncate(path, path.stat().st_size - 1)
+
+
+def alter(path):
+    content = bytearray(path.read_bytes())
+    content[-30] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [os.unlink, truncate, alter], ids=lambda damage: damage.__name__)
+@pytest.mark.parametrize("pattern", ["*/rank1-0.safetensors", "*/state.json", "manifest.json"])
+def test_a_damaged_file_is_named_on_every_rank(ranks, tmp_path, capsys, damage, pattern):
+    folder = shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / "checkpoint")
+    (path,) = folder.glob(pattern)
+    damage(path)
+    first, second = ranks.run(2, refused, JOB, folder)
+    assert first == second and str(path) in first
+    assert main(["inspect", str(folder)]) == main(["export", str(folder), str(tmp_path / "out")]) == 1
+    assert capsys.readouterr().err.count(str(path)) == 2
+
+
+class Renamed(Toy):
+    def __init__(self):
+        super().__init__()
+        self.extra = nn.Linear(2, 2)
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        (
+            Job(optimizer=toy.adamw, model_kwargs={"rows": 46}, strategy=STAGE_3),
+            "embedding.weight is (23, 11), not (46, 11)",
+        ),
+        (Job(optimizer=toy.adamw, model=Renamed), "lacks extra.weight, extra.bias"),
+        (Job(), "the state of AdamW, not of SGD"),
+        (Job(optimizer=toy.grouped), "groups them differently: head.bias"),
+        (Job(optimizer=toy.adamw, num_samples=30), "an epoch of 24 samples, and this dataset has 30"),
+    ],
+    ids=["shape", "names", "optimizer", "groups", "data"],
+)
+def test_another_runs_checkpoint_is_refused(ranks, job, message):
+    assert all(message in text for text in ranks.run(2, refused, job, FORMAT_1 / "checkpoint"))
+
+
+def test_a_newer_format_is_refused_and_never_skipped(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / "run" / "trainer-last")
+    (folder / "manifest.json").write_text(json.dumps({"format": "fastnlp_ds", "version": 2}))
+    with pytest.raises(CheckpointError, match="format version 2.*Upgrade"):
+        latest_checkpoint(tmp_path)
+
+
+def resume_format_1(job):
+    trainer = job.new_trainer()
+    trainer.run(resume_from=FORMAT_1 / "checkpoint")
+    return toy.weights_of(trainer.model)
+
+
+@pytest.mark.parametrize(("strategy", "size"), [(STAGE_2, 2), (STAGE_3, 1)])
+def test_the_stored_checkpoint_of_format_1_resumes(ranks, strategy, size):
+    """It was saved by JOB, at stage 2 on two ranks, after four batches. It must never be written anew."""
+    job = Job(strategy=strategy, optimizer=toy.adamw, n_epochs=1, batch_size=4 // size, seed=3)
+    toy.assert_close(ranks.run(size, resume_format_1, job)[0], load_file(FORMAT_1 / "final_weights.safetensors"))
+
+
+def test_inspect_describes_a_checkpoint_and_points_from_a_part_to_the_whole(capsys):
+    assert main(["inspect", str(FORMAT_1 / "checkpoint")]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("version 1", "2 rank(s), ZeRO stage 2", "4 optimizer step", "all verified"))
+    assert main(["inspect", str(next(FORMAT_1.glob("checkpoint/data-*")))]) == 1
+    assert f"Pass its parent, {FORMAT_1 / 'checkpoint'}" in capsys.readouterr().err
+
+
+def save_onto_a_full_disk(folder):
+    trainer = JOB.new_trainer()
+    trainer.save_checkpoint(folder)
+    trainer.save_model(folder)
+    first = toy.weights_of(trainer.model)
+    trainer.run()
+    messages = []
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    for save, failing_rank in ((trainer.save_checkpoint, 1), (trainer.save_model, 0)):
+        if trainer.driver.global_rank == failing_rank:  # a limit on file size stands in for the full disk
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1500, resource.RLIM_INFINITY))
+        with pytest.raises(CheckpointError, match="Cannot write .*: File too large") as caught:
+            save(folder)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        messages.append(str(caught.value))
+    toy.assert_close(torch.load(folder / "fastnlp_model.pkl.tar"), first, 0)
+    trainer.load_checkpoint(folder)
+    toy.assert_close(toy.weights_of(trainer.model), first, 0)
+    return messages
+
+
+def test_a_failed_save_keeps_the_previous_one_and_leaves_nothing_behind(ranks, tmp_path):
+    first, second = ranks.run(2, save_onto_a_full_disk, tmp_path)
+    assert first == second
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def die_while_overwriting(folder, syncs_before_death):
+    trainer = JOB.new_trainer()
+    trainer.save_checkpoint(folder)
+    trainer.run()
+    calls, sync = iter(range(100)), os.fsync
+    if trainer.driver.global_rank == 0:
+        os.fsync = lambda file: os._exit(9) if next(calls) == syncs_before_death else sync(file)
+    trainer.save_checkpoint(folder)
+
+
+@pytest.mark.parametrize(("syncs_before_death", "steps"), [(0, 0), (2, 0), (5, 0), (6, 6)])
+def test_a_death_while_overwriting_leaves_one_whole_checkpoint(ranks, tmp_path, syncs_before_death, steps):
+    assert ranks.attempt(2, die_while_overwriting, tmp_path, syncs_before_death)[0].code == 9
+    assert manifest.read_verified(tmp_path)["run"]["steps"] == steps
+    ranks.run(2, train_and_save, JOB, tmp_path)
+    assert len(list(tmp_path.glob("data-*"))) == 1
+
+
+def save_through_callbacks(strategy, folder):
+    dev = {"dataloaders": DataLoader(toy.samples(5), 2), "metrics": {"more": Accuracy()}}
+    callbacks = [
+        CheckpointCallback(folder / "a", every_n_epochs=1, every_n_batches=5, last=True, save_object="trainer"),
+        CheckpointCallback(folder / "b", topk=2, monitor="acc#acc", save_object="trainer"),
+        CheckpointCallback(folder / "c", last=True),
+        MoreEvaluateCallback(**dev, folder=folder / "d", topk=1, topk_monitor="acc#more", progress_bar=None),
+    ]
+    job = Job(strategy=strategy)
+    trainer = job.new_trainer(
+        *callbacks, evaluate_dataloaders=dev["dataloaders"], metrics={"acc": Accuracy()}, evaluate_every=3
+    )
+    trainer.run()
+    return toy.weights_of(trainer.model)
+
+
+@pytest.mark.parametrize("strategy", STAGES)
+def test_fastnlps_saving_callbacks_use_one_folder_for_all_ranks(ranks, tmp_path, strategy):
+    weights = ranks.run(2, save_through_callbacks, strategy, tmp_path)[0]
+    (run,) = (tmp_path / "a").iterdir()
+    names = ["epoch_0-batch_5", "epoch_1", "epoch_1-batch_10", "epoch_2", "last"]
+    assert sorted(path.name for path in run.iterdir()) == [f"trainer-{name}" for name in names]
+    assert latest_checkpoint(tmp_path / "a") == str(run / "trainer-last")
+    assert [len(manifest.read_verified(path)["aliases"]) for path in tmp_path.glob("b/*/*")] == [0, 0]
+    assert len(list(tmp_path.glob("d/*/*/fastnlp_model.pkl.tar"))) == 1
+    toy.assert_close(torch.load(*tmp_path.glob("c/*/model-last/fastnlp_model.pkl.tar")), weights, 0)
+    with pytest.raises(CheckpointError, match='save_object="trainer"'):
+        latest_checkpoint(tmp_path / "c")
+
+
+def test_latest_checkpoint_says_what_it_skipped(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("fastnlp_ds.messages.warn", warnings.append)
+    assert latest_checkpoint(tmp_path / "not yet") is None and latest_checkpoint(tmp_path) is None
+    whole, cut, unfinished = (
+        shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / "run" / f"trainer-{n}") for n in "abc"
+    )
+    truncate(next(cut.glob("*/rank0-0.safetensors")))
+    (unfinished / "manifest.json").unlink()
+    assert latest_checkpoint(tmp_path) == str(whole)
+    assert [line.split(":")[0] for line in warnings] == [f"Skipped {cut}", f"Skipped {unfinished}"]
+
+
+class Memo:
+    def __init__(self):
+        self.values = torch.arange(3)
+
+
+class Remembering(Callback):
+    memo = None
+
+    def on_save_checkpoint(self, trainer):
+        return {"memo": Memo()}
+
+    def on_load_checkpoint(self, trainer, states):
+        self.memo = states["memo"]
+
+
+def load_own_class(folder):
+    callback = Remembering()
+    trainer = JOB.new_trainer(callback)
+    trainer.save_checkpoint(folder)
+    with pytest.raises(CheckpointError, match=r"add_safe_globals\(\[Memo\]\)"):
+        trainer.load_checkpoint(folder)
+    trainer.load_model(folder)
+    with torch.serialization.safe_globals([Memo]):
+        trainer.load_checkpoint(folder)
+    return callback.memo.values.tolist()
+
+
+def test_the_users_own_classes_load_only_once_trusted(ranks, tmp_path):
+    assert ranks.run(2, load_own_class, tmp_path) == [[0, 1, 2]] * 2
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".json", ".safetensors"}
+
+
+TABLE = torch.arange(22.0).view(11, 2)
+
+
+class WithRows(Toy):
+    def __init__(self, filled):
+        super().__init__()
+        self.place = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.part = TABLE[self.place[0] :: self.place[1]] * filled
+
+    def local_rows(self):
+        return {"table": Rows(self.part, len(TABLE), *self.place)}
+
+
+def load_rows(folder):
+    trainer = Job(strategy=STAGE_0, model=WithRows, model_kwargs={"filled": 0}, batch_size=4).new_trainer()
+    trainer.load_checkpoint(folder)
+    trainer.save_model(folder / "model")
+    return trainer.model.part
+
+
+def test_rows_that_only_one_rank_holds_move_to_another_world_size(ranks, tmp_path):
+    ranks.run(3, train_and_save, Job(model=WithRows, model_kwargs={"filled": 1}, n_epochs=1), tmp_path)
+    toy.assert_close(ranks.run(2, load_rows, tmp_path), [TABLE[0::2], TABLE[1::2]], 0)
+    toy.assert_close(torch.load(tmp_path / "model/fastnlp_model.pkl.tar")["table"], TABLE, 0)

@@ -1,0 +1,69 @@
+import json
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastnlp_ds.config.files import read_config
+
+MEANT = {"optimizer": {"params": {"lr": 1e-5}}, "size": 5e8, "path": "a#b//c"}
+JSON = """{
+  // 学习率, "quoted"
+  "optimizer": {"params": {"lr": 1e-5,},},  # it's a comment
+  /* two
+     lines */ "size": 5e8,
+  "path": "a#b//c",
+}
+"""
+YAML = """# 学习率
+optimizer:
+  params: {lr: 1e-5}
+size: 5.0e8
+path: a#b//c
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.json", JSON), ("a.yml", YAML), ("a.YAML", YAML)], ids=["json", "yml", "yaml"]
+)
+def test_files_read_as_meant(tmp_path, name, text, encoding, newline):
+    (tmp_path / name).write_text(text, encoding, newline=newline)
+    assert read_config(str(tmp_path / name)) == MEANT
+
+
+@given(
+    st.dictionaries(
+        st.text("ab#/*\"'\\ é", max_size=5), st.text("ab#/*\"'\\ é\n", max_size=8) | st.floats(-1e9, 1e9), min_size=1
+    )
+)
+def test_comment_marks_inside_strings_are_kept(tmp_path_factory, config):
+    folder = tmp_path_factory.mktemp("config")
+    (folder / "a.json").write_text(json.dumps(config, indent=1))
+    (folder / "a.yaml").write_text(yaml.safe_dump(config))
+    assert read_config(folder / "a.json") == read_config(folder / "a.yaml") == config
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", '{\n"a": 1\n"b": 2}', 'line 3.*\n.*"b": 2'),
+        ("a.json", '{"a": 1,\n"b": 1,\n"a": 2}', "line 3.*Duplicate"),
+        ("a.yaml", "a: 1\nb: c: d\n", "line 2"),
+        ("a.yaml", "a: 1\nb: 1\na: 2\n", "line 3: duplicate key 'a'"),
+        ("a.json", "[1]", "must hold keys and values"),
+        ("a.json", "", "must hold keys and values"),
+    ],
+)
+def test_a_broken_file_names_the_line(tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_config(tmp_path / name)
+
+
+def test_a_missing_file_suggests_its_neighbour(tmp_path):
+    (tmp_path / "zero.json").write_text("{}")
+    with pytest.raises(FileNotFoundError, match="Did you mean 'zero.json'"):
+        read_config(tmp_path / "zeor.json")
