@@ -7,7 +7,7 @@ demo: .venv/.installed
 	$(BIN)/python examples/text_classification.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

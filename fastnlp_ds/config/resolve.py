@@ -136,7 +136,8 @@ def _strategy(name: str | None, given: Config, notes: list[str]) -> Strategy:
                 f"{_ZERO}.{section} to {device!r} does nothing at ZeRO stage {strategy.stage}. "
                 f"Use stage {lowest_stage}, or remove it."
             )
-        strategy = Strategy(**vars(strategy) | {section: None if device == "none" else device})
+        change: dict[str, Any] = {section: None if device == "none" else device}
+        strategy = replace(strategy, **change)
     return strategy
 
 

@@ -1,5 +1,6 @@
 """What the pool's parent process does once, so that the ranks forked from it start in milliseconds."""
 
+import gc
 import importlib
 
 for name in (
@@ -17,3 +18,4 @@ for name in (
     importlib.import_module(name)
 
 importlib.import_module("deepspeed.ops.op_builder.builder")._cpu_info()  # it takes a second, and is then cached
+gc.freeze()  # DeepSpeed collects garbage as it starts, which would copy this whole heap into each rank

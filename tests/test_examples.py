@@ -1,0 +1,104 @@
+"""The examples as users run them, and their readers on files as people save them."""
+
+import re
+
+import pytest
+import torch
+
+import datafiles
+from tests.support.pool import ROOT
+
+PAIRS = [('Card, "lost"', "card"), ("我的卡丢了", "card"), ("Rates?", "fx")]
+CSV = 'text,label\n"Card, ""lost""",card\n我的卡丢了,card\nRates?,fx\n'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CSV.encode(),
+        CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+        CSV.encode("utf-16"),
+        ("Survey of May\n\n" + CSV + ",\n,\n").encode(),
+        'Label;Text\ncard;"Card, ""lost"""\ncard;我的卡丢了\nfx;Rates?'.encode(),
+        'id\ttext\tcategory\n1\tCard, "lost"\tcard\n2\t我的卡丢了\tcard\n3\tRates?\tfx\n'.encode(),
+        CSV.replace("Card, ", "Card,\n").encode(),
+    ],
+)
+def test_a_table_reads_the_same_however_it_was_saved(tmp_path, data):
+    (tmp_path / "a.csv").write_bytes(data)
+    assert datafiles.read_table(tmp_path / "a.csv") == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n1,2\n", "no header with a text column"),
+        ("text,label\nfine,x\none, two,x\n", "line 3: it has 3 cells"),
+        ("text,label\nunlabelled,\n", "line 2: 'unlabelled' has no label"),
+        ('text,label\n"open,x\nnext,y\n', "line 2"),
+    ],
+)
+def test_a_broken_table_is_refused_with_its_line(tmp_path, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(datafiles.DataError, match=message):
+        datafiles.read_table(tmp_path / "a.csv")
+
+
+def test_conll_sentences_end_at_blank_lines_and_lone_tabs(tmp_path):
+    (tmp_path / "a").write_text("-DOCSTART- -X- O\n\n# id = 1\nNew NNP B-LOC\nYork\tI-LOC\n\t\n#\tO\n")
+    assert datafiles.read_conll(tmp_path / "a") == [(["New", "York"], ["B-LOC", "I-LOC"]), (["#"], ["O"])]
+    (tmp_path / "a").write_text("New B-LOC\nYork\n")
+    with pytest.raises(datafiles.DataError, match="line 2"):
+        datafiles.read_conll(tmp_path / "a")
+
+
+def figure(output, name):
+    return float(re.fullmatch(rf"{name}: (\d\.\d{{4}})", output.splitlines()[-1])[1])
+
+
+def test_the_demo_learns(script):
+    assert figure(script.run(ROOT / "examples/text_classification.py", "--epochs", 3), "test accuracy") > 0.7
+
+
+def run_example(name, *arguments):
+    import importlib
+    import sys
+
+    sys.argv = [name, *map(str, arguments)]
+    importlib.import_module(name).main()
+
+
+@pytest.fixture
+def tiny_bert(tmp_path):
+    import transformers
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "Paris", "in", "##s"]
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    torch.manual_seed(0)
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path / "bert")
+    vocabulary = {word.lower() if word.isalpha() else word: i for i, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path / "bert")
+    return tmp_path / "bert"
+
+
+def test_the_classifier_saves_resumes_and_exports(ranks, tmp_path, tiny_bert):
+    import transformers
+
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "good film\tyes\nbad films\tno\n" * 20)
+    flags = ["--train", tmp_path / "a.tsv", "--model", tiny_bert, "--lr", 0.02, "--batch-size", 2, "--epochs", 4]
+    flags += ["--save", tmp_path / "out", "--strategy", "deepspeed_stage_3"]
+    ranks.run(2, run_example, "text_classification", *flags)
+    assert figure(ranks.outputs[0], "test accuracy") == 1 and "Epoch:1," in ranks.outputs[0]
+
+    ranks.run(2, run_example, "text_classification", *flags, "--export", tmp_path / "model")
+    assert "Epoch:1," not in ranks.outputs[0]  # nothing was left to train
+    classify = transformers.pipeline("text-classification", str(tmp_path / "model"))
+    assert [result["label"] for result in classify(["good film", "bad films"])] == ["yes", "no"]
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_the_tagger_learns(ranks, tmp_path, tiny_bert, pretrained):
+    (tmp_path / "a.conll").write_text("films O\nin O\nParis B-LOC\n\nParis B-LOC\nfilm O\n\n" * 20)
+    flags = ["--train", tmp_path / "a.conll", "--lr", 0.02, "--batch-size", 2, "--epochs", 4]
+    ranks.run(2, run_example, "sequence_labelling", *flags, *(["--model", tiny_bert] if pretrained else []))
+    assert figure(ranks.outputs[0], "test span F1") == 1
