@@ -82,8 +82,8 @@ def read_table(path, text_column=None, label_column=None, encoding=None):
             line = start + 2 + reader.line_num
     except csv.Error as error:
         raise DataError(f"{path}, line {line}: {error}.") from None
-    if not pairs:
-        raise DataError(f"{path} has a header and no rows.")
+    if not any(text for text, _ in pairs):
+        raise DataError(f"{path} has a header, and no text under {header[text_at]!r}.")
     return pairs
 
 

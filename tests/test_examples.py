@@ -2,10 +2,10 @@
 
 import re
 
+import datafiles
 import pytest
 import torch
 
-import datafiles
 from tests.support.pool import ROOT
 
 PAIRS = [('Card, "lost"', "card"), ("我的卡丢了", "card"), ("Rates?", "fx")]
@@ -32,6 +32,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, data):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("text,label\n,x\n", "no text under 'text'"),
         ("a,b\n1,2\n", "no header with a text column"),
         ("text,label\nfine,x\none, two,x\n", "line 3: it has 3 cells"),
         ("text,label\nunlabelled,\n", "line 2: 'unlabelled' has no label"),

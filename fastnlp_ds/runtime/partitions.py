@@ -81,8 +81,10 @@ class Partitions:
         """Every rank enters this around the blocks that it opens with `write`."""
         yield
 
-    def drop_state(self, block: Block) -> None:
-        self.optimizer.state[block.master].clear()
+    def drop_state(self, block: Block) -> dict[str, Any]:
+        """Empty the block's optimizer state, and return the entries whose memory can be used again."""
+        state = self.optimizer.state[block.master]
+        return {key: state.pop(key) for key in list(state)}
 
     def local_piece(self, parameter: nn.Parameter) -> Piece:
         """The part of a parameter that `live` can return, trained or not."""
@@ -229,11 +231,13 @@ class ParameterPartitions(Partitions):
         if self.optimizer is not None:
             self.zero.invalidate_secondary_tensor()
 
-    def drop_state(self, block: Block) -> None:
-        super().drop_state(block)
-        if self.zero._swappable_optimizer_subgroup(block.index):
-            swapped = self.zero.optimizer_swapper._get_param_swap_info(block.master)
-            swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
+    def drop_state(self, block: Block) -> dict[str, Any]:
+        spare = super().drop_state(block)
+        if not self.zero._swappable_optimizer_subgroup(block.index):
+            return spare
+        swapped = self.zero.optimizer_swapper._get_param_swap_info(block.master)
+        swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
+        return {}
 
     def local_piece(self, parameter: nn.Parameter) -> Piece:
         return self.pieces.get(parameter) or self._piece(parameter, 0)

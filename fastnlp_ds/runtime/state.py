@@ -68,15 +68,15 @@ class EngineState:
                         target = block.master if partitions.replicated else piece.of(block.master)
                         target.copy_(values.reshape(target.shape))
                     if optimizer_state is not None:
-                        partitions.drop_state(block)
-                        state.update(self._block_state(block, optimizer_state))
+                        spare = partitions.drop_state(block)
+                        state.update(self._block_state(block, optimizer_state, spare))
             for parameter, source in weights.items():
                 if parameter not in partitions.pieces and not keep_edits:
                     with GatheredParameters([parameter], modifier_rank=0):
                         parameter.data.copy_(source.read(0, parameter.numel()).view(parameter.shape))
         self._versions = self._count_edits()
 
-    def _block_state(self, block: Block, saved: OptimizerState) -> dict[str, Any]:
+    def _block_state(self, block: Block, saved: OptimizerState, spare: dict[str, Any]) -> dict[str, Any]:
         pieces = [piece for piece in block.pieces if piece.parameter in saved]
         if not pieces:
             return {}
@@ -91,7 +91,7 @@ class EngineState:
                 whole = source.read(0, torch.Size(source.shape).numel()).reshape(source.shape)
                 state[key] = whole.to(block.master.device, copy=True)
                 continue
-            state[key] = torch.zeros_like(block.master, requires_grad=False)
+            state[key] = spare[key].zero_() if key in spare else torch.zeros_like(block.master, requires_grad=False)
             for piece in pieces:
                 piece.of(state[key]).copy_(saved[piece.parameter][1][key].read(piece.start, piece.stop))
         return state
