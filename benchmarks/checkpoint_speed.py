@@ -93,7 +93,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     pool = Pool()
-    pool.start()
     print(
         "| Parameters | Stage | Action | Ours, s | DeepSpeed, s | Ratio | Ours, MiB | DeepSpeed, MiB |\n"
         + "| --- " * 8

@@ -63,7 +63,6 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     pool, chance, tally = Pool(), random.Random(args.seed), Counter()
-    pool.start()
     expected = {strategy: pool.run(2, train, strategy)[0] for strategy in toy.STAGES}
     for _ in range(args.kills):
         strategy, overwrite = chance.choice(toy.STAGES), chance.random() < 0.5

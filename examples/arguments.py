@@ -24,6 +24,11 @@ def devices(text):
     return -1 if int(text) == -1 else list(range(max(int(text), 1)))
 
 
+def under_a_launcher():
+    self_launched = "FASTNLP_DISTRIBUTED_CHECK" in os.environ
+    return ("RANK" in os.environ and not self_launched) or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+
+
 def parser(description, file_kind):
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     flags.add_argument("--train", type=Path, help=f"{file_kind} (default: text from Python's standard library)")
@@ -35,8 +40,8 @@ def parser(description, file_kind):
     flags.add_argument(
         "--devices",
         type=devices,
-        default=None if "TORCHELASTIC_RUN_ID" in os.environ else [0, 1],
-        help="a number of ranks, indices such as 2,5, or -1 for all (default: 2, or what torchrun started)",
+        default=None if under_a_launcher() else [0, 1],
+        help="a number of ranks, indices such as 2,5, or -1 for all (default: 2, or what a launcher started)",
     )
     flags.add_argument("--lr", type=positive(float), help="peak learning rate (default: 5e-5 with --model, else 1e-2)")
     flags.add_argument("--epochs", type=positive(int), default=6)

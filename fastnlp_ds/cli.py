@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import __version__
+from .accelerator import KINDS
 from .checkpoint.manifest import CheckpointError
 from .config.presets import STRATEGIES, default_config
 
@@ -17,6 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastnlp-ds", description="fastNLP's Trainer on DeepSpeed.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    doctor = commands.add_parser("doctor", help="say what this host can run, and try it against plain PyTorch")
+    doctor.add_argument("--accelerator", choices=["auto", *KINDS], default="auto")
+    doctor.set_defaults(run=_doctor)
 
     config = commands.add_parser("config", help="print a strategy's DeepSpeed config, ready to edit")
     config.add_argument("strategy", metavar="STRATEGY", help=f"one of {', '.join(STRATEGIES)}")
@@ -34,11 +39,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        return int(arguments.run(arguments) or 0)
     except (ValueError, OSError, CheckpointError) as error:
         print(f"fastnlp-ds: {error}", file=sys.stderr)
         return 1
-    return 0
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    from .doctor.report import examine
+
+    failed = False
+    for finding in examine(arguments.accelerator):
+        print(f"{finding.topic + ':':<13}{finding.text}", flush=True)
+        failed |= finding.fatal
+    return int(failed)
 
 
 def _config(arguments: argparse.Namespace) -> None:

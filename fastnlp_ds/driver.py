@@ -13,6 +13,7 @@ import torch
 from fastNLP.core.drivers.torch_driver import TorchDriver
 from fastNLP.core.drivers.torch_driver.deepspeed import DeepSpeedDriver as StockDriver
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler
+from fastNLP.envs import FASTNLP_NO_SYNC
 
 from . import messages, patches
 from .callbacks import adapters
@@ -22,7 +23,7 @@ from .config.options import parse_options
 from .config.presets import Config
 from .config.resolve import Run
 from .data import loaders
-from .runtime import collectives, launch, metrics, startup
+from .runtime import agreement, collectives, launch, metrics, startup
 from .runtime.engine import Runtime, user_model
 from .runtime.evaluation import Evaluation
 from .runtime.stepper import Stepper
@@ -172,6 +173,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         trainer.accumulation_steps, trainer.fp16 = self.accumulation_steps, self.fp16
         if trainer.optimizers is None:
             trainer.optimizers = self.runtime.optimizer
+        agreement.follow(trainer)
         adapters.adapt(trainer, self.runtime)
         self._progress = Progress(trainer, self.runtime)
 
@@ -286,8 +288,9 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         return states
 
     def barrier(self) -> None:
-        if self._runtime is not None and not self._runtime.world.supervisor.broken:
-            super().barrier()
+        muted = int(os.environ.get(FASTNLP_NO_SYNC, 0))
+        if self._runtime is not None and not (muted or self._runtime.world.supervisor.broken):
+            collectives.barrier(self.model_device)
 
     def all_gather(self, obj: Any, group: Any = None) -> list[Any]:
         return list(super().all_gather(obj, group))

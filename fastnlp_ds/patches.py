@@ -13,7 +13,7 @@ from typing import Any
 
 import wrapt
 
-from . import messages
+from . import accelerator, messages
 
 START_FOLDER = os.getcwd()
 """Where the script started, as nearly as can be known. New ranks start there, since they repeat any chdir."""
@@ -27,6 +27,7 @@ Keywords = dict[str, Any]
 
 def install() -> None:
     _silence_import_noise()
+    accelerator.explain_failing_imports()
     wrapt.register_post_import_hook(_apply, "fastNLP")
 
 
@@ -42,6 +43,7 @@ def _apply(_: Any) -> None:
     _construct_our_driver()
     _attach_to_trainer()
     _finish_evaluation_together()
+    _gather_tensors_from_any_device()
     _gather_for_model_functions()
     _drop_prefetch_without_workers()
     _load_own_pickles()
@@ -114,6 +116,19 @@ def _finish_evaluation_together() -> None:
     @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.get_metric")
     def get_metric(original: Any, evaluator: Any, *_: Any) -> Any:
         return evaluator.driver._results(evaluator, original) if _is_ours(evaluator.driver) else original()
+
+
+def _gather_tensors_from_any_device() -> None:
+    """fastNLP hands a metric's tensor straight to the backend. NCCL and HCCL refuse one that is on the host."""
+    import torch
+
+    def gather(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not (args and isinstance(args[0], torch.Tensor)):
+            return original(*args, **kwargs)
+        return [box[0].to(args[0].device) for box in original([args[0].detach().clone()], *args[1:], **kwargs)]
+
+    for module in ("fastNLP.core.metrics.backend.torch_backend.backend", f"{_TORCH_DRIVER}.ddp"):
+        _wrap(module, "fastnlp_torch_all_gather")(gather)
 
 
 def _gather_for_model_functions() -> None:

@@ -1,66 +1,124 @@
+import functools
 import os
 
 import psutil
 import pytest
 from hypothesis import settings
 
-import fastnlp_ds  # noqa: F401
-from tests.support.pool import Pool
+from fastnlp_ds import accelerator
+from tests.support.pool import NO_CARDS, SIMULATED_NPU, Pool
+from tests.support.scripts import Scripts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+_ENVIRONMENTS = {"found": {}, "cpu": NO_CARDS, "simulated": SIMULATED_NPU}
+_pools = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate-cards", action="store_true", help="run `-m deepspeed` on the simulated NPU")
+
+
+def pytest_report_header(config):
+    found = accelerator.detect()
+    cards = "simulated NPUs" if config.getoption("--simulate-cards") else f"{found.kind} ({found.num_cards()} card(s))"
+    return f"ranks run on: {cards}"
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"ranks", "script"} & set(item.fixturenames):
+        if "npu_ranks" in item.fixturenames or "npu_script" in item.fixturenames:
+            item.add_marker(pytest.mark.simulated_npu)
+        elif {"ranks", "script", "cpu_ranks", "cpu_script"} & set(item.fixturenames):
             item.add_marker(pytest.mark.deepspeed)
 
 
-@pytest.fixture(scope="session")
-def _pool():
-    pool = Pool()
-    pool.start()
-    return pool
-
-
-@pytest.fixture(scope="session")
+@functools.cache
 def _nvme_problem():
     """Builds the NVMe operators, outside any test's time limit."""
     from fastnlp_ds.runtime import nvme
 
     try:
-        nvme.load_operators()
+        nvme.load_operators(accelerator.detect())
     except RuntimeError as error:
         return str(error)
     return None
 
 
-def _need_nvme_if(request, needed):
-    if needed and (problem := request.getfixturevalue("_nvme_problem")):
+def _host(request, name):
+    """A host without cards has one kind of ranks, and so one pool."""
+    if name == "found" and request.config.getoption("--simulate-cards"):
+        return "simulated"
+    return "found" if name == "cpu" and accelerator.detect().is_host else name
+
+
+def _need_nvme_if(host, needed):
+    if needed and host == "simulated":
+        pytest.skip("On an NPU the NVMe operators compile against CANN.")
+    if needed and (problem := _nvme_problem()):
         (pytest.fail if os.environ.get("FASTNLP_DS_REQUIRE_NVME") else pytest.skip)(problem)
 
 
+def _need_cards(num_cards, size):
+    if 0 < num_cards < size:
+        pytest.skip(f"This needs {size} cards, and the host has {num_cards}. Hide them to run it on CPU ranks.")
+
+
+def _ranks(request, name):
+    host = _host(request, name)
+    _need_nvme_if(host, "nvme" in request.node.name)
+    if host not in _pools:
+        _pools[host] = Pool(_ENVIRONMENTS[host])
+    pool = _pools[host]
+    pool.need_nvme_if = functools.partial(_need_nvme_if, host)
+    pool.check_size = functools.partial(_need_cards, pool.num_cards)
+    return pool
+
+
+def _scripts(request, name, folder):
+    host = _host(request, name)
+    _need_cards(accelerator.detect().num_cards() if host == "found" else 0, 2)
+    scripts = Scripts(folder, _ENVIRONMENTS[host])
+    request.addfinalizer(scripts.close)
+    return scripts
+
+
 @pytest.fixture
-def ranks(request, _pool):
-    _pool.need_nvme_if = lambda needed: _need_nvme_if(request, needed)
-    _pool.need_nvme_if("nvme" in request.node.name)
-    return _pool
+def ranks(request):
+    """Warm ranks on this host's cards, or on its CPU if it has none."""
+    return _ranks(request, "found")
+
+
+@pytest.fixture
+def cpu_ranks(request):
+    return _ranks(request, "cpu")
+
+
+@pytest.fixture
+def npu_ranks(request):
+    return _ranks(request, "simulated")
 
 
 @pytest.fixture
 def script(request, tmp_path):
-    from tests.support.scripts import Scripts
+    """Real processes on this host's cards, or on its CPU if it has none."""
+    return _scripts(request, "found", tmp_path)
 
-    _need_nvme_if(request, "nvme" in request.node.name)
-    scripts = Scripts(tmp_path)
-    yield scripts
-    scripts.close()
+
+@pytest.fixture
+def cpu_script(request, tmp_path):
+    return _scripts(request, "cpu", tmp_path)
+
+
+@pytest.fixture
+def npu_script(request, tmp_path):
+    return _scripts(request, "simulated", tmp_path)
 
 
 @pytest.fixture(autouse=True)
 def _no_ranks_in_the_test_process():
-    before = len(psutil.Process().children())
+    before = len(psutil.Process().children()) - len(_pools)
     yield
     assert "WORLD_SIZE" not in os.environ
-    assert len(psutil.Process().children()) <= before + 2  # the pool's parent, and multiprocessing's tracker
+    assert len(psutil.Process().children()) - len(_pools) <= before + 1  # multiprocessing's tracker

@@ -1,9 +1,18 @@
 """What `device` means. Hosts with cards are simulated by their count of cards."""
 
+import ast
+from pathlib import Path
+
 import pytest
 import torch
 
+from fastnlp_ds import accelerator
 from fastnlp_ds.accelerator import Accelerator, place
+
+
+@pytest.fixture(autouse=True)
+def _no_device_files(monkeypatch):
+    monkeypatch.setattr("glob.glob", lambda pattern: [])
 
 
 def placed(monkeypatch, device, cards, wanted="auto", local_world_size=None):
@@ -52,3 +61,26 @@ def test_a_card_that_is_not_there(monkeypatch):
         placed(monkeypatch, [0, 2], 2)
     with pytest.raises(ValueError, match="launcher started 2"):
         placed(monkeypatch, [0], 2, local_world_size=2)
+
+
+@pytest.mark.parametrize("local_world_size", [None, 2])
+def test_cards_that_torch_cannot_use_are_an_error_unless_they_were_hidden(monkeypatch, local_world_size):
+    monkeypatch.setattr("glob.glob", lambda pattern: ["/dev/nvidia0"] * ("nvidia" in pattern))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(ValueError, match="has cuda devices, but they cannot be used"):
+        placed(monkeypatch, [0, 1], 0, local_world_size=local_world_size)
+    assert placed(monkeypatch, [0, 1], 0, "cpu", local_world_size) == ("cpu cpu", "")
+    assert placed(monkeypatch, "cpu", 0) == ("cpu", "Training on ")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert placed(monkeypatch, [0, 1], 0, local_world_size=local_world_size) == ("cpu cpu", "No GPU or NP")
+
+
+def test_no_other_module_names_a_kind_of_device():
+    package = Path(accelerator.__file__).parent
+    found = []
+    for file in set(package.rglob("*.py")) - {package / "accelerator.py"}:
+        for node in ast.walk(ast.parse(file.read_text())):
+            word = getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "value", None)
+            if word in ("cuda", "npu", "is_cuda", "is_npu", "is_cpu", "torch_npu", "nccl", "hccl"):
+                found.append(f"{file.name}:{node.lineno}")
+    assert found == []

@@ -4,11 +4,11 @@ import sys
 
 import pytest
 import torch
+from deepspeed.accelerator import get_accelerator
 from fastNLP import Trainer
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from fastnlp_ds import accelerator
 from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.runtime import optimizers
 from tests.support import toy
@@ -51,6 +51,7 @@ def matrices(model):
 @pytest.fixture(autouse=True)
 def _no_cards(monkeypatch):
     monkeypatch.setattr(Accelerator, "num_cards", lambda self: 0)
+    monkeypatch.setattr(Accelerator, "is_present", lambda self: False)
     monkeypatch.setattr("fastnlp_ds.runtime.launch.join", lambda *_: pytest.fail("The ranks were started."))
 
 
@@ -111,7 +112,7 @@ def test_a_missing_config_file_and_data_that_cannot_be_split():
 
 
 def test_fp16_where_the_device_lacks_it(monkeypatch):
-    monkeypatch.setattr(accelerator.get_accelerator(), "is_fp16_supported", lambda: False)
+    monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: False)
     with pytest.raises(ValueError, match="has no fp16. Use precision 'fp32' or 'bf16'"):
         build(fp16=True)
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from fastNLP import Accuracy, LRSchedCallback, RichCallback, TorchGradClipCallback, TorchWarmupCallback, Trainer
 from fastNLP.core.drivers.torch_driver.utils import _create_default_config
 from torch import nn
@@ -353,13 +352,3 @@ def train_with_nan(job):
 def test_a_step_skipped_for_nan_is_reported(ranks):
     assert ranks.run(2, train_with_nan, Job()) == [4, 4]
     assert ranks.outputs[0].count("Step 1 was skipped") == 1
-
-
-def build_different_models():
-    with pytest.raises(ValueError, match=r"Rank 1 built another model .* embedding\.weight"):
-        Job(model_kwargs={"rows": 23 + int(os.environ["RANK"])}).new_trainer()
-    dist.barrier()
-
-
-def test_ranks_that_built_different_models_are_refused(ranks):
-    ranks.run(2, build_different_models)

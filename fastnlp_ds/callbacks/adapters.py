@@ -18,6 +18,7 @@ from fastNLP import (
 from fastNLP.core.utils.rich_progress import DummyFRichProgress
 
 from .. import messages
+from ..checkpoint import manifest
 from ..runtime import collectives
 from ..runtime.engine import Runtime
 from .preemption import PreemptionCallback
@@ -63,6 +64,7 @@ def adapt(trainer: Any, runtime: Runtime) -> None:
             _save_on_shared_exceptions(trainer, callback, runtime)
         if isinstance(callback, LoadBestModelCallback):
             _keep_best_after_failure(trainer, callback)
+            _check_best_is_shared(callback, runtime)
         if isinstance(callback, RichCallback) and callback.progress_bar.dummy and runtime.world.rank == 0:
             callback.progress_bar = _ResultsOnly()
     for event in ("on_train_batch_end", "on_train_epoch_end", "on_evaluate_end"):
@@ -126,6 +128,19 @@ def _keep_best_after_failure(trainer: Any, callback: Any) -> None:
             messages.info(f"The best model so far stays in {folder}.")
 
     replace_hook(trainer, callback, "on_train_end", on_train_end)
+
+
+def _check_best_is_shared(callback: Any, runtime: Runtime) -> None:
+    """Only rank 0 writes the best model, so a host that cannot read it would find out when training ends."""
+    prepare = functools.partial(type(callback).prepare_save_folder, callback)
+
+    def prepare_and_check(trainer: Any) -> None:
+        prepare(trainer)
+        if callback.real_save_folder:
+            collectives.barrier(runtime.world.device)
+            collectives.together(lambda: manifest.check_visible(Path(callback.real_save_folder), runtime.world.rank))
+
+    callback.prepare_save_folder = prepare_and_check
 
 
 class _ResultsOnly(DummyFRichProgress):  # type: ignore[misc]

@@ -2,8 +2,9 @@
 
 import json
 import os
+import platform
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -57,6 +58,18 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 def cannot_write(path: Path, error: OSError) -> CheckpointError:
     return CheckpointError(f"Cannot write {path}: {error.strerror or error}. What was saved before is untouched.")
+
+
+def check_visible(folder: Path, rank: int) -> None:
+    """`folder` is a new one that rank 0 has made."""
+    for parent in reversed(folder.absolute().parents):  # opening a folder makes NFS forget that an entry was missing
+        with suppress(OSError):
+            os.scandir(parent).close()
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"Rank {rank} on {platform.node()} cannot see {folder.absolute()}, which rank 0 has made. Save to a "
+            f"folder that all hosts share, under the same path."
+        )
 
 
 def sync_folder(folder: Path) -> None:

@@ -124,11 +124,7 @@ class _Writer:
             raise manifest.cannot_write(self._folder, error) from error
 
     def write_all(self, shared: dict[str, Any], own: dict[str, Any], digests: dict[str, int]) -> None:
-        if not (self._folder / self._data).is_dir():
-            raise CheckpointError(
-                f"Rank {self._rank} cannot see {self._folder}, which rank 0 has made. Save to a folder that all "
-                f"hosts share."
-            )
+        manifest.check_visible(self._folder / self._data, self._rank)
         contents = self._contents
         optimizer = self._write_trained()
         self._queue_frozen()

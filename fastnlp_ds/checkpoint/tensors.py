@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from ..accelerator import HOST
 from .manifest import Manifest
 
 DTYPES = {
@@ -62,7 +63,7 @@ def safetensors_chunks(tensors: Mapping[str, Lazy]) -> Iterator[bytes | memoryvi
     yield struct.pack("<Q", len(text)) + text
     for _, lazy in ordered:
         if math.prod(lazy.shape):
-            yield lazy.fetch().detach().to("cpu", lazy.dtype).contiguous().view(-1).view(torch.uint8).numpy().data
+            yield lazy.fetch().detach().to(HOST, lazy.dtype).contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 class Store:

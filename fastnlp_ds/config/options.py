@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ..accelerator import KINDS
 from ..messages import listed, suggestion
 from .presets import STRATEGIES
 
 _CHOICES = {
     "strategy": STRATEGIES,
     "precision": ("fp32", "bf16", "fp16"),
-    "accelerator": ("auto", "cuda", "npu", "cpu"),
+    "accelerator": ("auto", *KINDS),
 }
 _TYPES: dict[str, tuple[Any, str]] = {
     "config": (Mapping | str | os.PathLike, "a dict, or the path of a JSON or YAML file"),

@@ -52,6 +52,11 @@ def maximum(values: Sequence[int], device: torch.device) -> list[int]:
     return tensor.tolist()
 
 
+def barrier(device: torch.device) -> None:
+    """torch's own has to guess the card, and on some backends does not hold the host."""
+    maximum([0], device)
+
+
 def together(work: Callable[[], T]) -> T:
     """Run `work`, which must hold no collective. If it fails on any rank, raise that error on all of them."""
     failure: Exception | None = None

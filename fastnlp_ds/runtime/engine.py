@@ -3,7 +3,6 @@
 import argparse
 import copy
 import functools
-import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -155,7 +154,6 @@ def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: 
     stepped = {parameter for group in held for parameter in group}
     idle = [parameter for parameter in model.parameters() if parameter not in stepped]
     earlier_state = plain_optimizer_state(optimizer) if optimizer else {}
-    _check_same_model(model)
     # The engine rounds the weights first and makes its fp32 copies second, so the digits are put back afterwards.
     unrounded = {
         p: InMemory(_from_rank_zero(p.data, world).to(HOST))
@@ -186,7 +184,7 @@ def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: 
                 functools.partial(nvme.make_folder, None if parent == AUTO else parent)
             )
         section["nvme_path"] = folders[parent][0]
-    with _without_gradients(idle), _device_as_local_rank(world):
+    with _without_gradients(idle), world.device_as_local_rank():
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=world.device.index or 0),
             model=Wrapper(model, dtype),
@@ -245,32 +243,6 @@ def _from_rank_zero(tensor: torch.Tensor, world: World) -> torch.Tensor:
     tensor = tensor.to(world.device).contiguous()
     dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
     return tensor
-
-
-def _check_same_model(model: nn.Module) -> None:
-    own = [(name, tuple(shape_of(p)), p.requires_grad) for name, p in model.named_parameters()]
-    own += [(name, tuple(buffer.shape), False) for name, buffer in model.named_buffers()]
-    first = collectives.share(own)
-
-    def compare() -> None:
-        if own != first:
-            names = sorted({name for name, *_ in set(own) ^ set(first)}) or ["the order of its parameters"]
-            raise ValueError(
-                f"Rank {dist.get_rank()} built another model than rank 0: they differ in {messages.some(names)}. "
-                f"Every rank runs the whole script, so sort any set or listing that decides the model."
-            )
-
-    collectives.together(compare)
-
-
-@contextmanager
-def _device_as_local_rank(world: World) -> Iterator[None]:
-    """ZeRO-3 takes LOCAL_RANK for the device's index, which is wrong for a list such as [2, 5]."""
-    os.environ["LOCAL_RANK"] = str(world.local_rank if world.device.index is None else world.device.index)
-    try:
-        yield
-    finally:
-        os.environ["LOCAL_RANK"] = str(world.local_rank)
 
 
 def _strip(root: nn.Module) -> None:

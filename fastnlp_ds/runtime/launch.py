@@ -3,6 +3,10 @@
 import os
 import subprocess
 import sys
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -11,16 +15,19 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero import utils as zero_utils
 from deepspeed.utils import groups
+from fastNLP import logger
 from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP_LAUNCH_TIME
 
 from .. import accelerator, messages
 from ..accelerator import Placement
-from . import collectives
+from . import collectives, slurm
 from .supervisor import Supervisor
 
 _PARENT = "FASTNLP_DS_PARENT"
 _MIN_JOIN_SECONDS = 1800.0  # a new rank first runs all of the script that precedes the Trainer
+_MIN_CONNECT_SECONDS = 20.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +41,15 @@ class World:
     @property
     def device(self) -> torch.device:
         return self.placement.devices[self.local_rank]
+
+    @contextmanager
+    def device_as_local_rank(self) -> Iterator[None]:
+        """ZeRO-3 takes LOCAL_RANK for the device's index, which is wrong for a list such as [2, 5]."""
+        os.environ["LOCAL_RANK"] = str(self.local_rank if self.device.index is None else self.device.index)
+        try:
+            yield
+        finally:
+            os.environ["LOCAL_RANK"] = str(self.local_rank)
 
 
 _world: World | None = None
@@ -52,11 +68,22 @@ def under_launcher() -> bool:
 def plan(device: Any, wanted: str) -> tuple[Placement, int]:
     """Where the ranks of this host run, and the world size. Starts nothing."""
     local_size = world_size = None
+    if "RANK" not in os.environ and not dist.is_initialized() and slurm.num_tasks() > 1:
+        os.environ.update(slurm.launcher_variables())
+        if os.environ["RANK"] != "0":  # as fastNLP does at import under the launchers that it knows
+            logger.setLevel("WARNING")
     if under_launcher():
         world_size = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or world_size)
     running = _world.placement if _world and dist.is_initialized() else None
-    placement = accelerator.place(device, wanted, local_rank=local_rank(), local_world_size=local_size, running=running)
+    placement = accelerator.place(
+        device,
+        wanted,
+        local_rank=local_rank(),
+        local_world_size=local_size,
+        running=running,
+        cards_bound=slurm.num_tasks() == world_size,
+    )
     started = os.environ.get(FASTNLP_DISTRIBUTED_CHECK)
     if (running and running.devices != placement.devices) or (started and int(started) != len(placement.devices)):
         have = messages.some(running.devices) if running else f"{started} device(s)"
@@ -76,15 +103,20 @@ def join(placement: Placement, timeout: float, output: str, start_folder: str) -
         if placement.warning:
             messages.warn(placement.warning)
         _world = _start(placement, timeout, output, start_folder)
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), dist.group.WORLD)
-    _world.supervisor.timeout = timeout
+    with warnings.catch_warnings(record=True) as refusals:
+        warnings.simplefilter("always")
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), dist.group.WORLD)
+    if refusals and _world.supervisor.timeout not in (0, timeout):
+        messages.warn(f"The timeout stays {_world.supervisor.timeout:g} s: this backend cannot change it once set.")
+    else:
+        _world.supervisor.timeout = timeout
     return _world
 
 
 def _start(placement: Placement, timeout: float, output: str, start_folder: str) -> World:
     limit = timedelta(seconds=max(timeout, _MIN_JOIN_SECONDS))
-    accelerator.select(placement.devices[local_rank()])
-    accelerator.share_cores(len(placement.devices))
+    if slurm.num_tasks() <= 1:  # srun gives each task its own cores
+        accelerator.share_cores(len(placement.devices))
     supervisor = Supervisor()
     store: dist.Store
     owned = not dist.is_initialized()
@@ -103,6 +135,8 @@ def _start(placement: Placement, timeout: float, output: str, start_folder: str)
 
     if owned:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        _meet(store, rank, size, placement.accelerator.kind)
+        limit = timedelta(seconds=max(timeout, _MIN_CONNECT_SECONDS))
         dist.init_process_group(placement.accelerator.backend, store=store, rank=rank, world_size=size, timeout=limit)
     rank, size = dist.get_rank(), dist.get_world_size()
     supervisor.joined(dist.PrefixStore("fastnlp_ds", store), rank, size, owns_group=owned)
@@ -115,7 +149,24 @@ def _start(placement: Placement, timeout: float, output: str, start_folder: str)
     deepspeed.init_distributed(placement.accelerator.backend, dist_init_required=False)
     # Left alone it makes a second world group, with a timeout and buffers of its own.
     groups._WORLD_GROUP = groups._WORLD_GROUP if not owned and groups._WORLD_GROUP else dist.group.WORLD
-    return World(placement=placement, rank=rank, size=size, local_rank=local_rank(), supervisor=supervisor)
+    world = World(placement=placement, rank=rank, size=size, local_rank=local_rank(), supervisor=supervisor)
+    for name in ("assert_lst_len_same_as_other_ranks", "get_lst_from_rank0"):  # these run during training
+        setattr(zero_utils, name, world.device_as_local_rank()(getattr(zero_utils, name)))
+    return world
+
+
+def _meet(store: dist.Store, rank: int, size: int, kind: str) -> None:
+    """Wait until every rank is here. With different backends, they would wait for each other until the timeout."""
+    store.set(f"kind/{rank}", kind)
+    kinds = [value.decode() for value in store.multi_get([f"kind/{other}" for other in range(size)])]
+    if odd := [other for other in range(size) if kinds[other] != kinds[0]]:
+        store.add("kinds read", 1)
+        while rank == 0 and store.add("kinds read", 0) < size:  # the store may end with rank 0
+            time.sleep(0.05)
+        raise RuntimeError(
+            f"Rank 0 runs on {kinds[0]}, but rank {odd[0]} on {kinds[odd[0]]}. Run `fastnlp-ds doctor` on both hosts, "
+            f"or name one kind with deepspeed_kwargs={{'accelerator': ...}}."
+        )
 
 
 def _spawn(size: int, limit: timedelta, output: str, start_folder: str, supervisor: Supervisor) -> dist.Store:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import ninja
 import psutil
@@ -17,28 +18,45 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.git_version_info import installed_ops
 
 from .. import messages
+from ..accelerator import Accelerator
 from . import supervisor
 
 _OPERATORS = ("pin_memory", "async_io")
 _loaded = False
 
 
-def load_operators() -> None:
+def build_problem(accelerator: Accelerator) -> str | None:
+    """What is missing for the operators, and how to get it. Builds nothing."""
+    from torch.utils import cpp_extension
+
+    if installed_ops.get("async_io"):
+        return None
+    if problem := accelerator.build_problem():
+        return problem
+    if shutil.which(cpp_extension.get_cxx_compiler()) and _builder().is_compatible():
+        return None
+    return (
+        "That needs a C++ compiler and libaio's headers. Install them: `apt install g++ libaio-dev` or "
+        "`dnf install gcc-c++ libaio-devel`."
+    )
+
+
+def _builder() -> Any:
+    return get_accelerator().create_op_builder("AsyncIOBuilder")
+
+
+def load_operators(accelerator: Accelerator) -> None:
     global _loaded
-    if _loaded:
-        return
-    builder = get_accelerator().create_op_builder("AsyncIOBuilder")
-    if installed_ops.get(builder.NAME):
+    if _loaded or installed_ops.get("async_io"):
         return
     from torch.utils import cpp_extension
 
     if not shutil.which("ninja"):  # it is installed beside this Python, which need not be on the PATH
         os.environ["PATH"] = os.pathsep.join([ninja.BIN_DIR, os.environ.get("PATH", "")])
-    if not shutil.which(cpp_extension.get_cxx_compiler()) or not builder.is_compatible():
+    if problem := build_problem(accelerator):
         raise RuntimeError(
-            "NVMe offload compiles DeepSpeed's I/O operators, which needs a C++ compiler and libaio's headers. "
-            "Install them (`apt install g++ libaio-dev` or `dnf install gcc-c++ libaio-devel`), or use strategy "
-            "'deepspeed_stage_3_offload', which needs no compiler."
+            f"NVMe offload compiles DeepSpeed's I/O operators. {problem} "
+            f"Strategy 'deepspeed_stage_3_offload' needs no compiler."
         )
     folders = [Path(cpp_extension._get_build_directory(name, verbose=False)) for name in _OPERATORS]
     done = threading.Event()
@@ -50,7 +68,7 @@ def load_operators() -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
             for folder in folders:
                 (folder / "lock").unlink(missing_ok=True)
-            builder.load(verbose=False)
+            _builder().load(verbose=False)
     finally:
         done.set()
     _loaded = True

@@ -113,7 +113,7 @@ def view(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Opti
     return other
 
 
-def fuse(optimizer: optim.Optimizer, device: torch.device) -> None:
+def fuse(optimizer: optim.Optimizer, device: torch.device | str) -> None:
     """Switch on torch's fused implementation, where it has one for `device` and the user chose none."""
     kind, groups = type(optimizer), optimizer.param_groups
     if kind not in _ELEMENTWISE or "fused" not in inspect.signature(kind).parameters:

@@ -12,7 +12,7 @@ from ..config.options import Options
 from ..config.presets import AUTO, Config
 from ..config.resolve import DTYPES, Hardware, Run, precision_of, reconcile, resolve
 from ..config.schedule import optimizer_recipe
-from . import engine, launch, nvme, optimizers, precision
+from . import agreement, engine, launch, nvme, optimizers, precision
 from .engine import Runtime
 
 
@@ -32,6 +32,7 @@ def start(
     def join() -> launch.World:
         return launch.join(placement, options.timeout, output, start_folder)
 
+    accelerator = placement.accelerator
     inner = engine.user_model(model)
     holders = engine.runtimes_of(inner)
     if isinstance(model, deepspeed.DeepSpeedEngine):
@@ -44,8 +45,7 @@ def start(
         runtime.configure(reconcile(runtime.config, options, run, world_size))
         return runtime
 
-    accelerator = placement.accelerator
-    accelerator.activate()
+    accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
     hardware = Hardware(
         world_size=world_size, on_host=accelerator.is_host, max_bucket_numel=accelerator.max_bucket_numel
     )
@@ -66,7 +66,7 @@ def start(
         raise ValueError("The model was built under deepspeed.zero.Init, so it needs a stage 3 strategy.")
     for section in engine.nvme_sections(config)[:1]:
         nvme.check_folder(None if section["nvme_path"] == AUTO else section["nvme_path"])
-        nvme.load_operators()
+        nvme.load_operators(accelerator)
 
     world = join()
     for note in notes:
@@ -75,6 +75,7 @@ def start(
         holder.release(keep_optimizer_state=holder.optimizer is optimizer and optimizer is not None)
         if holder.optimizer is optimizer and optimizer is not None:
             optimizers.check(optimizer, inner, stage)
+    agreement.check_set_up(inner, optimizer, config)
     return engine.build(inner, optimizer, config, world)
 
 

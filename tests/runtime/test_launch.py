@@ -29,7 +29,8 @@ def assert_trained_like_plain(script, size):
     toy.assert_like_plain([torch.load(script.folder / f"work/{rank}.pt") for rank in range(size)], Job())
 
 
-def test_python_starts_the_ranks_with_no_compiler_and_ends_quietly(script):
+def test_python_starts_the_ranks_with_no_compiler_and_ends_quietly(cpu_script):
+    script = cpu_script
     script.write(TRAIN, "work/train.py")
     environment = {"PATH": str(Path(sys.executable).parent), "TORCH_EXTENSIONS_DIR": str(script.folder / "built")}
     output = script.run("-Xmarked", "work/train.py", "deepspeed_stage_3_offload", "[0, 1]", env=environment)
@@ -39,7 +40,8 @@ def test_python_starts_the_ranks_with_no_compiler_and_ends_quietly(script):
     assert not (script.folder / "built").exists()
 
 
-def test_two_jobs_share_a_host_and_a_master_port_and_one_is_a_module(script):
+def test_two_jobs_share_a_host_and_a_master_port_and_one_is_a_module(cpu_script):
+    script = cpu_script
     script.write(TRAIN, "work/train.py")
     script.write(TRAIN.replace("torch.save", "print"), "work/other.py")
     jobs = [

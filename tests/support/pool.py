@@ -1,6 +1,7 @@
 """Warm ranks. Each job's ranks are forked from a process that has done the imports, and get a launcher's variables.
 
-Since no rank is used twice, a job that fails, hangs or patches something leaves nothing behind for the next.
+Since no rank is used twice, a job that fails, hangs or patches something leaves nothing behind for the next. A process
+that has touched a real card cannot be forked, so on real cards each rank does its own imports.
 """
 
 import atexit
@@ -12,11 +13,22 @@ import tempfile
 import time
 import traceback
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 import torch.distributed as dist
 
+from fastnlp_ds import accelerator
+
 ROOT = Path(__file__).parents[2]
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "COLUMNS": "1000"}
+NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+SIMULATED_NPU = {
+    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support/simulated'}",
+    "ASCEND_HOME_PATH": str(ROOT / "tests/support/simulated"),
+    "ASCEND_RT_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
+}
 
 
 @dataclass
@@ -32,19 +44,19 @@ class RanksFailed(AssertionError):
 
 
 class Pool:
-    def __init__(self):
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["tests.support.warm"])
+    def __init__(self, environment=None):
+        """Without an `environment`, the ranks use this host's cards if it has any."""
+        self.num_cards = 0 if environment else accelerator.detect().num_cards()
+        self.environment = ENVIRONMENT | (environment or {})
         self.outputs = []
+        self._server = forkserver.ForkServer()
+        self._server.set_forkserver_preload([] if self.num_cards else ["tests.support.warm"])
+        with mock.patch.dict(os.environ, self.environment, OMP_NUM_THREADS="1"):
+            self._server.ensure_running()
+        self.run(1, os.getpid, timeout=600)
 
-    def start(self):
-        before = dict(os.environ)
-        os.environ.update(PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1", COLUMNS="1000")
-        try:
-            self.run(1, os.getpid)
-        finally:
-            os.environ.clear()
-            os.environ.update(before)
+    def check_size(self, size):
+        """The tests replace this, to skip what needs more cards than there are."""
 
     def run(self, size, function, *args, timeout=120, **kwargs):
         """Each rank's result of `function`. Fails with every rank's output unless all succeed."""
@@ -56,16 +68,17 @@ class Pool:
 
     def attempt(self, size, function, *args, timeout=120, patient=True, **kwargs):
         """Each rank's Outcome. Ranks still running after `timeout` are killed."""
+        self.check_size(size)
         store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         with tempfile.TemporaryDirectory() as folder:
             job = pickle.dumps((function, args, kwargs))
-            ranks = [
-                self._context.Process(target=_rank, args=(rank, size, store.port, Path(folder), job))
-                for rank in range(size)
-            ]
+            new = multiprocessing.get_context("forkserver").Process
+            ranks = [new(target=_rank, args=(rank, size, store.port, Path(folder), job)) for rank in range(size)]
             try:
-                for process in ranks:
-                    process.start()
+                # multiprocessing has one server, and each pool needs its own.
+                with mock.patch.object(forkserver, "connect_to_new_process", self._server.connect_to_new_process):
+                    for process in ranks:
+                        process.start()
                 deadline = time.monotonic() + timeout
                 while any(process.is_alive() for process in ranks) and time.monotonic() < deadline:
                     if not patient and any(process.exitcode for process in ranks):
@@ -87,8 +100,11 @@ def _outcome(folder, rank, code):
 
 
 def _rank(rank, size, port, folder, job):
+    import fastnlp_ds  # noqa: F401, I001
     from fastNLP import logger
     from fastNLP.envs.set_env_on_import import set_env_on_import
+
+    from fastnlp_ds.runtime.precision import map_tensors
 
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
@@ -101,7 +117,7 @@ def _rank(rank, size, port, folder, job):
     logger.setLevel("WARNING" if rank else "INFO")
     function, args, kwargs = pickle.loads(job)
     try:
-        result, code = (function(*args, **kwargs), None), 0
+        result, code = (map_tensors(function(*args, **kwargs), lambda tensor: tensor.cpu()), None), 0
     except BaseException as error:
         result, code = (None, traceback.format_exc()), error.code if isinstance(error, SystemExit) else 1
     (folder / f"{rank}.result").write_bytes(pickle.dumps(result))

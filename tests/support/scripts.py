@@ -9,20 +9,20 @@ import uuid
 
 import psutil
 
-from .pool import ROOT
+from .pool import ENVIRONMENT
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
 class Started:
-    def __init__(self, arguments, folder, environment, **popen):
+    def __init__(self, arguments, folder, environment, by=(sys.executable,), **popen):
         self._mark = uuid.uuid4().hex
         self._log = folder / f"{self._mark}.log"
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("FASTNLP")}
-        own = {"PYTHONPATH": str(ROOT), "COLUMNS": "1000", "PYTHONUNBUFFERED": "1", "TEST_JOB": self._mark}
+        own = ENVIRONMENT | {"PYTHONUNBUFFERED": "1", "TEST_JOB": self._mark}
         with open(self._log, "w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *map(str, arguments)],
+                [*map(str, [*by, *arguments])],
                 cwd=folder,
                 env=inherited | own | environment,
                 start_new_session=True,
@@ -57,15 +57,15 @@ class Started:
 
 
 class Scripts:
-    def __init__(self, folder):
-        self.folder, self._started = folder, []
+    def __init__(self, folder, environment):
+        self.folder, self._environment, self._started = folder, environment, []
 
     def write(self, source, name="train.py"):
         (self.folder / name).parent.mkdir(exist_ok=True)
         (self.folder / name).write_text(textwrap.dedent(source))
 
     def start(self, *arguments, env=None, **popen):
-        self._started.append(Started(arguments, self.folder, env or {}, **popen))
+        self._started.append(Started(arguments, self.folder, self._environment | (env or {}), **popen))
         return self._started[-1]
 
     def run(self, *arguments, **kwargs):

@@ -1,0 +1,31 @@
+"""A simulated Ascend host. With this folder's parent on PYTHONPATH, `import torch` loads it, as it loads the real one.
+
+It has device indices, a generator and a memory count for each, and refuses what the real one refuses. Its kernels are
+the CPU's and run at once, so it says nothing about streams, rounding or speed. It cannot be unloaded.
+
+    SIMULATED_NPU_COUNT   cards in the host (8)
+    SIMULATED_NPU_MIB     memory of each (16384)
+    SIMULATED_NPU_BROKEN  the index of a card that fails when it is selected
+"""
+
+import os
+
+if not os.environ.get("ASCEND_HOME_PATH"):
+    raise ImportError("libhccl.so: cannot open shared object file: No such file or directory")
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from . import hccl, kernels, npu
+
+__version__ = "2.13.0+simulated"
+
+_setup_privateuseone_for_python_backend("npu", npu)
+kernels.install()
+hccl.install()
+# A Python backend reports one device to autograd, which would look for the other devices' threads.
+torch.autograd.set_multithreading_enabled(False)
+
+
+def _autoload():
+    pass

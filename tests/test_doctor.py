@@ -1,0 +1,42 @@
+"""The doctor on this host. tests/test_simulated_npu.py has it on others."""
+
+import sys
+from pathlib import Path
+
+from fastnlp_ds import cli
+from fastnlp_ds.doctor import report
+
+WRONG_SUMS = """
+    import wrapt
+
+    @wrapt.when_imported("torch.distributed")
+    def spoil(dist):
+        def all_reduce(tensor, *args, reduce=dist.all_reduce, **kwargs):
+            return reduce(tensor.mul_(1.01) if tensor.is_floating_point() else tensor, *args, **kwargs)
+
+        dist.all_reduce = all_reduce
+"""
+
+
+def test_it_names_the_missing_compiler_and_fails_on_a_backend_that_sums_wrongly(cpu_script):
+    cpu_script.write(WRONG_SUMS, "site/sitecustomize.py")
+    environment = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(cpu_script.folder / "site")}
+    job = cpu_script.start("-m", "fastnlp_ds", "doctor", env=environment)
+    assert job.finish() == 1
+    assert "not ready:   deepspeed_stage_3_offload_nvme" in job.output and "apt install g++" in job.output
+    assert "from plain PyTorch: FAILED" in job.output, job.output
+
+
+def test_it_reports_when_importing_torch_crashes_the_process(tmp_path, monkeypatch, capsys):
+    (tmp_path / "torch.py").write_text("import os, sys; sys.stderr.write('Illegal instruction\\n'); os._exit(132)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert cli.main(["doctor"]) == 1
+    assert "ended with code 132.\nIllegal instruction" in capsys.readouterr().out
+
+
+def test_it_gives_up_on_a_hang(tmp_path, monkeypatch, capsys):
+    (tmp_path / "torch.py").write_text("import time; time.sleep(100)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(report, "_SECONDS", 1)
+    assert cli.main(["doctor"]) == 1
+    assert "it hung for 1 s" in capsys.readouterr().out
