@@ -23,7 +23,7 @@ from .config.options import parse_options
 from .config.presets import Config
 from .config.resolve import Run
 from .data import loaders
-from .runtime import agreement, collectives, launch, metrics, startup
+from .runtime import agreement, collectives, hints, launch, metrics, startup
 from .runtime.engine import Runtime, user_model
 from .runtime.evaluation import Evaluation
 from .runtime.stepper import Stepper
@@ -212,6 +212,13 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         with self.runtime.only_optimized(), self._stepper.gradients(parameters, whole=whole) as gradients:
             yield gradients
 
+    def weights(self, *, write: bool = False) -> contextlib.AbstractContextManager[None]:
+        """A block in which the model has its whole weights, at any stage. Every rank must enter it.
+
+        :param write: keep the edits made in it, which must be in place and the same on all ranks.
+        """
+        return self.runtime.state.gathered(write=write)
+
     def get_evaluate_context(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         return self._evaluating
 
@@ -298,6 +305,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     def on_exception(self) -> None:
         error = sys.exc_info()[1]
         if self._runtime is not None and error is not None:
+            hints.explain(error, self._runtime.engine.zero_optimization_stage())
             batch = self._progress.trainer.global_forward_batches if self._progress else 0
             self._runtime.world.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
 

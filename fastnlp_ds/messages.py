@@ -1,6 +1,7 @@
 """What the package tells its user: log lines, which only rank 0 prints, and the pieces of error messages."""
 
 import difflib
+import functools
 import os
 import sys
 from collections.abc import Iterable
@@ -11,6 +12,11 @@ def info(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    _log("warning", message)
+
+
+@functools.cache
+def warn_once(message: str) -> None:
     _log("warning", message)
 
 

@@ -32,6 +32,16 @@ class SignMomentum(torch.optim.SGD):
                 p.data.add_(average.sign(), alpha=-group["lr"])
 
 
+class SlowWithClipping(torch.optim.SGD):
+    """Like BertAdam in a long run: it clips each parameter, and its warm-up hides that in the weights."""
+
+    def step(self):
+        for group in self.param_groups:
+            for p in (p for p in group["params"] if p.grad is not None):
+                average = self.state[p].setdefault("average", torch.zeros_like(p)).lerp_(p.grad / p.grad.norm(), 0.1)
+                p.data.add_(average, alpha=-1e-9)
+
+
 class Lamb(torch.optim.SGD):
     pass
 
@@ -111,6 +121,11 @@ def test_a_missing_config_file_and_data_that_cannot_be_split():
         build(data=Stream())
 
 
+def test_an_embedding_that_renormalises_itself():
+    with pytest.raises(ValueError, match="Remove max_norm"):
+        build(model=lambda: nn.Embedding(3, 3, max_norm=1))
+
+
 def test_fp16_where_the_device_lacks_it(monkeypatch):
     monkeypatch.setattr(get_accelerator(), "is_fp16_supported", lambda: False)
     with pytest.raises(ValueError, match="has no fp16. Use precision 'fp32' or 'bf16'"):
@@ -118,7 +133,7 @@ def test_fp16_where_the_device_lacks_it(monkeypatch):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
-@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Muon, Lamb, TrustRatio])
+@pytest.mark.parametrize("kind", [torch.optim.Adafactor, torch.optim.Muon, Lamb, TrustRatio, SlowWithClipping])
 def test_an_optimizer_that_is_not_elementwise(kind, stage):
     with pytest.raises(ValueError, match="not elementwise.*deepspeed_stage_0"):
         build(lambda model: kind(matrices(model), lr=0.1), deepspeed_kwargs={"strategy": f"deepspeed_stage_{stage}"})

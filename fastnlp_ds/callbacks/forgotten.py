@@ -1,7 +1,10 @@
 """The state that fastNLP's own callbacks leave out of a checkpoint."""
 
+import copy
 import io
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +46,24 @@ def collect(trainer: Any) -> dict[str, Any]:
             state["initial_lrs"] = callback.initial_lrs
             state["warmup"] = stated_warmup(callback)
     return states
+
+
+@contextmanager
+def unchanged(trainer: Any, optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Afterwards the optimizer's settings, and what the user's own callbacks save, are as they were before."""
+    callbacks = [c for c in trainer.callback_manager.all_callbacks if _acts_as_an_epoch_begins(c)]
+    states = [copy.deepcopy(callback.on_save_checkpoint(trainer)) for callback in callbacks]
+    groups = optimizer.param_groups
+    settings = [copy.deepcopy({key: value for key, value in group.items() if key != "params"}) for group in groups]
+    yield
+    for callback, state in zip(callbacks, states, strict=True):
+        callback.on_load_checkpoint(trainer, state)
+    for group, own in zip(groups, settings, strict=True):
+        group.update(own)
+
+
+def _acts_as_an_epoch_begins(callback: Any) -> bool:
+    return not str(callback.on_train_epoch_begin.__module__).startswith("fastNLP.")
 
 
 def stated_warmup(callback: Any) -> float:

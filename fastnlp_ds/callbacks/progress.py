@@ -1,5 +1,6 @@
 """Where a Trainer is in its run, such that a resumed run does each thing that the stopped one had not yet done."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Progress:
     def __init__(self, trainer: Any, runtime: Runtime) -> None:
         assert runtime.stepper is not None
         self.trainer, self._runtime, self._stepper = trainer, runtime, runtime.stepper
+        self._stepper.batch_number = lambda: trainer.global_forward_batches
         self._device = runtime.world.device
         self._statistics = running_statistics(runtime.model)
         self._mark: Mark | None = None
@@ -48,6 +50,7 @@ class Progress:
         # A resumed run replays the batches up to here, and mutes the events that the stopped run had already seen.
         self._seen_batches = self._seen_epochs = -1.0
         self._seen_due: str | None = None
+        self._epochs_begun = self._seen_beginnings = 0
         for name in _WRAPPED:
             setattr(trainer, name, functools.partial(getattr(self, f"_{name}"), getattr(trainer, name)))
         for callback in trainer.callback_manager.all_callbacks:
@@ -61,7 +64,11 @@ class Progress:
             action()
 
     def _on_train_epoch_begin(self, event: Callable[[], None]) -> None:
-        event()
+        self._epochs_begun = self.trainer.cur_epoch_idx + 1
+        # Callbacks may need this event to set themselves up, so it is repeated, and only its lasting effects undone.
+        seen = self._epochs_begun <= self._seen_beginnings
+        with forgotten.unchanged(self.trainer, self._stepper.optimizer) if seen else contextlib.nullcontext():
+            event()
         self._epoch_random = randomness.capture(self._device)
         loader = self.trainer.dataloader
         if isinstance(loader, _TruncatedDataLoader):  # it would count a resumed epoch from zero
@@ -135,6 +142,7 @@ class Progress:
             "batch": mark.batch,
             "unfinished": max(trainer.global_forward_batches, self._seen_batches, mark.global_batch)
             - mark.global_batch,
+            "epochs_begun": max(self._epochs_begun, self._seen_beginnings),
             "epochs_ended": max(trainer.cur_epoch_idx, self._seen_epochs),
             "evaluation_due": self._seen_due if replaying else self._evaluation_due,
             "accumulation": trainer.accumulation_steps,
@@ -157,6 +165,8 @@ class Progress:
         self._first = saved["first"]
         forgotten.restore(trainer, saved["callbacks"], self._first["accumulation"])
         self._mark = self._epoch_random = self._steps_at_fetch = None
+        self._epochs_begun = self._seen_beginnings = saved.get("epochs_begun", 0)
+        position.catch_up(loader, saved["data"], saved["epoch"])
         self._seen_epochs, self._seen_due = saved["epochs_ended"], saved["evaluation_due"]
 
         def restore(key: str) -> None:
@@ -170,6 +180,8 @@ class Progress:
                 (trainer.step_evaluate if self._seen_due == "step" else trainer.epoch_evaluate)()
 
         def before_iterator() -> None:
+            if batch:
+                position.check_order(loader, saved["data"], saved["epoch"])
             restore("epoch_random")
             self._epoch_random = randomness.capture(self._device)
 

@@ -9,6 +9,7 @@ import collections
 import copyreg
 import datetime
 import pathlib
+import random
 import types
 from collections.abc import Callable
 from typing import Any
@@ -22,9 +23,10 @@ from .tensors import DTYPE_NAMES, DTYPES
 _HARMLESS = (
     *(bool, int, float, complex, str, list, dict, tuple, set, frozenset, bytearray, range, slice),
     *(collections.OrderedDict, collections.defaultdict, collections.Counter, collections.deque),
-    *(datetime.datetime, datetime.date, datetime.timedelta, types.SimpleNamespace),
+    *(datetime.datetime, datetime.date, datetime.timedelta, types.SimpleNamespace, random.Random),
     *(torch.Size, torch.device, copyreg.__newobj__),  # type: ignore[attr-defined]
 )
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
 
 
 def _name(item: Any) -> str:
@@ -66,7 +68,16 @@ def encode(value: Any, keep: Callable[[torch.Tensor], str]) -> Any:
         numeric = value.dtype.kind in "biuf" and value.ndim > 0
         content = torch.from_numpy(np.array(value, order="C")) if numeric else value.tolist()
         return {"$numpy": [value.dtype.str, isinstance(value, np.generic), encode(content, keep)]}
+    if kind is np.random.Generator:
+        return {"$generator": ["numpy", encode(value.bit_generator.state, keep)]}
+    if kind is np.random.RandomState:
+        return {"$generator": ["legacy", encode(value.get_state(legacy=False), keep)]}
     if isinstance(value, type | types.FunctionType) or (kind is types.BuiltinFunctionType and value.__module__):
+        if "<" in _name(value):
+            raise CheckpointError(
+                f"A callback's state holds {_name(value)}, which a later run could not find by that name. Define it at "
+                f"the top of a module, or leave it out of what on_save_checkpoint returns."
+            )
         return {"$name": _name(value)}
     try:
         recipe: tuple[Any, ...] = (*value.__reduce_ex__(4), None, None, None)
@@ -95,6 +106,7 @@ def decode(data: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
         "$scalar": lambda content: torch.tensor(content[1], dtype=DTYPES[content[0]]),
         "$tensor": fetch,
         "$numpy": lambda content: _numpy(*content),
+        "$generator": lambda content: _generator(*content),
         "$name": _trusted,
         "$object": lambda content: _rebuild(*content),
     }
@@ -104,6 +116,16 @@ def decode(data: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
 def _numpy(dtype: str, scalar: bool, content: Any) -> Any:
     result = np.array(content.numpy() if isinstance(content, torch.Tensor) else content, dtype=dtype)
     return result[()] if scalar else result
+
+
+def _generator(kind: str, state: Any) -> Any:
+    bits = _BIT_GENERATORS[state["bit_generator"]]()
+    if kind == "numpy":
+        bits.state = state
+        return np.random.Generator(bits)
+    legacy = np.random.RandomState(bits)
+    legacy.set_state(state)
+    return legacy
 
 
 def _trusted(name: str) -> Any:

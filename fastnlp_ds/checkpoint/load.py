@@ -76,7 +76,8 @@ class Opened:
     def _group_names(self) -> list[list[str]]:
         return [sorted(self._contents.names[p] for p in group) for group in self._runtime.trained_groups()]
 
-    def restore(self, *, keep_edits: bool) -> None:
+    def restore(self, *, keep_edits: bool, new_run: bool) -> None:
+        """A new run keeps its own learning rates, schedule and step counts."""
         runtime, store = self._runtime, self._store
         if runtime.optimizer is None or runtime.stepper is None:
             self._contents.load(runtime.state, self.weights(), keep_edits=keep_edits)
@@ -90,6 +91,8 @@ class Opened:
         state = {p: (saved["scalars"][names[p]], tensors[names[p]]) for p in runtime.partitions.pieces}
         runtime.stepper.discard()
         self._contents.load(runtime.state, self.weights(), state, keep_edits=keep_edits)
+        if new_run:
+            return
         settings = iter(group["settings"] for group in saved["groups"] if group["names"])
         for group, own in zip(runtime.optimizer.param_groups, self._group_names(), strict=True):
             if own:

@@ -39,7 +39,7 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
     for key, value in contents.state_dict.items() if keeps else []:
         if key not in contents.others and value in weights:
             state[key] = weights[value]
-        elif key in contents.others and not trainable_only:
+        elif key in contents.others:
             state[key] = value.detach().to(HOST, copy=True) if isinstance(value, torch.Tensor) else value
     state.update({name: _whole_table(rows) for name, rows in contents.rows.items()})
     state._metadata = {**getattr(contents.state_dict, "_metadata", {}), _PARTIAL: {"value": trainable_only}}

@@ -54,7 +54,7 @@ def load(
         return shared, opened.own_state("states"), opened.own_state("random") if opened.had_this_rank else None
 
     shared, states, random = collectives.together(checked)
-    opened.restore(keep_edits=keep_edits)
+    opened.restore(keep_edits=keep_edits, new_run=follower is not None and not resume)
     if follower is not None and resume:
         loader, batch = follower.resume(shared["progress"], random)
         return states | {"trainer_state": shared["trainer_state"], "dataloader": loader, "batch_idx_in_epoch": batch}

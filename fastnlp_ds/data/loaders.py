@@ -1,13 +1,13 @@
 """Giving each rank its share of a dataloader. The caller's loader and samplers are left as they are."""
 
 import copy
-import os
+import random
 from collections.abc import Callable
 from typing import Any
 
 import fastNLP
+import torch
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler, UnrepeatedSampler
-from fastNLP.envs import FASTNLP_GLOBAL_SEED
 from torch.utils import data
 
 from .samplers import DealtBatches, DealtSamples, inner_samplers
@@ -57,11 +57,15 @@ def set_epoch(loader: Any, epoch: int) -> None:
             sampler.set_epoch(epoch if isinstance(sampler, ReproducibleSampler) else max(epoch, 0))
 
 
+def dealer_of(loader: Any) -> DealtBatches | DealtSamples | None:
+    samplers = inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []
+    return next((sampler for sampler in samplers if isinstance(sampler, DealtBatches | DealtSamples)), None)
+
+
 def check_agreement(loader: Any, gather: Callable[[Any], list[Any]], *, training: bool) -> None:
     """Raise on every rank unless all drew the same order for this epoch and, in training, take equally many steps."""
-    samplers = inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []
-    digest = next((s.digest() for s in samplers if isinstance(s, DealtBatches | DealtSamples)), None)
-    digests, lengths = zip(*gather((digest, len(loader))), strict=True)
+    dealer = dealer_of(loader)
+    digests, lengths = zip(*gather((None if dealer is None else dealer.digest(), len(loader))), strict=True)
     if len(set(digests)) > 1:
         raise ValueError(
             "The ranks' samplers differ, so the data cannot be split among them. Build the same dataset and sampler "
@@ -161,7 +165,8 @@ def _is_plain(sampler: Any, dataset: Any) -> bool:
 def _seed(order: Any) -> int:
     generators = [s.generator for s in inner_samplers(order) if getattr(s, "generator", None) is not None]
     own = [generator.initial_seed() for generator in generators if hasattr(generator, "initial_seed")]
-    return int(own[0] if own else os.environ.get(FASTNLP_GLOBAL_SEED, 0))
+    # Mixed, since the epoch is added to it, and seed 1's second epoch should not be seed 2's first.
+    return int(own[0]) if own else random.Random(torch.initial_seed()).getrandbits(31)
 
 
 def _fresh(sampler: Any) -> Any:

@@ -1,13 +1,14 @@
 """A place in an epoch, and the dataloader that carries on from it under any batch size and number of ranks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any
 
 from fastNLP.core.samplers import ReproducibleBatchSampler
 from torch.utils import data
 
-from .loaders import batch_size_of, has_order, order_of, with_order
+from .. import messages
+from .loaders import batch_size_of, dealer_of, has_order, order_of, with_order
 from .samplers import DealtSamples, EarlierOrder, inner_samplers
 
 
@@ -18,7 +19,12 @@ def describe(loader: Any, world_size: int) -> dict[str, Any]:
     earlier = getattr(samplers[-1], "source", None) if samplers else None
     if isinstance(earlier, EarlierOrder):
         samplers = [earlier.batch_sampler]
+    dealer = dealer_of(loader)
+    own_order = dealer is not None and not isinstance(earlier, EarlierOrder)
     return {
+        "draws": {"history": list(dealer.draws.history), "digest": dealer.draws.digest}
+        if dealer is not None and own_order
+        else None,
         "layout": layout,
         "order_layout": [earlier.batch_size, earlier.world_size] if isinstance(earlier, EarlierOrder) else layout,
         "seed": next((s.seed for s in samplers if isinstance(getattr(s, "seed", None), int)), None),
@@ -62,6 +68,24 @@ def in_saved_order(loader: Any, saved: dict[str, Any], rank: int, world_size: in
     sampler = DealtSamples(EarlierOrder(order, batch_size=old_size, world_size=old_ranks), seed=0)
     sampler.set_distributed(num_replicas=world_size, rank=rank, pad=True)
     return with_order(loader, data.BatchSampler(sampler, size, drop_last=False))
+
+
+def catch_up(loader: Any, saved: dict[str, Any], epoch: int) -> None:
+    """Bring a user's sampler to where it was before `epoch` began."""
+    dealer, draws = dealer_of(loader), saved.get("draws")
+    if dealer is not None and draws:
+        dealer.draws.catch_up(dealer.seed, list(takewhile(lambda drawn: drawn < epoch, draws["history"])))
+
+
+def check_order(loader: Any, saved: dict[str, Any], epoch: int) -> None:
+    """For a resume inside `epoch`, whose order has been drawn again."""
+    dealer, draws = dealer_of(loader), saved.get("draws")
+    if dealer is not None and draws and draws["history"][-1:] == [epoch] and dealer.digest() != draws["digest"]:
+        messages.warn(
+            f"Your {type(dealer.source).__name__} gives another order than it did before the checkpoint, so the rest "
+            f"of this epoch repeats some samples and misses others. Keep its batch size and seed, and shuffle from "
+            f"`set_epoch` or the global generators."
+        )
 
 
 class Remainder:

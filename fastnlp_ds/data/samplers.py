@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -36,10 +36,38 @@ def draw(source: Any, seed: int, epoch: int) -> list[Any]:
             generator.set_state(state)
 
 
+class Draws:
+    """The passes over a user's sampler: one an epoch, and counted, since each may change what the next gives."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.history: list[int] = []
+        self.digest: int | None = None
+        self._items: list[Any] | None = None
+
+    def forget(self) -> None:
+        self._items = None
+
+    def current(self, seed: int, epoch: int) -> list[Any]:
+        if self._items is None:
+            self._items = draw(self.source, seed, epoch)
+            self.history.append(epoch)
+            self.digest = _digest(self._items)
+        return self._items
+
+    def catch_up(self, seed: int, history: list[int]) -> None:
+        """Make the passes that an earlier run had made, so that a sampler with a state of its own is in that state."""
+        for epoch in history[len(self.history) :]:
+            self.forget()
+            self.current(seed, epoch)
+
+
 def _digest(items: list[Any]) -> int:
+    """Of the order alone, however it is cut into batches."""
     digest = xxhash.xxh3_64()
-    for start in range(0, len(items), 4096):
-        digest.update(repr(items[start : start + 4096]).encode())
+    indices = chain.from_iterable(item if isinstance(item, list) else [item] for item in items)
+    while part := list(islice(indices, 4096)):
+        digest.update(repr(part).encode())
     return digest.intdigest()
 
 
@@ -49,13 +77,18 @@ class DealtSamples(RandomSampler):  # type: ignore[misc]
     def __init__(self, source: Any, seed: int, **kwargs: Any) -> None:
         kwargs.pop("dataset", None)
         super().__init__(source, seed=seed, **kwargs)
-        self.source = source
+        self.source, self.draws = source, Draws(source)
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self.draws.forget()
 
     def generate_indices(self) -> list[Any]:
-        return draw(self.source, self.seed, self.epoch)
+        return list(self.draws.current(self.seed, self.epoch))
 
-    def digest(self) -> int:
-        return _digest(self.generate_indices())
+    def digest(self) -> int | None:
+        self.draws.current(self.seed, self.epoch)
+        return self.draws.digest
 
 
 class DealtBatches:
@@ -64,28 +97,26 @@ class DealtBatches:
     def __init__(self, source: Any, *, seed: int, rank: int, world_size: int, pad: bool) -> None:
         self.source, self.seed, self.rank, self.world_size, self.pad = source, seed, rank, world_size, pad
         self.batch_size = getattr(source, "batch_size", None)
-        self.set_epoch(0)
+        self.draws, self._epoch = Draws(source), 0
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
-        self._dealt: tuple[list[Any], int] | None = None
+        self.draws.forget()
 
-    def _deal(self) -> tuple[list[Any], int]:
-        if self._dealt is None:
-            batches = draw(self.source, self.seed, self._epoch)
-            if self.pad and batches:
-                batches += [batches[i % len(batches)] for i in range(-len(batches) % self.world_size)]
-            self._dealt = batches[self.rank :: self.world_size], _digest(batches)
-        return self._dealt
+    def _places(self) -> range:
+        count = len(self.draws.current(self.seed, self._epoch))
+        return range(self.rank, count + (-count % self.world_size if self.pad else 0), self.world_size)
 
-    def digest(self) -> int:
-        return self._deal()[1]
+    def digest(self) -> int | None:
+        self.draws.current(self.seed, self._epoch)
+        return self.draws.digest
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._deal()[0])
+        batches = self.draws.current(self.seed, self._epoch)
+        return (batches[place % len(batches)] for place in self._places())
 
     def __len__(self) -> int:
-        return len(self._deal()[0])
+        return len(self._places())
 
 
 class EarlierOrder:

@@ -20,7 +20,7 @@ from ..accelerator import HOST
 from ..config.presets import AUTO, Config, ModelSize
 from ..config.resolve import DTYPES, OFFLOADS, precision_of
 from ..config.schedule import scheduler_class
-from . import collectives, nvme, optimizers, precision
+from . import collectives, guards, nvme, optimizers, precision
 from .launch import World
 from .lockstep import Lockstep
 from .partitions import FlatPartitions, ParameterPartitions, partitions_of, shape_of
@@ -52,6 +52,10 @@ def runtimes_of(model: nn.Module) -> list["Runtime"]:
     return [runtime for runtime in list(_runtimes.values()) if not parameters.isdisjoint(runtime.model.parameters())]
 
 
+def _steppers() -> list[Stepper]:
+    return [runtime.stepper for runtime in list(_runtimes.values()) if runtime.stepper]
+
+
 def nvme_sections(config: Config) -> list[Config]:
     sections = (config["zero_optimization"].get(name, {}) for name in OFFLOADS)
     return [section for section in sections if section.get("device") == "nvme"]
@@ -77,6 +81,8 @@ class Runtime:
         frozen = [parameter for group in held for parameter in group if not parameter.requires_grad]
         self.stepper = None if optimizer is None else Stepper(self.state, optimizer, frozen)
         self.idle: list[nn.Parameter] = []
+        self.on_release.append(self.model.register_state_dict_pre_hook(guards.before_state_dict).remove)
+        guards.install(_steppers)
         vars(self.model)[_OWNER] = _Handle(self)
         _runtimes[id(self)] = self
 
@@ -132,6 +138,7 @@ class _Handle:
         self.runtime = runtime
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
+        guards.warn_if_partitioned(self.runtime.model.parameters(), "a copy or pickle of the model")
         return tuple, ()
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .. import messages
 from ..accelerator import HOST
 from ..data import randomness
 from . import collectives, precision
@@ -22,6 +23,17 @@ def running_statistics(model: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that training updates from each rank's own batches."""
     modules = [(name, module) for name, module in model.named_modules() if getattr(module, "track_running_stats", 0)]
     return {name: buffer for path, module in modules for name, buffer in module.named_buffers(path, recurse=False)}
+
+
+def _warn_of_drifting_buffers(runtime: Runtime) -> None:
+    state = runtime.model.state_dict(keep_vars=True) if runtime.world.size > 1 and runtime.stepper else {}
+    sums = {name: repr(b.float().sum().item()) for name, b in runtime.model.named_buffers() if name in state}
+    first, *others = collectives.gather(sums) if sums else [sums]
+    if drifted := [name for name in first if any(other[name] != first[name] for other in others)]:
+        messages.warn_once(
+            f"The ranks hold different values of {messages.some(drifted)}, as each updates them from its own batches. "
+            f"One process would compute other values. To match it, all_reduce what you put into these buffers."
+        )
 
 
 class Evaluation:
@@ -41,6 +53,7 @@ class Evaluation:
             if not collectives.alone():
                 for buffer in running_statistics(runtime.model).values():
                     dist.broadcast(buffer, src=0)
+                _warn_of_drifting_buffers(runtime)
             if isinstance(runtime.partitions, ParameterPartitions):
                 self._prepare_stage_3(stack, runtime.partitions)
             yield

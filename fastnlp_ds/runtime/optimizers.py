@@ -27,6 +27,11 @@ def check(optimizer: optim.Optimizer, model: nn.Module, stage: int) -> None:
         raise ValueError(f"DeepSpeed cannot run {name}, which needs a closure or sparse gradients. Use Adam or SGD.")
     if sparse := [path for path, module in model.named_modules() if getattr(module, "sparse", None) is True]:
         raise ValueError(f"ZeRO needs dense gradients. Build {messages.some(sparse)} with sparse=False.")
+    if capped := [path for path, module in model.named_modules() if _renormalises(module)]:
+        raise ValueError(
+            f"With max_norm, each rank would change the rows of {messages.some(capped)} that its own batch reads, and "
+            f"the ranks would drift apart. Remove max_norm, and normalise the layer's output instead."
+        )
     if strangers := set(held) - set(model.parameters()):
         raise ValueError(
             f"The optimizer holds {len(strangers)} parameter(s) that are not in the model. Build it from this model's "
@@ -37,6 +42,10 @@ def check(optimizer: optim.Optimizer, model: nn.Module, stage: int) -> None:
     if not any(parameter.requires_grad for parameter in held):
         raise ValueError("Every parameter of the optimizer is frozen. Set requires_grad=True on those to train.")
     check_elementwise(optimizer, stage)
+
+
+def _renormalises(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
 
 
 def check_elementwise(optimizer: optim.Optimizer, stage: int) -> None:
@@ -84,10 +93,14 @@ def _agrees_on_slices(optimizer: optim.Optimizer) -> bool:
                 sliced.step()
             sliced.param_groups = groups
         plain.step()
-    return all(
-        torch.allclose(torch.cat([a, b]).view(shape) - start, p - start, rtol=1e-3, atol=2e-6)
-        for p, a, b, start in zip(whole, *halves, first, strict=True)
-    )
+    for p, a, b, start in zip(whole, *halves, first, strict=True):
+        pairs = [(torch.cat([a, b]).view(shape) - start, p - start)]
+        for key, value in plain.state[p].items():  # under a long warm-up of its own, only the state has moved
+            if isinstance(value, torch.Tensor) and value.shape == shape and value.is_floating_point():
+                pairs.append((torch.cat([ranks[0].state[a][key], ranks[1].state[b][key]]).view(shape), value))
+        if not all(torch.allclose(sliced, expected, rtol=1e-3, atol=2e-6) for sliced, expected in pairs):
+            return False
+    return True
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def start(
     )
     config, notes = resolve(options, run, engine.size_of(inner), hardware)
     training = run.optimizer is not None or "optimizer" in config
-    if not training and len(holders) == 1 and _can_share(holders[0], inner, config):
+    if not training and len(holders) == 1 and _can_share(holders[0], inner, config, options):
         return holders[0]
 
     _check_device(config, placement)
@@ -72,6 +72,12 @@ def start(
     for note in notes:
         messages.info(note)
     for holder in holders:
+        if (
+            holder.stepper is None
+            and holder.dtype in precision.LOW
+            and precision_of(config) != precision_of(holder.config)
+        ):
+            messages.warn(f"An earlier Evaluator rounded this model to {holder.dtype}. Give it a copy of the model.")
         holder.release(keep_optimizer_state=holder.optimizer is optimizer and optimizer is not None)
         if holder.optimizer is optimizer and optimizer is not None:
             optimizers.check(optimizer, inner, stage)
@@ -79,10 +85,10 @@ def start(
     return engine.build(inner, optimizer, config, world)
 
 
-def _can_share(holder: Runtime, model: nn.Module, config: Config) -> bool:
+def _can_share(holder: Runtime, model: nn.Module, config: Config, options: Options) -> bool:
     """An Evaluator uses the engine that its model is already in, since a strategy changes no result."""
     stated = precision_of(config)
-    if holder.model is model and stated not in ("fp32", precision_of(holder.config)):
+    if holder.model is model and stated != precision_of(holder.config) and (stated != "fp32" or options.precision):
         raise ValueError(
             f"This model is in an engine with precision {precision_of(holder.config)!r}, and the Evaluator asks for "
             f"{stated!r}. Leave precision out, or load the weights into another model."

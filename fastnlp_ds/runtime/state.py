@@ -100,6 +100,11 @@ class EngineState:
         """Whether this rank's weights were changed in place, by `load_state_dict` say, since the engine set them."""
         return self._count_edits() != self._versions
 
+    def edit_lost(self) -> bool:
+        """At stage 3 an edit only lasts if it was made under GatheredParameters with a `modifier_rank`."""
+        pairs = zip(self.partitions.pieces, self._versions, strict=True) if self._sliced else []
+        return any(p._version not in (seen, getattr(p, "ds_version_kept", None)) for p, seen in pairs)
+
     def follow_edits(self) -> None:
         """Without this the next step would overwrite an edit with the optimizer's own copy of the weights."""
         self.write({})
@@ -107,8 +112,8 @@ class EngineState:
     def stepped(self) -> None:
         self._versions = self._count_edits()
 
-    def _count_edits(self) -> int:
-        return sum(parameter._version for parameter in self.partitions.pieces)
+    def _count_edits(self) -> list[int]:
+        return [parameter._version for parameter in self.partitions.pieces]
 
     def whole_weights(self, wanted: Callable[[nn.Parameter], bool]) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         """One parameter at a time, whole: in fp32 if it is trained, and in the model's precision if not."""

@@ -1,7 +1,7 @@
 """Backward passes, the gradients between them and the step, and the step."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +17,7 @@ from .partitions import Piece
 from .state import EngineState
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_MOST_SKIPS_IN_A_ROW = 20
 
 
 class Stepper:
@@ -27,7 +28,8 @@ class Stepper:
         self.state, self.partitions = state, state.partitions
         self.engine, self.zero = self.partitions.engine, self.partitions.zero
         self.stepping = False
-        self._optimizer = optimizer
+        self.batch_number: Callable[[], int] = lambda: 0
+        self.optimizer = optimizer
         self._stage = self.engine.zero_optimization_stage()
         self._names = {parameter: name for name, parameter in state.model.named_parameters()}
         self._trained = list(self.partitions.pieces)
@@ -35,7 +37,8 @@ class Stepper:
         self._frozen = frozen
         self._arrivals: dict[torch.Tensor, int] = {}
         self._warned: set[nn.Parameter] = set()
-        self._reduced = self._clip_due = self._clipped = self._warned_of_skip = False
+        self._reduced = self._clip_due = self._clipped = self._warned_of_skip = self._in_backward = False
+        self._skips_in_a_row = 0
         self._order = FixedOrder(self.zero) if self._stage == 2 else None
         if self._stage == 1:
             intercept(self.zero, "reduce_gradients", lambda **_: self._fill_missing())
@@ -65,8 +68,17 @@ class Stepper:
             self.zero.set_gradient_accumulation_boundary(False)
         elif self.engine.fp16_enabled():
             loss = loss * self.loss_scale  # at stage 0 DeepSpeed 0.20 divides by the scale and never multiplies
-        self._reduced = False
+        self._refuse_if_interrupted()
+        self._reduced, self._in_backward = False, True
         self.engine.backward(loss, scale_wrt_gas=False)
+        self._in_backward = False
+
+    def _refuse_if_interrupted(self) -> None:
+        if self._in_backward and self._stage >= 2:
+            raise RuntimeError(
+                f"A backward pass ended in an error, and ZeRO stage {self._stage} cannot undo the half that it had "
+                f"reduced. Restart from a checkpoint. To catch such errors and go on, use 'deepspeed_stage_1'."
+            )
 
     def _fill_missing(self) -> None:
         self.zero.setup_buckets()
@@ -87,6 +99,7 @@ class Stepper:
     def _select(self, parameters: Iterable[torch.Tensor] | None) -> list[Piece]:
         if not self.pending:
             raise RuntimeError("There are no gradients now. Read them in on_before_optimizers_step.")
+        self._refuse_if_interrupted()
         self._reduce()
         wanted = None if parameters is None else set(parameters)
         return [piece for parameter, piece in self.partitions.pieces.items() if wanted is None or parameter in wanted]
@@ -136,16 +149,19 @@ class Stepper:
                 gradient.mul_(factor)
                 self.partitions.gradient_changed(piece)
 
-    def discard(self) -> None:
-        if self.pending:
-            for piece in self._select(None):
+    def discard(self, parameters: Iterable[torch.Tensor] | None = None) -> None:
+        wanted = set(self._trained if parameters is None else parameters)
+        if self.pending and not wanted.isdisjoint(self._trained):
+            for piece in self._select(wanted):
                 self.partitions.gradient(piece).zero_()
                 self.partitions.gradient_changed(piece)
-            self._start_over()
+            if wanted.issuperset(self._trained):
+                self._start_over()
 
     def step(self) -> None:
         if not self.pending:
             return
+        self._refuse_if_interrupted()
         self._take_census()
         self._reduce()
         engine, max_norm = self.engine, self.engine.gradient_clipping()
@@ -158,13 +174,23 @@ class Stepper:
             engine.enable_backward_allreduce, engine._running_engine_step = True, False
             self.set_max_norm(max_norm)
         self.stepping = False
-        vars(self._optimizer)["_opt_called"] = True  # what torch's schedulers look for
+        vars(self.optimizer)["_opt_called"] = True  # what torch's schedulers look for
         self._start_over()
         self.state.stepped()
-        if not (engine.was_step_applied() or engine.fp16_enabled() or self._warned_of_skip):
+        if not engine.fp16_enabled():
+            self._count_skips()
+
+    def _count_skips(self) -> None:
+        self._skips_in_a_row = 0 if self.engine.was_step_applied() else self._skips_in_a_row + 1
+        if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
+            raise FloatingPointError(
+                f"The gradients of {_MOST_SKIPS_IN_A_ROW} steps in a row held NaN or infinity, so the run is not "
+                f"training. Check the data and the loss, or resume from a checkpoint with a lower learning rate."
+            )
+        if self._skips_in_a_row and not self._warned_of_skip:
             self._warned_of_skip = True
             messages.warn(
-                f"Step {engine.global_steps} was skipped, because its gradients hold NaN or infinity. Later skips are "
+                f"Step {self.engine.global_steps} was skipped, as its gradients hold NaN or infinity. Later skips are "
                 f"counted in driver.model.skipped_steps. Check the data and the loss, or lower the learning rate."
             )
 
@@ -180,15 +206,33 @@ class Stepper:
 
     def _take_census(self) -> None:
         """One small exchange before each step, for all that the ranks must agree on."""
-        if len(self._optimizer.param_groups) != self._num_groups or any(p.requires_grad for p in self._frozen):
+        if len(self.optimizer.param_groups) != self._num_groups or any(p.requires_grad for p in self._frozen):
             raise RuntimeError(
                 "Parameters were unfrozen or added to the optimizer after the Trainer was built, and ZeRO would never "
                 "update them. Keep them trainable from the start with a learning rate of 0, or build a new Trainer."
             )
+        if self.zero is not self.optimizer and (frozen := [p for p in self._trained if not p.requires_grad]):
+            raise RuntimeError(
+                f"{messages.some(self._names[p] for p in frozen)} became frozen after the Trainer was built, and "
+                f"weight decay and momentum would go on moving them. Give them a group of their own and set its "
+                f"learning rate to 0, or build a new Trainer."
+            )
         counts = [self._arrivals.get(parameter, 0) for parameter in self._trained]
         most = max(counts)
-        report = [self.state.edited(), *map(bool, counts), *(count < most for count in counts)]
-        edited, *flags = collectives.maximum(report, self.engine.device)
+        batch = self.batch_number()
+        report = [batch, -batch, self.state.edit_lost(), self.state.edited()]
+        report += [*map(bool, counts), *(count < most for count in counts)]
+        latest, earliest, lost, edited, *flags = collectives.maximum(report, self.engine.device)
+        if latest != -earliest:
+            raise RuntimeError(
+                f"One rank steps in batch {-earliest} and another in batch {latest}, so one has skipped a step alone. "
+                f"Decide to skip on all ranks together, for instance with any(trainer.driver.all_gather(skip, None))."
+            )
+        if lost:
+            raise RuntimeError(
+                "Weights were edited in place, and at ZeRO stage 3 such an edit is lost. Make it on every rank under "
+                "`with trainer.driver.weights(write=True):`."
+            )
         if edited:
             self.state.follow_edits()
         used, missed = flags[: len(counts)], flags[len(counts) :]

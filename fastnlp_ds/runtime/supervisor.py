@@ -25,6 +25,7 @@ PREEMPTED = os.EX_TEMPFAIL
 _AGREEMENT_SECONDS = 8.0
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+_LONG_WAIT_SECONDS = 180
 _TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout", re.IGNORECASE)
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv", re.IGNORECASE)
 
@@ -67,6 +68,12 @@ class Supervisor:
                 frame = sys._current_frames().get(threading.main_thread().ident or 0)
                 frame = frame if frame and frame.f_globals.get("__name__") == dist.distributed_c10d.__name__ else None
                 waiting_in, seconds = frame, seconds + 1 if frame is not None and frame is waiting_in else 0
+                if frame is not None and seconds == _LONG_WAIT_SECONDS:
+                    messages.alert(
+                        f"This rank has waited {seconds} s for the others, and gives up after timeout={self.timeout:g} "
+                        f"s. Unless they are only slow, one has missed or added a call. This rank is at:\n"
+                        + "".join(traceback.format_stack(frame)[-8:])
+                    )
                 # A rank 0 that started the others outlives its script to wait for them, so its links stay open.
                 if seconds >= _GRACE_SECONDS and self.store.check(["left"]):
                     messages.alert("Rank 0's script has ended while this rank waits for it, so this rank stops.")

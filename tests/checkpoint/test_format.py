@@ -3,6 +3,7 @@
 import collections
 import json
 import math
+import random
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +61,16 @@ def test_numbers_arrays_and_paths_come_back():
         assert type(after) is type(before) and after.dtype == before.dtype and (after == before).all()
     others = [Path("a/b"), torch.float16, collections.defaultdict(list, a=[1])]
     assert round_trip(others) == others and math.isnan(round_trip(math.nan))
+
+
+def test_random_generators_go_on_where_they_were():
+    generators = [random.Random(1), np.random.default_rng(1), np.random.RandomState(1)]
+    assert [copy.random() for copy in round_trip(generators)] == [generator.random() for generator in generators]
+
+
+def test_what_could_never_be_loaded_is_refused_when_it_is_saved():
+    with pytest.raises(CheckpointError, match="<lambda>, which a later run could not find"):
+        round_trip(collections.defaultdict(lambda: 0))
 
 
 def test_decoding_calls_nothing_that_was_not_trusted():

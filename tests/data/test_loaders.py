@@ -31,10 +31,12 @@ KINDS = {
 
 
 def epoch_by_rank(shard, kind, count, batch_size, world_size, epoch):
-    batches = []
+    batches, sent = [], []
     for rank in range(world_size):
         torch.manual_seed(rank)
-        loader = shard(KINDS[kind](list(range(count)), batch_size), rank, world_size, lambda value: value)
+        received = iter(sent)
+        share = (lambda _, received=received: next(received)) if rank else (lambda value: sent.append(value) or value)
+        loader = shard(KINDS[kind](list(range(count)), batch_size), rank, world_size, share)
         loaders.set_epoch(loader, epoch)
         batches.append([batch.tolist() for batch in loader])
         assert len(batches[-1]) == len(loader)
