@@ -35,7 +35,7 @@ def parser(description, file_kind):
     flags.add_argument("--test", type=Path, help="the same kind of file (default: a fifth of the training data)")
     flags.add_argument("--encoding", help="of those files (default: detected)")
     flags.add_argument("--model", help="a Hugging Face name or folder (default: a small model, trained from scratch)")
-    flags.add_argument("--strategy", choices=fastnlp_ds.STRATEGIES, default="deepspeed_stage_2")
+    flags.add_argument("--strategy", choices=[*fastnlp_ds.STRATEGIES, "auto"], default="deepspeed_stage_2")
     flags.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     flags.add_argument(
         "--devices",

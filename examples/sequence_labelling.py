@@ -14,6 +14,7 @@ import sys
 import torch
 from fastNLP import DataSet, RawTextCallback, SpanFPreRecMetric, TorchGradClipCallback, TorchWarmupCallback
 from fastNLP import Trainer, Vocabulary, logger, prepare_dataloader, seq_len_to_mask
+from fastnlp_ds.data import BalancedBatchSampler
 from torch import nn
 
 import arguments
@@ -117,7 +118,9 @@ def main():
             "target": [[tags.to_index(tag) for tag in row] for _, row in sentences],
             "seq_len": [len(row) for row in starts],
         }
-        return prepare_dataloader(DataSet(fields), batch_size=args.batch_size, shuffle=shuffle, backend="torch")
+        dataset = DataSet(fields)
+        batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
+        return prepare_dataloader(dataset, batch_sampler=batches, backend="torch")
 
     callbacks = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
     if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar

@@ -16,6 +16,7 @@ import torch
 from fastNLP import Accuracy, CheckpointCallback, DataSet, RawTextCallback, TorchGradClipCallback, TorchWarmupCallback
 from fastNLP import Trainer, Vocabulary, logger, prepare_dataloader
 from fastnlp_ds.callbacks import PreemptionCallback
+from fastnlp_ds.data import BalancedBatchSampler
 from torch import nn
 
 import arguments
@@ -123,7 +124,9 @@ def main():
     def loader(rows, shuffle):
         ids = model.tokenize([text for text, _ in rows])
         fields = {"ids": ids, "mask": [[1] * len(row) for row in ids], "target": [labels.index(y) for _, y in rows]}
-        return prepare_dataloader(DataSet(fields), batch_size=args.batch_size, shuffle=shuffle, backend="torch")
+        dataset = DataSet(fields)
+        batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
+        return prepare_dataloader(dataset, batch_sampler=batches, backend="torch")
 
     callbacks = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
     if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar

@@ -3,17 +3,29 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import origin as _origin  # noqa: F401  it notes the working folder now
 from . import patches as _patches
 
 if TYPE_CHECKING:
     from fastNLP import Evaluator, Trainer
 
     from .checkpoint.discovery import latest_checkpoint
+    from .config.memory import estimate_memory
     from .config.presets import STRATEGIES, default_config
     from .driver import DeepSpeedDriver
+    from .runtime.declared import sharded_init
 
 __version__ = "0.1.0"
-__all__ = ["STRATEGIES", "DeepSpeedDriver", "Evaluator", "Trainer", "default_config", "latest_checkpoint"]
+__all__ = [
+    "STRATEGIES",
+    "DeepSpeedDriver",
+    "Evaluator",
+    "Trainer",
+    "default_config",
+    "estimate_memory",
+    "latest_checkpoint",
+    "sharded_init",
+]
 
 _HOMES = {
     "STRATEGIES": "fastnlp_ds.config.presets",
@@ -22,11 +34,13 @@ _HOMES = {
     "Trainer": "fastNLP",
     "default_config": "fastnlp_ds.config.presets",
     "latest_checkpoint": "fastnlp_ds.checkpoint.discovery",
+    "estimate_memory": "fastnlp_ds.config.memory",
+    "sharded_init": "fastnlp_ds.runtime.declared",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "callbacks":
+    if name in ("callbacks", "data"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,6 +9,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -141,6 +142,27 @@ class Accelerator:
             return free_host_bytes() // local_world_size
         module = getattr(torch, self.kind)
         return int(module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated())
+
+    def peak_bytes(self) -> int:
+        """The most memory that this rank has held: in tensors on a card, and resident on the host."""
+        if self.is_host:
+            return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+        return int(getattr(torch, self.kind).max_memory_allocated())
+
+    def now(self) -> Any:
+        """A moment in the device's own work. The host runs ahead of a card, and does not wait for it here."""
+        if self.is_host:
+            return time.perf_counter()
+        event = getattr(torch, self.kind).Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds_in(self, spans: Sequence[tuple[Any, Any]]) -> float:
+        """The sum of the times between pairs of moments. It waits for the card."""
+        if self.is_host:
+            return float(sum(end - start for start, end in spans))
+        getattr(torch, self.kind).synchronize()
+        return float(sum(start.elapsed_time(end) for start, end in spans)) / 1000
 
     def describe(self, index: int) -> str:
         if self.is_host:

@@ -2,12 +2,13 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import __version__
-from .accelerator import KINDS
+from .accelerator import KINDS, Accelerator
 from .checkpoint.manifest import CheckpointError
 from .config.presets import STRATEGIES, default_config
 
@@ -27,6 +28,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     config.add_argument("strategy", metavar="STRATEGY", help=f"one of {', '.join(STRATEGIES)}")
     config.set_defaults(run=_config)
 
+    plan = commands.add_parser("plan", help="tabulate the memory that each strategy needs, without building the model")
+    plan.add_argument("model", metavar="MODEL", help="a number of parameters (7B, 350M), or a Hugging Face name")
+    plan.add_argument("--devices", type=int, default=1, help="the number of ranks (default: 1)")
+    plan.add_argument("--memory", type=_gibibytes, help="of one device in GiB, such as 64, to see what fits")
+    plan.add_argument("--precision", choices=_DTYPES, default="fp32")
+    plan.add_argument("--optimizer", default="adam", help="adam, adamw, sgd, sgd_momentum, adagrad or rmsprop")
+    plan.add_argument("--accelerator", choices=KINDS, default=KINDS[0], help="(default: a GPU or NPU)")
+    plan.set_defaults(run=_plan)
+
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify every byte of it")
     inspect.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
     inspect.set_defaults(run=_inspect)
@@ -40,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments) or 0)
-    except (ValueError, OSError, CheckpointError) as error:
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError, CheckpointError) as error:
         print(f"fastnlp-ds: {error}", file=sys.stderr)
         return 1
 
@@ -57,6 +67,34 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _config(arguments: argparse.Namespace) -> None:
     print(json.dumps(default_config(arguments.strategy), indent=2))
+
+
+def _gibibytes(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+\.?\d*) *(?:([MGT])(?:I?B)?)?", text.strip().upper())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 64, 80GB or 512MiB")
+    return int(float(match[1]) * 1024 ** ("MGT".index(match[2] or "G") + 2))
+
+
+def _plan(arguments: argparse.Namespace) -> None:
+    from .config import memory
+
+    count = re.fullmatch(r"(-?[\d_,]+\.?\d*(?:E\d+)?) *([KMBT]?)", arguments.model.strip().upper())
+    scale = 1000 ** " KMBT".index(count[2] or " ") if count else 1
+    size = memory.measure(float(count[1].replace(",", "")) * scale if count else arguments.model)
+    settings = {name: getattr(arguments, name) for name in ("devices", "precision", "optimizer", "accelerator")}
+    estimates = memory.estimate_memory(size, **settings)
+    del estimates["deepspeed"]
+    print(f"{size.numel:,} parameters, {arguments.optimizer}, {arguments.precision}, {arguments.devices} rank(s).")
+    print(f"Memory of one rank, before activations:\n\n{'strategy':<32}{'device':>14}{'host':>14}{'disk':>14}")
+    for name, need in estimates.items():
+        cells = "".join(f"{memory.gib(value) if value else '-':>14}" for value in vars(need).values())
+        left = arguments.memory and 1 - need.device_bytes / arguments.memory
+        print(f"{name:<32}{cells}" + ("" if left is None else f"   leaves {left:.0%}" if left > 0 else "   too large"))
+    if arguments.memory is not None:
+        names = memory.candidates(arguments.devices, Accelerator(arguments.accelerator).is_host)
+        free = memory.Estimate(device_bytes=arguments.memory, host_bytes=sys.maxsize, disk_bytes=sys.maxsize)
+        name, why = memory.choose({name: estimates[name] for name in names}, free)
+        print(f"\nGiven enough host memory, strategy='auto' would choose {name!r}: {why}.")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

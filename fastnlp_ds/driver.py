@@ -15,7 +15,7 @@ from fastNLP.core.drivers.torch_driver.deepspeed import DeepSpeedDriver as Stock
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from . import messages, patches
+from . import messages
 from .callbacks import adapters
 from .callbacks.progress import Progress
 from .checkpoint import models, training
@@ -23,7 +23,7 @@ from .config.options import parse_options
 from .config.presets import Config
 from .config.resolve import Run
 from .data import loaders
-from .runtime import agreement, collectives, hints, launch, metrics, startup
+from .runtime import agreement, collectives, declared, hints, launch, metrics, startup
 from .runtime.engine import Runtime, user_model
 from .runtime.evaluation import Evaluation
 from .runtime.stepper import Stepper
@@ -56,7 +56,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             raise ValueError(
                 f"DeepSpeed needs a plain torch module, not a {type(model).__name__}. Pass the model itself."
             )
-        self._options = options = parse_options(deepspeed_kwargs)
+        self._options = options = declared.reconciled(parse_options(deepspeed_kwargs), user_model(model))
         if kwargs.pop("torch_kwargs", None):
             messages.warn("torch_kwargs has no effect on DeepSpeed. Put non_blocking in deepspeed_kwargs.")
         plain = {"non_blocking": options.non_blocking, "set_grad_to_none": options.set_grad_to_none}
@@ -133,7 +133,6 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             self._placement,
             world_size=self.world_size,
             output=self.output_from_new_proc,
-            start_folder=patches.START_FOLDER,
             current=self._runtime,
         )
         engine = self.model = self._runtime.engine
@@ -141,6 +140,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self.accumulation_steps = self.config["gradient_accumulation_steps"]
         self.train_micro_batch_size = self.config["train_micro_batch_size_per_gpu"]
         self.fp16 = engine.fp16_enabled()
+        self.strategy = self._runtime.chosen_strategy or self.strategy
         self._optimizers = [engine.optimizer] if self._runtime.stepper else []
         self._has_setup, self._trainer_is_new = True, False
 
@@ -229,7 +229,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             return
         self._evaluation = Evaluation(self.runtime)
         try:
-            with self._evaluation.running():
+            with hints.explained(self.config), self._evaluation.running():
                 yield
         finally:
             self._evaluation = None
@@ -305,7 +305,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     def on_exception(self) -> None:
         error = sys.exc_info()[1]
         if self._runtime is not None and error is not None:
-            hints.explain(error, self._runtime.engine.zero_optimization_stage())
+            hints.explain(error, self._runtime.config)
             batch = self._progress.trainer.global_forward_batches if self._progress else 0
             self._runtime.world.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
 

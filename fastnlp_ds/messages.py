@@ -2,9 +2,11 @@
 
 import difflib
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Iterable
+from types import ModuleType
 
 
 def info(message: str) -> None:
@@ -32,6 +34,15 @@ def _log(level: str, message: str) -> None:
 def alert(message: str) -> None:
     """Print from any rank or thread, past a progress bar's redirection, for a process that may be about to die."""
     os.write(2, f"[fastnlp_ds rank {os.environ.get('RANK', '0')}] {message}\n".encode())
+
+
+def require(module: str, user: str, *, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'{user} needs {error.name}. Run `pip install {error.name}`, or `pip install ".[{extra}]"` in a clone.'
+        ) from None
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

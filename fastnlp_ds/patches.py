@@ -15,9 +15,6 @@ import wrapt
 
 from . import accelerator, messages
 
-START_FOLDER = os.getcwd()
-"""Where the script started, as nearly as can be known. New ranks start there, since they repeat any chdir."""
-
 _CONTROLLERS = "fastNLP.core.controllers"
 _TORCH_DRIVER = "fastNLP.core.drivers.torch_driver"
 _TORCH_LOADERS = "fastNLP.core.dataloaders.torch_dataloader"
@@ -35,6 +32,7 @@ def _silence_import_noise() -> None:
     """fastNLP and DeepSpeed warn, on every rank, of things that the user cannot act on."""
     warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
     warnings.filterwarnings("ignore", message=r".*torch\.distributed\.\w+` is deprecated", category=FutureWarning)
+    warnings.filterwarnings("ignore", message=r"barrier\(\): using the device under current context")
     logging.getLogger("DeepSpeed").addFilter(lambda record: "Setting accelerator to CPU" not in str(record.msg))
 
 
@@ -79,6 +77,8 @@ def _choose_our_driver() -> None:
             )
         if _is_ours(driver):
             driver._take_arguments(evaluating=evaluating, **given)
+        elif any(hasattr(parameter, "ds_waiting_at_version") for parameter in getattr(model, "parameters", list)()):
+            raise ValueError("The model was built under sharded_init. Give the Trainer the same deepspeed_kwargs.")
         for name in given:
             if name.lower().startswith(("deepspeed", "ds_")) and name != "deepspeed_kwargs":
                 messages.warn(f"The argument {name!r} has no effect. Did you mean 'deepspeed_kwargs'?")

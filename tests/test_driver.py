@@ -21,7 +21,7 @@ from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATE
 
 def new_driver(seed=0, **kwargs):
     model = Job(seed=seed).new_model()
-    driver = StockDriver(model=model, parallel_device=[torch.device("cpu")] * 2, **kwargs)
+    driver = StockDriver(model=model, parallel_device=[0, 1], **kwargs)
     driver.set_optimizers(toy.adamw(model))
     driver.setup()
     return driver
@@ -57,7 +57,7 @@ def test_the_stock_drivers_interface(ranks):
 
 def step(driver, batch):
     fn, signature = driver.get_model_call_fn("train_step")
-    driver.backward(driver.model_call(batch, fn, signature)["loss"])
+    driver.backward(driver.model_call(driver.move_data_to_device(batch), fn, signature)["loss"])
     driver.step()
     driver.zero_grad()
 

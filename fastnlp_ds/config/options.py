@@ -11,8 +11,9 @@ from ..accelerator import KINDS
 from ..messages import listed, suggestion
 from .presets import STRATEGIES
 
+AUTO_STRATEGY = "auto"
 _CHOICES = {
-    "strategy": STRATEGIES,
+    "strategy": (*STRATEGIES, AUTO_STRATEGY),
     "precision": ("fp32", "bf16", "fp16"),
     "accelerator": ("auto", *KINDS),
 }
@@ -33,6 +34,7 @@ class Options:
     precision: str | None = None
     accelerator: str = "auto"
     offload_dir: str | os.PathLike[str] | None = None
+    activation_checkpointing: bool | tuple[type | str, ...] = False
     timeout: float = 1800.0
     logging_level: int | str = logging.ERROR
     non_blocking: bool = True
@@ -49,7 +51,14 @@ def parse_options(deepspeed_kwargs: object) -> Options:
     problems = [problem for key, value in deepspeed_kwargs.items() if (problem := _problem(key, value))]
     if problems:
         raise ValueError(listed("deepspeed_kwargs has several problems:", problems))
-    return Options(**{key: value for key, value in deepspeed_kwargs.items() if value is not None})
+    given = {key: value for key, value in deepspeed_kwargs.items() if value is not None}
+    if not isinstance(given.get("activation_checkpointing", False), bool):
+        given["activation_checkpointing"] = _as_tuple(given["activation_checkpointing"])
+    return Options(**given)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
 
 
 def _problem(key: str, value: Any) -> str | None:
@@ -66,6 +75,10 @@ def _problem(key: str, value: Any) -> str | None:
         return f"Unknown {key} {value!r}. {suggestion(value, _CHOICES[key])}"
     if key in _TYPES and not isinstance(value, _TYPES[key][0]):
         return f"{key} must be {_TYPES[key][1]}, not {value!r}."
+    if key == "activation_checkpointing" and not (
+        isinstance(value, bool) or all(isinstance(kind, type | str) for kind in _as_tuple(value))
+    ):
+        return f"{key} must be True, or the classes of the modules to recompute, not {value!r}."
     if key == "timeout" and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf):
         return f"timeout must be a finite, positive number of seconds, not {value!r}."
     if key == "logging_level" and not (isinstance(value, int) or str(value) in logging.getLevelNamesMapping()):

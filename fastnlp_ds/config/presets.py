@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from ..accelerator import Accelerator
 from ..messages import suggestion
 
 Config = dict[str, Any]
@@ -30,9 +31,17 @@ STRATEGIES = tuple(_STRATEGIES)
 
 
 def strategy_named(name: object) -> Strategy:
+    if name == AUTO:
+        raise ValueError("'auto' has no preset of its own. `fastnlp-ds plan` shows which strategy it would choose.")
     if name not in STRATEGIES:
         raise ValueError(f"Unknown strategy {name!r}. {suggestion(name, STRATEGIES)}")
     return _STRATEGIES[str(name)]
+
+
+def strategy_of(config: Config) -> Strategy:
+    zero = config.get("zero_optimization", {})
+    devices = ((zero.get(section) or {}).get("device", "none") for section in ("offload_optimizer", "offload_param"))
+    return Strategy(zero.get("stage", 0), *(None if device == "none" else device for device in devices))
 
 
 def default_config(strategy: str = "deepspeed") -> Config:
@@ -74,15 +83,15 @@ def preset(strategy: Strategy) -> Config:
 @dataclass(frozen=True, kw_only=True)
 class ModelSize:
     numel: int
+    trained_numel: int
     largest_numel: int
-    most_parameters_in_a_module: int
+    most_parameters_in_a_module: int = 2
 
 
-def sized_values(
-    size: ModelSize, strategy: Strategy, *, world_size: int, on_host: bool, max_bucket_numel: int
-) -> dict[str, Any]:
+def sized_values(size: ModelSize, strategy: Strategy, *, world_size: int, accelerator: Accelerator) -> dict[str, Any]:
     """What "auto" means for the keys of `zero_optimization`, by dotted path."""
-    bucket = max(2, min(size.numel + size.numel % 2, max_bucket_numel))  # DeepSpeed wants an even size
+    on_host = accelerator.is_host
+    bucket = max(2, min(size.numel + size.numel % 2, accelerator.max_bucket_numel))  # DeepSpeed wants an even size
     partition = -(-size.numel // world_size)
     largest_shard = -(-size.largest_numel // world_size)
     # On NVMe the optimizer's buffers each hold one sub-group, so sub-groups must be a small part of the partition.

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 
+from ..accelerator import Accelerator
 from ..messages import listed, suggestion
 from .files import read_config
-from .options import Options
+from .options import AUTO_STRATEGY, Options
 from .presets import AUTO, Config, ModelSize, Strategy, preset, sized_values, strategy_named
 from .schedule import fill_optimizer, fill_scheduler, optimizer_recipe
 from .schema import checked_copy
@@ -37,14 +38,25 @@ class Run:
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     world_size: int
-    on_host: bool
-    max_bucket_numel: int
+    accelerator: Accelerator
+
+
+def _given(options: Options) -> Config:
+    source = options.config or {}
+    return checked_copy(source if isinstance(source, Mapping) else read_config(source))
+
+
+def stated_stage(options: Options) -> int | None:
+    """None if it is for strategy="auto" to choose."""
+    given = _given(options)
+    if options.strategy == AUTO_STRATEGY and given.get(_ZERO, {}).get("stage", AUTO) == AUTO:
+        return None
+    return _strategy(options.strategy, given, []).stage
 
 
 def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> tuple[Config, list[str]]:
     """The config, and log lines on what was changed. Only `nvme_path` may still be "auto"."""
-    source = options.config or {}
-    given = checked_copy(source if isinstance(source, Mapping) else read_config(source))
+    given = _given(options)
     notes: list[str] = []
     strategy = _strategy(options.strategy, given, notes)
     if run.training is None:
@@ -68,13 +80,7 @@ def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> 
     if conflicts:
         raise ValueError(listed("The Trainer's arguments and the DeepSpeed config conflict:", conflicts))
 
-    sized = sized_values(
-        size,
-        strategy,
-        world_size=hardware.world_size,
-        on_host=hardware.on_host,
-        max_bucket_numel=hardware.max_bucket_numel,
-    )
+    sized = sized_values(size, strategy, world_size=hardware.world_size, accelerator=hardware.accelerator)
     _fill(config, {f"{_ZERO}.{path}": value for path, value in sized.items()})
     _make_exact(config, sized, notes)
     _check(config)
@@ -113,8 +119,13 @@ def precision_of(config: Config) -> str:
     return next((name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True), "fp32")
 
 
+def nvme_sections(config: Config) -> list[Config]:
+    sections = (config[_ZERO].get(name, {}) for name in OFFLOADS)
+    return [section for section in sections if section.get("device") == "nvme"]
+
+
 def _strategy(name: str | None, given: Config, notes: list[str]) -> Strategy:
-    strategy = strategy_named(name or "deepspeed")
+    strategy = strategy_named("deepspeed" if name in (None, AUTO_STRATEGY) else name)
     zero = given.get(_ZERO, {})
     stage = zero.get("stage", AUTO)
     if stage not in (AUTO, 0, 1, 2, 3):

@@ -1,1 +1,5 @@
-"""Splitting a dataloader over ranks, and picking an epoch up in its middle. Nothing here imports DeepSpeed."""
+"""Samplers, and splitting a dataloader over ranks. Nothing here uses DeepSpeed."""
+
+from .balanced import BalancedBatchSampler
+
+__all__ = ["BalancedBatchSampler"]

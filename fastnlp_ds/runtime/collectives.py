@@ -52,6 +52,14 @@ def maximum(values: Sequence[int], device: torch.device) -> list[int]:
     return tensor.tolist()
 
 
+def from_rank_zero(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    tensor = tensor.to(device)
+    if dist.get_world_size() > 1 and tensor.numel() and not tensor.is_sparse:
+        tensor = tensor.contiguous()
+        dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
+    return tensor
+
+
 def barrier(device: torch.device) -> None:
     """torch's own has to guess the card, and on some backends does not hold the host."""
     maximum([0], device)

@@ -10,34 +10,25 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from torch import nn
 from torch.optim import Optimizer
 
 from .. import messages
 from ..accelerator import HOST
-from ..config.presets import AUTO, Config, ModelSize
-from ..config.resolve import DTYPES, OFFLOADS, precision_of
+from ..config.presets import AUTO, Config
+from ..config.resolve import DTYPES, nvme_sections, precision_of
 from ..config.schedule import scheduler_class
-from . import collectives, guards, nvme, optimizers, precision
+from . import collectives, guards, marks, nvme, optimizers, precision, sharding
 from .launch import World
 from .lockstep import Lockstep
-from .partitions import FlatPartitions, ParameterPartitions, partitions_of, shape_of
-from .state import EngineState, InMemory, plain_optimizer_state
+from .partitions import FlatPartitions, ParameterPartitions, partitions_of
+from .state import EngineState, InMemory, Sliceable, plain_optimizer_state
 from .stepper import Stepper
 from .wrapper import Call, Wrapper, call_through, see_into_dataclasses
 
 _OWNER = "ds_fastnlp_runtime"  # the attribute by which a model keeps its Runtime alive after its Trainer has gone
 _runtimes: "weakref.WeakValueDictionary[int, Runtime]" = weakref.WeakValueDictionary()
-
-
-def size_of(model: nn.Module) -> ModelSize:
-    numels = [shape_of(parameter).numel() for parameter in model.parameters()]
-    if not numels:
-        raise ValueError("The model has no parameters, so DeepSpeed has nothing to work on. Use the plain driver.")
-    most = max(len(list(module.parameters(recurse=False))) for module in model.modules())
-    return ModelSize(numel=sum(numels), largest_numel=max(numels), most_parameters_in_a_module=most)
 
 
 def user_model(model: nn.Module) -> nn.Module:
@@ -56,11 +47,6 @@ def _steppers() -> list[Stepper]:
     return [runtime.stepper for runtime in list(_runtimes.values()) if runtime.stepper]
 
 
-def nvme_sections(config: Config) -> list[Config]:
-    sections = (config["zero_optimization"].get(name, {}) for name in OFFLOADS)
-    return [section for section in sections if section.get("device") == "nvme"]
-
-
 class Runtime:
     """An engine, and the objects that read and steer it."""
 
@@ -71,6 +57,7 @@ class Runtime:
         self.dtype: torch.dtype = engine.get_data_types()[0]
         self.on_release: list[Callable[[], None]] = []
         self.released = False
+        self.chosen_strategy: str | None = None
         self.config: Config = engine.config
         self.partitions = partitions_of(engine)
         self.state = EngineState(self.partitions, self.model)
@@ -118,7 +105,7 @@ class Runtime:
         for parameter, values in weights.items():
             parameter.grad = None
             parameter.data = values.float() if values.is_floating_point() else values
-        _strip(self.engine.module)
+        marks.strip(self.engine.module)
         precision.cast_buffers(self.model.to(HOST), torch.float32)
         if self.optimizer is not None:
             for group, parameters in zip(self.optimizer.param_groups, self._held, strict=False):
@@ -161,14 +148,6 @@ def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: 
     stepped = {parameter for group in held for parameter in group}
     idle = [parameter for parameter in model.parameters() if parameter not in stepped]
     earlier_state = plain_optimizer_state(optimizer) if optimizer else {}
-    # The engine rounds the weights first and makes its fp32 copies second, so the digits are put back afterwards.
-    unrounded = {
-        p: InMemory(_from_rank_zero(p.data, world).to(HOST))
-        for p in model.parameters()
-        if p in stepped and p.requires_grad and dtype in precision.LOW and p.dtype != dtype and not hasattr(p, "ds_id")
-    }
-    if dtype not in precision.LOW and any(p.dtype in precision.LOW for p in model.parameters()):
-        model.float()
     if "buffer_dtype" not in config.get("data_types", {}):
         precision.cast_buffers(model, dtype)
     model.zero_grad()
@@ -191,6 +170,18 @@ def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: 
                 functools.partial(nvme.make_folder, None if parent == AUTO else parent)
             )
         section["nvme_path"] = folders[parent][0]
+    # The engine rounds the weights first and makes its fp32 copies second, so the digits are put back afterwards.
+    unrounded: dict[nn.Parameter, Sliceable] = {}
+    if config["zero_optimization"]["stage"] == 3:
+        unrounded = sharding.hand_over(model, config, dtype, world, stepped)
+    else:
+        for p in model.parameters():
+            if p in stepped and p.requires_grad and dtype in precision.LOW and p.dtype != dtype:
+                unrounded[p] = InMemory(collectives.from_rank_zero(p.data, world.device).to(HOST))
+            if p.is_floating_point():
+                p.data = p.data.to(dtype)
+    for buffer in model.buffers():  # the engine only broadcasts parameters
+        buffer.data = collectives.from_rank_zero(buffer.data, world.device)
     with _without_gradients(idle), world.device_as_local_rank():
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=world.device.index or 0),
@@ -204,8 +195,6 @@ def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: 
         engine.optimizer.optimizer = inner  # ZeRO swaps Adagrad for a new instance, without its state or hooks
     if any(config.get("activation_checkpointing", {}).values()):
         deepspeed.checkpointing.configure(None, deepspeed_config=config)
-    for buffer in model.buffers():  # the engine only broadcasts parameters
-        buffer.data = _from_rank_zero(buffer.data, world)
 
     runtime = Runtime(engine, world, optimizer, held)
     runtime.idle = idle
@@ -242,37 +231,3 @@ def adopt(engine: Any, world: World) -> Runtime:
     runtime.config = {"zero_optimization": {"stage": 0}, "gradient_clipping": 0.0, **copy.deepcopy(stated)}
     runtime.config |= {"bf16": {"enabled": engine.bfloat16_enabled()}} if "bfloat16" in stated else {}
     return runtime
-
-
-def _from_rank_zero(tensor: torch.Tensor, world: World) -> torch.Tensor:
-    if world.size == 1 or not tensor.numel() or tensor.is_sparse:
-        return tensor
-    tensor = tensor.to(world.device).contiguous()
-    dist.broadcast(tensor.view(-1).view(torch.uint8), src=0)
-    return tensor
-
-
-def _strip(root: nn.Module) -> None:
-    """Remove what DeepSpeed attached to modules and parameters, by which a later engine would take them for its own."""
-    for module in root.modules():
-        module._parameters = dict(module._parameters)
-        for name in [name for name in vars(module) if name.startswith("ds_") or name in _MODULE_MARKS]:
-            del vars(module)[name]
-    for parameter in root.parameters():
-        for name, value in list(vars(parameter).items()):
-            origin = getattr(value, "__module__", None) or ""
-            if name.startswith("ds_") or name in _PARAMETER_MARKS or origin.startswith("deepspeed"):
-                del vars(parameter)[name]
-
-
-_MODULE_MARKS = {
-    "pre_bwd_fn",
-    "post_bwd_fn",
-    "applied_pre_backward_ref_cnt",
-    "_external_params",
-    "_original_parameters",
-}
-_PARAMETER_MARKS = {
-    *("_z3_optimizer", "_zero_optimizer", "_hp_mapping", "_dp_group", "_index_in_param_group"),
-    *("grad_accum", "param_idx_in_group", "is_external_param", "nvme_swapper"),
-}

@@ -10,9 +10,10 @@ from torch import nn
 
 from .. import messages
 from ..accelerator import HOST
+from ..config.memory import measure
 from ..data import randomness
 from . import collectives, precision
-from .engine import Runtime, size_of
+from .engine import Runtime
 from .partitions import ParameterPartitions
 from .wrapper import Call
 
@@ -74,7 +75,7 @@ class Evaluation:
     def _fits(self) -> bool:
         runtime = self._runtime
         limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
-        if isinstance(limit, int | float) and limit < size_of(runtime.model).numel:
+        if isinstance(limit, int | float) and limit < measure(runtime.model).numel:
             return False
         placement = runtime.world.placement
         free_bytes = placement.accelerator.free_bytes(len(placement.devices))

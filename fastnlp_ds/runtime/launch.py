@@ -22,6 +22,7 @@ from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP
 
 from .. import accelerator, messages
 from ..accelerator import Placement
+from ..origin import START_FOLDER
 from . import collectives, slurm
 from .supervisor import Supervisor
 
@@ -96,13 +97,13 @@ def plan(device: Any, wanted: str) -> tuple[Placement, int]:
     return placement, world_size or len(placement.devices)
 
 
-def join(placement: Placement, timeout: float, output: str, start_folder: str) -> World:
-    """`output` is fastNLP's `output_from_new_proc`, and `start_folder` the working folder that new ranks get."""
+def join(placement: Placement, timeout: float, output: str) -> World:
+    """`output` is fastNLP's `output_from_new_proc`."""
     global _world
     if _world is None or not dist.is_initialized():
         if placement.warning:
             messages.warn(placement.warning)
-        _world = _start(placement, timeout, output, start_folder)
+        _world = _start(placement, timeout, output)
     with warnings.catch_warnings(record=True) as refusals:
         warnings.simplefilter("always")
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), dist.group.WORLD)
@@ -113,7 +114,7 @@ def join(placement: Placement, timeout: float, output: str, start_folder: str) -
     return _world
 
 
-def _start(placement: Placement, timeout: float, output: str, start_folder: str) -> World:
+def _start(placement: Placement, timeout: float, output: str) -> World:
     limit = timedelta(seconds=max(timeout, _MIN_JOIN_SECONDS))
     if slurm.num_tasks() <= 1:  # srun gives each task its own cores
         accelerator.share_cores(len(placement.devices))
@@ -131,7 +132,7 @@ def _start(placement: Placement, timeout: float, output: str, start_folder: str)
         supervisor.watch_parent(int(os.environ[_PARENT]))
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=limit)
     else:
-        store = _spawn(len(placement.devices), limit, output, start_folder, supervisor)
+        store = _spawn(len(placement.devices), limit, output, supervisor)
 
     if owned:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -169,7 +170,7 @@ def _meet(store: dist.Store, rank: int, size: int, kind: str) -> None:
         )
 
 
-def _spawn(size: int, limit: timedelta, output: str, start_folder: str, supervisor: Supervisor) -> dist.Store:
+def _spawn(size: int, limit: timedelta, output: str, supervisor: Supervisor) -> dist.Store:
     # Port 0 lets the system choose, and the port is held from then on, so two jobs cannot pick the same one.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=limit, wait_for_workers=False)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), RANK="0", LOCAL_RANK="0")
@@ -179,7 +180,7 @@ def _spawn(size: int, limit: timedelta, output: str, start_folder: str, supervis
         own = dict.fromkeys(("RANK", "LOCAL_RANK", FASTNLP_GLOBAL_RANK), str(rank)) | {_PARENT: str(os.getpid())}
         stdout, stderr = _streams(output, rank)
         children[rank] = subprocess.Popen(
-            _command(), env=os.environ | own, cwd=start_folder, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
+            _command(), env=os.environ | own, cwd=START_FOLDER, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr
         )
     supervisor.watch_children(children)
     return store

@@ -103,6 +103,18 @@ def _agrees_on_slices(optimizer: optim.Optimizer) -> bool:
     return True
 
 
+def num_states(optimizer: optim.Optimizer) -> int:
+    """How many tensors of a parameter's size it keeps."""
+    trial = nn.Parameter(torch.ones(8, 8))
+    trial.grad = torch.ones_like(trial)
+    try:
+        clone = _clone(optimizer, [_settings(optimizer.param_groups[0])], [trial])
+        clone.step()
+    except Exception:
+        return 2
+    return sum(torch.is_tensor(value) and value.numel() == trial.numel() for value in clone.state[trial].values())
+
+
 def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 

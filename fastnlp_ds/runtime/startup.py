@@ -1,18 +1,22 @@
 """From a driver's arguments to a running engine. Whatever can be refused is refused before any rank starts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import deepspeed
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from .. import messages
 from ..accelerator import Placement
+from ..config.memory import measure
 from ..config.options import Options
 from ..config.presets import AUTO, Config
-from ..config.resolve import DTYPES, Hardware, Run, precision_of, reconcile, resolve
+from ..config.resolve import DTYPES, Hardware, Run, nvme_sections, precision_of, reconcile, resolve, stated_stage
 from ..config.schedule import optimizer_recipe
-from . import agreement, engine, launch, nvme, optimizers, precision
+from . import agreement, choice, declared, engine, hints, launch, nvme, optimizers, precision, recompute, sharding
 from .engine import Runtime
 
 
@@ -24,13 +28,12 @@ def start(
     *,
     world_size: int,
     output: str,
-    start_folder: str,
     current: Runtime | None,
 ) -> Runtime:
     """`current` is the driver's own engine, if a Trainer was handed a driver that is already set up."""
 
     def join() -> launch.World:
-        return launch.join(placement, options.timeout, output, start_folder)
+        return launch.join(placement, options.timeout, output)
 
     accelerator = placement.accelerator
     inner = engine.user_model(model)
@@ -42,47 +45,75 @@ def start(
         check_same_optimizer(runtime, [] if run.optimizer is None else [run.optimizer])
         if run.training and runtime.stepper is None:
             raise ValueError("This engine has no optimizer. Pass the model itself, or give the engine an optimizer.")
+        if current is None:
+            blocks = recompute.find_blocks(inner, options.activation_checkpointing)
+            runtime.on_release += [recompute.apply(block, runtime.world.device) for block in blocks]
         runtime.configure(reconcile(runtime.config, options, run, world_size))
         return runtime
 
     accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
-    hardware = Hardware(
-        world_size=world_size, on_host=accelerator.is_host, max_bucket_numel=accelerator.max_bucket_numel
+    size, hardware = measure(inner), Hardware(world_size=world_size, accelerator=accelerator)
+    automatic = stated_stage(options) is None
+    config, notes = resolve(
+        replace(options, strategy="deepspeed_stage_3") if automatic else options, run, size, hardware
     )
-    config, notes = resolve(options, run, engine.size_of(inner), hardware)
     training = run.optimizer is not None or "optimizer" in config
     if not training and len(holders) == 1 and _can_share(holders[0], inner, config, options):
         return holders[0]
 
     _check_device(config, placement)
     precision.check_model(inner, DTYPES[precision_of(config)], held=bool(holders))
-    stage, optimizer = config["zero_optimization"]["stage"], run.optimizer
+    sharding.check_untouched(inner)
+    blocks = recompute.find_blocks(inner, options.activation_checkpointing)
+    optimizer = run.optimizer
     if training and optimizer is None:
         kind, arguments = optimizer_recipe(config["optimizer"])
         optimizer = kind([parameter for parameter in inner.parameters() if parameter.requires_grad], **arguments)
-    if optimizer is not None and not any(holder.optimizer is optimizer for holder in holders):
-        optimizers.check(optimizer, inner, stage)
-    if not holders and stage < 3 and any(hasattr(parameter, "ds_id") for parameter in inner.parameters()):
-        raise ValueError("The model was built under deepspeed.zero.Init, so it needs a stage 3 strategy.")
-    for section in engine.nvme_sections(config)[:1]:
+    if any(holder.optimizer is optimizer for holder in holders) and optimizer is not None:
+        _release(holders, optimizer, config)  # the optimizer can only be checked once it has its parameters back
+
+    def checked(config: Config) -> Config:
+        stage = config["zero_optimization"]["stage"]
+        if optimizer is not None:
+            optimizers.check(optimizer, inner, stage)
+        if not holders and stage < 3 and any(hasattr(parameter, "ds_id") for parameter in inner.parameters()):
+            raise ValueError("The model was partitioned as it was built, so it needs a stage 3 strategy.")
+        return config
+
+    chosen = None
+    if automatic:
+        configs = choice.possible(
+            inner,
+            accelerator,
+            world_size,
+            lambda name: checked(resolve(replace(options, strategy=name), run, size, hardware)[0]),
+        )
+        world = join()
+        _release(holders, optimizer, config)
+        chosen = choice.pick(inner, optimizer, configs, world)
+        config, notes = resolve(replace(options, strategy=chosen), run, size, hardware)
+    for section in nvme_sections(checked(config))[:1]:
         nvme.check_folder(None if section["nvme_path"] == AUTO else section["nvme_path"])
         nvme.load_operators(accelerator)
 
     world = join()
     for note in notes:
         messages.info(note)
-    for holder in holders:
-        if (
-            holder.stepper is None
-            and holder.dtype in precision.LOW
-            and precision_of(config) != precision_of(holder.config)
-        ):
+    _release(holders, optimizer, config)
+    agreement.check_set_up(inner, optimizer, config)
+    with hints.explained(config):
+        runtime = engine.build(inner, optimizer, config, world)
+    runtime.chosen_strategy = chosen
+    runtime.on_release += [recompute.apply(block, world.device) for block in blocks]
+    declared.forget(inner)
+    return runtime
+
+
+def _release(holders: list[Runtime], optimizer: Optimizer | None, config: Config) -> None:
+    for holder in (holder for holder in holders if not holder.released):
+        if holder.stepper is None and holder.dtype not in (torch.float32, DTYPES[precision_of(config)]):
             messages.warn(f"An earlier Evaluator rounded this model to {holder.dtype}. Give it a copy of the model.")
         holder.release(keep_optimizer_state=holder.optimizer is optimizer and optimizer is not None)
-        if holder.optimizer is optimizer and optimizer is not None:
-            optimizers.check(optimizer, inner, stage)
-    agreement.check_set_up(inner, optimizer, config)
-    return engine.build(inner, optimizer, config, world)
 
 
 def _can_share(holder: Runtime, model: nn.Module, config: Config, options: Options) -> bool:

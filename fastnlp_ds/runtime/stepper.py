@@ -28,6 +28,8 @@ class Stepper:
         self.state, self.partitions = state, state.partitions
         self.engine, self.zero = self.partitions.engine, self.partitions.zero
         self.stepping = False
+        self.norm_wanted = False
+        self.norm: float | None = None  # of the last step's gradients before any clipping, if it was wanted
         self.batch_number: Callable[[], int] = lambda: 0
         self.optimizer = optimizer
         self._stage = self.engine.zero_optimization_stage()
@@ -39,6 +41,7 @@ class Stepper:
         self._warned: set[nn.Parameter] = set()
         self._reduced = self._clip_due = self._clipped = self._warned_of_skip = self._in_backward = False
         self._skips_in_a_row = 0
+        self._norm_taken = False
         self._order = FixedOrder(self.zero) if self._stage == 2 else None
         if self._stage == 1:
             intercept(self.zero, "reduce_gradients", lambda **_: self._fill_missing())
@@ -107,6 +110,7 @@ class Stepper:
     @contextmanager
     def gradients(self, parameters: Iterable[torch.Tensor] | None, *, whole: bool) -> Iterator[dict[str, torch.Tensor]]:
         pieces = self._select(parameters)
+        self._take_norm()
         self._clip_if_due()
         scale, stored = self.loss_scale, [self.partitions.gradient(piece) for piece in pieces]
         lent = {}
@@ -137,16 +141,24 @@ class Stepper:
             self._clip_due, self._clipped = False, True
             self._clip(self._select(None), self.engine.gradient_clipping())
 
-    def _clip(self, pieces: list[Piece], max_norm: float) -> None:
+    def _norm_of(self, pieces: list[Piece]) -> float:
         gradients = [self.partitions.gradient(piece) for piece in pieces]
         norms = [torch.linalg.vector_norm(g, dtype=torch.float32).to(self.engine.device) for g in gradients]
         squares = (torch.stack([*norms, torch.zeros((), device=self.engine.device)]) / self.loss_scale).square().sum()
         if not self.partitions.replicated:
             dist.all_reduce(squares)
-        factor = max_norm / (math.sqrt(squares.item()) + 1e-6)
+        return math.sqrt(squares.item())
+
+    def _take_norm(self) -> None:
+        if self.norm_wanted and not self._norm_taken:
+            self.norm, self._norm_taken = self._norm_of(self._select(None)), True
+
+    def _clip(self, pieces: list[Piece], max_norm: float) -> None:
+        self._take_norm()
+        factor = max_norm / (self._norm_of(pieces) + 1e-6)
         if factor < 1:
-            for piece, gradient in zip(pieces, gradients, strict=True):
-                gradient.mul_(factor)
+            for piece in pieces:
+                self.partitions.gradient(piece).mul_(factor)
                 self.partitions.gradient_changed(piece)
 
     def discard(self, parameters: Iterable[torch.Tensor] | None = None) -> None:
@@ -164,6 +176,7 @@ class Stepper:
         self._refuse_if_interrupted()
         self._take_census()
         self._reduce()
+        self._take_norm()
         engine, max_norm = self.engine, self.engine.gradient_clipping()
         self.stepping = True
         engine.enable_backward_allreduce = False
@@ -202,7 +215,7 @@ class Stepper:
     def _start_over(self) -> None:
         self._arrivals.clear()
         self.engine._unmanaged_backward_count = 0
-        self._reduced = self._clip_due = self._clipped = False
+        self._reduced = self._clip_due = self._clipped = self._norm_taken = False
 
     def _take_census(self) -> None:
         """One small exchange before each step, for all that the ranks must agree on."""

@@ -25,6 +25,10 @@ PREEMPTED = os.EX_TEMPFAIL
 _AGREEMENT_SECONDS = 8.0
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+_OUT_OF_HOST_MEMORY = (
+    " The system's out-of-memory killer sends that. If memory ran out, try a smaller batch, activation_checkpointing, "
+    "or stage 3 under sharded_init."
+)
 _LONG_WAIT_SECONDS = 180
 _TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout", re.IGNORECASE)
 _PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv", re.IGNORECASE)
@@ -204,7 +208,7 @@ class Supervisor:
 
     def _report(self, rank: int, code: int) -> None:
         if code < 0:
-            hint = " The system's out-of-memory killer sends that." if code == -signal.SIGKILL else ""
+            hint = _OUT_OF_HOST_MEMORY if code == -signal.SIGKILL else ""
             messages.alert(f"Rank {rank} was killed by {signal.Signals(-code).name}, which ends the job.{hint}")
         elif code == 0:
             messages.alert(f"Rank {rank} ended before it reached the Trainer. Every rank must run the same script.")

@@ -33,7 +33,7 @@ def test_saved_models_load_without_deepspeed(ranks, tmp_path, strategy):
     (weights, first), (_, second) = ranks.run(2, save_every_way, job, tmp_path)
     for source in (tmp_path / "default" / FILE, tmp_path / "own/own.pt", io.BytesIO(first), io.BytesIO(second)):
         model = dataclasses.replace(job, seed=1).new_model()
-        model.load_state_dict(torch.load(source))
+        model.load_state_dict(torch.load(source, "cpu" if "own.pt" in str(source) else None))
         toy.assert_close(toy.weights_of(model), weights, 0)
         toy.assert_close(model.offset, job.new_model().offset, 0)
 

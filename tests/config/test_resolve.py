@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastnlp_ds
+from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.cli import main
 from fastnlp_ds.config import schema
 from fastnlp_ds.config.options import parse_options
@@ -39,8 +40,8 @@ TRANSFORMERS_STYLE = {
 
 def resolved(options=None, numel=1001, on_host=True, **run):
     optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))], lr=0.003)
-    size = ModelSize(numel=numel, largest_numel=numel // 2 + 1, most_parameters_in_a_module=2)
-    hardware = Hardware(world_size=2, on_host=on_host, max_bucket_numel=2**22)
+    size = ModelSize(numel=numel, trained_numel=numel, largest_numel=numel // 2 + 1)
+    hardware = Hardware(world_size=2, accelerator=Accelerator("cpu" if on_host else "npu"))
     return resolve(parse_options(options), Run(**{"optimizer": optimizer, "batch_size": 4} | run), size, hardware)
 
 

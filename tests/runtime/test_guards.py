@@ -92,6 +92,8 @@ def misstep(what, trainer, batch):
     ],
 )
 def test_what_cannot_work_names_its_fix_on_every_rank(ranks, what, strategy, message):
+    if what in ("own backward", "catches") and "ASCEND_HOME_PATH" in ranks.environment:
+        pytest.skip("An exception in backward aborts a process that has a Python backend.")
     job = Job(strategy=strategy, trainer={"batch_step_fn": partial(misstep, what)}, n_epochs=4)
     for outcome in ranks.attempt(2, toy.train, job):
         assert message in outcome.error

@@ -127,8 +127,8 @@ def under_simulated_srun(tasks_per_node, port, bound=False):
     return toy.train(Job())
 
 
-def test_srun_with_unequal_hosts(ranks):
-    toy.assert_like_plain(ranks.run(3, under_simulated_srun, "2,1", free_port()), Job())
+def test_srun_with_unequal_hosts(cpu_ranks):
+    toy.assert_like_plain(cpu_ranks.run(3, under_simulated_srun, "2,1", free_port()), Job())
 
 
 def test_srun_that_shows_each_task_one_card(npu_ranks):

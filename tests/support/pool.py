@@ -10,10 +10,11 @@ import os
 import pickle
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from dataclasses import dataclass
-from multiprocessing import forkserver
+from multiprocessing import connection, forkserver
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,7 @@ from fastnlp_ds import accelerator
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {"PYTHONPATH": str(ROOT), "COLUMNS": "1000"}
+_STARTING = threading.Lock()
 NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 SIMULATED_NPU = {
     "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support/simulated'}",
@@ -76,14 +78,17 @@ class Pool:
             ranks = [new(target=_rank, args=(rank, size, store.port, Path(folder), job)) for rank in range(size)]
             try:
                 # multiprocessing has one server, and each pool needs its own.
-                with mock.patch.object(forkserver, "connect_to_new_process", self._server.connect_to_new_process):
+                with (
+                    _STARTING,
+                    mock.patch.object(forkserver, "connect_to_new_process", self._server.connect_to_new_process),
+                ):
                     for process in ranks:
                         process.start()
                 deadline = time.monotonic() + timeout
                 while any(process.is_alive() for process in ranks) and time.monotonic() < deadline:
                     if not patient and any(process.exitcode for process in ranks):
                         deadline = min(deadline, time.monotonic() + 2)
-                    time.sleep(0.01)
+                    connection.wait([process.sentinel for process in ranks if process.is_alive()], 0.5)
             finally:
                 for process in filter(lambda process: process.pid, ranks):
                     process.kill()

@@ -27,5 +27,9 @@ hccl.install()
 torch.autograd.set_multithreading_enabled(False)
 
 
+def npu_fusion_attention(*args, **kwargs):
+    raise NotImplementedError("Transformers imports this, and calls it only for flash attention.")
+
+
 def _autoload():
     pass

@@ -1,5 +1,6 @@
 """The "hccl" backend: gloo underneath, behind HCCL's rules."""
 
+import functools
 import socket
 
 import torch
@@ -26,10 +27,15 @@ class Hccl(dist.ProcessGroup):
 
     def __init__(self, store, rank, size, timeout):
         super().__init__(rank, size)
-        self._gloo, self._card = dist.ProcessGroupGloo(store, rank, size, timeout), npu.current_device()
-        store.set(f"card{rank}", f"{socket.gethostname()} {npu.physical_cards()[self._card]}")
-        if len({store.get(f"card{other}") for other in range(size)}) < size:
+        self._gloo, self._store = dist.ProcessGroupGloo(store, rank, size, timeout), store
+
+    @functools.cached_property
+    def _card(self):
+        """The communicator is made at the first collective, on the device that is current then."""
+        self._store.set(f"card{self.rank()}", f"{socket.gethostname()} {npu.physical_cards()[npu.current_device()]}")
+        if len({self._store.get(f"card{other}") for other in range(self.size())}) < self.size():
             raise RuntimeError("HCCL error: two ranks use the same device")
+        return npu.current_device()
 
     def getBackendName(self):
         return "hccl"

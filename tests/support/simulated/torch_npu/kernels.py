@@ -111,6 +111,10 @@ def _to_copy(tensor, **options):
     return _to_card(copy, npu.index_of(device)) if device.type == "npu" else copy.to(device)
 
 
+def _convolution_backward(gradient, inputs, weight, *settings):
+    return _run(aten.convolution_backward.default, gradient, inputs, weight, [len(weight)], *settings)
+
+
 def _on_current_card(function):
     """torch would read "npu" as npu:0, since a Python backend cannot tell it the current device."""
 
@@ -130,6 +134,8 @@ def install():
         operators.impl(op, functools.partial(op.redispatch, _CPU_KERNEL), "PrivateUse1")
     for op in (aten.empty.memory_format, aten.empty_strided.default):
         operators.impl(op, functools.partial(_run, op), "PrivateUse1")
+    operators.impl("convolution_overrideable", functools.partial(_run, aten.convolution.default), "PrivateUse1")
+    operators.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
     operators.impl("_copy_from", _copy_from, "PrivateUse1")
     operators.impl("_to_copy", _to_copy, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # or Module.to would replace the parameters
@@ -139,5 +145,7 @@ def install():
     torch.Tensor.to, torch.tensor, torch.as_tensor = map(
         _on_current_card, (torch.Tensor.to, torch.tensor, torch.as_tensor)
     )
+    deepcopy = torch.Tensor.__deepcopy__  # which would ask a Python backend for an allocator
+    torch.Tensor.__deepcopy__ = lambda t, memo: t.detach().clone() if on_npu(t) else deepcopy(t, memo)
     empty = torch.empty
     torch.empty = functools.wraps(empty)(lambda *args, pin_memory=False, **kwargs: empty(*args, **kwargs))

@@ -1,0 +1,114 @@
+"""Contenders that each have their own warm ranks and take turns, so that a slow minute is slow for all of them."""
+
+import os
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from fastnlp_ds import accelerator
+
+_LONG = timedelta(hours=2)
+
+
+class Finished(Exception):
+    pass
+
+
+class Turn:
+    """On a rank. Call `tick` after each step: it times the step, and blocks while it is another contender's turn."""
+
+    def __init__(self, port, name, rank, steps_per_turn):
+        self._store, self._name, self._rank = dist.TCPStore("127.0.0.1", port, timeout=_LONG), name, rank
+        self._steps_per_turn, self._number, self._left = steps_per_turn, 0, 0
+        self.accelerator, self.seconds, self.value = accelerator.detect(), [], None
+        self.device = self.accelerator.device(rank)
+        self.accelerator.activate(self.device, _LONG.total_seconds())
+        self.base_bytes = self.accelerator.peak_bytes()
+
+    def tick(self):
+        self.accelerator.seconds_in([])  # waits for a card
+        if self._left:
+            self.seconds[-1].append(time.perf_counter() - self._began)
+            self._left -= 1
+        if not self._left:
+            self._store.set(f"done/{self._name}/{self._number}/{self._rank}", "")
+            self._number += 1
+            if self._store.get(f"go/{self._name}/{self._number}") == b"stop":
+                raise Finished
+            self._left = self._steps_per_turn
+            self.seconds.append([])
+        self._began = time.perf_counter()
+
+
+@dataclass
+class Result:
+    seconds: list[float]  # the median step of each turn
+    peak_bytes: int
+    value: object
+
+    @property
+    def median(self):
+        return statistics.median(self.seconds)
+
+    def ratio(self, other):
+        """The median over the rounds, and the quartiles."""
+        ratios = [own / theirs for own, theirs in zip(self.seconds, other.seconds, strict=True)]
+        low, middle, high = statistics.quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
+        return middle, low, high
+
+    def versus(self, other):
+        return "{:.2f} ({:.2f}-{:.2f})".format(*self.ratio(other))
+
+
+def _on_rank(port, name, steps_per_turn, function, *args):
+    turn = Turn(port, name, int(os.environ["RANK"]), steps_per_turn)
+    try:
+        function(turn, *args)
+    except Finished:
+        return turn.seconds, turn.accelerator.peak_bytes() - turn.base_bytes, turn.value
+    raise RuntimeError(f"{name} ran out of steps.")
+
+
+def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=1):
+    """`contenders` maps a name to a function of a Turn, and its further arguments."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=_LONG)
+    with ThreadPoolExecutor(len(contenders)) as threads:
+
+        def wait(name, number):
+            while not store.check([f"done/{name}/{number}/{rank}" for rank in range(ranks)]):
+                if jobs[name].done():
+                    jobs[name].result()
+                time.sleep(0.05)
+
+        jobs, number = {}, 0
+        try:
+            for name, call in contenders.items():
+                arguments = ranks, _on_rank, store.port, name, steps_per_turn, *call
+                jobs[name] = threads.submit(pool.run, *arguments, timeout=_LONG.total_seconds())
+                wait(name, 0)
+            names = list(contenders)
+            for number in range(1, warm_rounds + rounds + 1):
+                for name in names[number % len(names) :] + names[: number % len(names)]:
+                    store.set(f"go/{name}/{number}", "go")
+                    wait(name, number)
+        finally:
+            for name in jobs:
+                for later in (number, number + 1):
+                    store.compare_set(f"go/{name}/{later}", "", "stop")
+    results = {}
+    for name, job in jobs.items():
+        seconds, peaks, values = zip(*job.result(), strict=True)
+        # A turn's first step holds the wait for the other ranks to wake.
+        medians = [statistics.median(turn[1:] or turn) for turn in seconds[0][warm_rounds:]]
+        results[name] = Result(medians, max(peaks), values[0])
+    return results
+
+
+def hardware(ranks):
+    found = accelerator.detect()
+    return f"{ranks} ranks on {found.kind} ({found.describe(0)}), torch {torch.__version__}"

@@ -1,0 +1,139 @@
+"""Batches of samples of like length, dealt so that no rank waits for another."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from fastNLP.core.samplers import ReproducibleBatchSampler
+
+
+class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
+    """Groups samples by length, and gives the ranks equal work at each step.
+
+    Each epoch is shuffled and cut into pools. A pool is sorted by length and cut into steps, whose samples the ranks
+    take in turns. The steps are then shuffled. Each sample comes once an epoch, so the last batches may be short.
+
+    :param dataset: anything with a length.
+    :param length: each sample's length, or the name of a field that holds either that or the sequence itself.
+    :param batch_size: per rank.
+    :param steps_per_pool: more gives less padding, and less random batches.
+    :param shuffle: if False, the whole dataset goes from longest to shortest, which suits evaluation.
+    :param drop_last: leave out the samples that do not fill a last step. They differ from epoch to epoch.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        length: str | Sequence[int] | np.ndarray[Any, Any],
+        batch_size: int = 32,
+        *,
+        steps_per_pool: int = 50,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        for name, value in (("batch_size", batch_size), ("steps_per_pool", steps_per_pool)):
+            if not isinstance(value, int | np.integer) or value < 1:
+                raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
+        self.dataset, self.length = dataset, _lengths(dataset, length)
+        self.batch_size, self.steps_per_pool = int(batch_size), int(steps_per_pool)
+        self.shuffle, self.drop_last, self.seed = shuffle, drop_last, int(seed)
+        self.num_replicas, self.rank = 1, 0
+        self.epoch = -1  # as in fastNLP: until it is set, each pass counts down and so has its own order
+        self.num_consumed_samples = 0
+        self.during_iter = False
+
+    def set_distributed(self, num_replicas: int, rank: int, pad: bool = True) -> "BalancedBatchSampler":
+        """`pad` has no effect: samples are only repeated when there are fewer of them than ranks."""
+        if not 0 <= rank < num_replicas:
+            raise ValueError(f"rank must be from 0 to {num_replicas - 1}, not {rank}.")
+        self.num_replicas, self.rank = num_replicas, rank
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def _step_sizes(self) -> list[int]:
+        ranks, full = self.num_replicas, self.batch_size * self.num_replicas
+        count, rest = divmod(len(self.length), full)
+        if self.drop_last or not rest:
+            return [full] * count
+        if rest >= ranks or not count:
+            return [full] * count + [rest]
+        # Too few for every rank to have one. The step before gives some up, or with batches of one takes them in.
+        return [full] * (count - 1) + ([full + rest - ranks, ranks] if self.batch_size > 1 else [full + rest])
+
+    def _steps(self) -> list[np.ndarray[Any, Any]]:
+        sizes, full = self._step_sizes(), self.batch_size * self.num_replicas
+        generator = np.random.default_rng([self.seed % 2**64, self.epoch % 2**64])
+        order = generator.permutation(len(self.length)) if self.shuffle else self._sorted(np.arange(len(self.length)))
+        num_full = sizes.count(full)
+        pool = self.steps_per_pool * full
+        for start in range(0, num_full * full, pool):
+            stop = min(start + pool, num_full * full)
+            order[start:stop] = self._sorted(order[start:stop])
+        steps = np.split(order, np.cumsum(sizes, dtype=np.int64))[: len(sizes)]
+        places = generator.permutation(num_full) if self.shuffle else np.arange(num_full)
+        return [steps[place] for place in places] + [self._sorted(step) for step in steps[num_full:]]
+
+    def _sorted(self, indices: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        return indices[np.argsort(-self.length[indices], kind="stable")]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        if self.during_iter:  # the last pass was abandoned
+            self.num_consumed_samples = 0
+        self.during_iter = True
+        for step in self._steps()[self.batch_idx_in_epoch :]:
+            self.num_consumed_samples += self.batch_size * self.num_replicas
+            yield np.resize(step, max(len(step), self.num_replicas))[self.rank :: self.num_replicas].tolist()
+        self.during_iter, self.num_consumed_samples = False, 0
+        if self.epoch < 0:
+            self.epoch -= 1
+
+    def __len__(self) -> int:
+        return len(self._step_sizes())
+
+    @property
+    def batch_idx_in_epoch(self) -> int:
+        return math.ceil(self.num_consumed_samples / (self.batch_size * self.num_replicas))
+
+    def _layout(self) -> dict[str, Any]:
+        return {
+            "sampler_type": type(self).__name__,
+            "num_samples": len(self.length),
+            "samples_per_step": self.batch_size * self.num_replicas,
+            **{name: getattr(self, name) for name in ("steps_per_pool", "shuffle", "drop_last")},
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._layout() | {name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        consumed = states["num_consumed_samples"] if states["num_consumed_samples"] < len(self.length) else 0
+        changed = [f"{key} was {states.get(key)}" for key, value in self._layout().items() if states.get(key) != value]
+        if consumed and changed:
+            raise ValueError(
+                f"The sampler was saved inside an epoch, whose order depends on its settings: {', '.join(changed)}. "
+                f"Keep them, or resume through a Trainer with the DeepSpeed driver, which allows another batch size."
+            )
+        self.seed, self.epoch = states["seed"], states["epoch"]
+        self.num_consumed_samples, self.during_iter = states["num_consumed_samples"], False
+
+
+def _lengths(dataset: Any, length: Any) -> np.ndarray[Any, Any]:
+    if isinstance(length, str):
+        try:
+            values = (
+                dataset.get_field(length).content if hasattr(dataset, "get_field") else [s[length] for s in dataset]
+            )
+        except (KeyError, TypeError, IndexError):
+            raise ValueError(f"The dataset has no field {length!r}. Name one that it has, or pass lengths.") from None
+        length = [
+            len(value) if hasattr(value, "__len__") and getattr(value, "ndim", None) != 0 else value for value in values
+        ]
+    lengths = np.asarray(length)
+    if lengths.shape != (len(dataset),) or lengths.dtype.kind not in "iuf":
+        raise ValueError(f"`length` must hold one number for each of the {len(dataset)} samples.")
+    return lengths.astype(np.float64)

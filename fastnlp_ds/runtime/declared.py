@@ -1,0 +1,78 @@
+"""`sharded_init`, and the options that it declares for the models built under it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..config.options import AUTO_STRATEGY, Options, parse_options
+from ..config.presets import strategy_named
+from ..config.resolve import stated_stage
+from . import launch, sharding
+
+_built_under: Any = WeakIdKeyDictionary()
+_open_blocks: list[Options] = []
+
+
+@contextmanager
+def sharded_init(
+    device: Any = None, deepspeed_kwargs: Mapping[str, Any] | None = None, *, output_from_new_proc: str = "only_error"
+) -> Iterator[None]:
+    """Start or join the ranks. At stage 3, a model built in this block is partitioned from the start.
+
+    Its weights are those that it would have had without the block, `from_pretrained` included. Load, initialise and
+    resize it inside the block, on every rank. Give the Trainer the same `device` and `deepspeed_kwargs`.
+    """
+    if _open_blocks:
+        raise RuntimeError("sharded_init blocks cannot be nested. One block can build any number of models.")
+    options = parse_options(deepspeed_kwargs)
+    stage = stated_stage(options)
+    placement, _ = launch.plan(device, options.accelerator)
+    placement.accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
+    world = launch.join(placement, options.timeout, output_from_new_proc)
+    with ExitStack() as stack:
+        _open_blocks.append(options)
+        stack.callback(_open_blocks.clear)
+        stack.enter_context(sharding.on_each_parameter(lambda p: _built_under.__setitem__(p, options)))
+        if stage in (3, None):
+            stack.enter_context(sharding.partitioning(world))
+        yield
+
+
+def reconciled(options: Options, model: nn.Module) -> Options:
+    """A Trainer's options, with those that it leaves out taken from the block that built its model."""
+    if _open_blocks:
+        raise RuntimeError("Build the Trainer after the sharded_init block, not in it.")
+    declared = next((_built_under[p] for p in model.parameters() if p in _built_under), None)
+    if declared is None:
+        return options
+    default, taken = Options(), {}
+    for key, value in vars(declared).items():
+        own = getattr(options, key)
+        if own == getattr(default, key):
+            taken[key] = value
+        elif key in _DEFAULTS and _meaning(key, own) != _meaning(key, value):
+            raise ValueError(
+                f"The model was built under sharded_init with {key}={value or _DEFAULTS[key]!r}, and the Trainer has "
+                f"{own!r}. Give both the same deepspeed_kwargs."
+            )
+    return replace(options, **taken)
+
+
+def forget(model: nn.Module) -> None:
+    """Once an engine has the model, a later Trainer may change anything."""
+    for parameter in model.parameters():
+        _built_under.pop(parameter, None)
+
+
+_DEFAULTS = {"strategy": "deepspeed", "precision": "fp32", "config": None}
+
+
+def _meaning(key: str, value: Any) -> Any:
+    value = value or _DEFAULTS[key]
+    if key == "strategy" and value != AUTO_STRATEGY:
+        return strategy_named(value)
+    return value if isinstance(value, Mapping) else str(value)

@@ -1,0 +1,177 @@
+"""Building a model that no rank could hold whole, with the values that it would have had anyway.
+
+DeepSpeed's zero.Init partitions a module as soon as its constructor returns, so that a parent that initialises its
+child's weight silently initialises an empty tensor. Here parameters are partitioned once enough have piled up, and any
+torch call that touches one gathers it again. Constructors run on the host, on their usual random numbers.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern
+from deepspeed.runtime.zero import Init
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from ..accelerator import HOST
+from ..config.presets import Config
+from . import collectives, marks
+from .launch import World
+from .state import Sliceable
+
+_WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
+_NO_VALUES = {
+    *("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "layout", "element_size", "__len__"),
+    *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_meta", "is_sparse", "is_floating_point"),
+    *("is_complex", "_version", "__hash__"),
+}
+
+
+@contextmanager
+def on_each_parameter(function: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """Unlike a registration hook, this also sees the parameters that deepcopy makes."""
+    original, thread = vars(nn.Parameter)["__new__"], threading.get_ident()
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        parameter = original.__func__(cls, *args, **kwargs)
+        if threading.get_ident() == thread and not parameter.is_meta:
+            function(parameter)
+        return parameter
+
+    with mock.patch.object(nn.Parameter, "__new__", staticmethod(new)):
+        yield
+
+
+@contextmanager
+def partitioning(world: World) -> Iterator[None]:
+    mode = _Partitioner(world)
+    # Left alone, Transformers reads the whole checkpoint ahead in threads.
+    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), on_each_parameter(mode.made), mode:
+        yield
+    mode.partition(everything=True)
+
+
+class _Partitioner(TorchFunctionMode):
+    def __init__(self, world: World) -> None:
+        super().__init__()
+        self._world = world
+        with world.device_as_local_rank():
+            self._init = Init(remote_device=HOST, dtype=torch.float32, mem_efficient_linear=False)
+        self._whole: list[tuple[weakref.ref[nn.Parameter], int]] = []
+
+    def made(self, parameter: nn.Parameter) -> None:
+        with torch._C.DisableTorchFunction():
+            self._make_room()
+            self._whole.append((weakref.ref(parameter), parameter.nbytes))
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func.__self__, "__name__", "") if func.__name__ in ("__get__", "__set__") else func.__name__
+        touched = [] if name in _NO_VALUES else [leaf for leaf in tree_leaves((args, kwargs)) if is_waiting(leaf)]
+        if touched:
+            self._make_room(spare=tree_leaves((args, kwargs)))
+        for parameter in dict.fromkeys(touched):
+            device = parameter.device
+            _make_whole(parameter)
+            parameter.data = parameter.data.to(device)
+            self._whole.append((weakref.ref(parameter), parameter.nbytes))
+        return func(*args, **(kwargs or {}))
+
+    def _make_room(self, spare: list[Any] | None = None) -> None:
+        if sum(num_bytes for _, num_bytes in self._whole) > _WHOLE_BYTES:
+            self.partition(everything=False, spare={id(value) for value in spare or []})
+
+    def partition(self, *, everything: bool, spare: set[int] | None = None) -> None:
+        parameters = [reference() for reference, _ in self._whole]
+        # Another tensor on the same memory could still write to it, and that would be lost.
+        own = [None if p is None else not everything and (id(p) in (spare or ()) or _is_aliased(p)) for p in parameters]
+        sizes, flags = zip(*collectives.gather(([num_bytes for _, num_bytes in self._whole], own)), strict=True)
+        if any(size != sizes[0] for size in sizes):
+            raise ValueError("The ranks are building different models. Under sharded_init all must run the same code.")
+        kept = []
+        for parameter, entry, busy in zip(parameters, self._whole, zip(*flags, strict=True), strict=True):
+            if parameter is None or None in busy:
+                continue
+            if any(busy):
+                kept.append(entry)
+            elif parameter.is_floating_point():
+                device, shape = parameter.device, parameter.shape
+                parameter.data = parameter.data.contiguous()
+                self._init._convert_to_zero_parameters([parameter])
+                # It keeps its shape, for code that groups parameters by it, and reads as NaN, so that misuse shows.
+                parameter.data = torch.full((), torch.nan, dtype=parameter.dtype, device=device).expand(shape)
+                vars(parameter)[_WAITING] = parameter._version
+        self._whole = kept
+
+
+_WAITING = "ds_waiting_at_version"
+
+
+def is_waiting(value: Any) -> bool:
+    """Whether this is a parameter that was partitioned here, and is in no engine yet."""
+    return isinstance(value, nn.Parameter) and _WAITING in vars(value)
+
+
+def _is_aliased(parameter: nn.Parameter) -> bool:
+    storage = parameter.untyped_storage()
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def _make_whole(parameter: Any) -> None:
+    parameter.data = torch.empty(0, dtype=parameter.ds_tensor.dtype, device=parameter.device)
+    parameter.all_gather()
+    marks.strip_parameter(parameter)
+
+
+def check_untouched(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        placeholder = parameter.detach() if is_waiting(parameter) and parameter.numel() else None
+        if placeholder is None or any(placeholder.stride()):  # GatheredParameters has been at it, and needs no check
+            continue
+        if parameter._version != vars(parameter)[_WAITING] or not placeholder[(0,) * placeholder.dim()].isnan():
+            raise ValueError(f"{name} was changed after sharded_init ended, and that is lost. Change it in the block.")
+
+
+class _Shard:
+    """This rank's elements of a parameter, which are all that it will be asked for."""
+
+    def __init__(self, values: torch.Tensor, rank: int, size: int) -> None:
+        count = -(-values.numel() // size)
+        self.shape, self._first = tuple(values.shape), min(rank * count, values.numel())
+        self._values = values.reshape(-1)[self._first : self._first + count].to(HOST, copy=True)
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        return self._values[start - self._first : stop - self._first]
+
+
+def hand_over(
+    model: nn.Module, config: Config, dtype: torch.dtype, world: World, stepped: set[nn.Parameter]
+) -> dict[nn.Parameter, Sliceable]:
+    """Partition a model for stage 3. The engine would first move all of it to the device; this moves one parameter.
+
+    Returns the shards of the stepped parameters as they were before any rounding.
+    """
+    if any(hasattr(parameter, "ds_id") and not is_waiting(parameter) for parameter in model.parameters()):
+        return {}  # the user's own zero.Init has done it
+    with world.device_as_local_rank():
+        init = Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+    in_fp32 = keep_in_fp32_pattern(model, init.keep_in_fp32_modules, dtype)
+    in_fp32 = None if "offload_param" in config["zero_optimization"] else in_fp32
+    unrounded: dict[nn.Parameter, Sliceable] = {}
+    for name, parameter in model.named_parameters():
+        if is_waiting(parameter):
+            _make_whole(parameter)
+        wanted = torch.float32 if in_fp32 and in_fp32.search(name) else dtype
+        if parameter in stepped and parameter.requires_grad and wanted != torch.float32 and parameter.dtype != wanted:
+            parameter.data = collectives.from_rank_zero(parameter.data, world.device)
+            unrounded[parameter] = _Shard(parameter.data, world.rank, world.size)
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(wanted).contiguous()
+        init._convert_to_zero_parameters([parameter])
+    return unrounded
