@@ -1,5 +1,7 @@
 """Contenders that each have their own warm ranks and take turns, so that a slow minute is slow for all of them."""
 
+import contextlib
+import itertools
 import os
 import statistics
 import time
@@ -36,18 +38,28 @@ class Turn:
             self.seconds[-1].append(time.perf_counter() - self._began)
             self._left -= 1
         if not self._left:
-            self._store.set(f"done/{self._name}/{self._number}/{self._rank}", "")
-            self._number += 1
-            if self._store.get(f"go/{self._name}/{self._number}") == b"stop":
+            if not self._pass_on():
                 raise Finished
             self._left = self._steps_per_turn
             self.seconds.append([])
         self._began = time.perf_counter()
 
+    def rest(self):
+        """For a contender that has no steps left: waits until all are so."""
+        self._store.add("resting", 1)
+        while self._pass_on():
+            pass
+
+    def _pass_on(self):
+        self._store.set(f"done/{self._name}/{self._number}/{self._rank}", "")
+        self._number += 1
+        return self._store.get(f"go/{self._name}/{self._number}") == b"go"
+
 
 @dataclass
 class Result:
     seconds: list[float]  # the median step of each turn
+    total: float
     peak_bytes: int
     value: object
 
@@ -67,15 +79,13 @@ class Result:
 
 def _on_rank(port, name, steps_per_turn, function, *args):
     turn = Turn(port, name, int(os.environ["RANK"]), steps_per_turn)
-    try:
+    with contextlib.suppress(Finished):
         function(turn, *args)
-    except Finished:
-        return turn.seconds, turn.accelerator.peak_bytes() - turn.base_bytes, turn.value
-    raise RuntimeError(f"{name} ran out of steps.")
+    return turn.seconds, turn.accelerator.peak_bytes() - turn.base_bytes, turn.value
 
 
 def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=1):
-    """`contenders` maps a name to a function of a Turn, and its further arguments."""
+    """`contenders` maps a name to a function of a Turn, and its further arguments. Without `rounds`, all must rest."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=_LONG)
     with ThreadPoolExecutor(len(contenders)) as threads:
 
@@ -92,10 +102,12 @@ def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=
                 jobs[name] = threads.submit(pool.run, *arguments, timeout=_LONG.total_seconds())
                 wait(name, 0)
             names = list(contenders)
-            for number in range(1, warm_rounds + rounds + 1):
+            for number in range(1, warm_rounds + rounds + 1) if rounds else itertools.count(1):
                 for name in names[number % len(names) :] + names[: number % len(names)]:
                     store.set(f"go/{name}/{number}", "go")
                     wait(name, number)
+                if store.add("resting", 0) == ranks * len(names):
+                    break
         finally:
             for name in jobs:
                 for later in (number, number + 1):
@@ -104,8 +116,8 @@ def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=
     for name, job in jobs.items():
         seconds, peaks, values = zip(*job.result(), strict=True)
         # A turn's first step holds the wait for the other ranks to wake.
-        medians = [statistics.median(turn[1:] or turn) for turn in seconds[0][warm_rounds:]]
-        results[name] = Result(medians, max(peaks), values[0])
+        medians = [statistics.median(turn[1:] or turn) for turn in seconds[0][warm_rounds:] if turn]
+        results[name] = Result(medians, sum(map(sum, seconds[0])), max(peaks), values[0])
     return results
 
 

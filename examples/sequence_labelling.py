@@ -13,7 +13,7 @@ import sys
 
 import torch
 from fastNLP import DataSet, RawTextCallback, SpanFPreRecMetric, TorchGradClipCallback, TorchWarmupCallback
-from fastNLP import Trainer, Vocabulary, logger, prepare_dataloader, seq_len_to_mask
+from fastNLP import Trainer, Vocabulary, logger, prepare_torch_dataloader, seq_len_to_mask
 from fastnlp_ds.data import BalancedBatchSampler
 from torch import nn
 
@@ -120,7 +120,7 @@ def main():
         }
         dataset = DataSet(fields)
         batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
-        return prepare_dataloader(dataset, batch_sampler=batches, backend="torch")
+        return prepare_torch_dataloader(dataset, batch_sampler=batches)
 
     callbacks = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
     if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 from fastNLP import Accuracy, CheckpointCallback, DataSet, RawTextCallback, TorchGradClipCallback, TorchWarmupCallback
-from fastNLP import Trainer, Vocabulary, logger, prepare_dataloader
+from fastNLP import Trainer, Vocabulary, logger, prepare_torch_dataloader
 from fastnlp_ds.callbacks import PreemptionCallback
 from fastnlp_ds.data import BalancedBatchSampler
 from torch import nn
@@ -126,7 +126,7 @@ def main():
         fields = {"ids": ids, "mask": [[1] * len(row) for row in ids], "target": [labels.index(y) for _, y in rows]}
         dataset = DataSet(fields)
         batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
-        return prepare_dataloader(dataset, batch_sampler=batches, backend="torch")
+        return prepare_torch_dataloader(dataset, batch_sampler=batches)
 
     callbacks = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
     if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar

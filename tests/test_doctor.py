@@ -11,10 +11,11 @@ WRONG_SUMS = """
 
     @wrapt.when_imported("torch.distributed")
     def spoil(dist):
-        def all_reduce(tensor, *args, reduce=dist.all_reduce, **kwargs):
-            return reduce(tensor.mul_(1.01) if tensor.is_floating_point() else tensor, *args, **kwargs)
+        for name in ("all_reduce", "isend"):
+            def spoilt(tensor, *args, send=getattr(dist, name), **kwargs):
+                return send(tensor.mul_(1.01) if tensor.is_floating_point() else tensor, *args, **kwargs)
 
-        dist.all_reduce = all_reduce
+            setattr(dist, name, spoilt)
 """
 
 

@@ -85,6 +85,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         due = (self._runtime.engine.global_steps + 1) % self.every == 0
         self._runtime.stepper.norm_wanted = due or trainer.global_forward_batches + 1 == trainer.n_batches
         self._forward_began = self._began
+        if trainer.driver.stage_3:  # where ranks wait for each other in forward too
+            self.on_before_backward(trainer, None)
 
     def on_before_backward(self, trainer: Any, outputs: Any) -> None:
         if self._forward_began is not None:

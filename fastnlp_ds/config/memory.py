@@ -12,6 +12,7 @@ from .options import parse_options
 from .presets import STRATEGIES, ModelSize, Strategy, sized_values, strategy_named
 
 _ROOMY, _TIGHT = 0.6, 0.9  # the share of a device that may be taken before activations
+_KERNEL_BYTES = 2**27  # of torch's libraries, which training pages in
 _STATES = {"adam": 2, "adamw": 2, "sgd": 0, "sgd_momentum": 1, "adagrad": 1, "rmsprop": 1}
 
 
@@ -38,9 +39,11 @@ def footprint(
     width, trained, largest = 4 if precision == "fp32" else 2, size.trained_numel, size.largest_numel
     share = trained / (world_size if strategy.stage else 1)
     states, masters = 4 * num_states * share, 4 * share * (width == 2 or bool(strategy.offload_optimizer))
-    bucket = min(zero.get("reduce_bucket_size", 5e8), trained) * (2 if zero.get("overlap_comm") else 1)
-    in_flight = width * (bucket + min(largest, trained))
-    disk = 0.0
+    bucket = min(zero["reduce_bucket_size"], trained)
+    # Overlap takes a second bucket, and on cards each is copied as it is sent.
+    num_buckets = 1 + (strategy.stage == 2 and zero["overlap_comm"]) + (not on_host)
+    in_flight = width * (num_buckets * bucket + min(largest, trained))
+    disk = holes = 0.0
     if strategy.stage == 0:
         device, host = width * (size.numel + trained) + max(masters, width * bucket) + masters + states, 0.0
     elif strategy.stage < 3:
@@ -53,9 +56,9 @@ def footprint(
             device, host = width * size.numel + masters + states + gradients, 0.0
     else:
         shards, group = width * size.numel / world_size, min(zero["sub_group_size"] + largest / world_size, share)
-        ahead = zero["stage3_prefetch_bucket_size"] * 2 + largest
-        gathered = width * min(size.numel, zero.get("stage3_max_reuse_distance", 1e9) / 2 + ahead)
-        device, host = gathered + in_flight, 0.0
+        live = max(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"] / 2)
+        gathered = width * min(size.numel, live + zero["stage3_prefetch_bucket_size"] + largest)
+        device, host, holes = gathered + in_flight, 0.0, gathered + in_flight
         if strategy.offload_optimizer == "nvme":
             disk, host = masters + states + 4 * share, width * share + 6 * 4 * group
         elif strategy.offload_optimizer:
@@ -68,15 +71,15 @@ def footprint(
             host += shards
         else:
             device += shards
-    if on_host:
-        device, host = device + host, 0
+    if on_host:  # the heap does not pack the blocks that stage 3 takes and frees, so it holds about as much again
+        device, host = device + host + holes + _KERNEL_BYTES, 0
     return Estimate(device_bytes=int(device), host_bytes=int(host), disk_bytes=int(disk))
 
 
 def candidates(world_size: int, on_host: bool) -> list[str]:
     """The strategies worth choosing, fastest first. On cards the order is the one that DeepSpeed's docs give."""
     if on_host:  # offload moves nothing out of a CPU rank's memory, unless it is to disk
-        names = ["2", "3", "3_offload_nvme"] if world_size > 1 else ["0", "3_offload_nvme"]
+        names = ["1", "2", "3", "3_offload_nvme"] if world_size > 1 else ["0", "3_offload_nvme"]
     else:
         names = ["1", "2", "2_offload", "3"] if world_size > 1 else ["0", "2_offload"]
         names += ["3_offload", "3_offload_nvme"]

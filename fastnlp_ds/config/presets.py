@@ -50,16 +50,19 @@ def default_config(strategy: str = "deepspeed") -> Config:
 
 
 def preset(strategy: Strategy) -> Config:
-    zero: Config = {"stage": strategy.stage}
+    zero: Config = {"stage": strategy.stage, "reduce_bucket_size": AUTO}
     if strategy.stage >= 1:
-        zero |= {"reduce_bucket_size": AUTO, "overlap_comm": AUTO}
+        zero["overlap_comm"] = AUTO
     if strategy.stage in (1, 2):
         zero["allgather_bucket_size"] = AUTO
     if strategy.stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": AUTO,
             "stage3_param_persistence_threshold": AUTO,
+            "stage3_max_live_parameters": AUTO,
+            "stage3_max_reuse_distance": AUTO,
             "sub_group_size": AUTO,
+            "contiguous_gradients": AUTO,
         }
     if strategy.offload_optimizer:
         zero["offload_optimizer"] = {"device": strategy.offload_optimizer, "pin_memory": AUTO}
@@ -88,6 +91,11 @@ class ModelSize:
     most_parameters_in_a_module: int = 2
 
 
+def max_live_numel(accelerator: Accelerator) -> int:
+    """Stage 3 prefetches, and keeps for backward, up to this much. For cards it is DeepSpeed's own advice."""
+    return 2**25 if accelerator.is_host else 10**9
+
+
 def sized_values(size: ModelSize, strategy: Strategy, *, world_size: int, accelerator: Accelerator) -> dict[str, Any]:
     """What "auto" means for the keys of `zero_optimization`, by dotted path."""
     on_host = accelerator.is_host
@@ -102,7 +110,11 @@ def sized_values(size: ModelSize, strategy: Strategy, *, world_size: int, accele
         "allgather_bucket_size": bucket,
         "overlap_comm": strategy.stage >= 2 and not on_host,
         "stage3_prefetch_bucket_size": min(bucket, 50_000_000),
-        "stage3_param_persistence_threshold": min(100_000, size.numel // 1000),
+        # After a step, parameters that persist are gathered one by one, and on the host each exchange is slow.
+        "stage3_param_persistence_threshold": 0 if on_host else min(100_000, size.numel // 1000),
+        "stage3_max_live_parameters": max_live_numel(accelerator),
+        "stage3_max_reuse_distance": max_live_numel(accelerator),
+        "contiguous_gradients": strategy.stage < 3 or not on_host,  # stage 3 copies each bucket once more anyway
         "sub_group_size": sub_group,
         "offload_optimizer.pin_memory": not on_host,
         "offload_param.pin_memory": not on_host,

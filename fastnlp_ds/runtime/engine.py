@@ -19,7 +19,7 @@ from ..accelerator import HOST
 from ..config.presets import AUTO, Config
 from ..config.resolve import DTYPES, nvme_sections, precision_of
 from ..config.schedule import scheduler_class
-from . import collectives, guards, marks, nvme, optimizers, precision, sharding
+from . import collectives, guards, host, marks, nvme, optimizers, precision, sharding
 from .launch import World
 from .lockstep import Lockstep
 from .partitions import FlatPartitions, ParameterPartitions, partitions_of
@@ -148,46 +148,16 @@ def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: 
     stepped = {parameter for group in held for parameter in group}
     idle = [parameter for parameter in model.parameters() if parameter not in stepped]
     earlier_state = plain_optimizer_state(optimizer) if optimizer else {}
-    if "buffer_dtype" not in config.get("data_types", {}):
-        precision.cast_buffers(model, dtype)
-    model.zero_grad()
-
-    inner = scheduler = None
-    if optimizer is not None:
-        optimizers.fuse(optimizer, HOST if "offload_optimizer" in config["zero_optimization"] else world.device)
-        optimizer.state.clear()
-        # The engine deletes empty groups under any scheduler built earlier, and fails on frozen ones.
-        active = [group for group in optimizer.param_groups if any(p.requires_grad for p in group["params"])]
-        inner = optimizer if len(active) == len(held) else optimizers.view(optimizer, active)
-        if "scheduler" in config:
-            scheduler = functools.partial(scheduler_class(config["scheduler"]), **config["scheduler"]["params"])
-
-    folders = {}
-    for section in nvme_sections(config):
-        parent = section["nvme_path"]
-        if parent not in folders:
-            folders[parent] = collectives.together(
-                functools.partial(nvme.make_folder, None if parent == AUTO else parent)
-            )
-        section["nvme_path"] = folders[parent][0]
-    # The engine rounds the weights first and makes its fp32 copies second, so the digits are put back afterwards.
-    unrounded: dict[nn.Parameter, Sliceable] = {}
-    if config["zero_optimization"]["stage"] == 3:
-        unrounded = sharding.hand_over(model, config, dtype, world, stepped)
-    else:
-        for p in model.parameters():
-            if p in stepped and p.requires_grad and dtype in precision.LOW and p.dtype != dtype:
-                unrounded[p] = InMemory(collectives.from_rank_zero(p.data, world.device).to(HOST))
-            if p.is_floating_point():
-                p.data = p.data.to(dtype)
-    for buffer in model.buffers():  # the engine only broadcasts parameters
-        buffer.data = collectives.from_rank_zero(buffer.data, world.device)
+    removers = _make_offload_folders(config)
+    unrounded = _prepare_model(model, config, world, stepped)
+    inner = None if optimizer is None else _prepare_optimizer(optimizer, config, world)
+    schedule = config.get("scheduler") if optimizer else None
     with _without_gradients(idle), world.device_as_local_rank():
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=world.device.index or 0),
             model=Wrapper(model, dtype),
             optimizer=inner,
-            lr_scheduler=scheduler,
+            lr_scheduler=schedule and functools.partial(scheduler_class(schedule), **schedule["params"]),
             config=config,
             dist_init_required=False,
         )
@@ -198,12 +168,55 @@ def build(model: nn.Module, optimizer: Optimizer | None, config: Config, world: 
 
     runtime = Runtime(engine, world, optimizer, held)
     runtime.idle = idle
-    runtime.on_release += [remove for _, remove in folders.values()]
+    runtime.on_release += removers
     if isinstance(runtime.partitions, FlatPartitions):
         runtime.partitions.share_masters()
     if unrounded or earlier_state:
         runtime.state.write(unrounded, earlier_state)
+    if world.placement.accelerator.is_host:
+        host.tune_engine(runtime.partitions)
     return runtime
+
+
+def _make_offload_folders(config: Config) -> list[Callable[[], None]]:
+    """Puts them into the config, and returns the functions that remove them."""
+    folders = {}
+    for section in nvme_sections(config):
+        parent = section["nvme_path"]
+        if parent not in folders:
+            make = functools.partial(nvme.make_folder, None if parent == AUTO else parent)
+            folders[parent] = collectives.together(make)
+        section["nvme_path"] = folders[parent][0]
+    return [remove for _, remove in folders.values()]
+
+
+def _prepare_model(
+    model: nn.Module, config: Config, world: World, stepped: set[nn.Parameter]
+) -> dict[nn.Parameter, Sliceable]:
+    """Returns the weights as they were before rounding, since the engine makes its fp32 copies from rounded ones."""
+    dtype = DTYPES[precision_of(config)]
+    model.zero_grad()
+    if "buffer_dtype" not in config.get("data_types", {}):
+        precision.cast_buffers(model, dtype)
+    for buffer in model.buffers():  # the engine only broadcasts parameters
+        buffer.data = collectives.from_rank_zero(buffer.data, world.device)
+    if config["zero_optimization"]["stage"] == 3:
+        return sharding.hand_over(model, config, dtype, world, stepped)
+    unrounded: dict[nn.Parameter, Sliceable] = {}
+    for parameter in model.parameters():
+        if parameter in stepped and parameter.requires_grad and dtype in precision.LOW and parameter.dtype != dtype:
+            unrounded[parameter] = InMemory(collectives.from_rank_zero(parameter.data, world.device).to(HOST))
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    return unrounded
+
+
+def _prepare_optimizer(optimizer: Optimizer, config: Config, world: World) -> Optimizer:
+    optimizers.fuse(optimizer, HOST if "offload_optimizer" in config["zero_optimization"] else world.device)
+    optimizer.state.clear()
+    # The engine deletes empty groups under any scheduler built earlier, and fails on frozen ones.
+    active = [group for group in optimizer.param_groups if any(p.requires_grad for p in group["params"])]
+    return optimizer if len(active) == len(optimizer.param_groups) else optimizers.view(optimizer, active)
 
 
 def adopt(engine: Any, world: World) -> Runtime:

@@ -11,6 +11,7 @@ from torch import nn
 from .. import messages
 from ..accelerator import HOST
 from ..config.memory import measure
+from ..config.presets import max_live_numel
 from ..data import randomness
 from . import collectives, precision
 from .engine import Runtime
@@ -75,9 +76,9 @@ class Evaluation:
     def _fits(self) -> bool:
         runtime = self._runtime
         limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
-        if isinstance(limit, int | float) and limit < measure(runtime.model).numel:
-            return False
         placement = runtime.world.placement
+        if limit not in (None, max_live_numel(placement.accelerator)) and limit < measure(runtime.model).numel:
+            return False  # the user has set a limit
         free_bytes = placement.accelerator.free_bytes(len(placement.devices))
         return runtime.state.num_bytes() <= _SHARE_OF_FREE_MEMORY * free_bytes
 

@@ -23,7 +23,7 @@ from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP
 from .. import accelerator, messages
 from ..accelerator import Placement
 from ..origin import START_FOLDER
-from . import collectives, slurm
+from . import collectives, host, slurm
 from .supervisor import Supervisor
 
 _PARENT = "FASTNLP_DS_PARENT"
@@ -148,6 +148,8 @@ def _start(placement: Placement, timeout: float, output: str) -> World:
     # DeepSpeed 0.20 would compile a shared-memory op for the CPU here, which needs a compiler and gains nothing.
     vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
     deepspeed.init_distributed(placement.accelerator.backend, dist_init_required=False)
+    if placement.accelerator.is_host:
+        host.tune_process()
     # Left alone it makes a second world group, with a timeout and buffers of its own.
     groups._WORLD_GROUP = groups._WORLD_GROUP if not owned and groups._WORLD_GROUP else dist.group.WORLD
     world = World(placement=placement, rank=rank, size=size, local_rank=local_rank(), supervisor=supervisor)

@@ -84,17 +84,20 @@ class Stepper:
             )
 
     def _fill_missing(self) -> None:
-        self.zero.setup_buckets()
+        if self._stage == 1:
+            self.zero.setup_buckets()
         for parameter in self._trained:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
 
     def _reduce(self) -> None:
         """Stages 2 and 3 reduce during backward. Stages 0 and 1 would wait for the step."""
-        if self._stage < 2 and not self._reduced:
+        if self._stage == 0 and self.engine.world_size == 1:  # DeepSpeed would still copy every gradient twice
+            self._fill_missing()
+        elif self._stage < 2 and not self._reduced:
             self.engine._running_engine_step = True
             try:
-                self.engine.allreduce_gradients()
+                self.engine.allreduce_gradients(self.engine.zero_reduce_bucket_size())
             finally:
                 self.engine._running_engine_step = False
             self._reduced = True

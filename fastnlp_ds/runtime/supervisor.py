@@ -20,11 +20,13 @@ import psutil
 import torch.distributed as dist
 
 from .. import messages
+from . import host
 
 PREEMPTED = os.EX_TEMPFAIL
 _AGREEMENT_SECONDS = 8.0
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+_WAITING_MODULES = (dist.distributed_c10d.__name__, host.__name__)
 _OUT_OF_HOST_MEMORY = (
     " The system's out-of-memory killer sends that. If memory ran out, try a smaller batch, activation_checkpointing, "
     "or stage 3 under sharded_init."
@@ -70,7 +72,7 @@ class Supervisor:
                 for tick in [tick for reference in self._ticks if (tick := reference())]:
                     tick()
                 frame = sys._current_frames().get(threading.main_thread().ident or 0)
-                frame = frame if frame and frame.f_globals.get("__name__") == dist.distributed_c10d.__name__ else None
+                frame = frame if frame and frame.f_globals.get("__name__") in _WAITING_MODULES else None
                 waiting_in, seconds = frame, seconds + 1 if frame is not None and frame is waiting_in else 0
                 if frame is not None and seconds == _LONG_WAIT_SECONDS:
                     messages.alert(
