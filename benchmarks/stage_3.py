@@ -18,7 +18,7 @@ from benchmarks.turns import hardware, race
 from tests.support.pool import Pool
 
 STAGE_3 = {"strategy": "deepspeed_stage_3"}
-BATCHES_PER_RANK = 20
+BATCHES_PER_RANK = 50
 
 
 class Scored(contenders.Encoder):
@@ -68,7 +68,7 @@ def main():
     pool, what = Pool(), parser.parse_args().what
     print(hardware(2))
     for size in ("10M", "100M") if what == "evaluation" else ():
-        results = race(pool, {"plain": (plain_forward, size), "ours": (evaluator, size)}, rounds=5, steps_per_turn=1)
+        results = race(pool, {"plain": (plain_forward, size), "ours": (evaluator, size)}, rounds=3, steps_per_turn=1)
         print(
             f"{size}, {BATCHES_PER_RANK} batches a rank: {results['ours'].versus(results['plain'])} of a plain forward"
         )

@@ -40,8 +40,8 @@ def footprint(
     share = trained / (world_size if strategy.stage else 1)
     states, masters = 4 * num_states * share, 4 * share * (width == 2 or bool(strategy.offload_optimizer))
     bucket = min(zero["reduce_bucket_size"], trained)
-    # Overlap takes a second bucket, and on cards each is copied as it is sent.
-    num_buckets = 1 + (strategy.stage == 2 and zero["overlap_comm"]) + (not on_host)
+    # Overlap takes a second bucket. On cards each is copied as it is sent, at stage 1 in place of the gradients.
+    num_buckets = 1 + (strategy.stage == 2 and zero["overlap_comm"]) + (strategy.stage > 1 and not on_host)
     in_flight = width * (num_buckets * bucket + min(largest, trained))
     disk = holes = 0.0
     if strategy.stage == 0:
