@@ -16,5 +16,5 @@ lint: .venv/.installed
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[examples,dev]"
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[corpus,examples,dev]"
 	touch $@

@@ -1,10 +1,13 @@
-"""The flags that the examples share."""
+"""The flags and callbacks that the examples share."""
 
 import argparse
 import os
+import sys
 from pathlib import Path
 
 import fastnlp_ds
+from fastNLP import CheckpointCallback, RawTextCallback, TorchGradClipCallback, TorchWarmupCallback, logger
+from fastnlp_ds.callbacks import PreemptionCallback
 
 
 def positive(kind):
@@ -26,14 +29,14 @@ def devices(text):
 
 def under_a_launcher():
     self_launched = "FASTNLP_DISTRIBUTED_CHECK" in os.environ
-    return ("RANK" in os.environ and not self_launched) or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    by_srun = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in os.environ
+    return ("RANK" in os.environ and not self_launched) or by_srun
 
 
-def parser(description, file_kind):
+def parser(description, file_kind, held_out="a fifth of the training data", lr=1e-2):
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     flags.add_argument("--train", type=Path, help=f"{file_kind} (default: text from Python's standard library)")
-    flags.add_argument("--test", type=Path, help="the same kind of file (default: a fifth of the training data)")
-    flags.add_argument("--encoding", help="of those files (default: detected)")
+    flags.add_argument("--test", type=Path, help=f"the same kind of data (default: {held_out})")
     flags.add_argument("--model", help="a Hugging Face name or folder (default: a small model, trained from scratch)")
     flags.add_argument("--strategy", choices=[*fastnlp_ds.STRATEGIES, "auto"], default="deepspeed_stage_2")
     flags.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
@@ -43,8 +46,36 @@ def parser(description, file_kind):
         default=None if under_a_launcher() else [0, 1],
         help="a number of ranks, indices such as 2,5, or -1 for all (default: 2, or what a launcher started)",
     )
-    flags.add_argument("--lr", type=positive(float), help="peak learning rate (default: 5e-5 with --model, else 1e-2)")
+    flags.add_argument("--lr", type=positive(float), help=f"peak learning rate (default: 5e-5 with --model, else {lr})")
+    flags.set_defaults(lr_from_scratch=lr)
     flags.add_argument("--epochs", type=positive(int), default=6)
     flags.add_argument("--batch-size", type=positive(int), default=16, help="per rank (default: 16)")
     flags.add_argument("--seed", type=int, default=0)
     return flags
+
+
+def add_encoding(flags):
+    flags.add_argument("--encoding", help="of the files (default: detected)")
+
+
+def add_saving(flags):
+    flags.add_argument("--save", type=Path, help="a folder for checkpoints. Run the same command again to resume")
+    flags.add_argument("--export", type=Path, help="a folder for the trained model and its tokenizer")
+
+
+def parse(flags):
+    args = flags.parse_args()
+    if args.test and not args.train:
+        flags.error("--test needs --train")
+    args.lr = args.lr or (5e-5 if args.model else args.lr_from_scratch)
+    return args
+
+
+def callbacks(save_folder=None):
+    chosen = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
+    if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar
+        logger.set_stdout("raw")
+        chosen.append(RawTextCallback(print_every=50))
+    if save_folder:
+        chosen += [CheckpointCallback(save_folder, last=True, save_object="trainer"), PreemptionCallback()]
+    return chosen

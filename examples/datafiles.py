@@ -136,7 +136,7 @@ def docstrings():
     return random.Random(0).sample(list(pairs.items()), len(pairs))
 
 
-def split(rows):
-    """Four fifths to train on, and one fifth to test on."""
-    rows = random.Random(0).sample(rows, len(rows))
-    return rows[len(rows) // 5 :], rows[: len(rows) // 5]
+def split(rows, held_out=None):
+    """The rows to train on, and those to test on: a fifth, unless `held_out` gives their number."""
+    rows, held_out = random.Random(0).sample(rows, len(rows)), held_out or len(rows) // 5
+    return rows[held_out:], rows[:held_out]

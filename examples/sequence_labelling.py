@@ -12,8 +12,7 @@ import re
 import sys
 
 import torch
-from fastNLP import DataSet, RawTextCallback, SpanFPreRecMetric, TorchGradClipCallback, TorchWarmupCallback
-from fastNLP import Trainer, Vocabulary, logger, prepare_torch_dataloader, seq_len_to_mask
+from fastNLP import DataSet, SpanFPreRecMetric, Trainer, Vocabulary, prepare_torch_dataloader, seq_len_to_mask
 from fastnlp_ds.data import BalancedBatchSampler
 from torch import nn
 
@@ -89,9 +88,8 @@ def capitalised_names():
 
 def main():
     flags = arguments.parser(__doc__, "a CoNLL file with BIO, BIOES or BMES tags")
-    args = flags.parse_args()
-    if args.test and not args.train:
-        flags.error("--test needs --train")
+    arguments.add_encoding(flags)
+    args = arguments.parse(flags)
     try:
         rows = datafiles.read_conll(args.train, args.encoding) if args.train else capitalised_names()
         train, test = (rows, datafiles.read_conll(args.test, args.encoding)) if args.test else datafiles.split(rows)
@@ -122,22 +120,17 @@ def main():
         batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
         return prepare_torch_dataloader(dataset, batch_sampler=batches)
 
-    callbacks = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
-    if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar
-        logger.set_stdout("raw")
-        callbacks.append(RawTextCallback(print_every=50))
-
     trainer = Trainer(
         model,
         loader(train, shuffle=True),
-        torch.optim.AdamW(model.parameters(), lr=args.lr or (5e-5 if args.model else 1e-2)),
+        torch.optim.AdamW(model.parameters(), lr=args.lr),
         driver="torch",
         device=args.devices,
         deepspeed_kwargs={"strategy": args.strategy, "precision": args.precision},
         n_epochs=args.epochs,
         evaluate_dataloaders=loader(test, shuffle=False),
         metrics={"test": SpanFPreRecMetric(tags)},
-        callbacks=callbacks,
+        callbacks=arguments.callbacks(),
     )
     trainer.run()
 

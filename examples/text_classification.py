@@ -13,9 +13,7 @@ import sys
 from pathlib import Path
 
 import torch
-from fastNLP import Accuracy, CheckpointCallback, DataSet, RawTextCallback, TorchGradClipCallback, TorchWarmupCallback
-from fastNLP import Trainer, Vocabulary, logger, prepare_torch_dataloader
-from fastnlp_ds.callbacks import PreemptionCallback
+from fastNLP import Accuracy, DataSet, Trainer, Vocabulary, prepare_torch_dataloader
 from fastnlp_ds.data import BalancedBatchSampler
 from torch import nn
 
@@ -87,12 +85,9 @@ def parse_arguments():
     flags = arguments.parser(__doc__, "a CSV or TSV file with a text column and a label column")
     flags.add_argument("--text-column", help="its name in the header (default: text, sentence and the like)")
     flags.add_argument("--label-column", help="its name in the header (default: label, category and the like)")
-    flags.add_argument("--save", type=Path, help="a folder for checkpoints. Run the same command again to resume")
-    flags.add_argument("--export", type=Path, help="a folder for the trained model and its tokenizer")
-    args = flags.parse_args()
-    if args.test and not args.train:
-        flags.error("--test needs --train")
-    return args
+    arguments.add_saving(flags)
+    arguments.add_encoding(flags)
+    return arguments.parse(flags)
 
 
 def read_data(args):
@@ -128,24 +123,17 @@ def main():
         batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
         return prepare_torch_dataloader(dataset, batch_sampler=batches)
 
-    callbacks = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
-    if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar
-        logger.set_stdout("raw")
-        callbacks.append(RawTextCallback(print_every=50))
-    if args.save:
-        callbacks += [CheckpointCallback(args.save, last=True, save_object="trainer"), PreemptionCallback()]
-
     trainer = Trainer(
         model,
         loader(train, shuffle=True),
-        torch.optim.AdamW(model.parameters(), lr=args.lr or (5e-5 if args.model else 1e-2)),
+        torch.optim.AdamW(model.parameters(), lr=args.lr),
         driver="torch",
         device=args.devices,
         deepspeed_kwargs={"strategy": args.strategy, "precision": args.precision},
         n_epochs=args.epochs,
         evaluate_dataloaders=loader(test, shuffle=False),
         metrics={"test": Accuracy()},
-        callbacks=callbacks,
+        callbacks=arguments.callbacks(args.save),
     )
     trainer.run(resume_from=fastnlp_ds.latest_checkpoint(args.save) if args.save else None)
     if args.export:

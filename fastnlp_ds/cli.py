@@ -1,13 +1,17 @@
 """The `fastnlp-ds` command: argument parsing and printing."""
 
 import argparse
+import dataclasses
+import datetime
 import json
 import re
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from . import __version__
+from . import __version__, messages
 from .accelerator import KINDS, Accelerator
 from .checkpoint.manifest import CheckpointError
 from .config.presets import STRATEGIES, default_config
@@ -47,12 +51,84 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("--dtype", choices=[*_DTYPES, *_DTYPES.values()], help="for floats (default: as saved)")
     export.set_defaults(run=_export)
 
+    _add_prepare(commands.add_parser("prepare", help="turn raw text into shards for a masked language model"))
+
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments) or 0)
     except (ValueError, OSError, MemoryError, ModuleNotFoundError, CheckpointError) as error:
         print(f"fastnlp-ds: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _add_prepare(parser: argparse.ArgumentParser) -> None:
+    def flag(name: str, text: str, **settings: Any) -> None:
+        default = f" (default: {settings['default']})" if "default" in settings else ""
+        parser.add_argument(
+            *dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=text + default, **settings
+        )
+
+    flag("tokenizer_path", "a folder or a Hugging Face name", required=True)
+    flag("input_path", "a file or a folder: text, JSON Lines or a JSON array, gzipped or not", type=Path, required=True)
+    flag("output_path", "the folder that gets N.h5 for each N.txt", type=Path, required=True)
+    flag("seq_len", "tokens in a row", type=int, default=512)
+    flag("max_predictions_per_seq", "the most tokens chosen in a row", type=int, default=80)
+    flag("dupe_factor", "how often each row is written, masked afresh", type=int, default=1)
+    flag("pack_documents", "fill rows across documents, with [SEP] between them", action="store_true")
+    flag("seed", "of the masks and the shuffle", type=int, default=0)
+    flag("encoding", "of files without a byte order mark, such as gb18030 (default: utf-8)")
+    flag("worker", "processes (default: one for each core)", type=int)
+    flag("server_num", "how many servers share the files", type=int, default=1)
+    flag("server_index", "this server's number, from 0 (default: from Slurm or torchrun)", type=int)
+    flag("backend", "accepted, and has no effect")
+    parser.set_defaults(run=_prepare)
+
+
+def _prepare(arguments: argparse.Namespace) -> None:
+    for module in ("tokenizers", "h5py", "rjieba"):
+        messages.require(module, "fastnlp-ds prepare", extra="corpus")
+    from .corpus.prepare import prepare
+    from .corpus.settings import Settings
+
+    settings = Settings(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)})
+    counts = prepare(
+        arguments.tokenizer_path,
+        arguments.input_path.expanduser(),
+        arguments.output_path.expanduser(),
+        settings,
+        encoding=arguments.encoding,
+        num_workers=arguments.worker,
+        num_servers=arguments.server_num,
+        server=arguments.server_index,
+        progress=_Progress(),
+    )
+    if not counts["tokens"] and arguments.server_num == 1:
+        raise ValueError(f"{arguments.input_path} holds no text.")
+    tokens, positions = max(counts["tokens"], 1), max(counts["rows"] * settings.seq_len, 1)
+    kept = f", of which {counts['kept']} were already finished" if counts["kept"] else ""
+    print(f"shards:     {counts['shards']} in {arguments.output_path}{kept}")
+    print(f"documents:  {counts['documents']:,}")
+    print(f"tokens:     {counts['tokens']:,}, of which {counts['unknown'] / tokens:.2%} are unknown to the tokenizer")
+    print(f"rows:       {counts['rows']:,} of {settings.seq_len}")
+    print(f"padding:    {counts['padding'] / positions:.1%}")
+    print(f"mask rate:  {counts['masked'] / (tokens * settings.dupe_factor):.1%}")
+
+
+class _Progress:
+    """One line that is rewritten in a terminal, and a line every half minute in a log."""
+
+    def __init__(self) -> None:
+        self._began, self._due = time.monotonic(), 0.0
+
+    def __call__(self, done: int, total: int) -> None:
+        elapsed, live = time.monotonic() - self._began, sys.stderr.isatty()
+        if done and (elapsed >= self._due or done == total):
+            self._due = elapsed + (0.2 if live else 30)
+            left = datetime.timedelta(seconds=round(elapsed * (total - done) / done))
+            line = f"{done / total:4.0%} of {total / 1e6:,.1f} MB, {left} left"
+            print(line, end="\x1b[K\r" if live and done < total else "\n", file=sys.stderr, flush=True)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

@@ -2,11 +2,10 @@
 
 import difflib
 import functools
-import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Iterable
-from types import ModuleType
 
 
 def info(message: str) -> None:
@@ -36,13 +35,11 @@ def alert(message: str) -> None:
     os.write(2, f"[fastnlp_ds rank {os.environ.get('RANK', '0')}] {message}\n".encode())
 
 
-def require(module: str, user: str, *, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
+def require(module: str, user: str, *, extra: str) -> None:
+    if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(
-            f'{user} needs {error.name}. Run `pip install {error.name}`, or `pip install ".[{extra}]"` in a clone.'
-        ) from None
+            f'{user} needs {module}. Run `pip install {module}`, or `pip install ".[{extra}]"` in a clone.'
+        )
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

@@ -85,8 +85,8 @@ def tiny_bert(tmp_path):
 def test_the_classifier_saves_resumes_and_exports(ranks, tmp_path, tiny_bert):
     import transformers
 
-    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "good film\tyes\nbad films\tno\n" * 20)
-    flags = ["--train", tmp_path / "a.tsv", "--model", tiny_bert, "--lr", 0.02, "--batch-size", 2, "--epochs", 4]
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "good film\tyes\nbad film\tno\n" * 20)
+    flags = ["--train", tmp_path / "a.tsv", "--model", tiny_bert, "--lr", 0.01, "--batch-size", 2, "--epochs", 5]
     flags += ["--save", tmp_path / "out", "--strategy", "deepspeed_stage_3"]
     ranks.run(2, run_example, "text_classification", *flags)
     assert figure(ranks.outputs[0], "test accuracy") == 1 and "Epoch:1," in ranks.outputs[0]
@@ -94,7 +94,7 @@ def test_the_classifier_saves_resumes_and_exports(ranks, tmp_path, tiny_bert):
     ranks.run(2, run_example, "text_classification", *flags, "--export", tmp_path / "model")
     assert "Epoch:1," not in ranks.outputs[0]  # nothing was left to train
     classify = transformers.pipeline("text-classification", str(tmp_path / "model"))
-    assert [result["label"] for result in classify(["good film", "bad films"])] == ["yes", "no"]
+    assert [result["label"] for result in classify(["good film", "bad film"])] == ["yes", "no"]
 
 
 @pytest.mark.parametrize("pretrained", [False, True])

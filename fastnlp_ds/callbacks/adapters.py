@@ -22,6 +22,7 @@ from ..checkpoint import manifest
 from ..runtime import collectives
 from ..runtime.engine import Runtime
 from .preemption import PreemptionCallback
+from .throughput import ThroughputCallback
 
 
 def _listed(callbacks: Any) -> list[Any]:
@@ -74,6 +75,8 @@ def adapt(trainer: Any, runtime: Runtime) -> None:
 def _saves_last(function: Any) -> int:
     """A checkpoint must hold what every other callback did at its event, since a resumed run starts after it."""
     callback = getattr(function, "__self__", None)
+    if isinstance(callback, ThroughputCallback):
+        return -1  # its times leave the others out
     if isinstance(callback, PreemptionCallback):
         return 3
     if isinstance(callback, CheckpointCallback | MoreEvaluateCallback) and callback.need_reproducible_sampler:

@@ -1,5 +1,6 @@
 """What a rank needs under each strategy, counted from the buffers that DeepSpeed allocates, without activations."""
 
+import importlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -178,8 +179,10 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None) -> ModelSize
 
 
 def _without_weights(name: str) -> Any:
-    transformers = messages.require("transformers", "Planning for a Hugging Face model", extra="examples")
+    messages.require("transformers", "Planning for a Hugging Face model", extra="examples")
     import torch
+
+    transformers = importlib.import_module("transformers")
 
     try:
         config = transformers.AutoConfig.from_pretrained(name)

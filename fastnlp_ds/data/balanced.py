@@ -56,6 +56,11 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         self.epoch = epoch
 
     def _step_sizes(self) -> list[int]:
+        if len(self.dataset) != len(self.length):
+            raise ValueError(
+                f"The dataset had {len(self.length)} samples when the sampler was built, and has {len(self.dataset)} "
+                f"now. Build the sampler after the last change to it."
+            )
         ranks, full = self.num_replicas, self.batch_size * self.num_replicas
         count, rest = divmod(len(self.length), full)
         if self.drop_last or not rest:

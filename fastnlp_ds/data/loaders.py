@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import fastNLP
+import numpy as np
 import torch
+import xxhash
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler, UnrepeatedSampler
 from torch.utils import data
 
+from .masked_lm import MaskedLMDataset
 from .samplers import DealtBatches, DealtSamples, inner_samplers
 
 Share = Callable[[Any], Any]
@@ -55,6 +58,17 @@ def set_epoch(loader: Any, epoch: int) -> None:
     for sampler in inner_samplers(order_of(loader)):
         if callable(getattr(sampler, "set_epoch", None)):
             sampler.set_epoch(epoch if isinstance(sampler, ReproducibleSampler) else max(epoch, 0))
+    for dataset in _masked_datasets(loader.dataset) if epoch >= 0 else []:  # an evaluation's epoch is -1
+        dataset.set_epoch(epoch)
+
+
+def _masked_datasets(dataset: Any) -> list[MaskedLMDataset]:
+    """Also within Subset, ConcatDataset and fastNLP's own wrapper."""
+    if isinstance(dataset, MaskedLMDataset):
+        return [dataset]
+    attributes = getattr(dataset, "__dict__", {})
+    inner = dataset.datasets if isinstance(dataset, data.ConcatDataset) else [attributes.get("dataset")]
+    return [found for each in inner if each is not None and each is not dataset for found in _masked_datasets(each)]
 
 
 def dealer_of(loader: Any) -> DealtBatches | DealtSamples | None:
@@ -65,7 +79,8 @@ def dealer_of(loader: Any) -> DealtBatches | DealtSamples | None:
 def check_agreement(loader: Any, gather: Callable[[Any], list[Any]], *, training: bool) -> None:
     """Raise on every rank unless all drew the same order for this epoch and, in training, take equally many steps."""
     dealer = dealer_of(loader)
-    digests, lengths = zip(*gather((None if dealer is None else dealer.digest(), len(loader))), strict=True)
+    digest = _digest_of_lengths(loader) if dealer is None else dealer.digest()
+    digests, lengths = zip(*gather((digest, len(loader))), strict=True)
     if len(set(digests)) > 1:
         raise ValueError(
             "The ranks' samplers differ, so the data cannot be split among them. Build the same dataset and sampler "
@@ -76,6 +91,14 @@ def check_agreement(loader: Any, gather: Callable[[Any], list[Any]], *, training
             f"The ranks have {list(lengths)} training batches, so some would wait for ever for the others. Give every "
             f"rank the same dataset, or with use_dist_sampler=False equally many batches."
         )
+
+
+def _digest_of_lengths(loader: Any) -> int | None:
+    """Samplers that sort by length, and are split over ranks, only agree on an order if they agree on the lengths."""
+    for sampler in inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []:
+        if isinstance(getattr(sampler, "length", None), np.ndarray) and getattr(sampler, "num_replicas", 1) > 1:
+            return xxhash.xxh3_64_intdigest(sampler.length.tobytes())
+    return None
 
 
 def num_batches_per_rank(loader: Any, world_size: int) -> int:

@@ -27,7 +27,7 @@ def sharded_init(
     resize it inside the block, on every rank. Give the Trainer the same `device` and `deepspeed_kwargs`.
     """
     if _open_blocks:
-        raise RuntimeError("sharded_init blocks cannot be nested. One block can build any number of models.")
+        raise RuntimeError("sharded_init blocks cannot be nested. Build all parts of the model in one.")
     options = parse_options(deepspeed_kwargs)
     stage = stated_stage(options)
     placement, _ = launch.plan(device, options.accelerator)

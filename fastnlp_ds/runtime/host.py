@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
+from ..accelerator import HOST
 from .partitions import FlatPartitions, ParameterPartitions, Partitions
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -103,14 +104,16 @@ def _joined(tensors: list[torch.Tensor], *, strict: bool = False) -> torch.Tenso
 
 def _sum_at_owners(parts: list[tuple[int, torch.Tensor]], group: Any) -> None:
     rank, size = dist.get_rank(group), dist.get_world_size(group)
+    # Unlike a collective, a send or receive does not follow a timeout that was set after the group was made.
+    timeout = (group or dist.group.WORLD)._get_backend(torch.device(HOST)).options._timeout  # type: ignore[union-attr]
     parts = [(owner, chunk) for owner, part in parts if part.numel() for chunk in part.split(_CHUNK_NUMEL)]
-    sends = [dist.isend(part, group=group, group_dst=owner) for owner, part in parts if owner != rank]
+    sends: list[Any] = [dist.isend(part, group=group, group_dst=owner) for owner, part in parts if owner != rank]
     arriving: deque[tuple[Any, torch.Tensor, torch.Tensor]] = deque()
 
     def add_until(num_left: int) -> None:
         while len(arriving) > num_left:
             work, part, received = arriving.popleft()
-            work.wait()
+            work.wait(timeout)
             part.add_(received)
 
     for (owner, part), peer in itertools.product(parts, range(size)):
@@ -119,25 +122,30 @@ def _sum_at_owners(parts: list[tuple[int, torch.Tensor]], group: Any) -> None:
             arriving.append((dist.irecv(received, group=group, group_src=peer), part, received))
             add_until(_CHUNKS_AHEAD)
     add_until(0)
-    _Works(sends).wait()
+    for send in sends:
+        send.wait(timeout)
 
 
 def _reduce_scatter(tensors: list[torch.Tensor], group: Any = None) -> list[torch.Tensor]:
-    """For each tensor, this rank's slice of the mean. Large ones are reduced where they lie, and small ones as one."""
+    """This rank's slice of each tensor's mean. Large ones are sent from where they lie, and small ones as one."""
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     small = [tensor for tensor in tensors if tensor.numel() < _SMALL_NUMEL]
-    packed = torch.cat([tensor.reshape(-1) for tensor in small]).div_(size) if small else torch.empty(0)
+    packed = torch.cat([tensor.reshape(-1) for tensor in small]) if small else torch.empty(0)
     pending = [dist.all_reduce(packed, group=group, async_op=True)] if small else []
     unpacked = iter(packed.split([tensor.numel() for tensor in small]))
-    parts, own = [], []
+    parts: list[tuple[int, torch.Tensor]] = []
+    own = []
     for tensor in tensors:
         count, is_small = -(-tensor.numel() // size), tensor.numel() < _SMALL_NUMEL
-        flat = next(unpacked) if is_small else tensor.detach().reshape(-1).div_(size)
-        parts += [] if is_small else [(owner, flat[owner * count : (owner + 1) * count]) for owner in range(size)]
-        own.append(flat[rank * count : (rank + 1) * count])
+        flat = next(unpacked) if is_small else tensor.detach().reshape(-1)
+        slices = [flat[owner * count : (owner + 1) * count] for owner in range(size)]
+        if not is_small:
+            slices[rank] = slices[rank].clone()  # autograd may have given another parameter the same memory
+            parts += enumerate(slices)
+        own.append(slices[rank])
     _sum_at_owners(parts, group)
     _Works(pending).wait()
-    return own
+    return [part.div_(size) for part in own]
 
 
 def _all_gather(output_tensor: torch.Tensor, input_tensor: torch.Tensor, group: Any, async_op: bool) -> Any:

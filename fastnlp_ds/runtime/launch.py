@@ -29,6 +29,7 @@ from .supervisor import Supervisor
 _PARENT = "FASTNLP_DS_PARENT"
 _MIN_JOIN_SECONDS = 1800.0  # a new rank first runs all of the script that precedes the Trainer
 _MIN_CONNECT_SECONDS = 20.0
+_QUIET_JOIN_SECONDS = 120.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,7 +162,14 @@ def _start(placement: Placement, timeout: float, output: str) -> World:
 def _meet(store: dist.Store, rank: int, size: int, kind: str) -> None:
     """Wait until every rank is here. With different backends, they would wait for each other until the timeout."""
     store.set(f"kind/{rank}", kind)
-    kinds = [value.decode() for value in store.multi_get([f"kind/{other}" for other in range(size)])]
+    keys, deadline = [f"kind/{other}" for other in range(size)], time.monotonic() + _QUIET_JOIN_SECONDS
+    while rank == 0 and not store.check(keys):
+        if time.monotonic() > deadline:
+            missing = messages.some(other for other, key in enumerate(keys) if not store.check([key]))
+            messages.warn(f"Still waiting for rank(s) {missing} of {size} to reach the Trainer. Were all started?")
+            break
+        time.sleep(0.01)
+    kinds = [value.decode() for value in store.multi_get(keys)]
     if odd := [other for other in range(size) if kinds[other] != kinds[0]]:
         store.add("kinds read", 1)
         while rank == 0 and store.add("kinds read", 0) < size:  # the store may end with rank 0

@@ -1,16 +1,17 @@
 """Activation checkpointing for any model: chosen blocks keep only their inputs, and run again during backward."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from .. import messages
 from ..data import randomness
+
+_LARGEST_CHANGING_BUFFER = 2**16  # statistics are vectors; larger buffers are masks and tables, too costly to copy
 
 
 def find_blocks(model: nn.Module, wanted: bool | Sequence[type | str]) -> list[nn.Module]:
@@ -84,34 +85,52 @@ class _Recomputed:
         # A Transformers model makes an empty cache even in training, and a second run would add to it again.
         args = tuple(None if _is_cache(value) else value for value in args)
         kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
-        forward = functools.partial(self.__wrapped__, *args, **kwargs)
-        return checkpoint(forward, use_reentrant=False, preserve_rng_state=False, context_fn=self._contexts)
-
-    def _contexts(self) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-        statistics = [
-            buffer
-            for module in self._block.modules()
-            if getattr(module, "track_running_stats", False)
-            for buffer in module.buffers(recurse=False)
-        ]
-        return nullcontext(), _SecondRun(randomness.capture(self._device), statistics, self._device)
+        run = _Run(self._block, self.__wrapped__, args, kwargs, self._device)
+        return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
 
 def _is_cache(value: Any) -> bool:
     return type(value).__module__.startswith("transformers.") and hasattr(value, "get_seq_length")
 
 
-class _SecondRun(AbstractContextManager[None]):
-    """Draws the first run's random numbers, and leaves no trace. A retained graph enters it more than once."""
+class _Run:
+    """One call of a block. Run again, it sees the inputs, buffers and random state that it saw, and leaves no trace."""
 
-    def __init__(self, random: randomness.RandomState, statistics: list[torch.Tensor], device: torch.device) -> None:
-        self._random, self._statistics, self._device = random, statistics, device
+    def __init__(
+        self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, device: torch.device
+    ) -> None:
+        self._block, self._forward, self._device = block, forward, device
+        self._given: Any = args, kwargs
+        self._leaves, self._structure = tree_flatten(self._given)  # the caller may go on to change a list
+        self._versions = self._count_edits()
+        self._random = randomness.capture(device)
+        self._buffers = [
+            (module._buffers, name, buffer.clone())
+            for module in block.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.numel() <= _LARGEST_CHANGING_BUFFER
+        ]
 
-    def __enter__(self) -> None:
-        self._later = randomness.capture(self._device), [buffer.clone() for buffer in self._statistics]
-        randomness.restore(self._random, self._device)
+    def _count_edits(self) -> list[int]:
+        return [leaf._version for leaf in self._leaves if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]
 
-    def __exit__(self, *_: object) -> None:
-        randomness.restore(self._later[0], self._device)
-        for buffer, value in zip(self._statistics, self._later[1], strict=True):
-            buffer.data.copy_(value)
+    def __call__(self) -> Any:
+        if self._given is not None:
+            (args, kwargs), self._given = self._given, None
+            return self._forward(*args, **kwargs)
+        if self._count_edits() != self._versions:
+            raise RuntimeError(
+                f"An input of {type(self._block).__name__} was changed in place, so activation_checkpointing cannot "
+                f"run it again. Write `h = h + block(h)` for `h += block(h)`, and begin the block with inplace=False."
+            )
+        args, kwargs = tree_unflatten(self._leaves, self._structure)
+        current = [table[name] for table, name, _ in self._buffers]
+        try:
+            for table, name, earlier in self._buffers:
+                table[name] = earlier.clone()
+            with randomness.preserved(self._device):
+                randomness.restore(self._random, self._device)
+                return self._forward(*args, **kwargs)
+        finally:
+            for (table, name, _), buffer in zip(self._buffers, current, strict=True):
+                table[name] = buffer

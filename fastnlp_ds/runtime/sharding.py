@@ -17,6 +17,7 @@ import torch
 from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern
 from deepspeed.runtime.zero import Init
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -52,10 +53,26 @@ def on_each_parameter(function: Callable[[nn.Parameter], None]) -> Iterator[None
 @contextmanager
 def partitioning(world: World) -> Iterator[None]:
     mode = _Partitioner(world)
+    owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
     # Left alone, Transformers reads the whole checkpoint ahead in threads.
-    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), on_each_parameter(mode.made), mode:
+    with (
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        register_module_parameter_registration_hook(lambda module, *_: owners.add(module)),
+        on_each_parameter(mode.made),
+        mode,
+    ):
         yield
     mode.partition(everything=True)
+    for module in owners:
+        module.register_forward_pre_hook(_refuse_to_run)
+
+
+def _refuse_to_run(module: nn.Module, _: Any) -> None:
+    if any(is_waiting(p) and vars(p)["ds_status"].name != "AVAILABLE" for p in module.parameters(recurse=False)):
+        raise RuntimeError(
+            f"This {type(module).__name__} was built under sharded_init, and has no weights until a Trainer or "
+            f"Evaluator takes its model. Build a teacher outside the block, or make it a frozen part of the model."
+        )
 
 
 class _Partitioner(TorchFunctionMode):
@@ -75,6 +92,7 @@ class _Partitioner(TorchFunctionMode):
         name = getattr(func.__self__, "__name__", "") if func.__name__ in ("__get__", "__set__") else func.__name__
         touched = [] if name in _NO_VALUES else [leaf for leaf in tree_leaves((args, kwargs)) if is_waiting(leaf)]
         if touched:
+            _exchange([vars(parameter)["ds_id"] for parameter in touched], None)
             self._make_room(spare=tree_leaves((args, kwargs)))
         for parameter in dict.fromkeys(touched):
             device = parameter.device
@@ -91,9 +109,7 @@ class _Partitioner(TorchFunctionMode):
         parameters = [reference() for reference, _ in self._whole]
         # Another tensor on the same memory could still write to it, and that would be lost.
         own = [None if p is None else not everything and (id(p) in (spare or ()) or _is_aliased(p)) for p in parameters]
-        sizes, flags = zip(*collectives.gather(([num_bytes for _, num_bytes in self._whole], own)), strict=True)
-        if any(size != sizes[0] for size in sizes):
-            raise ValueError("The ranks are building different models. Under sharded_init all must run the same code.")
+        flags = _exchange([num_bytes for _, num_bytes in self._whole], own)
         kept = []
         for parameter, entry, busy in zip(parameters, self._whole, zip(*flags, strict=True), strict=True):
             if parameter is None or None in busy:
@@ -108,6 +124,16 @@ class _Partitioner(TorchFunctionMode):
                 parameter.data = torch.full((), torch.nan, dtype=parameter.dtype, device=device).expand(shape)
                 vars(parameter)[_WAITING] = parameter._version
         self._whole = kept
+
+
+def _exchange(same: Any, own: Any) -> list[Any]:
+    claims, values = zip(*collectives.gather((same, own)), strict=True)
+    if any(claim != same for claim in claims):
+        raise ValueError(
+            "The ranks are building different models, or one reads a weight alone. Under sharded_init all must run "
+            "the same code."
+        )
+    return list(values)
 
 
 _WAITING = "ds_waiting_at_version"
@@ -131,10 +157,10 @@ def _make_whole(parameter: Any) -> None:
 
 def check_untouched(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        placeholder = parameter.detach() if is_waiting(parameter) and parameter.numel() else None
-        if placeholder is None or any(placeholder.stride()):  # GatheredParameters has been at it, and needs no check
+        if not (is_waiting(parameter) and parameter.numel()):  # GatheredParameters leaves it empty, and keeps edits
             continue
-        if parameter._version != vars(parameter)[_WAITING] or not placeholder[(0,) * placeholder.dim()].isnan():
+        values = parameter.detach() if any(parameter.stride()) else parameter.detach().as_strided([1], [1])
+        if parameter._version != vars(parameter)[_WAITING] or not values.isnan().all():
             raise ValueError(f"{name} was changed after sharded_init ended, and that is lost. Change it in the block.")
 
 
@@ -161,6 +187,9 @@ def hand_over(
         return {}  # the user's own zero.Init has done it
     with world.device_as_local_rank():
         init = Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+    for hooks in (module._forward_pre_hooks for module in model.modules()):
+        for key in [key for key, hook in hooks.items() if hook is _refuse_to_run]:
+            del hooks[key]
     in_fp32 = keep_in_fp32_pattern(model, init.keep_in_fp32_modules, dtype)
     in_fp32 = None if "offload_param" in config["zero_optimization"] else in_fp32
     unrounded: dict[nn.Parameter, Sliceable] = {}

@@ -7,8 +7,8 @@ _PORTS = range(15000, 25000)  # below the range that the system hands out, and c
 
 
 def num_tasks() -> int:
-    """Of this job step. A batch script itself is no step, although it has SLURM_NTASKS."""
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+    """Of this job step. A batch script itself is no step, although it has SLURM_NTASKS, and a shell is no rank."""
+    return 0 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
 
 
 def launcher_variables() -> dict[str, str]:

@@ -43,6 +43,8 @@ class Stepper:
         self._skips_in_a_row = 0
         self._norm_taken = False
         self._order = FixedOrder(self.zero) if self._stage == 2 else None
+        if self._stage in (1, 2):
+            intercept(self.zero, "reduce_independent_p_g_buckets_and_remove_grads", self._unshare)
         if self._stage == 1:
             intercept(self.zero, "reduce_gradients", lambda **_: self._fill_missing())
         self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in self._trained]
@@ -56,6 +58,14 @@ class Stepper:
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         self._arrivals[parameter] = self._arrivals.get(parameter, 0) + 1
         self._reduced = False
+
+    def _unshare(self, parameter: torch.Tensor, _group: int) -> None:
+        """A gradient too large for a bucket is reduced in place, and autograd may have given its memory to another."""
+        gradient = parameter.grad
+        if gradient is not None and gradient.numel() > self.zero.reduce_bucket_size:
+            users = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata)
+            if users > 2:  # the gradient, and the object that was just asked for
+                parameter.grad = gradient.clone()
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self.engine._running_engine_step:

@@ -1,3 +1,4 @@
+import os
 import random
 from functools import partial
 
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds.data import BalancedBatchSampler
 from tests.checkpoint.test_resume import run, with_layout
-from tests.data.test_loaders import as_dataset, flat
+from tests.data.test_loaders import as_dataset, flat, train_into_error
 from tests.support import toy
 from tests.support.toy import STAGE_2, STAGE_3, Job
 
@@ -97,6 +98,18 @@ def test_through_the_trainer_on_a_dataset_that_does_not_divide(ranks):
     results = ranks.run(2, toy.train, job)
     toy.assert_like_plain(results, job)
     assert flat([batches for _, batches in results]) == sorted(2 * list(range(25)))
+
+
+def with_own_lengths(samples):
+    return DataLoader(samples, batch_sampler=BalancedBatchSampler(samples, [int(os.environ["RANK"])] * len(samples), 2))
+
+
+def test_lengths_that_differ_by_rank_or_from_the_dataset_are_refused(ranks):
+    ranks.run(2, train_into_error, Job(loader=with_own_lengths), "samplers differ")
+    sampler = BalancedBatchSampler(samples := [1, 2], samples)
+    samples.append(3)
+    with pytest.raises(ValueError, match="had 2 samples when the sampler was built"):
+        list(sampler)
 
 
 def plain_loader(batch_size, samples):

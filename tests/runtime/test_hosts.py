@@ -149,6 +149,9 @@ def test_slurms_lists(monkeypatch, nodelist, counts, master, local_size):
         monkeypatch.setenv(f"SLURM_{key}", value)
     variables = slurm.launcher_variables()
     assert (variables["MASTER_ADDR"], variables["LOCAL_WORLD_SIZE"]) == (master, local_size)
+    assert slurm.num_tasks() == 6
+    monkeypatch.setenv("SLURM_PTY_PORT", "1")
+    assert slurm.num_tasks() == 0
     monkeypatch.setenv("SLURM_STEP_ID", "1")
     assert slurm.launcher_variables()["MASTER_PORT"] != variables["MASTER_PORT"]
 

@@ -57,6 +57,32 @@ def test_no_digit_changes_on_a_card(npu_ranks):
     toy.assert_close(*(npu_ranks.run(2, train, STAGE_3, wanted)[1][0] for wanted in (Block, False)), 0)
 
 
+class Joining(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3))
+
+    def forward(self, states):
+        return self.linear(sum(states).tanh())
+
+
+def test_a_growing_list_and_a_changing_buffer_are_seen_as_they_were_and_an_edited_input_is_refused():
+    plain = nn.ModuleList(Joining() for _ in range(3))
+    model = copy.deepcopy(plain)
+    for block in model:
+        recompute.apply(block, torch.device("cpu"))
+    for blocks in (plain, model):
+        states = [torch.ones(2, 3)]
+        for block in blocks:
+            states.append(block(states))
+        states[-1].square().sum().backward()
+    toy.assert_close(*([*(p.grad for p in each.parameters()), *each.buffers()] for each in (model, plain)), 0)
+    hidden = torch.ones(2, 3)
+    hidden += model[0]([hidden])
+    with pytest.raises(RuntimeError, match="input of Joining was changed in place"):
+        hidden.sum().backward()
+
+
 def kept_bytes(model):
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):

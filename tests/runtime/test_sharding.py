@@ -123,6 +123,16 @@ def disagree():
     edited.head.bias.data.zero_()
     with pytest.raises(ValueError, match="head.bias was changed after sharded_init ended"):
         Job(strategy=STAGE_3).new_trainer(model=edited)
+    with pytest.raises(RuntimeError, match="Build a teacher outside the block"):
+        edited.norm(torch.ones(13))
+    edited.to(torch.bfloat16).load_state_dict(Toy().state_dict())
+    with pytest.raises(ValueError, match="scale was changed after sharded_init ended"):
+        Job(strategy=STAGE_3).new_trainer(model=edited)
+    sharding._WHOLE_BYTES = 100
+    with pytest.raises(ValueError, match="reads a weight alone"), fastnlp_ds.sharded_init(None, {"strategy": STAGE_3}):
+        alone = Toy()
+        if os.environ["RANK"] == "0":
+            alone.embedding.weight.std()
     block = fastnlp_ds.sharded_init(deepspeed_kwargs={"strategy": STAGE_3})
     with pytest.raises(ValueError, match="building different models"), block:
         Toy(rows=23 + int(os.environ["RANK"]))

@@ -1,0 +1,1 @@
+"""From raw text to shards for a masked language model. Nothing here imports torch or Transformers."""

@@ -1,0 +1,132 @@
+"""A tokenizer from a folder or the Hugging Face hub, with the ids that masking needs."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, Tokenizer
+
+from .masking import MaskIds
+
+_USUAL = {"cls": ("[CLS]", "<s>"), "sep": ("[SEP]", "</s>"), "pad": ("[PAD]", "<pad>"), "mask": ("[MASK]", "<mask>")}
+_UNKNOWN = ("[UNK]", "<unk>")
+_UNUSED = re.compile(r"\[unused\d+\]|<unused_?\d+>|<extra_id_\d+>|<[ST]>|madeupword\d+|<\|.*\|>|\|\|\|.*\|\|\|")
+Finder = Callable[[str], Path | None]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    definition: str
+    """A tokenizer.json that adds nothing to its text, and finds no special token in it."""
+    cls: int
+    sep: int
+    pad: int
+    unknown: int | None
+    masking: MaskIds
+
+    @property
+    def digest(self) -> str:
+        parts = json.loads(self.definition)
+        parts["model"] = {key: parts["model"].get(key) for key in ("type", "vocab", "merges")}
+        ids = self.cls, self.sep, self.pad, self.masking.mask
+        return xxhash.xxh3_64_hexdigest(json.dumps([parts["model"], parts["normalizer"], ids], sort_keys=True).encode())
+
+
+def load(name: str) -> Vocabulary:
+    find = _finder(name)
+    config = _json(find("tokenizer_config.json"))
+    tokenizer = _tokenizer(name, find, config)
+    if "cls_token" not in config:
+        config |= _json(find("special_tokens_map.json"))
+    tokens = tokenizer.get_vocab()
+
+    def special(role: str, usual: tuple[str, ...]) -> int | None:
+        stated = config.get(f"{role}_token")
+        stated = stated["content"] if isinstance(stated, dict) else stated
+        return next((tokens[token] for token in (stated, *usual) if token in tokens), None)
+
+    ids = {role: found for role, usual in _USUAL.items() if (found := special(role, usual)) is not None}
+    if missing := [usual[0] for role, usual in _USUAL.items() if role not in ids]:
+        raise ValueError(
+            f"The tokenizer {name} has no {', '.join(missing)} token or its like. Use one that was made for a masked "
+            f"language model, such as google-bert/bert-base-chinese."
+        )
+    unknown = special("unk", _UNKNOWN)
+    specials = {*ids.values(), *(i for i, added in tokenizer.get_added_tokens_decoder().items() if added.special)}
+    specials |= set() if unknown is None else {unknown}
+    ordinary = sorted(i for token, i in tokens.items() if i not in specials and not _UNUSED.fullmatch(token))
+    definition = _definition(tokenizer, {token for token, i in tokens.items() if i in specials}, config)
+    return Vocabulary(definition, ids["cls"], ids["sep"], ids["pad"], unknown, MaskIds.of(ids["mask"], ordinary))
+
+
+def _finder(name: str) -> Finder:
+    path = Path(name).expanduser()
+    if path.is_file():
+        role = "vocab.txt" if path.suffix == ".txt" else "vocab.json" if path.name == "vocab.json" else "tokenizer.json"
+        beside = _finder(str(path.parent))
+        return lambda file: path if file == role else None if file in ("tokenizer.json", "vocab.txt") else beside(file)
+    if path.is_dir():
+        return lambda file: path / file if (path / file).is_file() else None
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name, re.ASCII):
+        raise ValueError(f"There is no tokenizer at {path.absolute()}: the path does not exist.")
+    from huggingface_hub import errors, hf_hub_download
+
+    def download(file: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(name, file))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError):
+            return None
+
+    return download
+
+
+def _json(path: Path | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path else {}
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+
+
+def _tokenizer(name: str, find: Finder, config: dict[str, Any]) -> Any:
+    try:
+        if file := find("tokenizer.json"):
+            return Tokenizer.from_file(str(file))
+        if file := find("vocab.txt"):
+            return BertWordPieceTokenizer(str(file), lowercase=config.get("do_lower_case", True))._tokenizer
+        if (file := find("vocab.json")) and (merges := find("merges.txt")):
+            prefix = bool(config.get("add_prefix_space"))
+            return ByteLevelBPETokenizer(str(file), str(merges), add_prefix_space=prefix)._tokenizer
+    except Exception as error:  # the library raises no class of its own
+        raise ValueError(f"Cannot read the tokenizer {name}: {error}") from None
+    raise ValueError(
+        f"Found no tokenizer.json, vocab.txt or vocab.json at {name!r}, as a folder or on the Hugging Face hub. Check "
+        f"the name and the connection. Transformers' AutoTokenizer.save_pretrained converts other formats."
+    )
+
+
+def _definition(tokenizer: Any, specials: set[str], config: dict[str, Any]) -> str:
+    parts = json.loads(tokenizer.to_str()) | dict.fromkeys(("truncation", "padding", "post_processor"))
+    model, normalizer = parts["model"], parts["normalizer"] or {}
+    if normalizer.get("type") == "BertNormalizer":  # as in Transformers, the config wins
+        renamed = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}
+        normalizer |= {renamed.get(key, key): config[key] for key in (*renamed, "strip_accents") if key in config}
+    if model["type"] == "BPE":
+        model["dropout"] = None
+    else:
+        # These models would find a special token in their own vocabulary. No corpus holds a NUL.
+        def hidden(token: str) -> str:
+            return f"\0{token}" if token in specials else token
+
+        pairs = model["vocab"].items() if isinstance(model["vocab"], dict) else model["vocab"]
+        model["vocab"] = type(model["vocab"])((hidden(token), value) for token, value in pairs)
+        model |= {"unk_token": hidden(model["unk_token"])} if "unk_token" in model else {}
+        for added in parts["added_tokens"]:
+            added["content"] = hidden(added["content"])
+    for added in parts["added_tokens"]:
+        if added["content"].lstrip("\0") in specials:
+            added |= {"special": True, "normalized": False}
+    return json.dumps(parts)

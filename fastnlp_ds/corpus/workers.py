@@ -1,0 +1,126 @@
+"""The work on one window of documents, in this process or in a pool of others.
+
+A window's bounds and its seed come from the file alone, so the result is the same wherever it is computed.
+"""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from . import masking, packing, shards
+from .settings import Settings
+from .vocabulary import Vocabulary
+from .words import Encoder
+
+T = TypeVar("T")
+_POSITIONS_AT_ONCE = 2**17
+
+
+@dataclass(frozen=True)
+class Window:
+    documents: list[str]
+    sentence_per_line: bool
+    seed: tuple[int, ...]
+
+
+Result = tuple[list[shards.Block], Counter[str]]
+
+
+class Worker:
+    def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
+        self._vocabulary, self._settings, self._encoder = vocabulary, settings, Encoder(vocabulary.definition)
+
+    def __call__(self, window: Window) -> Result:
+        vocabulary, settings = self._vocabulary, self._settings
+        if not window.documents:
+            return [], Counter()
+        packed = packing.pack(
+            window.documents,
+            self._encoder,
+            vocabulary,
+            seq_len=settings.seq_len,
+            sentence_per_line=window.sentence_per_line,
+            across=settings.pack_documents,
+        )
+        generator = np.random.default_rng(window.seed)
+        order = generator.permutation(np.tile(np.arange(len(packed.starts)), settings.dupe_factor))
+        unknown = int(np.count_nonzero(packed.ids == vocabulary.unknown))
+        counts = Counter(documents=len(window.documents), tokens=packed.num_tokens, unknown=unknown, rows=len(order))
+        blocks, step = (
+            [],
+            shards.ROWS_PER_CHUNK * max(1, _POSITIONS_AT_ONCE // settings.seq_len // shards.ROWS_PER_CHUNK),
+        )
+        for start in range(0, len(order), step):
+            ids, roles, attention = packed.rows(order[start : start + step], vocabulary, settings.seq_len)
+            ids, labels = masking.mask(ids, roles, vocabulary.masking, settings.max_predictions_per_seq, generator)
+            counts.update(masked=int((labels != masking.UNMASKED).sum()), padding=int((attention == 0).sum()))
+            rows: shards.Rows = {
+                shards.IDS: ids,
+                shards.ATTENTION: attention,
+                shards.LABELS: labels,
+                shards.ROLES: roles,
+            }
+            blocks.append(shards.compress(rows))
+        return blocks, counts
+
+
+def results(
+    windows: Iterable[tuple[T, Window]], vocabulary: Vocabulary, settings: Settings, num_workers: int
+) -> Iterator[tuple[T, Result]]:
+    """In the order given, each with its tag. Only a few windows are read ahead."""
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    worker = Worker(vocabulary, settings)
+    if num_workers == 1:
+        yield from ((tag, worker(window)) for tag, window in windows)
+        return
+    pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _start, (worker, os.getpid()))
+    running: deque[tuple[T, Future[Result]]] = deque()
+
+    def finished(num_left: int) -> Iterator[tuple[T, Result]]:
+        while len(running) > num_left:
+            tag, future = running.popleft()
+            yield tag, future.result()
+
+    try:
+        try:
+            for tag, window in windows:
+                running.append((tag, pool.submit(_work, window)))
+                yield from finished(2 * num_workers)
+        except ValueError:
+            yield from finished(0)  # the files before the bad one are still worth having
+            raise
+        yield from finished(0)
+    except BrokenProcessPool:
+        raise MemoryError("A worker was killed, as the system does when memory runs out. Lower --worker.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_worker: Worker
+
+
+def _start(worker: Worker, parent: int) -> None:
+    global _worker
+    _worker = worker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _work(window: Window) -> Result:
+    return _worker(window)

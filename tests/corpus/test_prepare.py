@@ -1,0 +1,177 @@
+"""The command: the forms of input that it reads or refuses, and runs that are split, repeated or killed."""
+
+import gzip
+import json
+import os
+import random
+import signal
+import time
+
+import h5py
+import pytest
+
+from fastnlp_ds.corpus import prepare as preparing
+from fastnlp_ds.corpus import sources
+from fastnlp_ds.corpus.sources import Source
+from tests.corpus.conftest import line, read_shards
+
+DOCUMENTS = ["北京的天安门。\n[1] the end", "{x} café"]
+BLANK = "\n\n".join(DOCUMENTS) + "\n"
+RECORDS = [{"id": 1, "content": DOCUMENTS[0]}, {"text": ""}, {"text": DOCUMENTS[1]}]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "encoding"),
+    [
+        ("a.txt", BLANK.encode(), None),
+        ("a.txt", "北京的天安门。\n\n [1] the end \n]] 7\n]]\n{x} café".encode(), None),
+        ("no suffix", BLANK.replace("\n\n", "\n \u3000\n\n").replace("\n", "\r\n").encode("utf-8-sig"), None),
+        ("a.txt", BLANK.replace("\n", "\r").encode("utf-16"), "gb18030"),
+        ("a.txt", b"\xfe\xff" + BLANK.encode("utf-16-be"), None),
+        ("a.txt", BLANK.encode("gb18030"), "gb18030"),
+        ("a.dat", gzip.compress(BLANK.encode("utf-16")), None),
+        ("wiki_00", JSONL.replace("\n", "\n\n").encode(), None),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode()), None),
+        ("a.txt", json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-8-sig"), None),
+        ("a.json", json.dumps(DOCUMENTS).encode(), None),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_form_gives_the_same_documents(tmp_path, name, data, encoding):
+    (tmp_path / name).write_bytes(data)
+    assert list(Source(tmp_path / name, encoding).documents()) == DOCUMENTS
+
+
+def test_json_records_that_straddle_the_reads(tmp_path):
+    chance = random.Random(0)
+    texts = [line(chance, chance.choice([5, 500, 60_000])) for _ in range(30)]
+    (tmp_path / "a.json").write_text(json.dumps([{"n": 1.5e-7, "ok": True, "text": text} for text in texts], indent=1))
+    assert list(Source(tmp_path / "a.json").documents()) == texts
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        (
+            "a.txt",
+            b"ok\n\n" + "北京".encode("gb18030"),
+            "a.txt, line 3: this is not utf-8 text. Name its encoding, such as --encoding gb18030",
+        ),
+        ("a.txt", "ok".encode("utf-16-le"), "line 1: it holds a NUL"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b",}\n', "line 2: this is not valid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b\n{"text": "c"}\n', "line 2: this is not valid JSON"),
+        (
+            "a.jsonl",
+            b'{"text": "a"}\n\n{"body": "b"}\n',
+            "line 3: a record needs a string under 'content' or 'text', and this has the keys body",
+        ),
+        ("a.jsonl", b'{"text": null}\n', "line 1: a record needs"),
+        ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: the escape \\ud83d"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n', "line 4: this is not valid JSON"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": "\xff"}]', "line 3: this is not utf-8"),
+        ("a.gz", gzip.compress(BLANK.encode())[:-9], "damaged gzip"),
+        ("a.docx", b"PK\x03\x04", "an archive"),
+        ("a.txt", b"\n \n", "holds no text"),
+        ("a.txt", b"ok\n\n" + b"long\n" * 300, "line 3: the document that starts here has over 1,000 characters"),
+        ("a.json", b'[{"text": "' + b"a" * 10**6, "line 1: the document that starts here"),
+    ],
+    ids=lambda value: value[:25] if isinstance(value, str) else "",
+)
+def test_bad_input_is_refused_with_its_file_and_line(prepare, tmp_path, monkeypatch, name, data, message):
+    monkeypatch.setattr(sources, "MAX_DOCUMENT_CHARACTERS", 1000)
+    (tmp_path / name).write_bytes(data)
+    assert message in prepare(tmp_path / name)
+    assert "no text" in message or not any((tmp_path / "out").iterdir())
+
+
+@pytest.fixture
+def corpus(tmp_path, monkeypatch):
+    monkeypatch.setattr(preparing, "_WINDOW_CHARACTERS", 500)
+    chance = random.Random(0)
+    for name in ("0.txt", "2.txt", "10.txt", "更多/a b.txt", "x.md", "x.txt", ".hidden"):
+        (tmp_path / "in" / name).parent.mkdir(exist_ok=True)
+        (tmp_path / "in" / name).write_text("".join(f"{line(chance)}\n{line(chance)}\n]]\n" for _ in range(20)))
+    return tmp_path / "in"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--server_num", 2], "pass --server_index"),
+        (["--server-num", 2, "--server-index", 2], "from 0 to 1"),
+        (["--seq_len", 2], "at least 3"),
+        (["--worker", 0], "at least 1"),
+        (["--encoding", "gb"], "Unknown --encoding"),
+        (["--tokenizer_path", "./nowhere"], "no tokenizer at"),
+        (["--input_path", "nowhere"], "no input at"),
+    ],
+)
+def test_bad_flags(prepare, corpus, flags, message):
+    assert message in prepare(corpus, *flags)
+
+
+def test_the_layout_is_the_old_scripts(prepare, corpus, tmp_path):
+    shards = prepare(corpus, "--backend", "python", "--max-predictions-per-seq", 2)
+    assert (
+        set(shards)
+        == {"0.h5", "2.h5", "10.h5", "更多__a b.h5", "x.md.h5", "x.txt.h5"}
+        == set(os.listdir(tmp_path / "out"))
+    )
+    with h5py.File(tmp_path / "out/0.h5") as file:
+        for name in ("input_ids", "input_mask", "segment_ids", "masked_lm_positions"):
+            assert (file[name].dtype, file[name].shape[1], file[name].compression) == ("int32", 32, "gzip")
+        assert not file["segment_ids"][:].any() and (file["masked_lm_positions"][:] != -1).sum(1).max() == 2
+
+
+def test_workers_and_servers_change_nothing_and_the_seed_does(prepare, corpus, monkeypatch):
+    expected = prepare(corpus)
+    assert prepare(corpus, "--worker", 3, out="workers") == expected != prepare(corpus, "--seed", 1, out="seed")
+    assert len(prepare(corpus, "--server_num", 3, "--server_index", 2, out="servers")) == 2
+    for variables in ({"SLURM_PROCID": "1", "SLURM_NTASKS": "3"}, {"RANK": "0", "WORLD_SIZE": "3"}):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            shards = prepare(corpus, "--server_num", 3, out="servers")
+    assert shards == expected
+
+
+def test_a_rerun_does_only_what_is_missing_or_stale_and_mixes_nothing(prepare, corpus, tmp_path, tokenizers):
+    expected, summary = prepare(corpus), prepare.printed.out.splitlines()[1:]
+    (tmp_path / "out/0.h5").write_bytes(b"")
+    os.utime(corpus / "2.txt")
+    assert prepare(corpus) == expected and "5 were already finished" in prepare.printed.out
+    assert prepare.printed.out.splitlines()[1:] == summary
+    (corpus / "2.txt").write_text((corpus / "2.txt").read_text().replace("the", "The").replace("北京", "我们"))
+    assert [name for name, shard in prepare(corpus).items() if shard != expected[name]] == ["2.h5"]
+    assert "was made with --seed 0, and shards of different" in prepare(corpus, "--seed", 1)
+    assert "another tokenizer" in prepare(corpus, "--tokenizer_path", tokenizers["bpe"])
+    with h5py.File(tmp_path / "out/0.h5", "a") as file:
+        file.attrs.clear()
+    assert "made by another program" in prepare(corpus)
+
+
+def test_a_killed_run_leaves_no_shard_and_no_process_and_loads_no_torch(cpu_script, tokenizers, tmp_path):
+    chance = random.Random(0)
+    (tmp_path / "a.txt").write_text("\n\n".join(line(chance, 300) for _ in range(50)) * 60)
+    flags = [
+        "prepare",
+        "--tokenizer_path",
+        tokenizers["bpe"],
+        "--input_path",
+        "a.txt",
+        "--output_path",
+        "out",
+        "--worker",
+        2,
+    ]
+    job = cpu_script.start("-m", "fastnlp_ds", *flags, "--dupe_factor", 200)
+    while not any(tmp_path.glob("out/.a.*.partial")):
+        assert job.process.poll() is None, job.output
+        time.sleep(0.02)
+    job.process.send_signal(signal.SIGKILL)
+    job.finish(timeout=30)
+    assert read_shards(tmp_path / "out") == {}
+    imports = cpu_script.run("-Ximporttime", "-m", "fastnlp_ds", *flags)
+    assert "h5py" in imports and "100% of" in imports and os.listdir(tmp_path / "out") == ["a.h5"]
+    assert not {"torch", "transformers"} & {row.split("|")[-1].strip() for row in imports.splitlines()}
