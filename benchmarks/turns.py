@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import statistics
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -106,6 +107,7 @@ def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=
                 for name in names[number % len(names) :] + names[: number % len(names)]:
                     store.set(f"go/{name}/{number}", "go")
                     wait(name, number)
+                print(f"round {number}", end="\r", file=sys.stderr)
                 if store.add("resting", 0) == ranks * len(names):
                     break
         finally:

@@ -32,6 +32,7 @@ class Packed:
         ids, roles = np.full(inside.shape, vocabulary.pad, np.int32), np.full(inside.shape, NEVER, np.uint8)
         places = (starts + columns)[inside]
         ids[inside], roles[inside] = self.ids[places], self.roles[places]
+        roles[roles[:, 1] == WORD_REST, 1] = WORD_START  # a tokenizer may have dropped a document's first character
         ids[:, 0], ids[columns == lengths] = vocabulary.cls, vocabulary.sep
         return ids, roles, (columns <= lengths).astype(np.int32)
 

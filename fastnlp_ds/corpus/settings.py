@@ -34,7 +34,8 @@ class Settings:
 
 def known_encoding(name: str | None) -> str | None:
     try:
-        return name and b"".decode(name) + codecs.lookup(name).name
+        "a".encode(name or "utf-8")  # which also refuses codecs that are not for text
+        return name and codecs.lookup(name).name
     except LookupError:
         raise ValueError(f"Unknown --encoding {name!r}. Try utf-8, gb18030, big5 or cp1252.") from None
 

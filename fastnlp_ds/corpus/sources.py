@@ -26,6 +26,15 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 codecs.register_error("fastnlp_ds.mark", lambda error: (_UNDECODABLE, error.end))
 
 
+def _is_utf_8(start: bytes) -> bool:
+    """Beyond chance. GB18030 and cp1252 decode most UTF-8 without an error."""
+    try:
+        text = codecs.getincrementaldecoder("utf-8")().decode(start)
+    except UnicodeDecodeError:
+        return False
+    return sum(not character.isascii() for character in text) >= 8
+
+
 class Source:
     """One file. `sentence_per_line` and `bytes_read` follow the reading."""
 
@@ -60,13 +69,18 @@ class Source:
     def _opened(self) -> Iterator[tuple[BinaryIO, TextIO]]:
         with open(self.path, "rb") as raw:
             binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            start = binary.peek(16)
+            start = binary.peek(4096)
             if _OTHER_FORMATS.match(start) or start[257:262] == b"ustar":
                 raise ValueError(
                     f"{self.path} is an archive or a binary document. Unpack it, or save it as plain text."
                 )
             by_bom = next((name for bom, name in _BOMS.items() if start.startswith(bom)), None)
             self._encoding = by_bom or self._stated_encoding or "utf-8"
+            if not self._encoding.startswith("utf-8") and not by_bom and _is_utf_8(start):
+                raise ValueError(
+                    f"{self.path} is UTF-8, and would be garbage as {self._encoding}. Prepare the files of each "
+                    f"encoding in a run of their own."
+                )
             with io.TextIOWrapper(binary, self._encoding, errors="fastnlp_ds.mark") as text:
                 yield raw, text
 

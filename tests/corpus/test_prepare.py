@@ -103,6 +103,7 @@ def corpus(tmp_path, monkeypatch):
         (["--seq_len", 2], "at least 3"),
         (["--worker", 0], "at least 1"),
         (["--encoding", "gb"], "Unknown --encoding"),
+        (["--encoding", "gb18030"], "is UTF-8, and would be garbage as gb18030"),
         (["--tokenizer_path", "./nowhere"], "no tokenizer at"),
         (["--input_path", "nowhere"], "no input at"),
     ],
