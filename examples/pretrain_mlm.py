@@ -81,16 +81,21 @@ def prepare_docstrings(folder):
     subprocess.run([sys.executable, "-m", "fastnlp_ds", "prepare", *flags], check=True, capture_output=True)
 
 
-def datasets(args):
+def datasets(args, tokenizer):
     train = MaskedLMDataset(args.train, remask=not args.keep_masks, seed=args.seed)
+    test = MaskedLMDataset(args.test or args.train)
+    for dataset in (train, test):
+        dataset.check_tokenizer(tokenizer)
     if args.test:
-        return train, MaskedLMDataset(args.test), train.seq_len
+        return train, test, train.seq_len
+    if train.dupe_factor > 1:
+        raise ValueError("These shards repeat each row, so none can be held out. Pass --test, or use --dupe_factor 1.")
     learn, held_out = datafiles.split(range(len(train)), held_out=min(max(len(train) // 20, 1), 2000))
-    return Subset(train, learn), Subset(MaskedLMDataset(args.train), held_out), train.seq_len
+    return Subset(train, learn), Subset(test, held_out), train.seq_len
 
 
 def main(scratch=None):
-    flags = arguments.parser(__doc__, "a folder of shards", held_out="5%% of its rows; use --dupe_factor 1", lr=2e-3)
+    flags = arguments.parser(__doc__, "a folder of shards", held_out="5%% of its rows", lr=2e-3)
     flags.add_argument("--tokenizer", help="the Hugging Face name or folder that the shards were made with")
     flags.add_argument("--keep-masks", action="store_true", help="train on the shards' own masks in every epoch")
     flags.add_argument("--layers", type=arguments.positive(int), default=2)
@@ -103,14 +108,14 @@ def main(scratch=None):
     if not args.train:
         args.train = args.tokenizer = scratch
         prepare_docstrings(scratch)
-    try:
-        train, test, seq_len = datasets(args)
-    except (ValueError, FileNotFoundError) as error:
-        sys.exit(str(error))
-
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer)
+    try:
+        train, test, seq_len = datasets(args, tokenizer)
+    except (ValueError, FileNotFoundError) as error:
+        sys.exit(str(error).replace("remask=False", "--keep-masks"))
+
     config = transformers.BertConfig(
         vocab_size=len(tokenizer),
         pad_token_id=tokenizer.pad_token_id,

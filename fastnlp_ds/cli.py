@@ -108,7 +108,8 @@ def _prepare(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{arguments.input_path} holds no text.")
     tokens, positions = max(counts["tokens"], 1), max(counts["rows"] * settings.seq_len, 1)
     kept = f", of which {counts['kept']} were already finished" if counts["kept"] else ""
-    print(f"shards:     {counts['shards']} in {arguments.output_path}{kept}")
+    others = f", beside {counts['others']} from other input" if counts["others"] else ""
+    print(f"shards:     {counts['shards']} in {arguments.output_path}{kept}{others}")
     print(f"documents:  {counts['documents']:,}")
     print(f"tokens:     {counts['tokens']:,}, of which {counts['unknown'] / tokens:.2%} are unknown to the tokenizer")
     print(f"rows:       {counts['rows']:,} of {settings.seq_len}")

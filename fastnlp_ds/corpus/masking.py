@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 NEVER, WORD_START, WORD_REST = 0, 1, 2
@@ -59,3 +60,8 @@ def _choose(roles: NDArray[np.uint8], cap: int, generator: np.random.Generator) 
     chosen = np.zeros(roles.shape, dtype=bool)
     chosen[usable] = taken[word_of_token]
     return chosen
+
+
+def ids_digest(tokens: dict[str, int]) -> str:
+    """Equal for tokenizers whose ids mean the same."""
+    return xxhash.xxh3_64_hexdigest(ascii(sorted(tokens.items())).encode())

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py
 import xxhash
 
 from . import shards, workers
@@ -44,16 +45,26 @@ def prepare(
     if num_workers < 1:
         raise ValueError(f"--worker must be at least 1, not {num_workers}.")
     encoding, index = known_encoding(encoding), server_index(server, num_servers)
-    files = dict(list(shard_names(source).items())[index::num_servers])
+    everyones = shard_names(source)
+    files = dict(list(everyones.items())[index::num_servers])
     vocabulary = load(tokenizer)
     stated = asdict(settings) | {"tokenizer": vocabulary.digest}
     output.mkdir(parents=True, exist_ok=True)
 
     totals: Counter[str] = Counter(shards=len(files))
     for name, description in _existing(output, stated).items():
-        if name in files and _is_from(description["source"], files[name], encoding):
+        origin = description["source"]
+        if name not in everyones:
+            _refuse_duplicate(output / name, origin, everyones)
+            totals.update(others=1)
+        elif name in files and _is_from(origin, files[name]) and origin["encoding"] == (encoding or "utf-8"):
             totals.update(description["counts"], kept=1)
             del files[name]
+        elif name in files and origin["path"] != str(files[name].resolve()) and not _is_from(origin, files[name]):
+            raise ValueError(
+                f"{output / name} was made from {origin['path']}, and {files[name]} would overwrite it. Use another "
+                f"--output_path, rename the file, or delete that shard."
+            )
     sources = {name: _identity(path, encoding) for name, path in files.items()}
     done, total = 0, sum(identity["size"] for identity in sources.values())
     results = workers.results(_windows(files, encoding, settings.seed), vocabulary, settings, num_workers)
@@ -72,6 +83,7 @@ def prepare(
             if place.is_last:
                 origin = sources[place.shard] | {"xxh3_64": _digest(files[place.shard])}
                 ids = {"mask": vocabulary.masking.mask, "ordinary": vocabulary.masking.ranges}
+                ids["vocabulary"] = vocabulary.ids_digest
                 writer.finish({"settings": stated, "ids": ids, "source": origin, "counts": counts})
                 stack.close()
                 writer, done = None, done + place.bytes_read
@@ -102,8 +114,8 @@ def _existing(output: Path, stated: dict[str, Any]) -> dict[str, dict[str, Any]]
     found = {}
     for path in sorted(output.glob("*.h5")):
         try:
-            file = shards.open_shard(path)
-        except ValueError:
+            file = h5py.File(path, "r", locking=False)
+        except OSError:
             continue  # such as an empty file that a killed program left. It is made again
         with file:
             description = shards.description_of(file)
@@ -121,14 +133,29 @@ def _existing(output: Path, stated: dict[str, Any]) -> dict[str, dict[str, Any]]
 
 
 def _identity(path: Path, encoding: str | None) -> dict[str, Any]:
-    return {"size": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "encoding": encoding or "utf-8"}
+    stat = path.stat()
+    return {
+        "path": str(path.resolve()),
+        "size": stat.st_size,
+        "mtime_ns": stat.st_mtime_ns,
+        "encoding": encoding or "utf-8",
+    }
 
 
-def _is_from(saved: dict[str, Any], path: Path, encoding: str | None) -> bool:
-    now = _identity(path, encoding)
-    if (saved["size"], saved["encoding"]) != (now["size"], now["encoding"]):
+def _is_from(saved: dict[str, Any], path: Path) -> bool:
+    stat = path.stat()
+    if saved["size"] != stat.st_size:
         return False
-    return bool(saved["mtime_ns"] == now["mtime_ns"] or saved["xxh3_64"] == _digest(path))
+    untouched = saved["mtime_ns"] == stat.st_mtime_ns and saved["path"] == str(path.resolve())
+    return bool(untouched or saved["xxh3_64"] == _digest(path))
+
+
+def _refuse_duplicate(shard: Path, origin: dict[str, Any], files: dict[str, Path]) -> None:
+    for name, path in files.items():
+        if origin["path"] == str(path.resolve()) or (origin["size"] and _is_from(origin, path)):
+            raise ValueError(
+                f"{shard} holds the text of {path}, which now gives {name}. Delete it, or it is read twice."
+            )
 
 
 def _digest(path: Path) -> str:

@@ -6,12 +6,15 @@ _CLOSERS = "\"'”’」』）》】)\\]"
 _ABBREVIATIONS = "Mr Mrs Ms Dr Prof Sr Jr St Mt No Fig Eq Vol vs cf Inc Ltd Co".split()  # noqa: SIM905
 _NOT_AFTER = "".join(rf"(?<!\b{word}\.)" for word in (*_ABBREVIATIONS, r"[^\W\d_]"))
 _END = re.compile(
-    rf"[。！？!?.](?:(?<=[。！？])[。！？!?…]*+[{_CLOSERS}]*+[^\S\n]*+(?![，、；,;])"
+    rf"[。！？!?.](?:(?<=[。！？])(?<![。！？]{{2}})[。！？!?…]*+[{_CLOSERS}]*+[^\S\n]*+(?![，、；,;])"
     rf"|(?<=[\u3400-\u9fff][!?])[!?]*+[{_CLOSERS}]*+(?=[\u3400-\u9fff“])"
     rf"|{_NOT_AFTER}[{_CLOSERS}]*+[^\S\n]++(?![a-z]))"
 )
+_URL = re.compile(r"://[^\s。！？，]*[^\s。！？，?!]")
 
 
 def sentence_starts(text: str) -> list[int]:
     """Apart from those at the start of a line."""
+    if "://" in text:
+        text = _URL.sub(lambda url: url[0].replace("?", "/").replace("!", "/"), text)
     return [match.end() for match in _END.finditer(text)]

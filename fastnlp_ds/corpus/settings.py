@@ -45,7 +45,8 @@ def server_index(stated: int | None, count: int) -> int:
         raise ValueError(f"--server_num must be at least 1, not {count}.")
     index = 0 if stated is None and count == 1 else stated
     for name, total in _INDEX_AND_COUNT:
-        if index is None and name in os.environ and os.environ.get(total, str(count)) == str(count):
+        started = os.environ.get(total, "1" if name.startswith("SLURM") else str(count))
+        if index is None and name in os.environ and started == str(count):
             index = int(os.environ[name]) - int(os.environ.get("SLURM_ARRAY_TASK_MIN", 0) if "ARRAY" in name else 0)
     if index is None:
         raise ValueError(
@@ -72,6 +73,10 @@ def shard_names(source: Path) -> dict[str, Path]:
             subfolders[:] = filter(_is_wanted, subfolders)
             paths = (Path(folder, name) for name in filter(_is_wanted, names))
             files |= {path.relative_to(source).as_posix(): path for path in paths}
+        first_names = {files[name].resolve(): name for name in sorted(files, key=in_natural_order, reverse=True)}
+        files = {name: files[name] for name in first_names.values()}  # links may lead to one file twice
+    if odd := [path for path in files.values() if not path.is_file()]:
+        raise ValueError(f"{odd[0]} is a pipe, a device or a broken link. Input is read twice, so save it as a file.")
     if not files:
         raise ValueError(f"The folder {source} holds no files to read.")
     stems = {name: os.path.splitext(re.sub(r"(?i)\.gz$", "", name))[0].replace("/", "__") for name in files}

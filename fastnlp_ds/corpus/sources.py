@@ -11,15 +11,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
+from .. import messages
+
 MAX_DOCUMENT_CHARACTERS = 4_000_000
 _BOMS = {
     **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_OTHER_FORMATS = re.compile(rb"PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|%PDF-|PAR1\x15|\xd0\xcf\x11\xe0")
+_OTHER_FORMATS = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|%PDF-|PAR1\x15|\xd0\xcf\x11\xe0"
+)
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:')
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")
 _UNDECODABLE = "\udfff"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -32,7 +36,7 @@ def _is_utf_8(start: bytes) -> bool:
         text = codecs.getincrementaldecoder("utf-8")().decode(start)
     except UnicodeDecodeError:
         return False
-    return sum(not character.isascii() for character in text) >= 8
+    return len(text) - len(text.encode("ascii", "ignore")) >= 4
 
 
 class Source:
@@ -76,11 +80,12 @@ class Source:
                 )
             by_bom = next((name for bom, name in _BOMS.items() if start.startswith(bom)), None)
             self._encoding = by_bom or self._stated_encoding or "utf-8"
-            if not self._encoding.startswith("utf-8") and not by_bom and _is_utf_8(start):
+            if not self._encoding.startswith("utf-8") and not by_bom and _is_utf_8(binary.read(2**24)):
                 raise ValueError(
                     f"{self.path} is UTF-8, and would be garbage as {self._encoding}. Prepare the files of each "
                     f"encoding in a run of their own."
                 )
+            binary.seek(0)
             with io.TextIOWrapper(binary, self._encoding, errors="fastnlp_ds.mark") as text:
                 yield raw, text
 
@@ -105,9 +110,13 @@ class Source:
 
     def _paragraphs(self, text: TextIO) -> Iterator[list[str]]:
         lines: list[str] = []
-        first, size = 1, 0
+        first, size, warned = 1, 0, False
         for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), start=1):
             self._check(line, number)
+            if line.startswith("]]") and not warned and bool(line[2:].strip()) == self.sentence_per_line:
+                warned = True
+                fate = "ends a document, and its text is dropped" if self.sentence_per_line else "is read as text"
+                messages.warn(f"{self.path}, line {number}: this line of ]] {fate}, as with later ones.")
             if line.startswith("]]") if self.sentence_per_line else line.isspace():
                 yield lines
                 lines, first, size = [], number + 1, 0
@@ -120,12 +129,13 @@ class Source:
 
     def _records(self, text: TextIO) -> Iterator[list[str]]:
         for line, record in _JsonValues(self, text):
-            content = (
-                record.get("content") or record.get("text", record.get("content")) if type(record) is dict else record
-            )
+            content = record.get("content") if type(record) is dict else record
+            if type(record) is dict and (not content or (isinstance(content, str) and content.isspace())):
+                content = record.get("text", content)
             parts = [content] if isinstance(content, str) else content
             if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
-                found = f"has the keys {', '.join(record)[:80]}" if type(record) is dict else f"is {record!r:.40}"
+                keyless = type(record) is dict and record.keys().isdisjoint(("content", "text"))
+                found = f"has the keys {', '.join(record)[:80]}" if keyless else f"is {content!r:.40}"
                 raise ValueError(
                     f"{self.path}, line {line}: a record needs a string under 'content' or 'text', and this {found}."
                 )

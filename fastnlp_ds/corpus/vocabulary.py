@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, Tokenizer
 
-from .masking import MaskIds
+from .masking import MaskIds, ids_digest
 
 _USUAL = {"cls": ("[CLS]", "<s>"), "sep": ("[SEP]", "</s>"), "pad": ("[PAD]", "<pad>"), "mask": ("[MASK]", "<mask>")}
 _UNKNOWN = ("[UNK]", "<unk>")
@@ -27,13 +27,15 @@ class Vocabulary:
     pad: int
     unknown: int | None
     masking: MaskIds
+    ids_digest: str
 
     @property
     def digest(self) -> str:
         parts = json.loads(self.definition)
         parts["model"] = {key: parts["model"].get(key) for key in ("type", "vocab", "merges")}
         ids = self.cls, self.sep, self.pad, self.masking.mask
-        return xxhash.xxh3_64_hexdigest(json.dumps([parts["model"], parts["normalizer"], ids], sort_keys=True).encode())
+        deciding = [parts["model"], parts["normalizer"], parts["pre_tokenizer"], ids, self.ids_digest]
+        return xxhash.xxh3_64_hexdigest(json.dumps(deciding, sort_keys=True).encode())
 
 
 def load(name: str) -> Vocabulary:
@@ -42,6 +44,11 @@ def load(name: str) -> Vocabulary:
     tokenizer = _tokenizer(name, find, config)
     if "cls_token" not in config:
         config |= _json(find("special_tokens_map.json"))
+    listed = {entry["content"]: int(i) for i, entry in config.get("added_tokens_decoder", {}).items()}
+    listed = listed or ({} if find("tokenizer.json") else _json(find("added_tokens.json")))
+    tokenizer.add_tokens(
+        [token for token in sorted(listed, key=listed.__getitem__) if tokenizer.token_to_id(token) is None]
+    )
     tokens = tokenizer.get_vocab()
 
     def special(role: str, usual: tuple[str, ...]) -> int | None:
@@ -60,7 +67,8 @@ def load(name: str) -> Vocabulary:
     specials |= set() if unknown is None else {unknown}
     ordinary = sorted(i for token, i in tokens.items() if i not in specials and not _UNUSED.fullmatch(token))
     definition = _definition(tokenizer, {token for token, i in tokens.items() if i in specials}, config)
-    return Vocabulary(definition, ids["cls"], ids["sep"], ids["pad"], unknown, MaskIds.of(ids["mask"], ordinary))
+    masking = MaskIds.of(ids["mask"], ordinary)
+    return Vocabulary(definition, ids["cls"], ids["sep"], ids["pad"], unknown, masking, ids_digest(tokens))
 
 
 def _finder(name: str) -> Finder:
@@ -114,6 +122,8 @@ def _definition(tokenizer: Any, specials: set[str], config: dict[str, Any]) -> s
     if normalizer.get("type") == "BertNormalizer":  # as in Transformers, the config wins
         renamed = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}
         normalizer |= {renamed.get(key, key): config[key] for key in (*renamed, "strip_accents") if key in config}
+    if (parts["pre_tokenizer"] or {}).get("type") == "ByteLevel" and "add_prefix_space" in config:
+        parts["pre_tokenizer"]["add_prefix_space"] = bool(config["add_prefix_space"])
     if model["type"] == "BPE":
         model["dropout"] = None
     else:

@@ -36,6 +36,8 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
         self.remask, self.seed = remask, seed
         self._paths = [file.absolute() for each in _listed(path) for file in _files(Path(each).expanduser())]
         counts = []
+        self.dupe_factor = 1  # the most times that a shard holds the same row
+        self._vocabularies: set[str] = set()
         self._caps: list[int] = []
         kinds: dict[str, dict[Any, Path]] = {"row length": {}, "tokenizer": {}}
         for file in self._paths:
@@ -47,6 +49,8 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
             kinds["row length"][self.seq_len] = file
             if description is not None:
                 kinds["tokenizer"][description["settings"]["tokenizer"]] = file
+                self.dupe_factor = max(self.dupe_factor, description["settings"]["dupe_factor"])
+                self._vocabularies.add(description["ids"]["vocabulary"])
                 self._mask_ids = masking.MaskIds(description["ids"]["mask"], tuple(description["ids"]["ordinary"]))
             self._caps.append(description["settings"]["max_predictions_per_seq"] if description else 0)
         for what, files in kinds.items():
@@ -60,6 +64,11 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
             self._epoch.share_memory_()  # persistent workers have their own copy of the dataset
         self._open: dict[int, dict[str, Any]] = {}
         self._opened_by = os.getpid()
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Raise if the shards were made with other ids than those of `tokenizer.get_vocab()`."""
+        if self._vocabularies - {masking.ids_digest(tokenizer.get_vocab())}:
+            raise ValueError(f"{self._paths[0]} was made with another tokenizer. Use the one that `prepare` was given.")
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)

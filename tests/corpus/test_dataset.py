@@ -122,5 +122,9 @@ def test_the_example_learns_resumes_and_exports_a_fill_mask_model(ranks, prepare
     assert float(loss) < 0.5
     ranks.run(1, run_example, "pretrain_mlm", *flags, "--export", tmp_path / "model")
     assert "Epoch:1," not in ranks.outputs[0] and f"held-out loss: {loss}" in ranks.outputs[0]
+    prepare(tmp_path / "a.txt", out="other")
+    prepare(tmp_path / "a.txt", "--tokenizer_path", tmp_path / "tokens", "--dupe_factor", 2, out="twice")
+    for folder, message in (("other", "another tokenizer"), ("twice", "none can be held out")):
+        assert message in ranks.attempt(1, run_example, "pretrain_mlm", *flags, "--train", tmp_path / folder)[0].error
     fill = transformers.pipeline("fill-mask", str(tmp_path / "model"))
     assert [options[0]["token_str"] for options in fill("[MASK][MASK]天安门北京天安门北京天安门")] == ["北", "京"]

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import random
+import shutil
 import signal
 import time
 
@@ -34,7 +35,8 @@ JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
         ("wiki_00", JSONL.replace("\n", "\n\n").encode(), None),
         ("a.jsonl.gz", gzip.compress(JSONL.encode()), None),
         ("a.txt", json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-8-sig"), None),
-        ("a.json", json.dumps(DOCUMENTS).encode(), None),
+        ("strings", json.dumps(DOCUMENTS).encode(), None),
+        ("a.json", json.dumps([{"content": " ", "text": text} for text in DOCUMENTS]).encode(), None),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -150,6 +152,47 @@ def test_a_rerun_does_only_what_is_missing_or_stale_and_mixes_nothing(prepare, c
     with h5py.File(tmp_path / "out/0.h5", "a") as file:
         file.attrs.clear()
     assert "made by another program" in prepare(corpus)
+
+
+def test_no_shard_is_overwritten_by_another_file_or_left_as_a_duplicate(prepare, corpus, tmp_path):
+    expected = prepare(corpus)
+    (tmp_path / "0.txt").write_text("我们")
+    assert "would overwrite it" in prepare(tmp_path / "0.txt")
+    corpus = corpus.rename(tmp_path / "moved")
+    (corpus / "更多的").symlink_to(corpus / "更多")
+    assert prepare(corpus) == expected and "6 were already finished" in prepare.printed.out
+    (corpus / "2.txt").rename(corpus / "3.txt")
+    assert "2.h5 holds the text of" in prepare(corpus)
+    (corpus / "3.txt").unlink()
+    assert prepare(corpus) == expected and "beside 1 from other input" in prepare.printed.out
+    with h5py.File(tmp_path / "out/0.h5", "w") as file:
+        file["embeddings"] = [1]
+    assert "made by another program" in prepare(corpus)
+
+
+def test_input_that_would_hang_or_lose_text_is_named(prepare, tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "pipe")
+    assert "is a pipe" in prepare(tmp_path / "pipe")
+    (tmp_path / "late.txt").write_text("the end\n" * 2000 + "北京天安门")
+    assert "is UTF-8" in prepare(tmp_path / "late.txt", "--encoding", "gb18030")
+    warnings = []
+    monkeypatch.setattr(sources.messages, "warn", warnings.append)
+    (tmp_path / "a.txt").write_text("the\n]]\nthe\n]] the end\n")
+    prepare(tmp_path / "a.txt")
+    assert ["line 4: this line of ]] ends a document, and its text is dropped" in text for text in warnings] == [True]
+    for name, value in {"ARRAY_TASK_ID": 3, "ARRAY_TASK_MIN": 3, "ARRAY_TASK_COUNT": 1, "PROCID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    assert "pass --server_index" in prepare(tmp_path / "a.txt", "--server_num", 4)
+
+
+def test_a_tokenizers_added_tokens_and_prefix_count(prepare, tmp_path, tokenizers):
+    (tmp_path / "a.txt").write_text("covid19")
+    folder = shutil.copytree(tokenizers["bpe"], tmp_path / "tokenizer")
+    prepare(tmp_path / "a.txt", "--tokenizer_path", folder)
+    for config in ({"add_prefix_space": True}, {"added_tokens_decoder": {"999": {"content": "covid19"}}}):
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+        assert "another tokenizer" in prepare(tmp_path / "a.txt", "--tokenizer_path", folder)
+    assert sum(prepare(tmp_path / "a.txt", "--tokenizer_path", folder, out="new")["a.h5"]["input_mask"][0]) == 3
 
 
 def test_a_killed_run_leaves_no_shard_and_no_process_and_loads_no_torch(cpu_script, tokenizers, tmp_path):

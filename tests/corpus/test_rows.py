@@ -121,6 +121,7 @@ def test_a_folder_with_only_vocab_txt_follows_its_config(tmp_path):
         ],
         ['He said "Stop." ', "(It ended.) ", "Then more"],
         ["他说：“走吧！”", "圆周率是3.14。", "真的吗？！", "《为什么？》，这是书名。", "好!", "完"],
+        ["见http://a.com/搜索?关键词=1。", "完"],
     ],
 )
 def test_sentences_end_where_a_reader_would_end_them(sentences):
