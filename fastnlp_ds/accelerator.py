@@ -360,6 +360,10 @@ def _parse_one(item: Any) -> tuple[str | None, int | None]:
     return kind, int(index) if index else None
 
 
+def has_sparse_tensors(device: torch.device) -> bool:
+    return device.type != "npu"
+
+
 def share_cores(local_world_size: int) -> None:
     """Ranks that each take every core slow one another down."""
     if local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:

@@ -141,7 +141,9 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self.train_micro_batch_size = self.config["train_micro_batch_size_per_gpu"]
         self.fp16 = engine.fp16_enabled()
         self.strategy = self._runtime.chosen_strategy or self.strategy
-        self._optimizers = [engine.optimizer] if self._runtime.stepper else []
+        # The engine's optimizer has further groups for experts, whose number depends on the world size.
+        shown = self._runtime.optimizer if self._runtime.layers.experts.found else engine.optimizer
+        self._optimizers = [shown] if self._runtime.stepper else []
         self._has_setup, self._trainer_is_new = True, False
 
     def _run(self) -> Run:
@@ -205,6 +207,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
         Edits are kept when the block ends. Every rank must enter it, usually in `on_before_optimizers_step`.
 
+        That of a ShardedEmbedding holds only the rows that were used, in the order of their ids.
+
         :param parameters: the ones wanted; by default all that are trained.
         :param whole: if False, only the elements that this rank holds, in no particular shape. That needs no
             gathering, and suits elementwise edits.
@@ -217,7 +221,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
         :param write: keep the edits made in it, which must be in place and the same on all ranks.
         """
-        return self.runtime.state.gathered(write=write)
+        return self.runtime.whole_model(write=write)
 
     def get_evaluate_context(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         return self._evaluating

@@ -2,50 +2,22 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import messages
+from ..runtime.engine import Runtime
 from ..runtime.partitions import shape_of
-from ..runtime.state import EngineState, OptimizerState, Sliceable
+from ..runtime.state import InMemory, OptimizerState
 from .manifest import CheckpointError
-
-_CHUNK_NUMEL = 2**22
-
-
-@dataclass(frozen=True)
-class Rows:
-    """Rows `first`, `first + step` and so on of a table of `total` rows, which only this rank holds.
-
-    A layer that keeps such a tensor, outside its parameters and buffers, returns `{name: Rows(...)}` from a method
-    `local_rows()`. The tensor is saved as part of the whole table, and filled in place from any other split of it.
-    """
-
-    tensor: torch.Tensor
-    total: int
-    first: int
-    step: int = 1
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.total, *self.tensor.shape[1:])
-
-    def fill(self, source: Sliceable) -> None:
-        width = math.prod(self.shape[1:])
-        count = max(1, _CHUNK_NUMEL // (width * self.step))
-        for begin in range(0, len(self.tensor), count):
-            target = self.tensor.detach()[begin : begin + count]
-            low = self.first + begin * self.step
-            span = source.read(low * width, (low + (len(target) - 1) * self.step + 1) * width)
-            target.copy_(span.view(-1, *self.shape[1:])[:: self.step])
 
 
 class Contents:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, runtime: Runtime) -> None:
+        self.model = model = runtime.model
+        self._state, self.tables = runtime.state, runtime.layers.tables
         self.state_dict = model.state_dict(keep_vars=True)
         self.names: dict[nn.Parameter, str] = {}
         self.aliases: dict[str, str] = {}
@@ -58,12 +30,6 @@ class Contents:
                 self.aliases[key] = self.names[value]
         for name, parameter in model.named_parameters():  # those that a hook hides from the state dict
             self.names.setdefault(parameter, name)
-        self.rows: dict[str, Rows] = {
-            f"{path}.{name}".lstrip("."): rows
-            for path, module in model.named_modules()
-            if hasattr(type(module), "local_rows")
-            for name, rows in module.local_rows().items()
-        }
 
     def transformers_part(self) -> tuple[str, Any] | None:
         """The key prefix and module of a Transformers model that is, or holds every parameter of, this model."""
@@ -78,10 +44,11 @@ class Contents:
     def check(self, source: Mapping[str, Any], origin: object, *, strict: bool = True) -> None:
         """Raise, before anything is changed, unless `source` fits."""
         shapes = {name: tuple(shape_of(parameter)) for parameter, name in self.names.items()}
+        shapes |= {self.names[stand_in]: table.shape for stand_in, table in self.tables.items()}
         shapes |= {alias: shapes[name] for alias, name in self.aliases.items()}
-        shapes |= {key: tuple(v.shape) for key, v in (self.others | self.rows).items() if hasattr(v, "shape")}
+        shapes |= {key: tuple(v.shape) for key, v in self.others.items() if hasattr(v, "shape")}
         present = {self.aliases.get(key, key) for key in source}
-        missing = [key for key in (*self.names.values(), *self.others, *self.rows) if key not in present]
+        missing = [key for key in (*self.names.values(), *self.others) if key not in present]
         unknown = [key for key in source if key not in shapes and key not in self.others]
         problems = []
         if missing and (strict or len(unknown) == len(source)):
@@ -99,7 +66,6 @@ class Contents:
 
     def load(
         self,
-        state: EngineState,
         source: Mapping[str, Any],
         optimizer_state: OptimizerState | None = None,
         *,
@@ -107,11 +73,17 @@ class Contents:
     ) -> None:
         by_name = {self.aliases.get(key, key): value for key, value in source.items()}
         weights = {parameter: by_name[name] for parameter, name in self.names.items() if name in by_name}
-        state.write(weights, optimizer_state, keep_edits=keep_edits)
+        states = None if optimizer_state is None else dict(optimizer_state)
+        for stand_in, table in self.tables.items():
+            if (rows := weights.pop(stand_in, None)) is not None and not keep_edits:
+                table.fill(table.rows, rows)
+            if states and stand_in in states:
+                scalars, tensors = states[stand_in]
+                table.set_state(scalars, tensors)
+                states[stand_in] = scalars, dict.fromkeys(tensors, InMemory(torch.zeros(shape_of(stand_in))))
+        self._state.write(weights, states, keep_edits=keep_edits)
         if keep_edits:
             return
-        for name in self.rows.keys() & source.keys():
-            self.rows[name].fill(source[name])
         if others := {key: _materialised(source[key]) for key in self.others if key in source}:
             self.model.load_state_dict(others, strict=False)
 

@@ -24,7 +24,7 @@ class Opened:
             raise CheckpointError(f"The ranks are loading different checkpoints: {messages.some(p for _, p in seen)}.")
         collectives.together(self._verify_share)
         self._store = Store(folder, self.manifest)
-        self._contents = Contents(runtime.model)
+        self._contents = Contents(runtime)
         self.same_world = self.manifest["run"]["world_size"] == runtime.world.size
 
     def _verify_share(self) -> None:
@@ -80,7 +80,7 @@ class Opened:
         """A new run keeps its own learning rates, schedule and step counts."""
         runtime, store = self._runtime, self._store
         if runtime.optimizer is None or runtime.stepper is None:
-            self._contents.load(runtime.state, self.weights(), keep_edits=keep_edits)
+            self._contents.load(self.weights(), keep_edits=keep_edits)
             return
         saved = self._state("state", "optimizer")
         tensors: dict[str, dict[str, Any]] = {name: {} for name in saved["scalars"]}
@@ -90,7 +90,7 @@ class Opened:
         names = self._contents.names
         state = {p: (saved["scalars"][names[p]], tensors[names[p]]) for p in runtime.partitions.pieces}
         runtime.stepper.discard()
-        self._contents.load(runtime.state, self.weights(), state, keep_edits=keep_edits)
+        self._contents.load(self.weights(), state, keep_edits=keep_edits)
         if new_run:
             return
         settings = iter(group["settings"] for group in saved["groups"] if group["names"])

@@ -18,7 +18,7 @@ from ..runtime import collectives
 from ..runtime.engine import Runtime
 from ..runtime.state import InMemory
 from . import manifest
-from .contents import Contents, Rows
+from .contents import Contents
 from .load import Opened
 from .manifest import CheckpointError
 
@@ -31,26 +31,21 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
     """Collective. Rank 0 writes a path, and every rank fills its own buffer."""
     if collectives.alone() and runtime.world.size > 1:
         raise CheckpointError("The weights are spread over the ranks, so every rank must call save_model.")
-    contents = Contents(runtime.model)
+    contents = Contents(runtime)
     keeps = runtime.world.rank == 0 or not isinstance(target, str | os.PathLike)
     wanted = runtime.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only)
     weights = {parameter: whole.to(HOST, copy=True) for parameter, whole in wanted if keeps}
+    for stand_in, table in contents.tables.items():
+        if stand_in.requires_grad or not trainable_only:
+            weights[stand_in] = table.whole(keep=keeps)
     state: Any = OrderedDict()
     for key, value in contents.state_dict.items() if keeps else []:
         if key not in contents.others and value in weights:
             state[key] = weights[value]
         elif key in contents.others:
             state[key] = value.detach().to(HOST, copy=True) if isinstance(value, torch.Tensor) else value
-    state.update({name: _whole_table(rows) for name, rows in contents.rows.items()})
     state._metadata = {**getattr(contents.state_dict, "_metadata", {}), _PARTIAL: {"value": trainable_only}}
     collectives.together(lambda: _write(state, target) if keeps else None)
-
-
-def _whole_table(rows: Rows) -> torch.Tensor:
-    table = torch.empty(rows.shape, dtype=rows.tensor.dtype)
-    for first, step, part in collectives.gather((rows.first, rows.step, rows.tensor.detach().to(HOST))):
-        table[first::step][: len(part)] = part
-    return table
 
 
 def _write(state: dict[str, Any], target: Target) -> None:
@@ -77,17 +72,17 @@ def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder:
             with collectives.as_if_alone():
                 function(folder)
 
-    with runtime.state.gathered():
+    with runtime.whole_model():
         collectives.together(call)
 
 
 def call_load_function(runtime: Runtime, function: Callable[[Any], Any], folder: Any) -> None:
-    with runtime.state.gathered(write=True):
+    with runtime.whole_model(write=True):
         function(folder)
 
 
 def load_model(runtime: Runtime, origin: Target, *, strict: bool) -> None:
-    contents = Contents(runtime.model)
+    contents = Contents(runtime)
     place = collectives.together(lambda: _locate(Path(origin))) if isinstance(origin, str | os.PathLike) else origin
     opened = Opened(runtime, place) if isinstance(place, Path) and (place / manifest.NAME).is_file() else None
 
@@ -98,11 +93,11 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool) -> None:
         part = contents.transformers_part()
         if part and source.keys().isdisjoint(contents.state_dict):  # as `fastnlp-ds export` writes it
             source = {part[0] + key: value for key, value in source.items()}
-        complete = strict and not (partial and source.keys() <= {*contents.state_dict, *contents.rows})
+        complete = strict and not (partial and source.keys() <= contents.state_dict.keys())
         contents.check(source, place if isinstance(place, Path) else "The buffer", strict=complete)
         return source
 
-    contents.load(runtime.state, collectives.together(checked))
+    contents.load(collectives.together(checked))
 
 
 def _locate(path: Path) -> Path:

@@ -18,6 +18,7 @@ from ..config.resolve import DTYPES
 from ..runtime import collectives
 from ..runtime.engine import Runtime
 from ..runtime.partitions import ParameterPartitions, Piece, is_scalar, shape_of
+from ..runtime.tables import Table
 from . import codec, manifest
 from .contents import Contents
 from .manifest import CheckpointError
@@ -37,7 +38,7 @@ def save(
         raise CheckpointError("An optimizer step was interrupted, so the weights are half updated and are not saved.")
     if collectives.maximum([runtime.state.edited()], runtime.world.device) == [1]:
         runtime.state.follow_edits()
-    contents = Contents(runtime.model)
+    contents = Contents(runtime)
     contents.others.update({name: value for name, value in buffers.items() if name in contents.others})
     first = runtime.world.rank == 0
     folder, data = collectives.share((folder, f"data-{uuid.uuid4().hex[:12]}"))
@@ -128,8 +129,6 @@ class _Writer:
         contents = self._contents
         optimizer = self._write_trained()
         self._queue_frozen()
-        for name, rows in contents.rows.items():
-            self._add(f"model/{name}", rows.shape, Lazy.of(rows.tensor), first_row=rows.first, row_step=rows.step)
         for name, digest in (digests if self._rank == 0 else _digests(contents)).items():
             if self._rank == 0 or digest != digests.get(name):
                 self._add_whole(
@@ -147,9 +146,10 @@ class _Writer:
         for block in partitions.blocks:
             with partitions.opened(block) as state:
                 tensors = {f"optimizer/{key}": value for key, value in state.items() if not is_scalar(key, value)}
-                for piece in block.pieces:
+                for piece in (piece for piece in block.pieces if piece.parameter not in self._contents.tables):
                     name = names[piece.parameter]
-                    scalars[name] = {key: value for key, value in state.items() if is_scalar(key, value)}
+                    for member in partitions.members(piece.parameter):
+                        scalars[names[member]] = {key: value for key, value in state.items() if is_scalar(key, value)}
                     mine = not partitions.replicated or self._is_my_turn(piece)
                     for prefix, tensor in {"model": block.master, **tensors}.items() if mine else []:
                         if partitions.replicated:
@@ -158,6 +158,8 @@ class _Writer:
                             self._add_piece(f"{prefix}/{name}", piece, Lazy.of(piece.of(tensor)))
                 if not partitions.replicated:
                     self._flush()  # while the block is in memory
+        for stand_in, table in self._contents.tables.items():
+            scalars[names[stand_in]] = self._queue_table(names[stand_in], table)
         if runtime.optimizer is None or runtime.stepper is None:
             return None
         groups = [
@@ -169,12 +171,20 @@ class _Writer:
         ]
         return {"groups": groups, "scalars": scalars, "engine": runtime.stepper.counters()}
 
+    def _queue_table(self, name: str, table: Table) -> dict[str, Any]:
+        """Returns the scalars of its optimizer state."""
+        tensors = {f"optimizer/{key}": value for key, value in table.state.items() if not is_scalar(key, value)}
+        for prefix, rows in {"model": table.rows, **tensors}.items():
+            self._add(f"{prefix}/{name}", table.shape, Lazy.of(rows), first_row=self._rank, row_step=self._world_size)
+        return {key: value for key, value in table.state.items() if is_scalar(key, value)}
+
     def _queue_frozen(self) -> None:
         partitions = self._runtime.partitions
         for parameter, name in self._contents.names.items():
-            piece = partitions.local_piece(parameter)
-            if parameter in partitions.pieces:
+            elsewhere = parameter in self._contents.tables or partitions.holder(parameter) is not parameter
+            if elsewhere or parameter in partitions.pieces:
                 continue
+            piece = partitions.local_piece(parameter)
             if isinstance(partitions, ParameterPartitions):
                 lazy = Lazy(parameter.dtype, (piece.stop - piece.start,), functools.partial(partitions.live, piece))
                 self._add_piece(f"model/{name}", piece, lazy)
@@ -183,6 +193,8 @@ class _Writer:
 
     def _is_my_turn(self, piece: Piece) -> bool:
         """Of what every rank holds, each writes an equal share."""
+        if family := self._runtime.partitions.families.get(piece.parameter):
+            return family.replicas.rank() == 0
         rank = self._loads.index(min(self._loads))
         self._loads[rank] += piece.stop - piece.start
         return rank == self._rank

@@ -10,7 +10,7 @@ from .. import accelerator as accelerators
 from .. import messages
 from ..accelerator import Accelerator
 from .options import parse_options
-from .presets import STRATEGIES, ModelSize, Strategy, sized_values, strategy_named
+from .presets import STRATEGIES, ExpertLayer, ModelSize, Strategy, expert_parallel_size, sized_values, strategy_named
 
 _ROOMY, _TIGHT = 0.6, 0.9  # the share of a device that may be taken before activations
 _KERNEL_BYTES = 2**27  # of torch's libraries, which training pages in
@@ -38,7 +38,12 @@ def footprint(
 ) -> Estimate:
     """`zero` holds the sizes in the config's zero_optimization, and `num_states` counts the optimizer's tensors."""
     width, trained, largest = 4 if precision == "fp32" else 2, size.trained_numel, size.largest_numel
-    share = trained / (world_size if strategy.stage else 1)
+    numel, share = size.numel, trained / world_size
+    for layer in size.expert_layers if strategy.stage < 3 else ():
+        parts = expert_parallel_size(layer.parallel_size, layer.num_experts, world_size, strategy.stage)
+        numel -= layer.numel - layer.numel // parts
+        trained -= layer.trained_numel - layer.trained_numel // parts
+    share = share if strategy.stage else trained
     states, masters = 4 * num_states * share, 4 * share * (width == 2 or bool(strategy.offload_optimizer))
     bucket = min(zero["reduce_bucket_size"], trained)
     # Overlap takes a second bucket. On cards each is copied as it is sent, at stage 1 in place of the gradients.
@@ -46,19 +51,20 @@ def footprint(
     in_flight = width * (num_buckets * bucket + min(largest, trained))
     disk = holes = 0.0
     if strategy.stage == 0:
-        device, host = width * (size.numel + trained) + max(masters, width * bucket) + masters + states, 0.0
+        device, host = width * (numel + trained) + max(masters, width * bucket) + masters + states, 0.0
     elif strategy.stage < 3:
         unreduced = width * trained if strategy.stage == 1 else 0
-        device = width * size.numel + in_flight + unreduced
+        device = width * numel + in_flight + unreduced
         if strategy.offload_optimizer:
             device, host = device + width * largest, masters + states + (4 + 2 * width) * share + width * largest
         else:  # the step copies the gradients' partition into one tensor
             gradients = width * share + max(in_flight + unreduced, (4 + width % 4) * share)
-            device, host = width * size.numel + masters + states + gradients, 0.0
+            device, host = width * numel + masters + states + gradients, 0.0
     else:
         shards, group = width * size.numel / world_size, min(zero["sub_group_size"] + largest / world_size, share)
         live = max(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"] / 2)
-        gathered = width * min(size.numel, live + zero["stage3_prefetch_bucket_size"] + largest)
+        at_once = max([largest, *(2 * layer.numel for layer in size.expert_layers)])  # with their gradients
+        gathered = width * min(size.numel, live + zero["stage3_prefetch_bucket_size"] + at_once)
         device, host, holes = gathered + in_flight, 0.0, gathered + in_flight
         if strategy.offload_optimizer == "nvme":
             disk, host = masters + states + 4 * share, width * share + 6 * 4 * group
@@ -72,6 +78,7 @@ def footprint(
             host += shards
         else:
             device += shards
+    device += 4 * (size.table_numel + num_states * size.trained_table_numel) / world_size
     if on_host:  # the heap does not pack the blocks that stage 3 takes and frees, so it holds about as much again
         device, host = device + host + holes + _KERNEL_BYTES, 0
     return Estimate(device_bytes=int(device), host_bytes=int(host), disk_bytes=int(disk))
@@ -170,11 +177,33 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None) -> ModelSize
     if not numels:
         raise ValueError("The model has no parameters, so DeepSpeed has nothing to work on. Use the plain driver.")
     stepped = numels if groups is None else [parameter for group in groups for parameter in group["params"]]
+    trained = {parameter for parameter in stepped if parameter.requires_grad}
+    tables, experts, most = {}, [], 0
+    for module in model.modules():
+        together = list(module.parameters(recurse=False))
+        if getattr(module, "_spreads", None) == "rows":
+            tables[together[0]], numels[together[0]] = (
+                module.num_embeddings * module.embedding_dim,
+                module.embedding_dim,
+            )
+        elif getattr(module, "_spreads", None) == "experts":
+            together = list(module.experts.parameters())
+            layer = ExpertLayer(
+                numel=sum(numels[parameter] for parameter in together),
+                trained_numel=sum(numels[parameter] for parameter in trained.intersection(together)),
+                num_experts=module.num_experts,
+                parallel_size=module.expert_parallel_size,
+            )
+            experts.append(layer)
+        most = max(most, len(together))
     return ModelSize(
         numel=sum(numels.values()),
-        trained_numel=sum(numels[parameter] for parameter in stepped if parameter.requires_grad),
+        trained_numel=sum(numels[parameter] for parameter in trained),
         largest_numel=max(numels.values()),
-        most_parameters_in_a_module=max(len(list(module.parameters(recurse=False))) for module in model.modules()),
+        most_parameters_in_a_module=most,
+        expert_layers=tuple(experts),
+        table_numel=sum(tables.values()),
+        trained_table_numel=sum(tables[parameter] for parameter in trained.intersection(tables)),
     )
 
 

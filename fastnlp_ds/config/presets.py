@@ -1,5 +1,6 @@
 """The strategies, and the DeepSpeed config that each one starts from."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,12 +84,29 @@ def preset(strategy: Strategy) -> Config:
     }
 
 
+def expert_parallel_size(stated: int | None, num_experts: int, world_size: int, stage: int) -> int:
+    return stated or (1 if stage == 3 else math.gcd(num_experts, world_size))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertLayer:
+    numel: int
+    trained_numel: int
+    num_experts: int
+    parallel_size: int | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSize:
+    """The first three count all experts, and no sharded table."""
+
     numel: int
     trained_numel: int
     largest_numel: int
     most_parameters_in_a_module: int = 2
+    expert_layers: tuple[ExpertLayer, ...] = ()
+    table_numel: int = 0
+    trained_table_numel: int = 0
 
 
 def max_live_numel(accelerator: Accelerator) -> int:

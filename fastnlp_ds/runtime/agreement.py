@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from .. import messages
 from ..config.presets import Config
-from . import collectives
+from . import collectives, tables
 from .partitions import shape_of
 
 _MAY_DIFFER = ("nvme_path", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
@@ -21,6 +21,8 @@ _SAME_FILES = "Start every rank with the same script, arguments and files."
 def check_set_up(model: nn.Module, optimizer: Optimizer | None, config: Config) -> None:
     names = {parameter: name for name, parameter in model.named_parameters()}
     tensors: dict[str, Any] = {name: (tuple(shape_of(p)), p.requires_grad) for p, name in names.items()}
+    for layer in tables.layers(model).values():  # each rank's share of the rows may differ
+        tensors[names[layer.weight]] = (layer.num_embeddings, layer.embedding_dim), layer.weight.requires_grad
     tensors |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in model.named_buffers()}
     advice = "Every rank runs the whole script, so sort any set or listing that decides the model."
     _check("built another model", tensors, advice, ordered=True)

@@ -39,7 +39,7 @@ def _warn_of_drifting_buffers(runtime: Runtime) -> None:
 
 
 class Evaluation:
-    """One `Evaluator.run`. Its forward passes hold no collective, unless stage 3's weights do not fit a device."""
+    """One `Evaluator.run`. Ranks keep step only around spread layers, or if stage 3's weights do not fit a device."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -58,6 +58,8 @@ class Evaluation:
                 _warn_of_drifting_buffers(runtime)
             if isinstance(runtime.partitions, ParameterPartitions):
                 self._prepare_stage_3(stack, runtime.partitions)
+            if runtime.layers.roll_call and not self._keep_step:
+                stack.enter_context(runtime.layers.roll_call.serving())
             yield
 
     def _prepare_stage_3(self, stack: ExitStack, partitions: ParameterPartitions) -> None:
@@ -66,7 +68,6 @@ class Evaluation:
             raise RuntimeError("At ZeRO stage 3 no rank can evaluate alone. Run the Evaluator on every rank.")
         if collectives.maximum([not self._fits()], runtime.world.device) == [0]:
             stack.enter_context(runtime.state.gathered())
-            stack.enter_context(_without_hooks(partitions.hooks))
             return
         self._keep_step = True
         stack.callback(partitions.hooks.partition_all_parameters)
@@ -90,7 +91,9 @@ class Evaluation:
 
     def finish_pass(self, call: Call) -> None:
         """A rank that has run out of batches runs a busy rank's, unseen by any metric, until all have run out."""
-        device = self._runtime.world.device
+        device, roll_call = self._runtime.world.device, self._runtime.layers.roll_call
+        if roll_call:
+            roll_call.end()
         while self._keep_step and (borrowed := self._next_round(None, busy=False)):
             self._runtime.forward(call, precision.map_tensors(borrowed[0], lambda tensor: tensor.to(device)))
 
@@ -101,21 +104,3 @@ class Evaluation:
             return []
         lent = precision.map_tensors(batch, lambda tensor: tensor.to(HOST)) if world.rank == lender else None
         return [collectives.share(lent, source=lender)]
-
-
-@contextmanager
-def _without_hooks(hooks: Any) -> Iterator[None]:
-    """Take ZeRO-3's hooks off every module, and put them back in the same order."""
-    tables: dict[int, tuple[Any, dict[int, Any]]] = {}
-    handles = [*hooks.forward_hooks, *hooks.backward_hooks, hooks.fwd_pre_hook]
-    for handle in handles:
-        table = handle.hooks_dict_ref()
-        tables.setdefault(id(table), (table, dict(table)))
-        del table[handle.id]
-    try:
-        yield
-    finally:
-        for table, before in tables.values():
-            added = {key: hook for key, hook in table.items() if key not in before}
-            table.clear()
-            table.update(before | added)

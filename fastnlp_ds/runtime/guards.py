@@ -2,7 +2,7 @@
 or made to say so. On a model that is in no engine they do what they always did."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import wrapt
 from deepspeed.runtime.zero import GatheredParameters
 
 from .. import messages
+from ..nn.spread import SpreadLayer
 from .stepper import Stepper
 
 Arguments = tuple[Any, ...]
@@ -22,7 +23,7 @@ def install(steppers: Callable[[], list[Stepper]]) -> None:
         return [stepper for stepper in steppers() if stepper.pending and not stepper.stepping]
 
     def zero_module(original: Any, module: torch.nn.Module, args: Arguments, kwargs: Keywords) -> None:
-        owners = [s for s in waiting() if not s.partitions.pieces.keys().isdisjoint(module.parameters())]
+        owners = [s for s in waiting() if s.partitions.trains_any(module.parameters())]
         for stepper in owners:
             stepper.discard(module.parameters())
         if any(stepper.pending for stepper in owners):  # the step is to see zeros here, as at stages 2 and 3
@@ -38,7 +39,7 @@ def install(steppers: Callable[[], list[Stepper]]) -> None:
     def clip(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
         given = args[0] if args else kwargs.pop("parameters")
         parameters = [given] if isinstance(given, torch.Tensor) else list(given)
-        if any(not stepper.partitions.pieces.keys().isdisjoint(parameters) for stepper in waiting()):
+        if any(stepper.partitions.trains_any(parameters) for stepper in waiting()):
             raise RuntimeError(
                 "torch's clipping functions see `.grad`, which under DeepSpeed is one rank's gradient or nothing. "
                 "Use TorchGradClipCallback, or edit the gradients in `with trainer.driver.gradients() as gradients`."
@@ -59,14 +60,14 @@ def install(steppers: Callable[[], list[Stepper]]) -> None:
     wrapt.wrap_function_wrapper(GatheredParameters, "__exit__", note_kept_edits)
 
 
-def warn_if_partitioned(parameters: Iterable[Any], action: str) -> None:
-    if any(getattr(parameter, "ds_numel", 0) > parameter.numel() for parameter in parameters):
-        messages.warn_once(
-            f"At ZeRO stage 3 {action} holds empty tensors. Use trainer.save_model, or do it on every rank under "
-            f"`with trainer.driver.weights():`."
-        )
+def warn_if_partitioned(model: torch.nn.Module, action: str) -> None:
+    fix = "Use trainer.save_model, or do it on every rank under `with trainer.driver.weights():`."
+    if any(isinstance(module, SpreadLayer) and module._link for module in model.modules()):
+        messages.warn_once(f"With experts or tables spread over ranks, {action} holds only this rank's part. {fix}")
+    elif any(getattr(parameter, "ds_numel", 0) > parameter.numel() for parameter in model.parameters()):
+        messages.warn_once(f"At ZeRO stage 3 {action} holds empty tensors. {fix}")
 
 
 def before_state_dict(module: torch.nn.Module, prefix: str, keep_vars: bool) -> None:
     if not keep_vars:
-        warn_if_partitioned(module.parameters(), "the model's state_dict()")
+        warn_if_partitioned(module, "the model's state_dict()")

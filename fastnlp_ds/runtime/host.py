@@ -55,10 +55,13 @@ def _tune_stage_1_or_2(zero: Any) -> None:
         if divide or any(len(owners) > 1 or part.dtype != dtype for owners, part, _ in bucket):
             original(bucket, dtype, divide=divide, process_group=process_group, **kwargs)
             return
-        runs = itertools.groupby(bucket, lambda entry: min(entry[0]))
-        _sum_at_owners(
-            [(owner, _joined([part for _, part, _ in run], strict=True)) for owner, run in runs], process_group
-        )
+        runs: list[tuple[int, list[torch.Tensor]]] = []
+        for (owner,), part, _ in bucket:  # experts' slices lie between the others, and go to other groups
+            if runs and runs[-1][0] == owner and _follows(runs[-1][1][-1], part):
+                runs[-1][1].append(part)
+            else:
+                runs.append((owner, [part]))
+        _sum_at_owners([(owner, _joined(parts)) for owner, parts in runs], process_group)
         for _, part, accumulated in bucket:
             if accumulated is not None:
                 accumulated.add_(part)
@@ -91,15 +94,15 @@ def _tune_stage_3(zero: Any, coordinator: Any) -> None:
     zero.flatten = _joined  # the step flattens gradients that already lie side by side
 
 
-def _joined(tensors: list[torch.Tensor], *, strict: bool = False) -> torch.Tensor:
-    first, offset = tensors[0], tensors[0].storage_offset()
-    for tensor in tensors:
-        same_memory = tensor.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
-        if not (same_memory and tensor.storage_offset() == offset and tensor.is_contiguous()):
-            assert not strict, "the slices of a bucket are adjacent"
-            return torch.cat([tensor.reshape(-1) for tensor in tensors])
-        offset += tensor.numel()
-    return first.as_strided([offset - first.storage_offset()], [1])
+def _follows(first: torch.Tensor, second: torch.Tensor) -> bool:
+    same_memory = first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+    return same_memory and second.storage_offset() == first.storage_offset() + first.numel()
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if all(tensor.is_contiguous() for tensor in tensors) and all(map(_follows, tensors, tensors[1:])):
+        return tensors[0].as_strided([sum(tensor.numel() for tensor in tensors)], [1])
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def _sum_at_owners(parts: list[tuple[int, torch.Tensor]], group: Any) -> None:

@@ -11,7 +11,7 @@ _MODULE_MARKS = {
 }
 _PARAMETER_MARKS = {
     *("_z3_optimizer", "_zero_optimizer", "_hp_mapping", "_dp_group", "_index_in_param_group"),
-    *("grad_accum", "param_idx_in_group", "is_external_param", "nvme_swapper"),
+    *("grad_accum", "param_idx_in_group", "is_external_param", "nvme_swapper", "allreduce", "group_name"),
 }
 
 

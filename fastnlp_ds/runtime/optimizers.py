@@ -75,12 +75,12 @@ def _is_elementwise(optimizer: optim.Optimizer) -> bool:
 
 def _agrees_on_slices(optimizer: optim.Optimizer) -> bool:
     """Step small tensors whole, and again as two ranks would: as flat halves, one group at a time."""
-    settings = [_settings(group) | {"lr": 0.01} for group in optimizer.param_groups]
+    trial = [settings(group) | {"lr": 0.01} for group in optimizer.param_groups]
     shape = (160, 130)  # some optimizers only factor their state from 128 rows up
-    whole = [nn.Parameter(torch.randn(shape) * torch.linspace(0.1, 2, shape[0])[:, None]) for _ in settings]
+    whole = [nn.Parameter(torch.randn(shape) * torch.linspace(0.1, 2, shape[0])[:, None]) for _ in trial]
     halves = [[nn.Parameter(p.detach().flatten().chunk(2)[rank].clone()) for p in whole] for rank in range(2)]
     first = [p.detach().clone() for p in whole]
-    plain, *ranks = (_clone(optimizer, settings, parameters) for parameters in (whole, *halves))
+    plain, *ranks = (clone(optimizer, trial, parameters) for parameters in (whole, *halves))
     for _ in range(8):
         for parameter in whole:
             parameter.grad = torch.randn(shape) * torch.linspace(2, 0.1, shape[0])[:, None] + 0.3
@@ -108,26 +108,26 @@ def num_states(optimizer: optim.Optimizer) -> int:
     trial = nn.Parameter(torch.ones(8, 8))
     trial.grad = torch.ones_like(trial)
     try:
-        clone = _clone(optimizer, [_settings(optimizer.param_groups[0])], [trial])
-        clone.step()
+        other = clone(optimizer, [settings(optimizer.param_groups[0])], [trial])
+        other.step()
     except Exception:
         return 2
-    return sum(torch.is_tensor(value) and value.numel() == trial.numel() for value in clone.state[trial].values())
+    return sum(torch.is_tensor(value) and value.numel() == trial.numel() for value in other.state[trial].values())
 
 
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
+def settings(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
 
 
-def _clone(optimizer: optim.Optimizer, settings: list[dict[str, Any]], held: list[nn.Parameter]) -> optim.Optimizer:
-    groups = [copy.deepcopy(own) | {"params": [p]} for own, p in zip(settings, held, strict=True)]
-    clone = view(optimizer, groups)
-    clone.state = defaultdict(dict)
+def clone(optimizer: optim.Optimizer, options: list[dict[str, Any]], held: list[nn.Parameter]) -> optim.Optimizer:
+    """One of the same kind, without state or hooks, and with a group for each parameter."""
+    other = view(optimizer, [copy.deepcopy(own) | {"params": [p]} for own, p in zip(options, held, strict=True)])
+    other.state = defaultdict(dict)
     for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-        setattr(clone, name, OrderedDict())
-    if any(isinstance(value, optim.Optimizer) for value in vars(clone).values()):
+        setattr(other, name, OrderedDict())
+    if any(isinstance(value, optim.Optimizer) for value in vars(other).values()):
         raise TypeError("it wraps another optimizer")
-    return clone
+    return other
 
 
 def view(optimizer: optim.Optimizer, groups: list[dict[str, Any]]) -> optim.Optimizer:

@@ -5,7 +5,7 @@ one head's gradient to the other's, and says nothing.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -23,13 +23,21 @@ def intercept(owner: Any, name: str, before: Callable[..., None]) -> None:
     setattr(owner, name, intercepted)
 
 
+class Gate(Protocol):
+    """Where backward holds other collectives, the ranks must meet before they reduce. The gate then calls `send`."""
+
+    def offer_gradients(self) -> None: ...
+    def end(self) -> None: ...
+
+
 class FixedOrder:
     """Stage 2: every rank reduces every gradient, in one agreed order, with zeros for those that it did not get."""
 
-    def __init__(self, zero: Any) -> None:
+    def __init__(self, zero: Any, gate: Gate | None) -> None:
         self._groups = {parameter: index for index, group in enumerate(zero.bit16_groups) for parameter in group}
         self._parameters = list(self._groups)
-        self._order: list[nn.Parameter] = []
+        self._gate, self._bucket_numel, self._unoffered_numel = gate, zero.reduce_bucket_size, 0
+        self._order = self._parameters[::-1] if gate else []
         self._learnt = False
         self._next = 0
         self._arrived: dict[nn.Parameter, None] = {}
@@ -53,22 +61,31 @@ class FixedOrder:
             with torch.enable_grad():
                 self._agree([p for p in reversed(self._parameters) if will_run(edge(p).node)])
         self._arrived[parameter] = None
-        while self._next < len(self._order) and self._order[self._next] in self._arrived:
-            self._send_next()
+        self._unoffered_numel += parameter.numel()
+        if self._gate is None:
+            self.send(self.num_ready())
+        elif self._unoffered_numel >= self._bucket_numel:
+            self._gate.offer_gradients()
 
-    def _send_next(self) -> None:
-        parameter = self._order[self._next]
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter)
-        self._next += 1
-        self._sent.add(parameter)
-        self._reduce(parameter, self._groups[parameter])
+    def num_ready(self) -> int:
+        missing = (at for at in range(self._next, len(self._order)) if self._order[at] not in self._arrived)
+        return next(missing, len(self._order)) - self._next
+
+    def send(self, count: int) -> None:
+        self._unoffered_numel = 0
+        for parameter in self._order[self._next : self._next + count]:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            self._next += 1
+            self._sent.add(parameter)
+            self._reduce(parameter, self._groups[parameter])
 
     def _finish(self) -> None:
+        if self._gate:
+            self._gate.end()
         if not self._order:
             self._agree([])
-        while self._next < len(self._order):
-            self._send_next()
+        self.send(len(self._order))
         if not self._learnt:
             self._agree(list(self._arrived))
         self._learnt, self._next = True, 0

@@ -1,6 +1,6 @@
 """Where each rank keeps its part of the weights, gradients and optimizer state, behind one interface for all stages."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 from torch import nn
+
+from ..nn.exchange import Peers
 
 _SCALARS = ("step", "mu_product", "eta", "mu")
 
@@ -36,6 +38,26 @@ class Block:
     group: dict[str, Any]
 
 
+@dataclass(frozen=True, eq=False)
+class Family:
+    """The parameter that each of `peers` has at one place among its experts. `replicas` have this rank's."""
+
+    members: tuple[nn.Parameter, ...]
+    peers: Peers
+    replicas: dist.ProcessGroup
+
+    @property
+    def own(self) -> nn.Parameter:
+        return self.members[self.peers.rank]
+
+    def share(self, values: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+        """Each member with its holder's `values`. Collective."""
+        for rank, member in enumerate(self.members):
+            theirs = values.contiguous() if member is self.own else values.new_empty(values.shape)
+            dist.broadcast(theirs, group=self.peers.group, group_src=rank)
+            yield member, theirs
+
+
 def shape_of(parameter: torch.Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
@@ -50,8 +72,8 @@ class Partitions:
 
     replicated = True
 
-    def __init__(self, engine: Any) -> None:
-        self.engine = engine
+    def __init__(self, engine: Any, families: Mapping[nn.Parameter, Family]) -> None:
+        self.engine, self.families = engine, families
         self.zero = engine.optimizer
         self.optimizer: Any = engine.basic_optimizer
         self.blocks = self._find_blocks() if self.optimizer is not None else []
@@ -65,6 +87,20 @@ class Partitions:
                 if parameter.requires_grad:
                     blocks.append(Block(len(blocks), master, [Piece(parameter, 0, parameter.numel())], group))
         return blocks
+
+    def holder(self, parameter: nn.Parameter) -> nn.Parameter:
+        """The parameter itself, or for another rank's expert the one that this rank has in its place."""
+        return self.families[parameter].own if parameter in self.families else parameter
+
+    def trains_any(self, parameters: Iterable[Any]) -> bool:
+        return any(self.holder(parameter) in self.pieces for parameter in parameters)
+
+    def members(self, parameter: nn.Parameter) -> tuple[nn.Parameter, ...]:
+        return self.families[parameter].members if parameter in self.families else (parameter,)
+
+    def num_copies(self, parameter: nn.Parameter) -> int:
+        """How many ranks hold each element of its gradient."""
+        return self.engine.world_size // len(self.members(parameter)) if self.replicated else 1
 
     @contextmanager
     def opened(self, block: Block, *, write: bool = False) -> Iterator[dict[str, Any]]:
@@ -103,15 +139,17 @@ class Partitions:
     def gradient_changed(self, piece: Piece) -> None:
         pass
 
-    def assemble(self, piece: Piece, values: torch.Tensor, *, sliced: bool = True) -> torch.Tensor:
-        """The whole tensor, on every rank's device, from each rank's values for its piece."""
-        shape = shape_of(piece.parameter)
-        if self.replicated or not sliced:
-            return values.reshape(shape)
-        whole = torch.zeros(shape.numel(), dtype=values.dtype, device=self.engine.device)
-        whole[piece.start : piece.stop] = values
-        dist.all_reduce(whole)
-        return whole.view(shape)
+    def assemble(
+        self, piece: Piece, values: torch.Tensor, *, sliced: bool = True
+    ) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+        """The whole tensor from each rank's values for its piece, and for an expert those of its family too."""
+        shape, family = shape_of(piece.parameter), self.families.get(piece.parameter)
+        if not self.replicated and sliced:
+            own, values = values, torch.zeros(shape.numel(), dtype=values.dtype, device=self.engine.device)
+            values[piece.start : piece.stop] = own
+            dist.all_reduce(values, group=family and family.replicas)
+        whole = values.reshape(shape) if values.numel() == shape.numel() else values  # as Adafactor's state is not
+        yield from family.share(whole) if family else [(piece.parameter, whole)]
 
 
 class FlatPartitions(Partitions):
@@ -263,5 +301,6 @@ class ParameterPartitions(Partitions):
         return gradient[: piece.stop - piece.start]
 
 
-def partitions_of(engine: Any) -> Partitions:
-    return (Partitions, FlatPartitions, FlatPartitions, ParameterPartitions)[engine.zero_optimization_stage()](engine)
+def partitions_of(engine: Any, families: Mapping[nn.Parameter, Family]) -> Partitions:
+    kinds = (Partitions, FlatPartitions, FlatPartitions, ParameterPartitions)
+    return kinds[engine.zero_optimization_stage()](engine, families)

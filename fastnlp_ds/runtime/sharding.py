@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from ..accelerator import HOST
 from ..config.presets import Config
+from ..nn.embedding import TableWeight
 from . import collectives, marks
 from .launch import World
 from .state import Sliceable
@@ -84,6 +85,8 @@ class _Partitioner(TorchFunctionMode):
         self._whole: list[tuple[weakref.ref[nn.Parameter], int]] = []
 
     def made(self, parameter: nn.Parameter) -> None:
+        if isinstance(parameter, TableWeight):  # which has its own way of being split
+            return
         with torch._C.DisableTorchFunction():
             self._make_room()
             self._whole.append((weakref.ref(parameter), parameter.nbytes))

@@ -16,7 +16,21 @@ from ..config.options import Options
 from ..config.presets import AUTO, Config
 from ..config.resolve import DTYPES, Hardware, Run, nvme_sections, precision_of, reconcile, resolve, stated_stage
 from ..config.schedule import optimizer_recipe
-from . import agreement, choice, declared, engine, hints, launch, nvme, optimizers, precision, recompute, sharding
+from . import (
+    agreement,
+    choice,
+    declared,
+    engine,
+    experts,
+    hints,
+    launch,
+    nvme,
+    optimizers,
+    precision,
+    recompute,
+    sharding,
+    tables,
+)
 from .engine import Runtime
 
 
@@ -76,6 +90,8 @@ def start(
         stage = config["zero_optimization"]["stage"]
         if optimizer is not None:
             optimizers.check(optimizer, inner, stage)
+        experts.check(inner, optimizer, stage, world_size)
+        tables.check(inner, optimizer)
         if not holders and stage < 3 and any(hasattr(parameter, "ds_id") for parameter in inner.parameters()):
             raise ValueError("The model was partitioned as it was built, so it needs a stage 3 strategy.")
         return config

@@ -1,6 +1,7 @@
 """Reading and writing the weights and optimizer state of a live engine by parameter, whatever its stage."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -71,7 +72,7 @@ class EngineState:
                         spare = partitions.drop_state(block)
                         state.update(self._block_state(block, optimizer_state, spare))
             for parameter, source in weights.items():
-                if parameter not in partitions.pieces and not keep_edits:
+                if parameter not in partitions.pieces and partitions.holder(parameter) is parameter and not keep_edits:
                     with GatheredParameters([parameter], modifier_rank=0):
                         parameter.data.copy_(source.read(0, parameter.numel()).view(parameter.shape))
         self._versions = self._count_edits()
@@ -122,25 +123,27 @@ class EngineState:
             with partitions.opened(block):
                 for piece in filter(lambda piece: wanted(piece.parameter), block.pieces):
                     values = precise(piece.of(block.master), partitions.live(piece))
-                    yield piece.parameter, partitions.assemble(piece, values)
+                    yield from partitions.assemble(piece, values)
         for parameter in filter(wanted, self.model.parameters()):
-            if parameter not in partitions.pieces:
+            if parameter not in partitions.pieces and partitions.holder(parameter) is parameter:
                 piece = partitions.local_piece(parameter)
-                yield parameter, partitions.assemble(piece, partitions.live(piece), sliced=self._sliced)
+                yield from partitions.assemble(piece, partitions.live(piece), sliced=self._sliced)
 
     def whole_optimizer_state(self) -> dict[nn.Parameter, dict[str, Any]]:
         """The state as a plain torch optimizer would hold it, on the host."""
         whole: dict[nn.Parameter, dict[str, Any]] = {}
         for block in self.partitions.blocks:
             with self.partitions.opened(block) as state:
-                for piece in block.pieces if state else []:
-                    whole[piece.parameter] = {key: self._whole(piece, key, value) for key, value in state.items()}
+                for piece, (key, value) in itertools.product(block.pieces, state.items()):
+                    for member, entry in self._whole(piece, key, value):
+                        copied = entry.to(HOST, copy=True) if torch.is_tensor(entry) else entry
+                        whole.setdefault(member, {})[key] = copied
         return whole
 
-    def _whole(self, piece: Piece, key: str, value: Any) -> Any:
-        if not (is_scalar(key, value) or self.partitions.replicated):
-            value = self.partitions.assemble(piece, piece.of(value))
-        return value.to(HOST, copy=True) if torch.is_tensor(value) else value
+    def _whole(self, piece: Piece, key: str, value: Any) -> Iterable[tuple[nn.Parameter, Any]]:
+        if is_scalar(key, value):
+            return [(member, value) for member in self.partitions.members(piece.parameter)]
+        return self.partitions.assemble(piece, value if self.partitions.replicated else piece.of(value))
 
     @contextmanager
     def gathered(self, *, write: bool = False) -> Iterator[None]:
@@ -150,6 +153,7 @@ class EngineState:
                 self.partitions.hooks.partition_all_parameters()
                 for parameter in self.model.parameters():  # one by one, since NVMe has few buffers
                     stack.enter_context(GatheredParameters([parameter], modifier_rank=0 if write else None))
+                stack.enter_context(_without_hooks(self.partitions.hooks))
             yield
         if write:
             self.follow_edits()
@@ -168,3 +172,21 @@ def plain_optimizer_state(optimizer: torch.optim.Optimizer) -> OptimizerState:
         for parameter, state in optimizer.state.items()
         if state and isinstance(parameter, nn.Parameter)
     }
+
+
+@contextmanager
+def _without_hooks(hooks: Any) -> Iterator[None]:
+    """Take ZeRO-3's hooks off every module, and put them back in the same order."""
+    tables: dict[int, tuple[Any, dict[int, Any]]] = {}
+    handles = [*hooks.forward_hooks, *hooks.backward_hooks, hooks.fwd_pre_hook]
+    for handle in handles:
+        table = handle.hooks_dict_ref()
+        tables.setdefault(id(table), (table, dict(table)))
+        table.pop(handle.id, None)
+    try:
+        yield
+    finally:
+        for table, before in tables.values():
+            added = {key: hook for key, hook in table.items() if key not in before}
+            table.clear()
+            table.update(before | added)

@@ -11,7 +11,9 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import nn
 
 from .. import messages
+from ..nn.embedding import EDITED
 from . import collectives
+from .layers import SpreadLayers
 from .ordering import FixedOrder, intercept
 from .partitions import Piece
 from .state import EngineState
@@ -23,7 +25,9 @@ _MOST_SKIPS_IN_A_ROW = 20
 class Stepper:
     """The engine runs with `managed_gradient_accumulation` off: it accumulates until it is told to step."""
 
-    def __init__(self, state: EngineState, optimizer: torch.optim.Optimizer, frozen: list[nn.Parameter]) -> None:
+    def __init__(
+        self, state: EngineState, optimizer: torch.optim.Optimizer, frozen: list[nn.Parameter], layers: SpreadLayers
+    ) -> None:
         """`frozen` lists the optimizer's parameters that need no gradient, which the engine has left out."""
         self.state, self.partitions = state, state.partitions
         self.engine, self.zero = self.partitions.engine, self.partitions.zero
@@ -42,7 +46,12 @@ class Stepper:
         self._reduced = self._clip_due = self._clipped = self._warned_of_skip = self._in_backward = False
         self._skips_in_a_row = 0
         self._norm_taken = False
-        self._order = FixedOrder(self.zero) if self._stage == 2 else None
+        self._layers, self._roll_call = layers, layers.roll_call
+        self._tables = {p: table for p, table in layers.tables.items() if p in self.partitions.pieces}
+        self._warned.update(self._tables)  # an unused table does stay as it is
+        self._order = FixedOrder(self.zero, self._roll_call) if self._stage == 2 else None
+        if self._roll_call:
+            self._roll_call.order = self._order
         if self._stage in (1, 2):
             intercept(self.zero, "reduce_independent_p_g_buckets_and_remove_grads", self._unshare)
         if self._stage == 1:
@@ -84,6 +93,8 @@ class Stepper:
         self._refuse_if_interrupted()
         self._reduced, self._in_backward = False, True
         self.engine.backward(loss, scale_wrt_gas=False)
+        if self._roll_call and not self._order:
+            self._roll_call.end()
         self._in_backward = False
 
     def _refuse_if_interrupted(self) -> None:
@@ -117,37 +128,56 @@ class Stepper:
             raise RuntimeError("There are no gradients now. Read them in on_before_optimizers_step.")
         self._refuse_if_interrupted()
         self._reduce()
-        wanted = None if parameters is None else set(parameters)
+        wanted = None if parameters is None else set(map(self.partitions.holder, parameters))  # type: ignore[arg-type]
         return [piece for parameter, piece in self.partitions.pieces.items() if wanted is None or parameter in wanted]
 
     @contextmanager
     def gradients(self, parameters: Iterable[torch.Tensor] | None, *, whole: bool) -> Iterator[dict[str, torch.Tensor]]:
-        pieces = self._select(parameters)
+        wanted = set(self._names if parameters is None else parameters)
+        pieces = self._select(wanted)
         self._take_norm()
         self._clip_if_due()
-        scale, stored = self.loss_scale, [self.partitions.gradient(piece) for piece in pieces]
-        lent = {}
-        for piece, gradient in zip(pieces, stored, strict=True):
-            values = gradient.float() if scale == 1 else gradient.float() / scale
-            lent[self._names[piece.parameter]] = self.partitions.assemble(piece, values) if whole else values
+        lent: dict[str, torch.Tensor] = {}
+        stored = []
+        for piece in pieces:
+            gradient, scale = self._gradient(piece)
+            values, own = gradient.float() if scale == 1 else gradient.float() / scale, slice(None)
+            found: Iterable[tuple[nn.Parameter, torch.Tensor]] = [(piece.parameter, values)]
+            if whole and piece.parameter in self._tables:
+                values, own = self._tables[piece.parameter].whole_gradient()  # type: ignore[assignment]
+                found = [(piece.parameter, values)]
+            elif whole:
+                found = self.partitions.assemble(piece, values)
+                own = slice(piece.start, piece.stop)
+            lent |= {self._names[parameter]: values for parameter, values in found if parameter in wanted}
+            stored += [(piece, gradient, scale, own)] if piece.parameter in wanted else []
         yield lent
-        for piece, gradient in zip(pieces, stored, strict=True):
+        for piece, gradient, scale, own in stored:
             values = lent[self._names[piece.parameter]]
-            if whole and not self.partitions.replicated:
-                values = values.reshape(-1)[piece.start : piece.stop]
+            values = (values if piece.parameter in self._tables else values.reshape(-1))[own].view(gradient.shape)
             if self.engine.fp16_enabled():  # an edit must not hide an overflow from the loss scaler
                 values = torch.where(gradient.isfinite(), values.to(gradient.device) * scale, gradient)
-            gradient.copy_(values)
+            if values.data_ptr() != gradient.data_ptr():
+                gradient.copy_(values)
             self.partitions.gradient_changed(piece)
+
+    def _gradient(self, piece: Piece) -> tuple[torch.Tensor, float]:
+        """This rank's part, to be edited in place, and the loss scale that is still in it."""
+        if piece.parameter in self._tables:
+            return self._tables[piece.parameter].gradient(self.loss_scale), 1.0
+        return self.partitions.gradient(piece), self.loss_scale
 
     def clip_norm(self, max_norm: float, parameters: Iterable[torch.Tensor] | None) -> None:
         """The engine clips as it steps, at no cost, unless someone looks at the gradients in between."""
         if parameters is None and max_norm == self.engine.gradient_clipping() and not self._clipped:
             self._clip_due = True
         elif self.pending:
-            pieces = self._select(parameters)
             self._clip_if_due()
-            self._clip(pieces, max_norm)
+            self._clip(self._held_of(parameters), max_norm)
+
+    def _held_of(self, parameters: Iterable[torch.Tensor] | None) -> list[Piece]:
+        wanted = set(self._names if parameters is None else parameters)
+        return [piece for piece in self._select(wanted) if piece.parameter in wanted]
 
     def _clip_if_due(self) -> None:
         if self._clip_due:
@@ -155,10 +185,17 @@ class Stepper:
             self._clip(self._select(None), self.engine.gradient_clipping())
 
     def _norm_of(self, pieces: list[Piece]) -> float:
-        gradients = [self.partitions.gradient(piece) for piece in pieces]
-        norms = [torch.linalg.vector_norm(g, dtype=torch.float32).to(self.engine.device) for g in gradients]
-        squares = (torch.stack([*norms, torch.zeros((), device=self.engine.device)]) / self.loss_scale).square().sum()
-        if not self.partitions.replicated:
+        summed, device = self._layers or not self.partitions.replicated, self.engine.device
+        norms, divisors = [torch.zeros((), device=device)], [1.0]
+        for piece in pieces:
+            gradient, scale = self._gradient(piece)
+            copies = (
+                self.partitions.num_copies(piece.parameter) if summed and piece.parameter not in self._tables else 1
+            )
+            norms.append(torch.linalg.vector_norm(gradient, dtype=torch.float32).to(device))
+            divisors.append(scale * math.sqrt(copies))
+        squares = (torch.stack(norms) / torch.tensor(divisors, device=device)).square().sum()
+        if summed:
             dist.all_reduce(squares)
         return math.sqrt(squares.item())
 
@@ -171,13 +208,15 @@ class Stepper:
         factor = max_norm / (self._norm_of(pieces) + 1e-6)
         if factor < 1:
             for piece in pieces:
-                self.partitions.gradient(piece).mul_(factor)
+                self._gradient(piece)[0].mul_(factor)
                 self.partitions.gradient_changed(piece)
 
     def discard(self, parameters: Iterable[torch.Tensor] | None = None) -> None:
         wanted = set(self._trained if parameters is None else parameters)
-        if self.pending and not wanted.isdisjoint(self._trained):
-            for piece in self._select(wanted):
+        if self.pending and self.partitions.trains_any(wanted):
+            for piece in self._held_of(wanted):
+                if piece.parameter in self._tables:
+                    self._tables[piece.parameter].discard()
                 self.partitions.gradient(piece).zero_()
                 self.partitions.gradient_changed(piece)
             if wanted.issuperset(self._trained):
@@ -191,6 +230,10 @@ class Stepper:
         self._reduce()
         self._take_norm()
         engine, max_norm = self.engine, self.engine.gradient_clipping()
+        if self._layers:
+            self._prepare_layers(max_norm)
+        of_tables = [(table, table.settings()) for table in self._tables.values()]  # before a schedule moves on
+        vars(self.optimizer)["_opt_called"] = True  # what torch's schedulers look for
         self.stepping = True
         engine.enable_backward_allreduce = False
         self.set_max_norm(0.0 if self._clipped else max_norm)
@@ -199,12 +242,26 @@ class Stepper:
         finally:
             engine.enable_backward_allreduce, engine._running_engine_step = True, False
             self.set_max_norm(max_norm)
+        for table, settings in of_tables:
+            if engine.was_step_applied():
+                table.step(settings)
+            table.discard()
         self.stepping = False
-        vars(self.optimizer)["_opt_called"] = True  # what torch's schedulers look for
         self._start_over()
         self.state.stepped()
         if not engine.fp16_enabled():
             self._count_skips()
+
+    def _prepare_layers(self, max_norm: float) -> None:
+        """The engine knows nothing of the tables' gradients, and its norm of the experts' is not the true one."""
+        self._layers.experts.follow_settings()
+        if self._tables and not math.isfinite(self._norm_of(self._select(self._tables))):
+            for piece in self._select(None):  # so that the engine skips this step as it would for one of its own
+                self.partitions.gradient(piece).fill_(math.nan)
+                self.partitions.gradient_changed(piece)
+        elif max_norm and not self._clipped:
+            self._clip_due = True
+            self._clip_if_due()
 
     def _count_skips(self) -> None:
         self._skips_in_a_row = 0 if self.engine.was_step_applied() else self._skips_in_a_row + 1
@@ -259,6 +316,8 @@ class Stepper:
                 "Weights were edited in place, and at ZeRO stage 3 such an edit is lost. Make it on every rank under "
                 "`with trainer.driver.weights(write=True):`."
             )
+        if edited and not all(stand_in.isnan().all() for stand_in in self._tables):
+            raise RuntimeError(EDITED)
         if edited:
             self.state.follow_edits()
         used, missed = flags[: len(counts)], flags[len(counts) :]

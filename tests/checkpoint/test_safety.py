@@ -15,12 +15,11 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint import manifest
-from fastnlp_ds.checkpoint.contents import Rows
 from fastnlp_ds.checkpoint.manifest import CheckpointError
 from fastnlp_ds.cli import main
 from tests.support import toy
 from tests.support.pool import ROOT
-from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, Job, Toy
+from tests.support.toy import STAGE_2, STAGE_3, STAGES, Job, Toy
 
 FORMAT_1 = ROOT / "tests/checkpoint/format_1"
 JOB = Job(optimizer=toy.adamw, n_epochs=1)
@@ -235,29 +234,3 @@ def load_own_class(folder):
 def test_the_users_own_classes_load_only_once_trusted(ranks, tmp_path):
     assert ranks.run(2, load_own_class, tmp_path) == [[0, 1, 2]] * 2
     assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".json", ".safetensors"}
-
-
-TABLE = torch.arange(22.0).view(11, 2)
-
-
-class WithRows(Toy):
-    def __init__(self, filled):
-        super().__init__()
-        self.place = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        self.part = TABLE[self.place[0] :: self.place[1]] * filled
-
-    def local_rows(self):
-        return {"table": Rows(self.part, len(TABLE), *self.place)}
-
-
-def load_rows(folder):
-    trainer = Job(strategy=STAGE_0, model=WithRows, model_kwargs={"filled": 0}, batch_size=4).new_trainer()
-    trainer.load_checkpoint(folder)
-    trainer.save_model(folder / "model")
-    return trainer.model.part
-
-
-def test_rows_that_only_one_rank_holds_move_to_another_world_size(ranks, tmp_path):
-    ranks.run(3, train_and_save, Job(model=WithRows, model_kwargs={"filled": 1}, n_epochs=1), tmp_path)
-    toy.assert_close(ranks.run(2, load_rows, tmp_path), [TABLE[0::2], TABLE[1::2]], 0)
-    toy.assert_close(torch.load(tmp_path / "model/fastnlp_model.pkl.tar")["table"], TABLE, 0)

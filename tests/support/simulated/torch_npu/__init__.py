@@ -5,6 +5,7 @@ the CPU's and run at once, so it says nothing about streams, rounding or speed. 
 
     SIMULATED_NPU_COUNT   cards in the host (8)
     SIMULATED_NPU_MIB     memory of each (16384)
+    SIMULATED_NPU_NAME    their chip (Ascend910B3)
     SIMULATED_NPU_BROKEN  the index of a card that fails when it is selected
 """
 
@@ -16,13 +17,14 @@ if not os.environ.get("ASCEND_HOME_PATH"):
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import hccl, kernels, npu
+from . import hccl, kernels, npu, operators
 
 __version__ = "2.13.0+simulated"
 
 _setup_privateuseone_for_python_backend("npu", npu)
 kernels.install()
 hccl.install()
+globals().update(operators.install())
 # A Python backend reports one device to autograd, which would look for the other devices' threads.
 torch.autograd.set_multithreading_enabled(False)
 

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from . import npu
 from .kernels import on_npu, to_host
 
+COMMUNICATORS = {}
 _REDUCIBLE = {torch.int8, torch.int16, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32}
 _WIDENED = {torch.bool, torch.uint8}
 _GLOO_NAMES = {
@@ -23,6 +24,7 @@ _GLOO_NAMES = {
 
 class Hccl(dist.ProcessGroup):
     _device_types = property(lambda self: [torch.device("npu")])
+    used = False
     group_name = property(lambda self: self._name)
 
     def __init__(self, store, rank, size, timeout):
@@ -37,6 +39,14 @@ class Hccl(dist.ProcessGroup):
             raise RuntimeError("HCCL error: two ranks use the same device")
         return npu.current_device()
 
+    def _get_backend(self, device):
+        return self
+
+    def get_hccl_comm_name(self, rank, *, init_comm=True):
+        assert rank == dist.get_rank(), "the global rank is wanted"
+        COMMUNICATORS[f"group_name_{self._name}"] = self
+        return f"group_name_{self._name}"
+
     def getBackendName(self):
         return "hccl"
 
@@ -47,6 +57,7 @@ class Hccl(dist.ProcessGroup):
         return self._gloo.barrier()
 
     def _checked(self, name, *args, **kwargs):
+        self.used = True
         for tensor in (leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)):
             if not on_npu(tensor):
                 raise RuntimeError(f"No backend type associated with device type {tensor.device.type} ({name})")

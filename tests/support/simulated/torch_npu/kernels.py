@@ -51,7 +51,7 @@ def _attach(tensor, host):
     return aten.set_.source_Storage_storage_offset.redispatch(_CPU_KERNEL, tensor, storage, *place)
 
 
-def _to_card(value, index):
+def to_card(value, index):
     if not isinstance(value, torch.Tensor):
         return value
     return _attach(aten.view.default.redispatch(_CPU_KERNEL, _blank(index, value.dtype), [1]), value)
@@ -94,7 +94,7 @@ def _run(op, *args, **kwargs):
     for tensor, alias, before in lent.values():
         if (alias.data_ptr(), alias.shape) != before:
             _attach(tensor, alias)
-    return tree_map(lambda value: lent[id(value)][0] if id(value) in lent else _to_card(value, index), result)
+    return tree_map(lambda value: lent[id(value)][0] if id(value) in lent else to_card(value, index), result)
 
 
 def _copy_from(source, target, non_blocking=False):
@@ -108,7 +108,7 @@ def _to_copy(tensor, **options):
         options["dtype"] = torch.float32  # as torch_npu does, unless a device is named too
     options |= {"device": torch.device("cpu"), "non_blocking": False, "pin_memory": None}
     copy = aten._to_copy.default(to_host(tensor), **options)
-    return _to_card(copy, npu.index_of(device)) if device.type == "npu" else copy.to(device)
+    return to_card(copy, npu.index_of(device)) if device.type == "npu" else copy.to(device)
 
 
 def _convolution_backward(gradient, inputs, weight, *settings):

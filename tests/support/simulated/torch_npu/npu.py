@@ -82,7 +82,8 @@ def count_bytes(index, change):
 
 
 def get_device_properties(device=None):
-    return types.SimpleNamespace(name="Ascend910B3", total_memory=int(os.environ.get("SIMULATED_NPU_MIB", 2**14)) << 20)
+    name = os.environ.get("SIMULATED_NPU_NAME", "Ascend910B3")
+    return types.SimpleNamespace(name=name, total_memory=int(os.environ.get("SIMULATED_NPU_MIB", 2**14)) << 20)
 
 
 def get_device_name(device=None):

@@ -1,0 +1,238 @@
+"""An embedding table that is split over the ranks by row."""
+
+import functools
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..accelerator import HOST
+from . import rows
+from .exchange import Peers
+from .lookup import Lookup
+from .spread import SpreadLayer
+
+EDITED = (
+    "The weight of a ShardedEmbedding was changed while it held no rows, and that is lost. To initialise it, pass "
+    "std=... or use from_pretrained. Under a Trainer, edit it in `with trainer.driver.weights(write=True):`."
+)
+
+
+class TableWeight(nn.Parameter):
+    """This rank's rows. Until they are made, and while a Trainer holds them, it is one row of NaN."""
+
+
+class ShardedEmbedding(SpreadLayer):
+    """nn.Embedding for a table larger than a device. Of N ranks, rank i mod N holds row i, and all must call it.
+
+    The rows are made at first use, so it can be built before the ranks start. A seed gives one table at any N.
+
+    :param std: of the normal distribution that the rows are drawn from.
+    :param capacity: exchange buffers of this many distinct ids per peer, whatever the batch. When one overflows, all
+        ranks use exact sizes for that call. By default they always do.
+    :param hot_ids: frequent ids, whose rows every rank keeps a copy of.
+    """
+
+    _spreads = "rows"
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        std: float = 1.0,
+        capacity: int | None = None,
+        hot_ids: Iterable[int] | torch.Tensor = (),
+    ) -> None:
+        super().__init__()
+        sizes = {"num_embeddings": num_embeddings, "embedding_dim": embedding_dim, "capacity": capacity}
+        for name, size in sizes.items():
+            if not (size is None and name == "capacity") and not (hasattr(size, "__index__") and size and size > 0):
+                raise ValueError(f"{name} must be a positive integer, not {size!r}.")
+        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
+            raise ValueError(f"padding_idx={padding_idx} is not among the {num_embeddings} rows.")
+        hot = torch.as_tensor(hot_ids if torch.is_tensor(hot_ids) else list(hot_ids), device=HOST).long().unique()
+        if len(odd := hot[(hot < 0) | (hot >= num_embeddings)]):
+            raise ValueError(f"hot_ids holds {int(odd[0])}, and the rows are 0 to {num_embeddings - 1}.")
+        self.num_embeddings, self.embedding_dim, self.std = int(num_embeddings), int(embedding_dim), std
+        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
+        self.weight = TableWeight(torch.full((1, embedding_dim), torch.nan))
+        self._lookup = Lookup(self.num_embeddings, self.padding_idx, capacity and int(capacity), hot)
+        self._source: int | torch.Tensor = int(torch.randint(2**31, (), device=HOST))  # a seed, or the whole table
+        self._peers: Peers | None = None  # among which the rows are split, once they are made
+        self._alone = False
+        self._lent: tuple[torch.Tensor, torch.dtype] | None = None  # a Trainer's fp32 rows, and its precision
+
+    @classmethod
+    def from_pretrained(
+        cls, weight: torch.Tensor, padding_idx: int | None = None, **options: Any
+    ) -> "ShardedEmbedding":
+        """A trainable table. Each rank copies its rows at first use, so `weight` may be mapped from a file."""
+        weight = torch.as_tensor(weight)
+        if weight.dim() != 2 or not weight.is_floating_point():
+            raise ValueError(f"weight must be floating-point [rows, width], not {weight.dtype} {list(weight.shape)}.")
+        layer = cls(len(weight), weight.shape[1], padding_idx, **options).to(weight.dtype)
+        layer._source = weight.detach()
+        return layer
+
+    @property
+    def sent_bytes(self) -> int:
+        """Of the ids, rows and gradients that this rank has sent to others."""
+        return self._lookup.sent_bytes
+
+    @property
+    def num_fallbacks(self) -> int:
+        """How many calls overflowed `capacity`."""
+        return self._lookup.num_fallbacks
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        own, peers = self._own_rows()
+        _refuse_ddp(self.weight, peers)
+        dtype = self._lent[1] if self._lent else own.dtype
+        found = self._announced(dtype, lambda: self._lookup(ids, self.weight, own, dtype, peers))
+        return found.to(ids.device) if own.device.type == HOST else found
+
+    def _serve(self, dtype: torch.dtype) -> None:
+        own, peers = self._own_rows()
+        self._lookup(own.new_empty(0, dtype=torch.int64), self.weight, own, dtype, peers)
+
+    def full_weight(self) -> torch.Tensor:
+        """A copy of the whole table on the host. Every rank must call it."""
+        own, peers = self._own_rows()
+        return rows.gather(own, self.num_embeddings, peers)
+
+    def _own_rows(self) -> tuple[torch.Tensor, Peers]:
+        if self._lent and self._peers:
+            return self._lent[0], self._peers
+        peers = Peers() if self._alone else Peers.of(None)
+        if peers != self._peers:
+            with torch.inference_mode(False):
+                self.weight.data, self.weight.grad = self._make_rows(peers, self.weight.device, self.weight.dtype), None
+            _follow_in_optimizers()
+        return self.weight, peers
+
+    def _make_rows(self, peers: Peers, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        if peers == self._peers:
+            return self.weight.detach().to(device, dtype)
+        if self._peers is None and not self.weight.isnan().all():
+            raise ValueError(EDITED)
+        if self._peers and self._peers.size > 1:
+            raise RuntimeError(
+                f"This table is split over {self._peers.size} ranks, and there are now {peers.size}. Take its "
+                f"full_weight() while the ranks are running, and build another with from_pretrained."
+            )
+        source = self.weight if self._peers else self._source
+        count = len(range(peers.rank, self.num_embeddings, peers.size))
+        own = torch.empty(count, self.embedding_dim, dtype=dtype, device=device)
+        if isinstance(source, int):
+            generator = torch.Generator().manual_seed(source)
+            rows.fill(own, self.num_embeddings, peers, functools.partial(self._draw, generator))
+        else:
+            rows.fill(own, self.num_embeddings, peers, lambda low, high: source[low:high])
+        self._peers, self._source = peers, 0
+        return own
+
+    def _draw(self, generator: torch.Generator, low: int, high: int) -> torch.Tensor:
+        drawn = torch.empty(high - low, self.embedding_dim, dtype=torch.float32, device=HOST)
+        drawn.normal_(std=self.std, generator=generator)
+        if self.padding_idx is not None and low <= self.padding_idx < high:
+            drawn[self.padding_idx - low] = 0
+        return drawn
+
+    def _lend(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """Give a Trainer the rows. What ZeRO then sees of this layer is a single row, with a gradient of zero."""
+        own = self._make_rows(Peers.of(None), device, torch.float32)
+        self._lent, self._alone, self._lookup.holding = (own, dtype), False, True
+        self.weight.data, self.weight.grad = self.weight.new_full((1, self.embedding_dim), torch.nan), None
+        return own
+
+    def _take_back(self) -> None:
+        assert self._lent is not None
+        self.weight.data, self._lent, self._lookup.holding = self._lent[0].to(HOST), None, False
+
+    @contextmanager
+    def _whole(self, *, write: bool) -> Iterator[None]:
+        """For a while, a table on the host that needs no other rank."""
+        lent, peers, link, stand_in = self._lent, self._peers, self._link, self._parameters["weight"]
+        assert lent and peers and stand_in is not None
+        whole = self._parameters["weight"] = TableWeight(self.full_weight(), stand_in.requires_grad)
+        self._lent, self._peers, self._link, self._alone, self._lookup.holding = None, Peers(), None, True, False
+        cast = self.register_forward_hook(functools.partial(_cast_output, lent[1]))
+        try:
+            yield
+        finally:
+            cast.remove()
+            self._lent, self._peers, self._link, self._alone, self._lookup.holding = lent, peers, link, False, True
+            self._parameters["weight"] = stand_in
+        if write:
+            rows.fill(lent[0], self.num_embeddings, peers, lambda low, high: whole[low:high])
+
+    def _key(self, peers: Peers) -> str:
+        return "weight" if peers.size == 1 else f"weight_rank{peers.rank}_of_{peers.size}"
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        own, peers = self._own_rows()
+        if self._lent and keep_vars:
+            destination[f"{prefix}weight"] = self.weight
+        else:
+            destination[prefix + self._key(peers)] = own if keep_vars else own.detach()
+
+    def _load_from_state_dict(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        _: Any,
+        __: bool,
+        missing: list[str],
+        odd: list[str],
+        errors: list[str],
+    ) -> None:
+        """It takes a whole `weight`, or the rows that this rank saved."""
+        whole_key, own_key = f"{prefix}weight", prefix + self._key(Peers.of(None))
+        odd += [key for key in state if key.startswith(prefix) and key not in (whole_key, own_key)]
+        shape = (self.num_embeddings, self.embedding_dim)
+        if whole_key in state and state[whole_key].shape != shape:
+            errors.append(f"size mismatch for {whole_key}: {tuple(state[whole_key].shape)}, and the table is {shape}.")
+        elif whole_key in state and self._peers is None:
+            self._source = state[whole_key].detach()
+        elif whole_key in state:
+            own, peers = self._own_rows()
+            rows.fill(own, self.num_embeddings, peers, lambda low, high: state[whole_key][low:high])
+        elif own_key in state:
+            self._own_rows()[0].detach().copy_(state[own_key])
+        else:
+            missing.append(whole_key)
+
+
+def _cast_output(dtype: torch.dtype, _: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
+    return output.to(dtype)
+
+
+def _refuse_ddp(weight: nn.Parameter, peers: Peers) -> None:
+    wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if peers.size > 1 and wrapper is not None and any(weight is other for other in wrapper._module_parameters):
+        raise RuntimeError(
+            "DistributedDataParallel would average rows of a ShardedEmbedding that have nothing to do with each "
+            "other. Pass the Trainer deepspeed_kwargs, or wrap only the rest of the model."
+        )
+
+
+@functools.cache
+def _follow_in_optimizers() -> None:
+    """Adagrad sizes its state when it is built, which may be before the rows are made."""
+
+    def resize(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for weight, state in optimizer.state.items() if isinstance(optimizer, torch.optim.Adagrad) else ():
+            if isinstance(weight, TableWeight) and len(state.get("sum", ())) == 1 != len(weight):
+                state["sum"] = state["sum"].to(weight).repeat(len(weight), 1)
+
+    register_optimizer_step_pre_hook(resize)

@@ -1,0 +1,208 @@
+"""Ascend's operators, and the limits within which they may be called. None of this has met hardware."""
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import messages
+from .exchange import Peers
+
+_LOW = (torch.float16, torch.bfloat16)
+_MOST_PERMUTED = 2**24 - 2
+
+
+def _chip(tensor: torch.Tensor) -> str | None:
+    return _generation(tensor.device.index) if tensor.device.type == "npu" else None
+
+
+@functools.cache
+def _generation(index: int) -> str | None:
+    name = vars(torch)["npu"].get_device_name(index)  # a bare Ascend910B is of the first generation
+    return "A3" if name.startswith("Ascend910_93") else "A2" if re.match(r"Ascend910B\w", name) else None
+
+
+def _operator(name: str) -> Any:
+    """None in a release of torch_npu that lacks it."""
+    import torch_npu
+
+    return getattr(torch_npu, name, None)
+
+
+def can_swiglu(x: torch.Tensor) -> bool:
+    return _chip(x) == "A2" and x.dtype in (torch.float32, *_LOW) and x.dim() <= 8 and x.numel() > 0
+
+
+def swiglu(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return _operator("npu_swiglu")(x.contiguous(), dim)  # type: ignore[no-any-return]
+
+
+def can_permute(rows: torch.Tensor, choices: torch.Tensor) -> bool:
+    sized = 0 < choices.numel() <= _MOST_PERMUTED and choices.shape[1] <= 512 and rows.numel() > 0
+    return _chip(rows) is not None and sized and rows.dtype in (torch.float32, *_LOW)
+
+
+def permute(x: torch.Tensor, expert_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    rows, places = _operator("npu_moe_token_permute")(x, expert_ids)
+    return rows, places.view(expert_ids.shape)
+
+
+def unpermute(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """The operator takes its weights in the dtype of the rows."""
+    call = _operator("npu_moe_token_unpermute")
+    return call(rows, places.flatten().int(), probs=weights.to(rows.dtype))  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class _Variant:
+    chip: str
+    suffix: str
+    comm_alg: str
+    ranks: Container[int]
+    most_tokens: int
+    hidden: Container[int]
+    most_choices: int
+    most_experts: int
+    most_local_experts: int = 1024
+
+    @property
+    def wants_weights(self) -> bool:
+        return self.chip == "A2" or self.comm_alg == "hierarchy"
+
+
+_A3_HIDDEN = range(1024, 8193)
+_VARIANTS = (  # in order of preference
+    _Variant("A2", "_v2", "fullmesh", (*range(2, 9), 16, 32, 64, 128, 256), 256, range(32, 7169, 32), 16, 1024),
+    _Variant("A2", "_v2", "hierarchy", (16, 32, 64), 512, range(32, 10241, 32), 16, 1024),
+    _Variant("A3", "_v2", "", range(2, 769), 512, _A3_HIDDEN, 16, 1024),
+    _Variant("A3", "_v2", "hierarchy", range(16, 257, 16), 256, _A3_HIDDEN, 16, 512),
+    _Variant("A3", "_v2", "fullmesh_v1", range(2, 769), 256, _A3_HIDDEN, 12, 1024),
+    _Variant("A3", "_v2", "fullmesh_v2", range(2, 769), 256, _A3_HIDDEN, 12, 1024),
+    _Variant("A2", "", "", (16, 32, 64), 256, range(32, 7169, 32), 16, 512, 24),
+    _Variant("A3", "", "", (8, 16, 32, 64, 128, 144, 256, 288), 512, (7168,), 8, 512),
+)
+_ALGORITHMS = sorted({variant.comm_alg for variant in _VARIANTS} - {""})
+_UNASKED = ("", "fullmesh")  # the others need a newer driver or another network, so they are taken only by name
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    weights: torch.Tensor | None = None
+    comm_alg: str | None = None
+    performance_info: torch.Tensor | None = None
+
+    def problem(self, expert_ids: torch.Tensor, size: int) -> str | None:
+        info = self.performance_info
+        if self.comm_alg and self.comm_alg not in _ALGORITHMS:
+            return f"Unknown comm_alg {self.comm_alg!r}. {messages.suggestion(self.comm_alg, _ALGORITHMS)}"
+        if self.weights is not None and self.weights.shape != expert_ids.shape:
+            return f"weights must be {list(expert_ids.shape)} like expert_ids, not {list(self.weights.shape)}."
+        if info is not None and (info.dtype, info.shape, info.device) != (torch.int64, (size,), expert_ids.device):
+            return f"performance_info must be int64 [{size}] on {expert_ids.device}, with a place for each rank."
+        return None
+
+
+def fusable(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: int, options: Options) -> int:
+    """A bit for each variant that this rank could take."""
+    if _chip(x) is None or x.dtype not in _LOW or not len(x):
+        return 0
+    if (expert_ids.float().sort(1).values.diff(dim=1) == 0).any():  # a token may not choose an expert twice
+        return 0
+    return sum(
+        1 << bit
+        for bit, variant in enumerate(_VARIANTS)
+        if variant.chip == _chip(x)
+        and (variant.comm_alg == options.comm_alg if options.comm_alg else variant.comm_alg in _UNASKED)
+        and (variant.suffix or options.performance_info is None)
+        and (options.weights is not None or not variant.wants_weights)
+        and size in variant.ranks
+        and len(x) <= variant.most_tokens
+        and x.shape[1] in variant.hidden
+        and expert_ids.shape[1] <= variant.most_choices
+        and num_experts <= min(variant.most_experts, variant.most_local_experts * size)
+        and _operator(f"npu_moe_distribute_dispatch{variant.suffix}")
+    )
+
+
+def fuse(
+    x: torch.Tensor,
+    fusables: Sequence[int],
+    sizes: Sequence[int],
+    choices: Sequence[int],
+    num_experts: int,
+    peers: Peers,
+    options: Options,
+) -> "Fused | None":
+    """Decided from every rank's figures, so that all decide alike."""
+    shared, global_bs = functools.reduce(operator.and_, fusables), max(sizes) * peers.size
+    num_rows = global_bs * min(num_experts // peers.size, choices[0])
+    fits = 4 * num_rows * x.shape[1] + 2**22 <= int(os.environ.get("HCCL_BUFFSIZE", 200)) * 2**20
+    if shared and fits and len(set(choices)) == 1:
+        return Fused(_VARIANTS[(shared & -shared).bit_length() - 1], peers, num_experts, global_bs, options)
+    if options.comm_alg or options.performance_info is not None:
+        messages.warn_once(
+            "A dispatch without gradients lay outside the limits of the NPU's fused operators, so comm_alg and "
+            "performance_info had no effect on it. Its results are the same. docs/layers.md lists the limits."
+        )
+    return None
+
+
+@functools.cache
+def _private_group_name(group: dist.ProcessGroup) -> str:
+    """The fused pair needs a communicator that no other collective uses. Only the members call this."""
+    private: Any = dist.new_group(dist.get_process_group_ranks(group), use_local_synchronization=True)
+    return str(private._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank(), init_comm=True))
+
+
+class Fused:
+    """One fused dispatch and its combine. They pass no gradient."""
+
+    def __init__(self, variant: _Variant, peers: Peers, num_experts: int, global_bs: int, options: Options) -> None:
+        self._variant, self._weights = variant, options.weights
+        self._shared: dict[str, Any] = {
+            "group_ep": _private_group_name(peers.group or dist.group.WORLD),
+            "ep_world_size": peers.size,
+            "ep_rank_id": peers.rank,
+            "moe_expert_num": num_experts,
+            "global_bs": global_bs,
+        }
+        if variant.suffix:
+            self._shared |= {"comm_alg": variant.comm_alg, "performance_info": options.performance_info}
+
+    def dispatch(self, x: torch.Tensor, expert_ids: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+        self._ids = expert_ids.int().contiguous()
+        early = (
+            self._weights.float().contiguous() if self._weights is not None and self._variant.wants_weights else None
+        )
+        call = _operator(f"npu_moe_distribute_dispatch{self._variant.suffix}")
+        outputs = call(x.contiguous(), self._ids, expert_scales=early, expert_token_nums_type=1, **self._shared)
+        self._padded, _, self._index, counts, self._received, _, self._scales = outputs
+        counts = counts.tolist()
+        return self._padded[: sum(counts)], counts
+
+    def problem(self, expert_output: torch.Tensor, weights: torch.Tensor) -> str | None:
+        if torch.is_grad_enabled():
+            return "These tokens were dispatched without gradients, by operators that pass none. Combine them so too."
+        if self._variant.wants_weights and self._weights is not None and not torch.equal(weights, self._weights):
+            return "combine must get the same weights that dispatch got."
+        if (expert_output.shape[1], expert_output.dtype) != (self._padded.shape[1], self._padded.dtype):
+            return (
+                "The NPU's fused combine needs rows of the width and dtype that were sent. For others, call dispatch "
+                "under torch.enable_grad()."
+            )
+        return None
+
+    def combine(self, expert_output: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        padded = torch.zeros_like(self._padded)
+        padded[: len(expert_output)] = expert_output
+        keywords = self._shared | ({"expand_scales": self._scales} if self._variant.wants_weights else {})
+        if self._variant.comm_alg.startswith("fullmesh_v"):  # only the dispatch knows those
+            keywords["comm_alg"] = ""
+        call = _operator(f"npu_moe_distribute_combine{self._variant.suffix}")
+        return call(padded, self._ids, self._index, self._received, weights.float().contiguous(), **keywords)  # type: ignore[no-any-return]

@@ -1,0 +1,191 @@
+"""Tokens to their experts and back, with none dropped and nothing padded."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import npu
+from .exchange import FLOATS, Peers, inverse, stable_order, with_gradient
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Route:
+    places: torch.Tensor  # [tokens, k]: the row that each choice has among those sent
+    sent: list[int]
+    arrived: list[list[int]]  # by source rank, then local expert
+
+
+@dataclass(frozen=True, eq=False)
+class Dispatched:
+    tokens: torch.Tensor
+    """This rank's rows: by local expert, then source rank, then the order of sending."""
+    tokens_per_expert: torch.Tensor
+    _counts: list[int] = field(repr=False)
+    _peers: Peers = field(repr=False)
+    _choices: torch.Size = field(repr=False)
+    _route: "_Route | npu.Fused" = field(repr=False)
+
+    @property
+    def fused(self) -> bool:
+        """Whether the NPU's fused operators carry these tokens."""
+        return isinstance(self._route, npu.Fused)
+
+
+def dispatch(
+    x: torch.Tensor,
+    expert_ids: torch.Tensor,
+    num_experts: int,
+    group: dist.ProcessGroup | None = None,
+    *,
+    weights: torch.Tensor | None = None,
+    comm_alg: str | None = None,
+    performance_info: torch.Tensor | None = None,
+) -> Dispatched:
+    """Send each token to the ranks of its experts. Every rank of `group` must call it, with any number of tokens.
+
+    :param x: [tokens, hidden].
+    :param expert_ids: [tokens, k]. Of N ranks, rank r owns experts r * num_experts / N up to the next rank's first.
+    :param group: by default all ranks, or this process alone if none were started.
+    :param weights: those that `combine` will get. Only the NPU's fused operators want them this early.
+    :param comm_alg: the fused operators' algorithm.
+    :param performance_info: int64 [N], to which the fused operators add the microseconds waited for each peer.
+    """
+    options = npu.Options(weights=weights, comm_alg=comm_alg, performance_info=performance_info)
+    return send(x, expert_ids, num_experts, Peers.of(group), options, training=torch.is_grad_enabled())
+
+
+def send(
+    x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, peers: Peers, options: npu.Options, *, training: bool
+) -> Dispatched:
+    problem = _problem(x, expert_ids, num_experts, peers.size) or options.problem(expert_ids, peers.size)
+    same: dict[str, Any] = {"num_experts": 0 if problem else num_experts, "the hidden size": x.shape[1:].numel()}
+    same |= {"the dtype": x.dtype, "whether gradients are on": torch.is_grad_enabled()}
+    fusable = 0 if problem or training else npu.fusable(x, expert_ids, num_experts, peers.size, options)
+    own = [x.requires_grad and torch.is_grad_enabled(), fusable, *[*expert_ids.shape, 0, 0][:2]]
+    wants_gradient, fusables, sizes, choices = zip(*peers.compare(x.device, problem, same, own), strict=True)
+
+    route: _Route | npu.Fused | None = None
+    if not training and (route := npu.fuse(x, fusables, sizes, choices, num_experts, peers, options)):
+        tokens, counts = route.dispatch(x, expert_ids)
+    else:
+        tokens, route = _send(with_gradient(x, any(wants_gradient)), expert_ids, num_experts, peers)
+        counts = [sum(column) for column in zip(*route.arrived, strict=True)]
+    return Dispatched(tokens, torch.tensor(counts, device=x.device), counts, peers, expert_ids.shape, route)
+
+
+def _problem(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: int) -> str | None:
+    if not isinstance(num_experts, int) or num_experts < 1 or num_experts % size:
+        return f"num_experts is {num_experts!r}, and must be a positive multiple of the {size} rank(s)."
+    if x.dim() != 2 or x.dtype not in FLOATS:
+        return f"x must be floating-point [tokens, hidden], not {x.dtype} {list(x.shape)}. Flatten it first."
+    if expert_ids.dim() != 2 or len(expert_ids) != len(x) or not expert_ids.shape[1]:
+        return f"expert_ids must have the shape [{len(x)}, k], as x has {len(x)} tokens, not {list(expert_ids.shape)}."
+    if expert_ids.dtype not in (torch.int32, torch.int64) or expert_ids.device != x.device:
+        return f"expert_ids must be int32 or int64 on {x.device}, not {expert_ids.dtype} on {expert_ids.device}."
+    for extreme in torch.stack(expert_ids.aminmax()).tolist() if len(x) else []:
+        if not 0 <= extreme < num_experts:
+            return f"expert_ids holds {extreme}, and the experts are numbered from 0 to {num_experts - 1}."
+    return None
+
+
+def _send(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, peers: Peers) -> tuple[torch.Tensor, _Route]:
+    ones = [1] * peers.size
+    counts = expert_ids.flatten().bincount(minlength=num_experts).view(peers.size, -1)
+    sent, arrived = counts.sum(1).tolist(), peers.exchange(counts, ones, ones).tolist()
+    if npu.can_permute(x, expert_ids):
+        rows, places = npu.permute(x, expert_ids)
+    else:
+        order = stable_order(expert_ids.flatten())
+        places = inverse(order).view(expert_ids.shape)
+        rows = _Repeat.apply(x, order // expert_ids.shape[1], places)
+    rows = peers.exchange(rows, sent, [sum(row) for row in arrived])
+    return _transposed(rows, arrived), _Route(places=places, sent=sent, arrived=arrived)
+
+
+def _transposed(rows: torch.Tensor, counts: list[list[int]]) -> torch.Tensor:
+    """From blocks of `counts[i][j]` rows in the order of i and then j, to the order of j and then i."""
+    width = len(counts[0])
+    if 1 in (len(counts), width):
+        return rows
+    blocks = rows.split(list(itertools.chain(*counts)))
+    return torch.cat([block for column in range(width) for block in blocks[column::width]])
+
+
+def combine(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor) -> torch.Tensor:
+    """Each token's sum over its experts' outputs, weighted by `weights` [tokens, k] and accumulated in fp32.
+
+    :param expert_output: one row for each row of `sent.tokens`. The result has its width and dtype.
+    """
+    problem, gradients = None, torch.is_grad_enabled()
+    if expert_output.dim() != 2 or len(expert_output) != len(sent.tokens) or expert_output.dtype not in FLOATS:
+        problem = (
+            f"expert_output must be floating-point [{len(sent.tokens)}, width], a row for each of sent.tokens, not "
+            f"{expert_output.dtype} {list(expert_output.shape)}."
+        )
+    elif weights.shape != sent._choices or weights.device != expert_output.device:
+        problem = (
+            f"weights must be {list(sent._choices)} like expert_ids and on {expert_output.device}, not "
+            f"{list(weights.shape)} on {weights.device}."
+        )
+    elif isinstance(sent._route, npu.Fused):
+        problem = sent._route.problem(expert_output, weights)
+    same = {"the output's width": expert_output.shape[1:].numel(), "its dtype": expert_output.dtype}
+    same |= {"whether gradients are on": gradients}
+    own = [expert_output.requires_grad and gradients]
+    everyones = sent._peers.compare(sent.tokens.device, problem, same, own)  # type: ignore[arg-type]
+    return bring_back(with_gradient(expert_output, any(map(any, everyones))), sent, weights)
+
+
+def bring_back(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor) -> torch.Tensor:
+    route = sent._route
+    if isinstance(route, npu.Fused):
+        return route.combine(expert_output, weights)
+    rows = _transposed(expert_output, [list(column) for column in zip(*route.arrived, strict=True)])
+    rows = sent._peers.exchange(rows, [sum(row) for row in route.arrived], route.sent, after=sent.tokens)
+    if npu.can_permute(rows, route.places):
+        return npu.unpermute(rows, route.places, weights)
+    return _WeightedSum.apply(rows, route.places, weights)  # type: ignore[no-any-return]
+
+
+def _summed(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor | None) -> torch.Tensor:
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    total = rows.new_zeros((len(places), rows.shape[1]), dtype=wide)
+    for choice in range(places.shape[1]):
+        chosen = rows.index_select(0, places[:, choice]).to(wide)
+        total = total.add_(chosen) if weights is None else total.addcmul_(chosen, weights[:, choice, None].to(wide))
+    return total.to(rows.dtype)
+
+
+class _Repeat(torch.autograd.Function):
+    """torch's own backward would add a token's k gradients in 16 bits, and on a GPU in no fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(places)
+        return x.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _summed(gradient, ctx.saved_tensors[0], None), None, None
+
+
+class _WeightedSum(torch.autograd.Function):
+    """It keeps the rows as they are, with no fp32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(rows, places, weights)
+        return _summed(rows, places, weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, torch.Tensor]:
+        rows, places, weights = ctx.saved_tensors
+        gradient = gradient.to(torch.promote_types(rows.dtype, torch.float32))
+        to_rows, to_weights = torch.empty_like(rows), []
+        for place, weight in zip(places.long().unbind(1), weights.to(gradient.dtype).unbind(1), strict=True):
+            to_rows.index_copy_(0, place, (gradient * weight[:, None]).to(rows.dtype))
+            to_weights.append((gradient * rows.index_select(0, place)).sum(1))
+        return to_rows, None, torch.stack(to_weights, 1).to(weights.dtype)

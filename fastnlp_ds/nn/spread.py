@@ -1,0 +1,46 @@
+"""What the layers whose forward is an exchange between ranks have in common."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .exchange import Peers
+
+
+@dataclass(frozen=True)
+class Link:
+    """What a Trainer lends a layer. `announce` is told the dtype of a forward exchange, or None for a backward one."""
+
+    peers: Peers
+    announce: Callable[[torch.dtype | None], None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Link, (Peers(), _refuse_copy)
+
+
+def _refuse_copy(_: torch.dtype | None) -> None:
+    raise RuntimeError(
+        "This model was copied while its experts or tables were spread over ranks, so it holds only a part of them. "
+        "Copy it on every rank under `with trainer.driver.weights():`."
+    )
+
+
+class SpreadLayer(nn.Module):
+    _link: Link | None = None
+
+    def _announced(self, dtype: torch.dtype, exchange: Callable[[], torch.Tensor]) -> torch.Tensor:
+        link = self._link
+        if link is None:
+            return exchange()
+        link.announce(dtype)
+        result = exchange()
+        if result.requires_grad:
+            result.register_hook(lambda _: link.announce(None))
+        return result
+
+    def _serve(self, dtype: torch.dtype) -> None:
+        """Take part in other ranks' forward exchange, with no input of its own."""
+        raise NotImplementedError

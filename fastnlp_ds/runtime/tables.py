@@ -1,0 +1,142 @@
+"""Training sharded tables beside ZeRO: only the rows that got a gradient are stepped, by the user's own optimizer."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from ..accelerator import HOST
+from ..nn import rows
+from ..nn.embedding import EDITED, ShardedEmbedding
+from ..nn.exchange import Peers
+from . import collectives, optimizers
+from .launch import World
+from .partitions import is_scalar
+from .state import Sliceable
+
+_ROW_WISE = (optim.SGD, optim.Adagrad, optim.Adam, optim.AdamW)
+
+
+def layers(model: nn.Module) -> dict[str, ShardedEmbedding]:
+    return {path or "the model": m for path, m in model.named_modules() if isinstance(m, ShardedEmbedding)}
+
+
+def check(model: nn.Module, optimizer: optim.Optimizer | None) -> None:
+    held = {parameter for group in (optimizer.param_groups if optimizer else []) for parameter in group["params"]}
+    for path, layer in layers(model).items():
+        weight = layer._parameters["weight"]
+        assert weight is not None
+        if sum(weight is other for module in model.modules() for other in module._parameters.values()) > 1:
+            raise ValueError(f"The weight of {path} is tied to another layer, and no rank has it whole. Untie it.")
+        if layer._peers is None and not weight.isnan().all():
+            raise ValueError(f"{path}: {EDITED}")
+        if weight in held and weight.requires_grad and type(optimizer) not in _ROW_WISE:
+            raise ValueError(
+                f"{path} is updated row by row, and {type(optimizer).__name__} has no such form here. Use torch's "
+                f"{', '.join(kind.__name__ for kind in _ROW_WISE)}, or freeze the table."
+            )
+
+
+class Table:
+    """This rank's rows in fp32, their gradient since the last step, and their optimizer state."""
+
+    def __init__(
+        self, layer: ShardedEmbedding, optimizer: optim.Optimizer | None, dtype: torch.dtype, world: World
+    ) -> None:
+        self.layer, self.stand_in, self.peers = layer, layer.weight, Peers.of(None)
+        self.shape = (layer.num_embeddings, layer.embedding_dim)
+        seed = collectives.share(layer._source if isinstance(layer._source, int) else None)
+        if seed is not None and isinstance(layer._source, int):
+            layer._source = seed  # the whole model is rank 0's
+        self.rows = layer._lend(world.device, dtype)
+        self._optimizer = optimizer
+        groups = optimizer.param_groups if optimizer and self.stand_in.requires_grad else []
+        self._group = next((group for group in groups if any(p is self.stand_in for p in group["params"])), None)
+        self.state: dict[str, Any] = {}
+        for key, value in (optimizer.state.pop(self.stand_in, {}) if optimizer else {}).items():
+            self.state[key] = value if is_scalar(key, value) else self._own_part(value)
+        self._gradient = self._no_gradient()
+
+    def _own_part(self, state: torch.Tensor) -> torch.Tensor:
+        """Of state that the optimizer made for the whole table, for these rows, or for the row that stood in."""
+        own = state[self.peers.rank :: self.peers.size] if len(state) == self.shape[0] else state
+        return own.to(self.rows).expand_as(self.rows).contiguous()
+
+    def _no_gradient(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.rows.new_empty(0, dtype=torch.int64), self.rows.new_empty(0, self.shape[1])
+
+    def gradient(self, loss_scale: float) -> torch.Tensor:
+        """Unscaled, with a row for each of this rank's that was used. Edits to it are kept. Collective."""
+        if new := self.layer._lookup.take_gradient(self.peers):
+            new = new if loss_scale == 1 else (new[0], new[1].div_(loss_scale))
+            earlier = len(self._gradient[0])
+            self._gradient = rows.merged(*map(torch.cat, zip(self._gradient, new, strict=True))) if earlier else new
+        return self._gradient[1]
+
+    def whole_gradient(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The used rows of all ranks in the order of their ids, and where this rank's lie among them."""
+        (index, values), peers = self._gradient, self.peers
+        counts, each = collectives.gather(len(index)), [len(index)] * peers.size
+        own = index * peers.size + peers.rank
+        ids, whole = rows.merged(
+            peers.exchange(own.repeat(peers.size), each, counts),
+            peers.exchange(values.repeat(peers.size, 1), each, counts),
+        )
+        return whole, torch.searchsorted(ids, own)
+
+    def discard(self) -> None:
+        self.layer._lookup.take_gradient(self.peers)
+        self._gradient = self._no_gradient()
+
+    def settings(self) -> dict[str, Any]:
+        assert self._group is not None
+        return optimizers.settings(self._group) | {"foreach": False, "capturable": False}
+
+    def step(self, settings: dict[str, Any]) -> None:
+        assert self._optimizer is not None
+        index, gradient = self._gradient
+
+        def used(tensor: torch.Tensor) -> torch.Tensor:
+            """With none, a row that is thrown away, so that the step is still counted."""
+            return tensor.index_select(0, index) if len(index) else tensor.new_zeros(1, self.shape[1])
+
+        part = nn.Parameter(used(self.rows))
+        part.grad = gradient if len(index) else used(gradient)
+        optimizer = optimizers.clone(self._optimizer, [settings], [part])
+        place = part.device if settings.get("fused") else HOST
+        for key, value in self.state.items():
+            scalar = value.to(place) if torch.is_tensor(value) and is_scalar(key, value) else value
+            optimizer.state[part][key] = scalar if is_scalar(key, value) else used(value)
+        optimizer.step()
+        self.rows.index_copy_(0, index, part.detach()[: len(index)])
+        for key, value in optimizer.state[part].items():
+            if is_scalar(key, value):
+                self.state[key] = value
+                continue
+            if key not in self.state:
+                self.state[key] = torch.full_like(self.rows, settings.get("initial_accumulator_value", 0))
+            self.state[key].index_copy_(0, index, value[: len(index)])
+
+    def whole(self, *, keep: bool) -> torch.Tensor:
+        return rows.gather(self.rows, self.shape[0], self.peers, keep=keep)
+
+    def fill(self, target: torch.Tensor, source: Sliceable) -> torch.Tensor:
+        width = self.shape[1]
+        rows.fill(
+            target, self.shape[0], self.peers, lambda low, high: source.read(low * width, high * width).view(-1, width)
+        )
+        return target
+
+    def set_state(self, scalars: Mapping[str, Any], tensors: Mapping[str, Sliceable]) -> None:
+        spare, self.state = self.state, {key: v.clone() if torch.is_tensor(v) else v for key, v in scalars.items()}
+        for key, source in tensors.items():
+            self.state[key] = self.fill(spare[key] if key in spare else torch.empty_like(self.rows), source)
+
+    def release(self, *, keep_optimizer_state: bool) -> None:
+        self.layer._take_back()
+        if self._optimizer is not None:
+            self._optimizer.state.pop(self.stand_in, None)
+            if keep_optimizer_state and self.state:
+                moved = {key: value.to(HOST) if torch.is_tensor(value) else value for key, value in self.state.items()}
+                self._optimizer.state[self.stand_in] = moved
