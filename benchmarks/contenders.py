@@ -125,3 +125,18 @@ def ours(turn, size, strategy):
     chosen = trainer.driver.strategy
     turn.value = chosen, fastnlp_ds.estimate_memory(model, devices=trainer.driver.world_size)[chosen].device_bytes
     trainer.run()
+
+
+def train_by_turns(turn, model, optimizer, batches, strategy):
+    """`batches` are this rank's own."""
+    Trainer(
+        model,
+        DataLoader(batches, collate_fn=lambda alone: alone[0]),
+        optimizer,
+        driver="torch",
+        deepspeed_kwargs={"strategy": strategy},
+        n_epochs=10**6,
+        callbacks=[Tick(turn)],
+        use_dist_sampler=False,
+        progress_bar=None,
+    ).run()

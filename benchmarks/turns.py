@@ -26,7 +26,7 @@ class Turn:
     """On a rank. Call `tick` after each step: it times the step, and blocks while it is another contender's turn."""
 
     def __init__(self, port, name, rank, steps_per_turn):
-        self._store, self._name, self._rank = dist.TCPStore("127.0.0.1", port, timeout=_LONG), name, rank
+        self._store, self._name, self.rank = dist.TCPStore("127.0.0.1", port, timeout=_LONG), name, rank
         self._steps_per_turn, self._number, self._left = steps_per_turn, 0, 0
         self.accelerator, self.seconds, self.value = accelerator.detect(), [], None
         self.device = self.accelerator.device(rank)
@@ -52,7 +52,7 @@ class Turn:
             pass
 
     def _pass_on(self):
-        self._store.set(f"done/{self._name}/{self._number}/{self._rank}", "")
+        self._store.set(f"done/{self._name}/{self._number}/{self.rank}", "")
         self._number += 1
         return self._store.get(f"go/{self._name}/{self._number}") == b"go"
 
@@ -74,8 +74,8 @@ class Result:
         low, middle, high = statistics.quantiles(ratios, method="inclusive") if ratios[1:] else ratios * 3
         return middle, low, high
 
-    def versus(self, other):
-        return "{:.2f} ({:.2f}-{:.2f})".format(*self.ratio(other))
+    def versus(self, other, digits=2):
+        return "{} ({}-{})".format(*(f"{value:.{digits}f}" for value in self.ratio(other)))
 
 
 def _on_rank(port, name, steps_per_turn, function, *args):

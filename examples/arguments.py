@@ -33,11 +33,12 @@ def under_a_launcher():
     return ("RANK" in os.environ and not self_launched) or by_srun
 
 
-def parser(description, file_kind, held_out="a fifth of the training data", lr=1e-2):
+def parser(description, file_kind, held_out="a fifth of the training data", lr=1e-2, epochs=6, pretrained=True):
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     flags.add_argument("--train", type=Path, help=f"{file_kind} (default: text from Python's standard library)")
     flags.add_argument("--test", type=Path, help=f"the same kind of data (default: {held_out})")
-    flags.add_argument("--model", help="a Hugging Face name or folder (default: a small model, trained from scratch)")
+    if pretrained:
+        flags.add_argument("--model", help="a Hugging Face name or folder (default: a small model, from scratch)")
     flags.add_argument("--strategy", choices=[*fastnlp_ds.STRATEGIES, "auto"], default="deepspeed_stage_2")
     flags.add_argument("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
     flags.add_argument(
@@ -46,9 +47,10 @@ def parser(description, file_kind, held_out="a fifth of the training data", lr=1
         default=None if under_a_launcher() else [0, 1],
         help="a number of ranks, indices such as 2,5, or -1 for all (default: 2, or what a launcher started)",
     )
-    flags.add_argument("--lr", type=positive(float), help=f"peak learning rate (default: 5e-5 with --model, else {lr})")
-    flags.set_defaults(lr_from_scratch=lr)
-    flags.add_argument("--epochs", type=positive(int), default=6)
+    usual = f"5e-5 with --model, else {lr}" if pretrained else lr
+    flags.add_argument("--lr", type=positive(float), help=f"peak learning rate (default: {usual})")
+    flags.set_defaults(lr_from_scratch=lr, model=None)
+    flags.add_argument("--epochs", type=positive(int), default=epochs, help=f"(default: {epochs})")
     flags.add_argument("--batch-size", type=positive(int), default=16, help="per rank (default: 16)")
     flags.add_argument("--seed", type=int, default=0)
     return flags
@@ -58,9 +60,16 @@ def add_encoding(flags):
     flags.add_argument("--encoding", help="of the files (default: detected)")
 
 
-def add_saving(flags):
+def add_columns(flags):
+    flags.add_argument("--text-column", help="its name in the header (default: text, sentence and the like)")
+    flags.add_argument("--label-column", help="its name in the header (default: label, category and the like)")
+    add_encoding(flags)
+
+
+def add_saving(flags, export=True):
     flags.add_argument("--save", type=Path, help="a folder for checkpoints. Run the same command again to resume")
-    flags.add_argument("--export", type=Path, help="a folder for the trained model and its tokenizer")
+    if export:
+        flags.add_argument("--export", type=Path, help="a folder for the trained model and its tokenizer")
 
 
 def parse(flags):

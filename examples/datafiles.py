@@ -140,3 +140,24 @@ def split(rows, held_out=None):
     """The rows to train on, and those to test on: a fifth, unless `held_out` gives their number."""
     rows, held_out = random.Random(0).sample(rows, len(rows)), held_out or len(rows) // 5
     return rows[held_out:], rows[:held_out]
+
+
+def labelled_texts(args):
+    """The (text, label) pairs to train and to test on, and the labels."""
+
+    def read(path):
+        return read_table(path, args.text_column, args.label_column, args.encoding)
+
+    rows = read(args.train) if args.train else docstrings()
+    train, test = (rows, read(args.test)) if args.test else split(rows)
+    labels = sorted({label for _, label in rows})
+    if len(labels) < 2 or not test:
+        raise DataError(f"{args.train} is too small: it needs two labels, and five rows without --test.")
+    if unseen := sorted({label for _, label in test} - set(labels)):
+        raise DataError(f"{args.test} has labels that {args.train} lacks: {unseen[:5]}. Check their spelling.")
+    return train, test, labels
+
+
+def words(text):
+    """In lower case. Each Chinese character and each mark is a word."""
+    return re.findall(r"[\u4e00-\u9fff]|[^\W_\u4e00-\u9fff]+|\S", text.lower())

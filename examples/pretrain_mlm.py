@@ -8,7 +8,6 @@ With no arguments it learns a tokenizer and a model from the docstrings of Pytho
 
 import fastnlp_ds  # this import is the whole set-up
 
-import re
 import subprocess
 import sys
 import tempfile
@@ -17,13 +16,14 @@ from pathlib import Path
 
 import torch
 import transformers
-from fastNLP import Metric, Trainer
+from fastNLP import Trainer
 from fastnlp_ds.data import MaskedLMDataset
 from torch import nn
 from torch.utils.data import DataLoader, Subset, default_collate
 
 import arguments
 import datafiles
+from metrics import Loss
 
 
 class Pretraining(nn.Module):
@@ -39,20 +39,6 @@ class Pretraining(nn.Module):
         return {"loss": total / masked.sum().clamp(min=1), "total": total.detach(), "count": masked.sum()}
 
 
-class Loss(Metric):
-    def __init__(self):
-        super().__init__(backend="torch", aggregate_when_get_metric=True)
-        for name in ("total", "count"):
-            self.register_element(name, 0, aggregate_method="sum", backend="torch")
-
-    def update(self, total, count):
-        self.total += total.item()
-        self.count += count.item()
-
-    def get_metric(self):
-        return {"loss": round(self.total.get_scalar() / max(self.count.get_scalar(), 1), 4)}
-
-
 def collate(rows):
     batch = default_collate(rows)
     longest = int(batch["attention_mask"].sum(1).max())
@@ -62,7 +48,7 @@ def collate(rows):
 def prepare_docstrings(folder):
     """Every rank does this for itself, and gets the same files."""
     texts = [text for text, _ in datafiles.docstrings()]
-    counts = Counter(re.findall(r"[^\W_]+|\S", " ".join(texts).lower()))
+    counts = Counter(datafiles.words(" ".join(texts)))
     letters = sorted({letter for word in counts for letter in word})
     words = [word for word, count in counts.items() if count > 3 and len(word) > 1]
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters), *words]

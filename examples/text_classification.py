@@ -8,7 +8,6 @@ With no arguments it learns which package of Python's standard library a docstri
 
 import fastnlp_ds  # this import is the whole set-up
 
-import re
 import sys
 from pathlib import Path
 
@@ -41,7 +40,7 @@ class BagOfWords(Classifier):
 
     @staticmethod
     def words(text):
-        return re.findall(r"[\u4e00-\u9fff]|[^\W_]+|\S", text.lower())[:MAX_TOKENS] or ["<unk>"]
+        return datafiles.words(text)[:MAX_TOKENS] or ["<unk>"]
 
     def tokenize(self, texts):
         return [[self.vocabulary.to_index(word) for word in self.words(text)] for text in texts]
@@ -81,35 +80,13 @@ class Pretrained(Classifier):
         self.tokenizer.save_pretrained(folder)
 
 
-def parse_arguments():
-    flags = arguments.parser(__doc__, "a CSV or TSV file with a text column and a label column")
-    flags.add_argument("--text-column", help="its name in the header (default: text, sentence and the like)")
-    flags.add_argument("--label-column", help="its name in the header (default: label, category and the like)")
-    arguments.add_saving(flags)
-    arguments.add_encoding(flags)
-    return arguments.parse(flags)
-
-
-def read_data(args):
-    def read(path):
-        return datafiles.read_table(path, args.text_column, args.label_column, args.encoding)
-
-    rows = read(args.train) if args.train else datafiles.docstrings()
-    train, test = (rows, read(args.test)) if args.test else datafiles.split(rows)
-    labels = sorted({label for _, label in rows})
-    if len(labels) < 2 or not test:
-        raise datafiles.DataError(f"{args.train} is too small: it needs two labels, and five rows without --test.")
-    if unseen := sorted({label for _, label in test} - set(labels)):
-        raise datafiles.DataError(
-            f"{args.test} has labels that {args.train} lacks: {unseen[:5]}. Check their spelling."
-        )
-    return train, test, labels
-
-
 def main():
-    args = parse_arguments()
+    flags = arguments.parser(__doc__, "a CSV or TSV file with a text column and a label column")
+    arguments.add_columns(flags)
+    arguments.add_saving(flags)
+    args = arguments.parse(flags)
     try:
-        train, test, labels = read_data(args)
+        train, test, labels = datafiles.labelled_texts(args)
     except datafiles.DataError as error:
         sys.exit(str(error))
 

@@ -103,3 +103,30 @@ def test_the_tagger_learns(ranks, tmp_path, tiny_bert, pretrained):
     flags = ["--train", tmp_path / "a.conll", "--lr", 0.02, "--batch-size", 2, "--epochs", 4]
     ranks.run(2, run_example, "sequence_labelling", *flags, *(["--model", tiny_bert] if pretrained else []))
     assert figure(ranks.outputs[0], "test span F1") == 1
+
+
+def test_the_ngram_classifier_learns(ranks, tmp_path):
+    (tmp_path / "a.tsv").write_text("text\tlabel\n" + "good film\tyes\nbad film\tno\n" * 20)
+    flags = [
+        "--train",
+        tmp_path / "a.tsv",
+        "--rows",
+        1000,
+        "--batch-size",
+        2,
+        "--epochs",
+        2,
+        "--save",
+        tmp_path / "out",
+    ]
+    ranks.run(2, run_example, "ngram_classifier", *flags)
+    assert figure(ranks.outputs[0], "test accuracy") == 1
+
+
+def test_the_language_model_learns_and_shows_its_experts_load(ranks, tmp_path):
+    (tmp_path / "a.txt").write_text("one two three four five six seven.\n\n" * 150)
+    flags = ["--train", tmp_path / "a.txt", "--width", 16, "--experts", 4, "--batch-size", 1, "--lr", 0.02]
+    ranks.run(2, run_example, "moe_language_model", *flags, "--epochs", 3)
+    assert float(ranks.outputs[0].split("held-out perplexity: ")[1]) < 1.5  # a guess would have 9
+    shares = re.findall(r'"layer 1#load": "(.*)"', ranks.outputs[0])[-1].replace("%", "").split()
+    assert len(shares) == 4 and 98 <= sum(map(int, shares)) <= 102

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from . import npu, routing
-from .exchange import Peers, with_gradient
+from .exchange import Peers
 from .gated import SwiGLU
 from .spread import SpreadLayer
 
@@ -100,9 +100,8 @@ class MoE(SpreadLayer):
         options = npu.Options(weights=weights, comm_alg=self.comm_alg, performance_info=self.performance_info)
         # Reentrant checkpointing runs a training pass without gradients.
         sent = routing.send(tokens, expert_ids, self.num_experts, peers, options, training=gradients or self.training)
-        # ZeRO-3 collects the experts' gradients when that of their input is ready, and too early if it has none.
-        rows = with_gradient(sent.tokens, gradients and any(p.requires_grad for p in self.experts.parameters()))
-        return routing.bring_back(self.experts(rows, sent._counts, peers.rank * len(sent._counts)), sent, weights)
+        outputs = self.experts(sent.tokens, sent._counts, peers.rank * len(sent._counts))
+        return routing.bring_back(outputs, sent, weights)
 
     def _serve(self, dtype: torch.dtype) -> None:
         weight = self.router.weight

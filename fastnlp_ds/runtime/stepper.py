@@ -12,7 +12,7 @@ from torch import nn
 
 from .. import messages
 from ..nn.embedding import EDITED
-from . import collectives
+from . import collectives, leaves
 from .layers import SpreadLayers
 from .ordering import FixedOrder, intercept
 from .partitions import Piece
@@ -56,6 +56,8 @@ class Stepper:
             intercept(self.zero, "reduce_independent_p_g_buckets_and_remove_grads", self._unshare)
         if self._stage == 1:
             intercept(self.zero, "reduce_gradients", lambda **_: self._fill_missing())
+        if self._stage == 3:
+            leaves.reduce_after_backward(self.zero)
         self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in self._trained]
         self.handles.append(optimizer.register_step_pre_hook(self._refuse_direct_step))
 
@@ -95,6 +97,8 @@ class Stepper:
         self.engine.backward(loss, scale_wrt_gas=False)
         if self._roll_call and not self._order:
             self._roll_call.end()
+        if self._stage == 3:
+            leaves.check_reduced(self.zero, self._names)
         self._in_backward = False
 
     def _refuse_if_interrupted(self) -> None:

@@ -158,6 +158,7 @@ class AllChosen(WithExperts):
     def __init__(self):
         super().__init__()
         self.first.top_k, self.second.top_k = 7, 4
+        self.first.router.weight.data[-1, -1] = -3.9  # bf16 rounds a larger one by more than the tolerance
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [(STAGE_0, "fp16"), (STAGE_2, "fp16"), (STAGE_1, "bf16")])

@@ -137,7 +137,7 @@ def test_bf16_keeps_fp32_rows_and_a_callback_can_edit_their_gradient(ranks):
 def test_resume_at_other_world_sizes_and_export(ranks, tmp_path):
     options = {"model": WithTable, "optimizer": toy.grouped, "callbacks": spread.warm_up_and_clip, "num_samples": 48}
     job = Job(model_kwargs=EXCHANGES[1], **options)
-    expected = ranks.run(1, resume, with_layout(job, STAGE_0, 1, 1), None)[0]
+    expected = ranks.run(1, resume, with_layout(job, STAGE_0, 1, 2), None)[0]
     ranks.run(3, resume, with_layout(job, STAGE_2, 3, 2), tmp_path, stop=3)
     ranks.run(1, resume, with_layout(job, STAGE_1, 1, 1), tmp_path, stop=5)
     other_start = dataclasses.replace(with_layout(job, STAGE_3, 2, 1), seed=9)

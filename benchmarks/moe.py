@@ -1,0 +1,95 @@
+"""A training step of MoE beside deepspeed.moe.layer.MoE with drop_tokens=False: same experts, router and tokens.
+
+python -m benchmarks.moe [--tokens 1024 2048 4096 8192] [--rounds 5]
+
+Both run at stage 0 with a fused AdamW, so that the layers are all that differs. The rate is 0, to hold the routing.
+"""
+
+import argparse
+import sys
+
+import fastnlp_ds  # isort: skip
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.moe.layer import MoE as TheirMoE
+from torch import nn
+
+from benchmarks.contenders import train_by_turns
+from benchmarks.turns import hardware, race
+from tests.support.pool import Pool
+
+HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 512, 8, 2
+
+
+class Model(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.scale, self.layer = nn.Parameter(torch.ones(HIDDEN)), layer
+
+    def forward(self, x):
+        output, balance_loss, _ = self.layer(x * self.scale)
+        return {"loss": output.square().mean() + 0.01 * balance_loss}
+
+
+def built(turn, num_tokens, skewed):
+    """Skewed tokens lean towards the first expert."""
+    torch.manual_seed(0)
+    layer = fastnlp_ds.nn.MoE(HIDDEN, INTERMEDIATE, num_experts=EXPERTS, top_k=TOP_K)
+    torch.manual_seed(1 + turn.rank)
+    x = torch.randn(num_tokens, HIDDEN) + 3 * skewed * layer.router.weight[0].detach()
+    counts = layer.router(x).topk(TOP_K).indices.flatten().bincount()
+    turn.value = float(counts.max() / counts.float().mean())
+    return layer, x
+
+
+def ours(turn, num_tokens, skewed):
+    layer, x = built(turn, num_tokens, skewed)
+    model = Model(layer)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0)
+    train_by_turns(turn, model, optimizer, [{"x": x}] * 100, "deepspeed_stage_0")
+
+
+def theirs(turn, num_tokens, skewed):
+    dist.init_process_group(turn.accelerator.backend)
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # it needs a compiler
+    same, x = built(turn, num_tokens, skewed)
+    options = {"ep_size": dist.get_world_size(), "k": TOP_K, "drop_tokens": False, "top2_2nd_expert_sampling": False}
+    layer = TheirMoE(HIDDEN, same.experts[0], EXPERTS, **options)
+    layer.deepspeed_moe.gate.wg.load_state_dict(same.router.state_dict())
+    for number, expert in enumerate(experts := layer.deepspeed_moe.experts.deepspeed_experts):
+        expert.load_state_dict(same.experts[turn.rank * len(experts) + number].state_dict())
+    del same
+    model, x = Model(layer).to(turn.device), x.to(turn.device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0.0}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    while True:
+        turn.tick()
+        engine.backward(engine(x)["loss"])
+        engine.step()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 2048, 4096, 8192], help="a rank")
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    args, pool = parser.parse_args(), Pool()
+    print(hardware(args.ranks))
+    print("\n| Busiest expert | Tokens a rank | Ours, ms | DeepSpeed's, ms | Ratio | Ours, MiB | DeepSpeed's, MiB |")
+    print("| --- " * 7 + "|")
+    for skewed in (False, True):
+        contenders = {f"{f.__name__} {n}": (f, n, skewed) for n in args.tokens for f in (ours, theirs)}
+        results = race(pool, contenders, ranks=args.ranks, rounds=args.rounds)
+        for count in args.tokens:
+            own, other = results[f"ours {count}"], results[f"theirs {count}"]
+            times = f"{own.median * 1000:.0f} | {other.median * 1000:.0f} | {own.versus(other)}"
+            peaks = f"{own.peak_bytes / 2**20:.0f} | {other.peak_bytes / 2**20:.0f}"
+            print(f"| {own.value:.1f} x the mean | {count} | {times} | {peaks} |", flush=True)
+
+
+if __name__ == "__main__":
+    from benchmarks.moe import main  # the ranks find functions by their module's name
+
+    main()

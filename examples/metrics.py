@@ -1,0 +1,19 @@
+"""A metric that the language models share."""
+
+from fastNLP import Metric
+
+
+class Loss(Metric):
+    """The mean over all ranks' tokens, from each batch's `total` and `count`."""
+
+    def __init__(self):
+        super().__init__(backend="torch", aggregate_when_get_metric=True)
+        for name in ("total", "count"):
+            self.register_element(name, 0, aggregate_method="sum", backend="torch")
+
+    def update(self, total, count):
+        self.total += total.item()
+        self.count += count.item()
+
+    def get_metric(self):
+        return {"loss": round(self.total.get_scalar() / max(self.count.get_scalar(), 1), 4)}
