@@ -1,11 +1,12 @@
 """A training step of MoE beside deepspeed.moe.layer.MoE with drop_tokens=False: same experts, router and tokens.
 
-python -m benchmarks.moe [--tokens 1024 2048 4096 8192] [--rounds 5]
+python -m benchmarks.moe [--tokens 1024 2048 4096] [--rounds 5]
 
 Both run at stage 0 with a fused AdamW, so that the layers are all that differs. The rate is 0, to hold the routing.
 """
 
 import argparse
+import os
 import sys
 
 import fastnlp_ds  # isort: skip
@@ -70,21 +71,32 @@ def theirs(turn, num_tokens, skewed):
         engine.step()
 
 
+def experts_alone(turn, num_tokens, skewed):
+    """The floor: a rank's experts on an even share of the rows, with no routing, exchange or optimizer."""
+    layer, x = built(turn, num_tokens, skewed)
+    experts = layer.experts[: EXPERTS // int(os.environ["WORLD_SIZE"])].to(turn.device)
+    shares = [rows.requires_grad_() for rows in x.to(turn.device).repeat(TOP_K, 1).chunk(len(experts))]
+    while True:
+        turn.tick()
+        torch.autograd.backward([expert(rows) for expert, rows in zip(experts, shares, strict=True)], shares)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 2048, 4096, 8192], help="a rank")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 2048, 4096], help="a rank")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args, pool = parser.parse_args(), Pool()
     print(hardware(args.ranks))
-    print("\n| Busiest expert | Tokens a rank | Ours, ms | DeepSpeed's, ms | Ratio | Ours, MiB | DeepSpeed's, MiB |")
-    print("| --- " * 7 + "|")
+    print("\n| Busiest expert | Tokens | Ours, ms | Theirs, ms | Ratio | Floor | Ours, MiB | Theirs, MiB |")
+    print("| --- " * 8 + "|")
     for skewed in (False, True):
-        contenders = {f"{f.__name__} {n}": (f, n, skewed) for n in args.tokens for f in (ours, theirs)}
+        contenders = {f"{f.__name__} {n}": (f, n, skewed) for n in args.tokens for f in (ours, theirs, experts_alone)}
         results = race(pool, contenders, ranks=args.ranks, rounds=args.rounds)
         for count in args.tokens:
             own, other = results[f"ours {count}"], results[f"theirs {count}"]
             times = f"{own.median * 1000:.0f} | {other.median * 1000:.0f} | {own.versus(other)}"
+            times += f" | {results[f'experts_alone {count}'].ratio(other)[0]:.2f}"
             peaks = f"{own.peak_bytes / 2**20:.0f} | {other.peak_bytes / 2**20:.0f}"
             print(f"| {own.value:.1f} x the mean | {count} | {times} | {peaks} |", flush=True)
 
