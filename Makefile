@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PINS ?= --constraint constraints.txt
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -13,8 +14,9 @@ lint: .venv/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[corpus,examples,dev]"
+	$(BIN)/python -m pip install --quiet $(PINS) --editable ".[corpus,examples,dev]"
 	touch $@

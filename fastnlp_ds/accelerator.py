@@ -18,6 +18,8 @@ from typing import TYPE_CHECKING, Any, Final
 
 import wrapt
 
+from . import messages
+
 if TYPE_CHECKING:
     import torch
 else:
@@ -221,7 +223,7 @@ class _ImportExplainer:
                 try:
                     execute(module)
                 except (ImportError, OSError, RuntimeError) as error:
-                    error.add_note(f"fastnlp_ds: {explain_import_error(error)}")
+                    messages.add_note(error, f"fastnlp_ds: {explain_import_error(error)}")
                     raise
 
             spec.loader.exec_module = explained

@@ -23,7 +23,7 @@ from .config.options import parse_options
 from .config.presets import Config
 from .config.resolve import Run
 from .data import loaders
-from .runtime import agreement, collectives, declared, hints, launch, metrics, startup
+from .runtime import agreement, collectives, declared, hints, launch, metrics, startup, summary
 from .runtime.engine import Runtime, user_model
 from .runtime.evaluation import Evaluation
 from .runtime.stepper import Stepper
@@ -126,9 +126,10 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             )
         if self._runtime is not None and not self._trainer_is_new:
             return
+        run = self._run()
         self._runtime = startup.start(
             self.model,
-            self._run(),
+            run,
             self._options,
             self._placement,
             world_size=self.world_size,
@@ -145,6 +146,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         shown = self._runtime.optimizer if self._runtime.layers.experts.found else engine.optimizer
         self._optimizers = [shown] if self._runtime.stepper else []
         self._has_setup, self._trainer_is_new = True, False
+        if self._runtime.stepper and run.training:
+            summary.show(self._runtime, run.batch_size)
 
     def _run(self) -> Run:
         stated = self._stated

@@ -35,6 +35,17 @@ def alert(message: str) -> None:
     os.write(2, f"[fastnlp_ds rank {os.environ.get('RANK', '0')}] {message}\n".encode())
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """Once. Python 3.10 prints no notes, so there it joins the message."""
+    if sys.version_info >= (3, 11):
+        if note not in getattr(error, "__notes__", []):
+            error.add_note(note)
+    elif note not in str(error):
+        error.args = (f"{error}\n{note}",)
+        if isinstance(error, ImportError):
+            error.msg = error.args[0]
+
+
 def require(module: str, user: str, *, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(

@@ -81,6 +81,6 @@ def _problem(key: str, value: Any) -> str | None:
         return f"{key} must be True, or the classes of the modules to recompute, not {value!r}."
     if key == "timeout" and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf):
         return f"timeout must be a finite, positive number of seconds, not {value!r}."
-    if key == "logging_level" and not (isinstance(value, int) or str(value) in logging.getLevelNamesMapping()):
+    if key == "logging_level" and not (isinstance(value, int) or isinstance(logging.getLevelName(str(value)), int)):
         return f"logging_level must be a level of the logging module, such as logging.INFO or 'INFO', not {value!r}."
     return None

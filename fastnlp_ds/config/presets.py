@@ -45,6 +45,12 @@ def strategy_of(config: Config) -> Strategy:
     return Strategy(zero.get("stage", 0), *(None if device == "none" else device for device in devices))
 
 
+def name_of(strategy: Strategy) -> str:
+    """A config may offload in a way that no named strategy does."""
+    named = [name for name, other in _STRATEGIES.items() if other == strategy]
+    return named[-1] if named else f"deepspeed_stage_{strategy.stage} with the config's offload"
+
+
 def default_config(strategy: str = "deepspeed") -> Config:
     """A new copy of a strategy's preset. Its "auto" values are filled from the model and the Trainer."""
     return preset(strategy_named(strategy))

@@ -5,10 +5,10 @@ import re
 _CLOSERS = "\"'”’」』）》】)\\]"
 _ABBREVIATIONS = "Mr Mrs Ms Dr Prof Sr Jr St Mt No Fig Eq Vol vs cf Inc Ltd Co".split()  # noqa: SIM905
 _NOT_AFTER = "".join(rf"(?<!\b{word}\.)" for word in (*_ABBREVIATIONS, r"[^\W\d_]"))
-_END = re.compile(
-    rf"[。！？!?.](?:(?<=[。！？])(?<![。！？]{{2}})[。！？!?…]*+[{_CLOSERS}]*+[^\S\n]*+(?![，、；,;])"
-    rf"|(?<=[\u3400-\u9fff][!?])[!?]*+[{_CLOSERS}]*+(?=[\u3400-\u9fff“])"
-    rf"|{_NOT_AFTER}[{_CLOSERS}]*+[^\S\n]++(?![a-z]))"
+_END = re.compile(  # (?=(x))\1 takes all of x and gives none back. Python 3.10 has no possessive quantifier
+    rf"[。！？!?.](?:(?<=[。！？])(?<![。！？]{{2}})(?=([。！？!?…]*[{_CLOSERS}]*[^\S\n]*))\1(?![，、；,;])"
+    rf"|(?<=[\u3400-\u9fff][!?])(?=([!?]*[{_CLOSERS}]*))\2(?=[\u3400-\u9fff“])"
+    rf"|{_NOT_AFTER}(?=([{_CLOSERS}]*[^\S\n]+))\3(?![a-z]))"
 )
 _URL = re.compile(r"://[^\s。！？，]*[^\s。！？，?!]")
 

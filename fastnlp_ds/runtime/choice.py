@@ -11,7 +11,7 @@ from .. import messages
 from ..accelerator import HOST, Accelerator, free_host_bytes
 from ..config import memory
 from ..config.memory import Estimate
-from ..config.presets import AUTO, Config, strategy_of
+from ..config.presets import AUTO, Config, ModelSize, sized_values, strategy_of
 from ..config.resolve import nvme_sections, precision_of
 from . import collectives, nvme, optimizers, sharding
 from .launch import World
@@ -35,12 +35,13 @@ def possible(
     return configs or {"deepspeed_stage_0": config_for("deepspeed_stage_0")}  # the one that takes any optimizer
 
 
-def estimate(model: nn.Module, optimizer: Optimizer | None, config: Config, world: World) -> Estimate:
-    size = memory.measure(model, optimizer.param_groups if optimizer else [])
+def estimate(size: ModelSize, optimizer: Optimizer | None, config: Config, world: World) -> Estimate:
+    strategy = strategy_of(config)
+    usual = sized_values(size, strategy, world_size=world.size, accelerator=world.placement.accelerator)
     return memory.footprint(
         size,
-        strategy_of(config),
-        config["zero_optimization"],
+        strategy,
+        usual | config["zero_optimization"],  # the user's own engine may leave keys out
         precision=precision_of(config),
         world_size=world.size,
         num_states=optimizers.num_states(optimizer) if optimizer else 0,
@@ -60,7 +61,8 @@ def pick(model: nn.Module, optimizer: Optimizer | None, configs: dict[str, Confi
         host_bytes=free_host_bytes() // local_size + held[HOST],
         disk_bytes=0,
     )
-    estimates = {name: estimate(model, optimizer, config, world) for name, config in configs.items()}
+    size = memory.measure(model, optimizer.param_groups if optimizer else [])
+    estimates = {name: estimate(size, optimizer, config, world) for name, config in configs.items()}
     least = [-value for value in collectives.maximum([-value for value in astuple(own)], world.device)]
     free = Estimate(device_bytes=least[0], host_bytes=least[1], disk_bytes=0)
     try:

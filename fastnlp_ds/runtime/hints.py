@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .. import messages
 from ..config.presets import Config, strategy_of
 from ..config.resolve import precision_of
 
@@ -32,8 +33,8 @@ def explain(error: BaseException, config: Config) -> None:
         )
     elif "Direct calls to tensor.backward()" in text or "backward() was called directly" in text:
         note = "Call trainer.backward(outputs) in place of loss.backward()."
-    if note and note not in getattr(error, "__notes__", []):
-        error.add_note(note)
+    if note:
+        messages.add_note(error, note)
 
 
 def _what_to_try(config: Config) -> str:

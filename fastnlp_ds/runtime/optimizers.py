@@ -109,7 +109,8 @@ def num_states(optimizer: optim.Optimizer) -> int:
     trial.grad = torch.ones_like(trial)
     try:
         other = clone(optimizer, [settings(optimizer.param_groups[0])], [trial])
-        other.step()
+        with randomness.seeded(0):
+            other.step()
     except Exception:
         return 2
     return sum(torch.is_tensor(value) and value.numel() == trial.numel() for value in other.state[trial].values())

@@ -119,9 +119,10 @@ class Supervisor:
         if self._judged is None or self._judged[0] is not error:
             self._judged = error, self._size == 1 or self._agree(error, step)
             if _is_collective_error(error, _TIMED_OUT):
-                error.add_note(
+                messages.add_note(
+                    error,
                     f"A rank kept the others waiting for more than timeout={self.timeout:g} s. Check that every rank "
-                    f"makes the same calls (none under `if rank == 0`), or raise deepspeed_kwargs['timeout']."
+                    f"makes the same calls (none under `if rank == 0`), or raise deepspeed_kwargs['timeout'].",
                 )
             if not self._judged[1]:
                 self._failed = True
