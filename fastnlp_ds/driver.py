@@ -23,6 +23,7 @@ from .config.options import parse_options
 from .config.presets import Config
 from .config.resolve import Run
 from .data import loaders
+from .nn.spread import called_by_trainer
 from .runtime import agreement, collectives, declared, hints, launch, metrics, startup, summary
 from .runtime.engine import Runtime, user_model
 from .runtime.evaluation import Evaluation
@@ -187,7 +188,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     def model_call(self, batch: Any, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Any:
         call = bind(fn, signature_fn, match_arguments=not self.wo_auto_param_call)
-        return (self._evaluation or self.runtime).forward(call, batch)
+        with called_by_trainer():
+            return (self._evaluation or self.runtime).forward(call, batch)
 
     def backward(self, loss: torch.Tensor) -> None:
         with self.runtime.only_optimized():

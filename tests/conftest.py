@@ -4,6 +4,7 @@ import os
 import psutil
 import pytest
 from hypothesis import settings
+from torch.utils import backend_registration
 
 from fastnlp_ds import accelerator
 from tests.support.pool import NO_CARDS, SIMULATED_NPU, Pool
@@ -48,7 +49,9 @@ def _nvme_problem():
 
 def _host(request, name):
     """A host without cards has one kind of ranks, and so one pool."""
-    if name == "found" and request.config.getoption("--simulate-cards"):
+    if name == "simulated" or (name == "found" and request.config.getoption("--simulate-cards")):
+        if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
+            pytest.skip("The simulated NPU is a Python backend, which torch 2.9 lacks.")
         return "simulated"
     return "found" if name == "cpu" and accelerator.detect().is_host else name
 

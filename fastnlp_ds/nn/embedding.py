@@ -13,16 +13,26 @@ from ..accelerator import HOST
 from . import rows
 from .exchange import Peers
 from .lookup import Lookup
-from .spread import SpreadLayer
+from .spread import SpreadLayer, refuse_unlinked
 
 EDITED = (
     "The weight of a ShardedEmbedding was changed while it held no rows, and that is lost. To initialise it, pass "
-    "std=... or use from_pretrained. Under a Trainer, edit it in `with trainer.driver.weights(write=True):`."
+    "std=... or use from_pretrained. Under a Trainer, read it in `with trainer.driver.weights():`, and pass "
+    "write=True to edit it."
 )
 
 
 class TableWeight(nn.Parameter):
     """This rank's rows. Until they are made, and while a Trainer holds them, it is one row of NaN."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        """Unlike torch's, it counts edits, so that one of the row of NaN is noticed."""
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        vars(torch._C.TensorBase)["data"].__set__(self, values)
 
 
 class ShardedEmbedding(SpreadLayer):
@@ -37,6 +47,7 @@ class ShardedEmbedding(SpreadLayer):
     """
 
     _spreads = "rows"
+    _output_like: torch.Tensor | None
 
     def __init__(
         self,
@@ -60,12 +71,18 @@ class ShardedEmbedding(SpreadLayer):
             raise ValueError(f"hot_ids holds {int(odd[0])}, and the rows are 0 to {num_embeddings - 1}.")
         self.num_embeddings, self.embedding_dim, self.std = int(num_embeddings), int(embedding_dim), std
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.weight = TableWeight(torch.full((1, embedding_dim), torch.nan))
+        self.weight: nn.Parameter = TableWeight(torch.full((1, embedding_dim), torch.nan))
+        self._first_version = self.weight._version
+        self.register_buffer("_output_like", None, persistent=False)  # a buffer, so that it follows `.float()`
         self._lookup = Lookup(self.num_embeddings, self.padding_idx, capacity and int(capacity), hot)
         self._source: int | torch.Tensor = int(torch.randint(2**31, (), device=HOST))  # a seed, or the whole table
         self._peers: Peers | None = None  # among which the rows are split, once they are made
         self._alone = False
         self._lent: tuple[torch.Tensor, torch.dtype] | None = None  # a Trainer's fp32 rows, and its precision
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.weight.__class__, self._first_version = TableWeight, self.weight._version
 
     @classmethod
     def from_pretrained(
@@ -95,10 +112,17 @@ class ShardedEmbedding(SpreadLayer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        _refuse_ddp(self.weight)
         own, peers = self._own_rows()
-        _refuse_ddp(self.weight, peers)
+        if not self._lent:
+            refuse_unlinked(
+                peers,
+                "This ShardedEmbedding is no part of the Trainer's model, so the ranks would wait for each other in "
+                "it. Make a teacher a frozen submodule of the model, or give it an nn.Embedding.",
+            )
         dtype = self._lent[1] if self._lent else own.dtype
         found = self._announced(dtype, lambda: self._lookup(ids, self.weight, own, dtype, peers))
+        found = found if self._output_like is None else found.to(self._output_like.dtype)
         return found.to(ids.device) if own.device.type == HOST else found
 
     def _serve(self, dtype: torch.dtype) -> None:
@@ -107,6 +131,8 @@ class ShardedEmbedding(SpreadLayer):
 
     def full_weight(self) -> torch.Tensor:
         """A copy of the whole table on the host. Every rank must call it."""
+        if self._link:
+            self._link.refuse_alone()
         own, peers = self._own_rows()
         return rows.gather(own, self.num_embeddings, peers)
 
@@ -116,29 +142,37 @@ class ShardedEmbedding(SpreadLayer):
         peers = Peers() if self._alone else Peers.of(None)
         if peers != self._peers:
             with torch.inference_mode(False):
-                self.weight.data, self.weight.grad = self._make_rows(peers, self.weight.device, self.weight.dtype), None
+                own = self._own_part(self._reader(), peers, self.weight.device, self.weight.dtype)
+            self.weight.data, self.weight.grad, self._peers, self._source = own, None, peers, 0
             _follow_in_optimizers()
         return self.weight, peers
 
-    def _make_rows(self, peers: Peers, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
-        if peers == self._peers:
-            return self.weight.detach().to(device, dtype)
-        if self._peers is None and not self.weight.isnan().all():
+    def _check_untouched(self) -> None:
+        if self.weight.is_meta:
+            raise ValueError(
+                "This ShardedEmbedding was built on the meta device, as inside Transformers' from_pretrained. Load the "
+                "model with nn.Embedding, and then put ShardedEmbedding.from_pretrained(its weight) in its place."
+            )
+        if self._peers is None and (self.weight._version != self._first_version or not self.weight.isnan().all()):
             raise ValueError(EDITED)
+
+    def _reader(self) -> rows.Reader:
+        """Of the whole table."""
+        self._check_untouched()
         if self._peers and self._peers.size > 1:
             raise RuntimeError(
-                f"This table is split over {self._peers.size} ranks, and there are now {peers.size}. Take its "
-                f"full_weight() while the ranks are running, and build another with from_pretrained."
+                f"This table is split over {self._peers.size} ranks, which are no longer the ones running. Take its "
+                f"full_weight() while they run, and build another with from_pretrained."
             )
         source = self.weight if self._peers else self._source
+        if isinstance(source, int):
+            return functools.partial(self._draw, torch.Generator().manual_seed(source))
+        return lambda low, high: source[low:high]
+
+    def _own_part(self, read: rows.Reader, peers: Peers, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         count = len(range(peers.rank, self.num_embeddings, peers.size))
         own = torch.empty(count, self.embedding_dim, dtype=dtype, device=device)
-        if isinstance(source, int):
-            generator = torch.Generator().manual_seed(source)
-            rows.fill(own, self.num_embeddings, peers, functools.partial(self._draw, generator))
-        else:
-            rows.fill(own, self.num_embeddings, peers, lambda low, high: source[low:high])
-        self._peers, self._source = peers, 0
+        rows.fill(own, self.num_embeddings, peers, read)
         return own
 
     def _draw(self, generator: torch.Generator, low: int, high: int) -> torch.Tensor:
@@ -148,15 +182,17 @@ class ShardedEmbedding(SpreadLayer):
             drawn[self.padding_idx - low] = 0
         return drawn
 
-    def _lend(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    def _lend(self, own: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Give a Trainer the rows. What ZeRO then sees of this layer is a single row, with a gradient of zero."""
-        own = self._make_rows(Peers.of(None), device, torch.float32)
+        self._peers, self._source = Peers.of(None), 0
+        self.weight.__class__ = nn.Parameter  # an engine edits it through `.data`
         self._lent, self._alone, self._lookup.holding = (own, dtype), False, True
         self.weight.data, self.weight.grad = self.weight.new_full((1, self.embedding_dim), torch.nan), None
         return own
 
     def _take_back(self) -> None:
         assert self._lent is not None
+        self.weight.__class__ = TableWeight
         self.weight.data, self._lent, self._lookup.holding = self._lent[0].to(HOST), None, False
 
     @contextmanager
@@ -166,11 +202,11 @@ class ShardedEmbedding(SpreadLayer):
         assert lent and peers and stand_in is not None
         whole = self._parameters["weight"] = TableWeight(self.full_weight(), stand_in.requires_grad)
         self._lent, self._peers, self._link, self._alone, self._lookup.holding = None, Peers(), None, True, False
-        cast = self.register_forward_hook(functools.partial(_cast_output, lent[1]))
+        like, self._output_like = self._output_like, torch.empty(0, dtype=lent[1])
         try:
             yield
         finally:
-            cast.remove()
+            self._output_like = like
             self._lent, self._peers, self._link, self._alone, self._lookup.holding = lent, peers, link, False, True
             self._parameters["weight"] = stand_in
         if write:
@@ -203,7 +239,7 @@ class ShardedEmbedding(SpreadLayer):
         if whole_key in state and state[whole_key].shape != shape:
             errors.append(f"size mismatch for {whole_key}: {tuple(state[whole_key].shape)}, and the table is {shape}.")
         elif whole_key in state and self._peers is None:
-            self._source = state[whole_key].detach()
+            self._source = state[whole_key].detach().clone()
         elif whole_key in state:
             own, peers = self._own_rows()
             rows.fill(own, self.num_embeddings, peers, lambda low, high: state[whole_key][low:high])
@@ -213,13 +249,9 @@ class ShardedEmbedding(SpreadLayer):
             missing.append(whole_key)
 
 
-def _cast_output(dtype: torch.dtype, _: nn.Module, __: Any, output: torch.Tensor) -> torch.Tensor:
-    return output.to(dtype)
-
-
-def _refuse_ddp(weight: nn.Parameter, peers: Peers) -> None:
+def _refuse_ddp(weight: nn.Parameter) -> None:
     wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
-    if peers.size > 1 and wrapper is not None and any(weight is other for other in wrapper._module_parameters):
+    if wrapper is not None and any(weight is other for other in wrapper._module_parameters):
         raise RuntimeError(
             "DistributedDataParallel would average rows of a ShardedEmbedding that have nothing to do with each "
             "other. Pass the Trainer deepspeed_kwargs, or wrap only the rest of the model."

@@ -104,9 +104,10 @@ class MoE(SpreadLayer):
         return routing.bring_back(outputs, sent, weights)
 
     def _serve(self, dtype: torch.dtype) -> None:
-        weight = self.router.weight
+        weight = next(self.parameters())
         no_ids = weight.new_empty((0, self.top_k), dtype=torch.int64)
-        with torch.autocast(weight.device.type, dtype) if dtype != weight.dtype else torch.no_grad():
+        low = min(dtype, weight.dtype, key=lambda each: each.itemsize)  # they can only differ under autocast
+        with torch.autocast(weight.device.type, low) if dtype != weight.dtype else torch.no_grad():
             self._route(weight.new_empty((0, self.hidden_size), dtype=dtype), no_ids, no_ids.float())
 
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from . import npu
 from .exchange import FLOATS, Peers, inverse, stable_order, with_gradient
+from .spread import refuse_unlinked
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +54,14 @@ def dispatch(
     :param comm_alg: the fused operators' algorithm.
     :param performance_info: int64 [N], to which the fused operators add the microseconds waited for each peer.
     """
+    peers = Peers.of(group)
+    refuse_unlinked(
+        peers,
+        "The Trainer knows nothing of the experts behind dispatch, and would average those of different ranks. Use "
+        "fastnlp_ds.nn.MoE, whose `router` may be replaced, or a plain torch.distributed loop.",
+    )
     options = npu.Options(weights=weights, comm_alg=comm_alg, performance_info=performance_info)
-    return send(x, expert_ids, num_experts, Peers.of(group), options, training=torch.is_grad_enabled())
+    return send(x, expert_ids, num_experts, peers, options, training=torch.is_grad_enabled())
 
 
 def send(

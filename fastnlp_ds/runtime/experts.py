@@ -13,6 +13,7 @@ from deepspeed.runtime import engine as deepspeed_engine
 from deepspeed.utils import groups, set_z3_leaf_module
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from .. import messages
 from ..config.presets import Config, expert_parallel_size
@@ -21,6 +22,8 @@ from ..nn.moe import MoE
 from . import collectives, optimizers
 from .launch import World
 from .partitions import Family, shape_of
+
+_MARKS = ("allreduce", "group_name", "ds_shape", "ds_numel", "ds_optim_param")  # a pickle of the model would keep them
 
 
 def _layers(model: nn.Module, world_size: int, stage: int) -> Iterator[tuple[str, MoE, int]]:
@@ -63,8 +66,11 @@ def _why_not_spread(model: nn.Module, layer: MoE, group_of: dict[nn.Parameter, i
     outside = {p for module in model.modules() if module not in inside for p in module.parameters(recurse=False)}
     if len(set(listed)) < len(listed) or not outside.isdisjoint(listed):
         return "they share a parameter, with each other or with another layer"
-    if any(getattr(module, "track_running_stats", False) or hasattr(module, "_spreads") for module in inside):
-        return "they hold running statistics, or layers that are spread themselves"
+    saved = [
+        name for m in inside for name, _ in m.named_buffers(recurse=False) if name not in m._non_persistent_buffers_set
+    ]
+    if saved or any(hasattr(module, "_spreads") for module in inside):
+        return "they hold persistent buffers, such as running statistics, or layers that are spread themselves"
     return None
 
 
@@ -110,6 +116,17 @@ class Experts:
     def is_absent(self, parameter: nn.Parameter) -> bool:
         return parameter in self.families and self.families[parameter].own is not parameter
 
+    def refuse_gradients_of_absent(self) -> list[RemovableHandle]:
+        def refuse(gradient: torch.Tensor) -> None:
+            if not gradient.numel():
+                raise RuntimeError(
+                    "The loss uses the weights of an expert outside its layer, as a penalty on model.parameters() "
+                    "does, and this rank does not hold that expert. Use the optimizer's weight_decay, leave the "
+                    "experts out, or pass expert_parallel_size=1."
+                )
+
+        return [p.register_hook(refuse) for p in self.families if self.is_absent(p) and p.requires_grad]
+
     def split_groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
         """Take the experts out of the user's groups, and return groups of their own for this rank's."""
         for group in optimizer.param_groups:
@@ -135,6 +152,7 @@ class Experts:
     @contextmanager
     def whole(self) -> Iterator[None]:
         links, absent = {layer: layer._link for layer in self.peers}, list(filter(self.is_absent, self.families))
+        marks = {p: {key: vars(p).pop(key) for key in _MARKS if key in vars(p)} for p in self.families}
         try:
             for family in dict.fromkeys(self.families.values()):
                 for member, values in family.share(family.own.detach()):
@@ -146,5 +164,7 @@ class Experts:
         finally:
             for parameter in absent:
                 parameter.data, parameter.grad = torch.empty(0, dtype=parameter.dtype, device=self._device), None
+            for parameter, own in marks.items():
+                vars(parameter).update(own)
             for layer, link in links.items():
                 layer._link = link

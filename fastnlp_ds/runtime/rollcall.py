@@ -5,13 +5,11 @@ is elsewhere, or has run out of batches, takes part with an empty input.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import torch
-
-from ..nn.exchange import FLOATS
-from ..nn.spread import SpreadLayer
+from ..nn.exchange import FLOATS, Peers
+from ..nn.spread import Link, SpreadLayer
 from . import collectives
 from .launch import World
 from .ordering import FixedOrder
@@ -28,16 +26,15 @@ class RollCall:
         self._serving = False
         self.order: FixedOrder | None = None
 
-    def announcer(self, layer: SpreadLayer) -> Callable[[torch.dtype | None], None]:
-        return functools.partial(self._announce, layer)
+    def link(self, layer: SpreadLayer, peers: Peers) -> Link:
+        return Link(peers, functools.partial(self._refuse_alone, layer), lambda d: self._call(self._codes[layer, d]))
 
-    def _announce(self, layer: SpreadLayer, dtype: torch.dtype | None) -> None:
-        if self._world.size > 1 and collectives.alone():
+    def _refuse_alone(self, layer: SpreadLayer) -> None:
+        if collectives.alone():
             raise RuntimeError(
-                f"{self._names[layer]} is spread over the ranks, so one cannot run it alone. Run it on all, or enter "
+                f"{self._names[layer]} is spread over the ranks, so one cannot use it alone. Use it on all, or enter "
                 f"`with trainer.driver.weights():` on all first."
             )
-        self._call(self._codes[layer, dtype])
 
     def end(self) -> None:
         """Of a forward or backward pass, or of this rank's batches in an evaluation."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -40,6 +40,28 @@ def precise(master: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
     return torch.where(master.to(live.dtype) == live, master, live.to(master.dtype))
 
 
+class Reentrant:
+    """A block with whole weights. Entered again from within, it does nothing."""
+
+    def __init__(self, block: Callable[..., AbstractContextManager[None]]) -> None:
+        self._block = block
+        self._writing: bool | None = None
+
+    @contextmanager
+    def __call__(self, *, write: bool = False) -> Iterator[None]:
+        if self._writing is not None:
+            if write and not self._writing:
+                raise RuntimeError("The weights are gathered for reading, so an edit would be lost. Write outside.")
+            yield
+            return
+        self._writing = write
+        try:
+            with self._block(write=write):
+                yield
+        finally:
+            self._writing = None
+
+
 class EngineState:
     """Every method is collective."""
 
@@ -47,6 +69,7 @@ class EngineState:
         self.partitions, self.model = partitions, model
         self._sliced = isinstance(partitions, ParameterPartitions)
         self._versions = self._count_edits()
+        self.gathered = Reentrant(self._gathered) if self._sliced else self._gathered
 
     def write(
         self,
@@ -101,9 +124,12 @@ class EngineState:
         """Whether this rank's weights were changed in place, by `load_state_dict` say, since the engine set them."""
         return self._count_edits() != self._versions
 
+    def was_edited(self, parameter: nn.Parameter) -> bool:
+        return parameter._version != self._versions[parameter]
+
     def edit_lost(self) -> bool:
         """At stage 3 an edit only lasts if it was made under GatheredParameters with a `modifier_rank`."""
-        pairs = zip(self.partitions.pieces, self._versions, strict=True) if self._sliced else []
+        pairs = self._versions.items() if self._sliced else []
         return any(p._version not in (seen, getattr(p, "ds_version_kept", None)) for p, seen in pairs)
 
     def follow_edits(self) -> None:
@@ -113,8 +139,8 @@ class EngineState:
     def stepped(self) -> None:
         self._versions = self._count_edits()
 
-    def _count_edits(self) -> list[int]:
-        return [parameter._version for parameter in self.partitions.pieces]
+    def _count_edits(self) -> dict[nn.Parameter, int]:
+        return {parameter: parameter._version for parameter in self.partitions.pieces}
 
     def whole_weights(self, wanted: Callable[[nn.Parameter], bool]) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         """One parameter at a time, whole: in fp32 if it is trained, and in the model's precision if not."""
@@ -146,7 +172,7 @@ class EngineState:
         return self.partitions.assemble(piece, value if self.partitions.replicated else piece.of(value))
 
     @contextmanager
-    def gathered(self, *, write: bool = False) -> Iterator[None]:
+    def _gathered(self, *, write: bool = False) -> Iterator[None]:
         """The model with its whole weights. With `write`, what rank 0 leaves in them is kept."""
         with ExitStack() as stack:
             if isinstance(self.partitions, ParameterPartitions):

@@ -11,8 +11,7 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import nn
 
 from .. import messages
-from ..nn.embedding import EDITED
-from . import collectives, leaves
+from . import collectives, stage3_hooks
 from .layers import SpreadLayers
 from .ordering import FixedOrder, intercept
 from .partitions import Piece
@@ -57,7 +56,8 @@ class Stepper:
         if self._stage == 1:
             intercept(self.zero, "reduce_gradients", lambda **_: self._fill_missing())
         if self._stage == 3:
-            leaves.reduce_after_backward(self.zero)
+            stage3_hooks.keep_for_backward(self.zero.parameter_offload.get_param_coordinator())
+            stage3_hooks.reduce_leaves_last(self.zero)
         self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in self._trained]
         self.handles.append(optimizer.register_step_pre_hook(self._refuse_direct_step))
 
@@ -68,6 +68,14 @@ class Stepper:
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         self._arrivals[parameter] = self._arrivals.get(parameter, 0) + 1
+        self._reopen()
+
+    def _reopen(self) -> None:
+        """More gradients are coming. To average again leaves what was averaged as it is, except for experts."""
+        if self._reduced and self._stage == 0:
+            for family in dict.fromkeys(self.partitions.families.values()):
+                if family.own.grad is not None:
+                    family.own.grad.mul_(family.peers.size)
         self._reduced = False
 
     def _unshare(self, parameter: torch.Tensor, _group: int) -> None:
@@ -93,12 +101,13 @@ class Stepper:
         elif self.engine.fp16_enabled():
             loss = loss * self.loss_scale  # at stage 0 DeepSpeed 0.20 divides by the scale and never multiplies
         self._refuse_if_interrupted()
-        self._reduced, self._in_backward = False, True
+        self._reopen()
+        self._in_backward = True
         self.engine.backward(loss, scale_wrt_gas=False)
         if self._roll_call and not self._order:
             self._roll_call.end()
         if self._stage == 3:
-            leaves.check_reduced(self.zero, self._names)
+            stage3_hooks.check_reduced(self.zero, self._names)
         self._in_backward = False
 
     def _refuse_if_interrupted(self) -> None:
@@ -320,8 +329,8 @@ class Stepper:
                 "Weights were edited in place, and at ZeRO stage 3 such an edit is lost. Make it on every rank under "
                 "`with trainer.driver.weights(write=True):`."
             )
-        if edited and not all(stand_in.isnan().all() for stand_in in self._tables):
-            raise RuntimeError(EDITED)
+        for stand_in, table in self._tables.items():
+            table.check_use(edited=self.state.was_edited(stand_in))
         if edited:
             self.state.follow_edits()
         used, missed = flags[: len(counts)], flags[len(counts) :]

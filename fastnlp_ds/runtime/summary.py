@@ -12,10 +12,11 @@ def show(runtime: Runtime, batch_size: int | None) -> None:
     config, world = runtime.config, runtime.world
     size = memory.measure(runtime.model, [{"params": group} for group in runtime.trained_groups()])
     need = memory.describe(choice.estimate(size, runtime.optimizer, config, world))
+    strategy = name_of(strategy_of(config))
     ranks, steps = world.size, config["gradient_accumulation_steps"]
     batch = f"{batch_size * ranks * steps} = {batch_size}" if batch_size else "the dataloader's batch"
     messages.info(
-        f"Strategy:     {name_of(strategy_of(config))}, {ranks} rank(s) on {world.device.type}, {precision_of(config)}\n"
+        f"Strategy:     {strategy}, {ranks} rank(s) on {world.device.type}, {precision_of(config)}\n"
         f"Global batch: {batch} x {ranks} rank(s) x {steps} accumulation step(s)\n"
         f"Memory:       each rank needs about {need}, before activations"
     )

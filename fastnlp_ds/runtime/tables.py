@@ -29,8 +29,7 @@ def check(model: nn.Module, optimizer: optim.Optimizer | None) -> None:
         assert weight is not None
         if sum(weight is other for module in model.modules() for other in module._parameters.values()) > 1:
             raise ValueError(f"The weight of {path} is tied to another layer, and no rank has it whole. Untie it.")
-        if layer._peers is None and not weight.isnan().all():
-            raise ValueError(f"{path}: {EDITED}")
+        layer._check_untouched()
         if weight in held and weight.requires_grad and type(optimizer) not in _ROW_WISE:
             raise ValueError(
                 f"{path} is updated row by row, and {type(optimizer).__name__} has no such form here. Use torch's "
@@ -46,10 +45,12 @@ class Table:
     ) -> None:
         self.layer, self.stand_in, self.peers = layer, layer.weight, Peers.of(None)
         self.shape = (layer.num_embeddings, layer.embedding_dim)
-        seed = collectives.share(layer._source if isinstance(layer._source, int) else None)
-        if seed is not None and isinstance(layer._source, int):
-            layer._source = seed  # the whole model is rank 0's
-        self.rows = layer._lend(world.device, dtype)
+        self.rows = layer._lend(self._rows_of_rank_zero(world), dtype)
+        self._unaccumulated = 0
+        self._handles = []
+        if self.stand_in.requires_grad:
+            self._handles.append(self.stand_in.register_hook(self._on_gradient))
+            self._handles.append(self.stand_in.register_post_accumulate_grad_hook(self._on_accumulated))
         self._optimizer = optimizer
         groups = optimizer.param_groups if optimizer and self.stand_in.requires_grad else []
         self._group = next((group for group in groups if any(p is self.stand_in for p in group["params"])), None)
@@ -57,6 +58,46 @@ class Table:
         for key, value in (optimizer.state.pop(self.stand_in, {}) if optimizer else {}).items():
             self.state[key] = value if is_scalar(key, value) else self._own_part(value)
         self._gradient = self._no_gradient()
+
+    def _rows_of_rank_zero(self, world: World) -> torch.Tensor:
+        """As with every other weight, rank 0's count."""
+        layer = self.layer
+        split = collectives.gather(layer._peers == self.peers)
+        if all(split):
+            return layer.weight.detach().to(world.device, torch.float32)
+        if split[0]:
+            raise ValueError(
+                "Rank 0 alone has used or loaded a ShardedEmbedding since the ranks started, and kept only its own "
+                "rows. Do the same on every rank, or do it before they start."
+            )
+        source = collectives.together(lambda: layer._reader() if world.rank == 0 else None)
+
+        def read(low: int, high: int) -> torch.Tensor:
+            values = source(low, high).detach().float() if source else torch.empty(high - low, self.shape[1])
+            return collectives.from_rank_zero(values, world.device)
+
+        return layer._own_part(read, self.peers, world.device, torch.float32)
+
+    def _on_gradient(self, gradient: torch.Tensor) -> None:
+        """The layer itself gives the row that stands in a gradient of zero."""
+        self._unaccumulated += 1
+        if gradient.any():
+            raise RuntimeError(
+                "The loss uses the weight of a ShardedEmbedding outside the layer, as a penalty on model.parameters() "
+                "does, and that weight holds no rows. Leave the table out, or penalise the layer's output."
+            )
+
+    def _on_accumulated(self, _: torch.Tensor) -> None:
+        self._unaccumulated -= 1
+
+    def check_use(self, *, edited: bool) -> None:
+        if edited:
+            raise RuntimeError(EDITED)
+        if self._unaccumulated:
+            raise RuntimeError(
+                "torch.autograd.grad was asked for the gradient of a ShardedEmbedding, which it cannot return. Leave "
+                "the table out, or ask for the gradient of the layer's output."
+            )
 
     def _own_part(self, state: torch.Tensor) -> torch.Tensor:
         """Of state that the optimizer made for the whole table, for these rows, or for the row that stood in."""
@@ -134,6 +175,8 @@ class Table:
             self.state[key] = self.fill(spare[key] if key in spare else torch.empty_like(self.rows), source)
 
     def release(self, *, keep_optimizer_state: bool) -> None:
+        for handle in self._handles:
+            handle.remove()
         self.layer._take_back()
         if self._optimizer is not None:
             self._optimizer.state.pop(self.stand_in, None)

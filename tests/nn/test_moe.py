@@ -325,6 +325,7 @@ def refusals():
         (STAGE_2, functools.partial(WithExperts, expert_parallel_size=4), "does not divide the 2 rank"),
         (STAGE_2, frozen_one, "which of those are frozen"),
         (STAGE_2, tied, "share a parameter"),
+        (STAGE_2, lambda: MoE(4, num_experts=2, expert=lambda: nn.utils.spectral_norm(nn.Linear(4, 4))), "buffers"),
         (STAGE_2, foreign, "DeepSpeed's own MoE"),
     ]:
         with pytest.raises(ValueError, match=message):

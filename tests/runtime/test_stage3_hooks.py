@@ -1,4 +1,4 @@
-"""Leaf modules at stage 3, in the shapes for which a full backward hook fires at the wrong time."""
+"""Leaf modules and recomputation at stage 3, in the shapes for which DeepSpeed's hooks act at the wrong moment."""
 
 import pytest
 from torch import nn
@@ -51,3 +51,28 @@ def tied():
 def test_a_gradient_from_outside_the_leaf_is_an_error(ranks):
     for outcome in ranks.attempt(2, toy.train, Job(strategy=STAGE_3, model=tied, options=LEAF)):
         assert "leaf.branches.0.weight got a gradient from outside" in outcome.error
+
+
+class Block(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 5)
+        self.last = nn.Linear(5, 5)
+
+    def forward(self, x):
+        output = x + self.last(super().forward(x))
+        self.unused = x.square().mean()  # so the recomputation runs on, past the module whose backward began it
+        return output
+
+
+class WithBlock(Toy):
+    def __init__(self):
+        super().__init__()
+        self.block = Block()
+
+    def forward(self, words, x):
+        return super().forward(words, self.block(x * self.scale))
+
+
+def test_a_recomputation_leaves_the_weights_that_backward_is_using(ranks):
+    job = Job(strategy=STAGE_3, model=WithBlock, options={"activation_checkpointing": [Block]}, n_epochs=1)
+    toy.assert_like_plain(ranks.run(2, toy.train, job), job)

@@ -1,8 +1,4 @@
-"""Stage 3's leaf modules, whose gradients are reduced together once the module's backward is over.
-
-DeepSpeed 0.20 takes that moment from a full backward hook. That fires too early if no positional input needs a
-gradient, and never if the output is a dict. The step then gets zeros, or the last step's gradients.
-"""
+"""Where the hooks of DeepSpeed 0.20's stage 3 act at the wrong moment."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +10,20 @@ from .. import messages
 from . import precision
 
 
-def reduce_after_backward(zero: Any) -> None:
+def keep_for_backward(coordinator: Any) -> None:
+    """A module's backward may start a recomputation, whose forward through that module would release its weights."""
+    release = coordinator.release_sub_module
+
+    def release_unless_needed(module: Any, forward: bool = False) -> None:
+        if not forward or module.ds_id not in coordinator._PartitionedParameterCoordinator__active_backward_submodules:
+            release(module, forward=forward)
+
+    coordinator.release_sub_module = release_unless_needed
+
+
+def reduce_leaves_last(zero: Any) -> None:
+    """A leaf module's gradients are reduced from a full backward hook. That fires too early if no positional input
+    needs a gradient, and never if the output is a dict. The step would get zeros, or the last step's gradients."""
     handles, zero._leaf_module_hooks = zero._leaf_module_hooks, []
     for module, handle in zip(zero.leaf_parameters, handles, strict=True):
         anchor = _Anchor(handle.hooks_dict_ref()[handle.id])

@@ -1,0 +1,111 @@
+"""The docs' snippets run, their links lead somewhere, and the messages that they quote exist."""
+
+import ast
+import json
+import os
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from fastnlp_ds import cli
+from tests.support import toy
+from tests.support.pool import ROOT
+from tests.test_examples import tiny_bert  # noqa: F401
+
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+}
+
+
+def blocks(language):
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return {f"{page}:{n}": code for page, text in PAGES.items() for n, code in enumerate(pattern.findall(text))}
+
+
+def test_the_readmes_snippet_runs_quietly(cpu_script):
+    english, chinese = (blocks("python")[f"README{suffix}.md:0"] for suffix in ("", ".zh-CN"))
+    assert ast.dump(ast.parse(english)) == ast.dump(ast.parse(chinese))
+    cpu_script.write(english, "my 项目/train.py")
+    lines = cpu_script.run("my 项目/train.py").splitlines()
+    starts = [
+        "No GPU or NPU was found",
+        "strategy='auto' chose",
+        "Strategy:  ",
+        "Global batch: 32 = 16 x 2",
+        "Memory: ",
+    ]
+    assert len(lines) == len(starts) and all(start in line for start, line in zip(starts, lines, strict=True)), lines
+
+
+def run_snippet(code, folder):
+    """With what the page takes as given. A callback that it defines is trained with, and a loader is read."""
+    import fastNLP
+    import transformers
+
+    import fastnlp_ds
+
+    os.chdir(folder)
+    job, own = toy.Job(n_epochs=1), folder / f"model{os.environ['RANK']}"
+    given = {"fastNLP": fastNLP, "fastnlp_ds": fastnlp_ds, "torch": torch, "DataLoader": DataLoader, "name": own}
+    given |= {"Trainer": fastNLP.Trainer, "model": job.new_model(), "train_dataloader": DataLoader(toy.samples(4), 2)}
+    given |= {"optimizer": toy.sgd(given["model"]), "dataset": fastNLP.DataSet({"input_ids": [[1], [2, 3]]})}
+    if "from_pretrained(name)" in code:
+        config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1, n_positions=8)
+        transformers.GPT2LMHeadModel(config).save_pretrained(own)
+    if code.startswith("with trainer."):
+        given["trainer"] = job.new_trainer(model=given["model"])
+    exec(code, given)
+    next(iter(given["train_dataloader"]))
+    for name in re.findall(r"class (\w+)\(Callback\)", code):
+        job.new_trainer(given[name]()).run()
+
+
+@pytest.mark.parametrize("name", [name for name in blocks("python") if name.startswith("docs")])
+def test_a_python_snippet(cpu_ranks, tmp_path, name):
+    (tmp_path / "shards").mkdir()
+    shutil.copy(ROOT / "tests/corpus/format_1.h5", tmp_path / "shards")
+    cpu_ranks.run(2, run_snippet, blocks("python")[name], tmp_path)
+
+
+@pytest.mark.parametrize("name", blocks("json"))
+def test_a_config(ranks, name):
+    job = toy.Job(optimizer=no_optimizer, options={"config": json.loads(blocks("json")[name])})
+    weights, _ = ranks.run(1, toy.train, job)[0]
+    assert not torch.equal(weights["head.weight"], job.new_model().head.weight)
+
+
+def no_optimizer(model):
+    return None
+
+
+COMMANDS = re.findall(r"^fastnlp-ds (?!doctor)(.*)", "".join(blocks("sh").values()), re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_command(tmp_path, monkeypatch, tiny_bert, command):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus").write_text("Good film in Paris.")
+    shutil.copytree(ROOT / "tests/checkpoint/format_1/checkpoint", "CHECKPOINT")
+    words = [
+        str(tiny_bert) if word.startswith("google-bert/") else word for word in shlex.split(command, comments=True)
+    ]
+    assert cli.main(words) == 0
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links(page):
+    for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)\s]+)\)", PAGES[page])):
+        text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
+        titles = [re.sub(r"[^\w -]", "", title.lower()) for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
+        assert not anchor or anchor in [title.replace(" ", "-") for title in titles]
+
+
+def test_troubleshooting_quotes_real_messages():
+    nodes = [node for file in ROOT.glob("fastnlp_ds/**/*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall(r"^\| `(.*?)` \|", PAGES["docs/troubleshooting.md"], re.MULTILINE)
+    assert quoted and [message for message in quoted if message not in strings] == []
