@@ -2,11 +2,10 @@
 
 import argparse
 import os
-import sys
 from pathlib import Path
 
 import fastnlp_ds
-from fastNLP import CheckpointCallback, RawTextCallback, TorchGradClipCallback, TorchWarmupCallback, logger
+from fastNLP import CheckpointCallback, TorchGradClipCallback, TorchWarmupCallback
 from fastnlp_ds.callbacks import PreemptionCallback
 
 
@@ -82,9 +81,6 @@ def parse(flags):
 
 def callbacks(save_folder=None):
     chosen = [TorchWarmupCallback(0.1, "linear"), TorchGradClipCallback(1.0)]
-    if not sys.stdin.isatty():  # a log file gets plain lines in place of the progress bar
-        logger.set_stdout("raw")
-        chosen.append(RawTextCallback(print_every=50))
     if save_folder:
         chosen += [CheckpointCallback(save_folder, last=True, save_object="trainer"), PreemptionCallback()]
     return chosen

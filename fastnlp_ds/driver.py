@@ -99,6 +99,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     @property
     def runtime(self) -> Runtime:
+        """For this package's own callbacks and patches. It is no part of the public interface."""
         if self._runtime is None:
             raise RuntimeError("The driver has no engine yet. Call driver.setup() first.")
         if self._runtime.released:
@@ -180,7 +181,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         if trainer.optimizers is None:
             trainer.optimizers = self.runtime.optimizer
         agreement.follow(trainer)
-        adapters.adapt(trainer, self.runtime)
+        adapters.adapt(trainer, self.runtime, self._stated.get("callbacks"))
         self._progress = Progress(trainer, self.runtime)
 
     def unwrap_model(self) -> torch.nn.Module:

@@ -4,6 +4,7 @@ import ast
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 
@@ -30,7 +31,8 @@ def test_the_readmes_snippet_runs_quietly(cpu_script):
     english, chinese = (blocks("python")[f"README{suffix}.md:0"] for suffix in ("", ".zh-CN"))
     assert ast.dump(ast.parse(english)) == ast.dump(ast.parse(chinese))
     cpu_script.write(english, "my 项目/train.py")
-    lines = cpu_script.run("my 项目/train.py").splitlines()
+    output = cpu_script.run("my 项目/train.py", env={"COLUMNS": "80"})
+    lines = [line for line in output.splitlines() if line and not line.endswith("starts**********")]
     starts = [
         "No GPU or NPU was found",
         "strategy='auto' chose",
@@ -38,6 +40,7 @@ def test_the_readmes_snippet_runs_quietly(cpu_script):
         "Global batch: 32 = 16 x 2",
         "Memory: ",
     ]
+    starts.append("loss:0.0")  # of the 50th batch, out of 80
     assert len(lines) == len(starts) and all(start in line for start, line in zip(starts, lines, strict=True)), lines
 
 
@@ -58,7 +61,9 @@ def run_snippet(code, folder):
         transformers.GPT2LMHeadModel(config).save_pretrained(own)
     if code.startswith("with trainer."):
         given["trainer"] = job.new_trainer(model=given["model"])
-    exec(code, given)
+    file = folder / f"snippet{os.environ['RANK']}.py"  # fastNLP reads the source of a callback
+    file.write_text(code)
+    given = runpy.run_path(str(file), given)
     next(iter(given["train_dataloader"]))
     for name in re.findall(r"class (\w+)\(Callback\)", code):
         job.new_trainer(given[name]()).run()

@@ -31,7 +31,7 @@ def lines_of(name, value):
     yield from function_lines(name, value.__init__ if inspect.isclass(value) else value)
     for key, member in vars(value).items() if inspect.isclass(value) else []:
         inherited = any(hasattr(base, key) for base in value.__bases__) and key != "forward"
-        if not key.startswith("_") and (not inherited or key.startswith(("save_", "load_"))):
+        if not key.startswith("_") and key != "runtime" and (not inherited or key.startswith(("save_", "load_"))):
             member = getattr(value, key)
             yield from function_lines(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
 
@@ -71,7 +71,7 @@ def test_attributes_that_the_docs_name():
     assert {key.rpartition(".")[0] for key in layer.state_dict()} == {"router"} | {
         f"{expert}.{part}" for expert in ("experts.0", "experts.1", "shared_experts.0") for part in ("gate_up", "down")
     }
-    assert layer.performance_info is None and fastnlp_ds.callbacks.ThroughputCallback().latest in (None, {})
+    assert layer.performance_info is None and fastnlp_ds.callbacks.ThroughputCallback().latest is None
     assert not fastnlp_ds.nn.dispatch(torch.ones(1, 2), torch.zeros(1, 1).long(), 1).fused
 
 

@@ -11,6 +11,7 @@ from fastNLP import (
     LoadBestModelCallback,
     LRSchedCallback,
     MoreEvaluateCallback,
+    RawTextCallback,
     RichCallback,
     TorchGradClipCallback,
     TorchWarmupCallback,
@@ -23,6 +24,8 @@ from ..runtime import collectives
 from ..runtime.engine import Runtime
 from .preemption import PreemptionCallback
 from .throughput import ThroughputCallback
+
+_BATCHES_PER_LINE = 50
 
 
 def _listed(callbacks: Any) -> list[Any]:
@@ -53,7 +56,8 @@ def replace_hook(trainer: Any, callback: Any, event: str, function: Callable[...
     functions[:] = [function if getattr(old, "__self__", None) is callback else old for old in functions]
 
 
-def adapt(trainer: Any, runtime: Runtime) -> None:
+def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
+    """`given` is the Trainer's argument `callbacks`."""
     manager = trainer.callback_manager
     for callback in manager.all_callbacks:
         if isinstance(callback, TorchGradClipCallback):
@@ -68,6 +72,9 @@ def adapt(trainer: Any, runtime: Runtime) -> None:
             _check_best_is_shared(callback, runtime)
         if isinstance(callback, RichCallback) and callback.progress_bar.dummy and runtime.world.rank == 0:
             callback.progress_bar = _ResultsOnly()
+        unasked = callback not in _listed(given) and trainer.kwargs.get("progress_bar", "auto") == "auto"
+        if isinstance(callback, RawTextCallback) and unasked:  # the default without a terminal: a line for each batch
+            callback.print_every = _BATCHES_PER_LINE
     for event in ("on_train_batch_end", "on_train_epoch_end", "on_evaluate_end"):
         manager.callback_fns[event].sort(key=_saves_last)
 

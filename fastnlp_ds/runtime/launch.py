@@ -19,6 +19,7 @@ from deepspeed.runtime.zero import utils as zero_utils
 from deepspeed.utils import groups
 from fastNLP import logger
 from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP_LAUNCH_TIME
+from rich.logging import RichHandler
 
 from .. import accelerator, messages
 from ..accelerator import Placement
@@ -102,6 +103,7 @@ def join(placement: Placement, timeout: float, output: str) -> World:
     """`output` is fastNLP's `output_from_new_proc`."""
     global _world
     if _world is None or not dist.is_initialized():
+        _log_plainly_to_files()
         if placement.warning:
             messages.warn(placement.warning)
         _world = _start(placement, timeout, output)
@@ -113,6 +115,13 @@ def join(placement: Placement, timeout: float, output: str) -> World:
     else:
         _world.supervisor.timeout = timeout
     return _world
+
+
+def _log_plainly_to_files() -> None:
+    """fastNLP's default handler would wrap every line of a log file into a narrow column."""
+    by_rich = any(isinstance(handler, RichHandler) for handler in logger.handlers)
+    if by_rich and not sys.stdout.isatty() and "ipykernel" not in sys.modules:
+        logger.set_stdout("raw")
 
 
 def _start(placement: Placement, timeout: float, output: str) -> World:
