@@ -93,7 +93,8 @@ class Accelerator:
         if problem := self._import_problem():
             return problem
         if self.kind == "npu" and not hasattr(torch, "npu"):
-            return "torch_npu is not installed. Install the release that matches torch: `pip install torch-npu`."
+            own = torch.__version__.partition("+")[0]  # or pip would replace torch to suit the newest torch_npu
+            return f"torch_npu is not installed. Install the one for this torch: `pip install torch-npu torch=={own}`."
         if self.kind == "cuda" and torch.version.cuda is None:
             return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
         if self._is_listed_wrongly():

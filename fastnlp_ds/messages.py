@@ -48,9 +48,7 @@ def add_note(error: BaseException, note: str) -> None:
 
 def require(module: str, user: str, *, extra: str) -> None:
     if importlib.util.find_spec(module) is None:
-        raise ModuleNotFoundError(
-            f'{user} needs {module}. Run `pip install {module}`, or `pip install ".[{extra}]"` in a clone.'
-        )
+        raise ModuleNotFoundError(f'{user} needs {module}. Run `pip install ".[{extra}]"` in a clone of fastnlp_ds.')
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
