@@ -1,6 +1,7 @@
 """Small exchanges between ranks. Tensors are integers on the rank's device, which every backend can reduce."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -26,6 +27,20 @@ def as_if_alone() -> Iterator[None]:
         yield
     finally:
         os.environ[FASTNLP_NO_SYNC] = before
+
+
+@contextmanager
+def connecting_quietly() -> Iterator[None]:
+    """In torch 2.9 gloo prints a line on every rank for each new group."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    try:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno() if torch.__version__ < "2.10" else saved, 1)
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
 
 
 def gather(value: T) -> list[T]:

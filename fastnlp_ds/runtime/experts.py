@@ -97,7 +97,8 @@ class Experts:
     def _spread(self, layer: MoE, size: int, world: World) -> None:
         name = f"ep_size_{size}"
         new_group = functools.partial(dist.new_group, timeout=timedelta(seconds=max(world.supervisor.timeout, 20)))
-        with mock.patch.object(groups.dist, "new_group", new_group):  # DeepSpeed's would pass no timeout
+        with_timeout = mock.patch.object(groups.dist, "new_group", new_group)  # DeepSpeed's would pass none
+        with with_timeout, collectives.connecting_quietly():
             groups._create_expert_and_data_parallel(size)
         peers = self.peers[layer] = Peers.of(groups._get_expert_parallel_group(name))
         count = layer.num_experts // size

@@ -148,7 +148,10 @@ def _start(placement: Placement, timeout: float, output: str) -> World:
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         _meet(store, rank, size, placement.accelerator.kind)
         limit = timedelta(seconds=max(timeout, _MIN_CONNECT_SECONDS))
-        dist.init_process_group(placement.accelerator.backend, store=store, rank=rank, world_size=size, timeout=limit)
+        with collectives.connecting_quietly():
+            dist.init_process_group(
+                placement.accelerator.backend, store=store, rank=rank, world_size=size, timeout=limit
+            )
     rank, size = dist.get_rank(), dist.get_world_size()
     supervisor.joined(dist.PrefixStore("fastnlp_ds", store), rank, size, owns_group=owned)
     os.environ[FASTNLP_GLOBAL_RANK] = str(rank)

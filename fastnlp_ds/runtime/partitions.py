@@ -62,6 +62,12 @@ def shape_of(parameter: torch.Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
 
+def is_aliased(tensor: torch.Tensor) -> bool:
+    """Whether another tensor uses its memory."""
+    storage = tensor.untyped_storage()  # held in a name, it counts as a user in every release of torch
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
 def is_scalar(key: str, value: Any) -> bool:
     """Whether an entry of optimizer state belongs to a parameter as a whole, rather than to its elements."""
     return not isinstance(value, torch.Tensor) or (value.dim() == 0 and key in _SCALARS) or key == "step"

@@ -26,6 +26,7 @@ from ..config.presets import Config
 from ..nn.embedding import TableWeight
 from . import collectives, marks
 from .launch import World
+from .partitions import is_aliased
 from .state import Sliceable
 
 _WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
@@ -111,7 +112,7 @@ class _Partitioner(TorchFunctionMode):
     def partition(self, *, everything: bool, spare: set[int] | None = None) -> None:
         parameters = [reference() for reference, _ in self._whole]
         # Another tensor on the same memory could still write to it, and that would be lost.
-        own = [None if p is None else not everything and (id(p) in (spare or ()) or _is_aliased(p)) for p in parameters]
+        own = [None if p is None else not everything and (id(p) in (spare or ()) or is_aliased(p)) for p in parameters]
         flags = _exchange([num_bytes for _, num_bytes in self._whole], own)
         kept = []
         for parameter, entry, busy in zip(parameters, self._whole, zip(*flags, strict=True), strict=True):
@@ -145,11 +146,6 @@ _WAITING = "ds_waiting_at_version"
 def is_waiting(value: Any) -> bool:
     """Whether this is a parameter that was partitioned here, and is in no engine yet."""
     return isinstance(value, nn.Parameter) and _WAITING in vars(value)
-
-
-def _is_aliased(parameter: nn.Parameter) -> bool:
-    storage = parameter.untyped_storage()
-    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
 
 
 def _make_whole(parameter: Any) -> None:

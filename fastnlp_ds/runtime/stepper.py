@@ -14,7 +14,7 @@ from .. import messages
 from . import collectives, stage3_hooks
 from .layers import SpreadLayers
 from .ordering import FixedOrder, intercept
-from .partitions import Piece
+from .partitions import Piece, is_aliased
 from .state import EngineState
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -81,10 +81,8 @@ class Stepper:
     def _unshare(self, parameter: torch.Tensor, _group: int) -> None:
         """A gradient too large for a bucket is reduced in place, and autograd may have given its memory to another."""
         gradient = parameter.grad
-        if gradient is not None and gradient.numel() > self.zero.reduce_bucket_size:
-            users = torch._C._storage_Use_Count(gradient.untyped_storage()._cdata)
-            if users > 2:  # the gradient, and the object that was just asked for
-                parameter.grad = gradient.clone()
+        if gradient is not None and gradient.numel() > self.zero.reduce_bucket_size and is_aliased(gradient):
+            parameter.grad = gradient.clone()
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self.engine._running_engine_step:

@@ -1,5 +1,6 @@
 """Training sharded tables beside ZeRO: only the rows that got a gradient are stepped, by the user's own optimizer."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,8 +56,11 @@ class Table:
         groups = optimizer.param_groups if optimizer and self.stand_in.requires_grad else []
         self._group = next((group for group in groups if any(p is self.stand_in for p in group["params"])), None)
         self.state: dict[str, Any] = {}
-        for key, value in (optimizer.state.pop(self.stand_in, {}) if optimizer else {}).items():
-            self.state[key] = value if is_scalar(key, value) else self._own_part(value)
+        earlier = optimizer.state.get(self.stand_in, {}) if optimizer else {}
+        for key, value in earlier.items():
+            self.state[key] = copy.deepcopy(value) if is_scalar(key, value) else self._own_part(value)
+            # The row that stands in keeps a state, since Adagrad in torch 2.9 makes one only as it is built.
+            earlier[key] = value if is_scalar(key, value) else value.new_zeros(self.stand_in.shape)
         self._gradient = self._no_gradient()
 
     def _rows_of_rank_zero(self, world: World) -> torch.Tensor:
