@@ -166,7 +166,10 @@ def _plan(arguments: argparse.Namespace) -> None:
     for name, need in estimates.items():
         cells = "".join(f"{memory.gib(value) if value else '-':>14}" for value in vars(need).values())
         left = arguments.memory and 1 - need.device_bytes / arguments.memory
-        print(f"{name:<32}{cells}" + ("" if left is None else f"   leaves {left:.0%}" if left > 0 else "   too large"))
+        print(
+            f"{name:<32}{cells}"
+            + ("" if left is None else f"   leaves {int(left * 100)}%" if left > 0 else "   too large")
+        )
     if arguments.memory is not None:
         names = memory.candidates(arguments.devices, Accelerator(arguments.accelerator).is_host)
         free = memory.Estimate(device_bytes=arguments.memory, host_bytes=sys.maxsize, disk_bytes=sys.maxsize)

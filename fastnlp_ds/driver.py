@@ -20,7 +20,7 @@ from .callbacks import adapters
 from .callbacks.progress import Progress
 from .checkpoint import models, training
 from .config.options import parse_options
-from .config.presets import Config
+from .config.presets import Config, name_of, strategy_of
 from .config.resolve import Run
 from .data import loaders
 from .nn.spread import called_by_trainer
@@ -58,6 +58,12 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
                 f"DeepSpeed needs a plain torch module, not a {type(model).__name__}. Pass the model itself."
             )
         self._options = options = declared.reconciled(parse_options(deepspeed_kwargs), user_model(model))
+        for name in ("setup_config", "configure_ddp"):
+            if getattr(type(self), name) is not getattr(StockDriver, name):
+                raise TypeError(
+                    f"{type(self).__name__} overrides {name}, which fastnlp_ds never calls. Give your settings as "
+                    f"deepspeed_kwargs={{'config': ...}}, or pass an engine that you initialised as the model."
+                )
         if kwargs.pop("torch_kwargs", None):
             messages.warn("torch_kwargs has no effect on DeepSpeed. Put non_blocking in deepspeed_kwargs.")
         plain = {"non_blocking": options.non_blocking, "set_grad_to_none": options.set_grad_to_none}
@@ -143,7 +149,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self.accumulation_steps = self.config["gradient_accumulation_steps"]
         self.train_micro_batch_size = self.config["train_micro_batch_size_per_gpu"]
         self.fp16 = engine.fp16_enabled()
-        self.strategy = self._runtime.chosen_strategy or self.strategy
+        self.strategy = name_of(strategy_of(self.config))
         # The engine's optimizer has further groups for experts, whose number depends on the world size.
         shown = self._runtime.optimizer if self._runtime.layers.experts.found else engine.optimizer
         self._optimizers = [shown] if self._runtime.stepper else []

@@ -67,6 +67,9 @@ def _choose_our_driver() -> None:
     def choose(evaluating: bool, original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
         given = dict(zip(("model", "driver", "device"), args, strict=False)) | kwargs
         model, driver, device = (given.pop(name) for name in ("model", "driver", "device"))
+        for name in given:
+            if name.lower().startswith(("deepspeed", "ds_")) and name != "deepspeed_kwargs":
+                messages.warn(f"The argument {name!r} has no effect. Did you mean 'deepspeed_kwargs'?")
         asked = given.get("deepspeed_kwargs") is not None
         if driver == "deepspeed" or (asked and driver in ("torch", "auto")):
             return _our_driver()(model, device, evaluating=evaluating, **given)
@@ -79,9 +82,6 @@ def _choose_our_driver() -> None:
             driver._take_arguments(evaluating=evaluating, **given)
         elif any(hasattr(parameter, "ds_waiting_at_version") for parameter in getattr(model, "parameters", list)()):
             raise ValueError("The model was built under sharded_init. Give the Trainer the same deepspeed_kwargs.")
-        for name in given:
-            if name.lower().startswith(("deepspeed", "ds_")) and name != "deepspeed_kwargs":
-                messages.warn(f"The argument {name!r} has no effect. Did you mean 'deepspeed_kwargs'?")
         return original(*args, **kwargs)
 
     _wrap(f"{_CONTROLLERS}.trainer", "choose_driver")(functools.partial(choose, False))
@@ -186,7 +186,7 @@ def _load_own_pickles() -> None:
                     del os.environ[name]
 
     def load(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-        with unrestricted():
+        with unrestricted():  # even with only_state_dict: by default fastNLP saves without it, and loads with it
             return original(*args, **kwargs)
 
     for name in ("load_model", "load_checkpoint"):

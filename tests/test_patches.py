@@ -52,3 +52,20 @@ def test_the_import_loads_nothing_heavy(script):
         "import sys, fastnlp_ds.cli; print({'torch', 'numpy', 'fastNLP', 'deepspeed', 'pydantic'} & set(sys.modules))"
     )
     assert script.run("-c", check) == "set()\n"
+
+
+def test_an_override_that_would_never_run_is_refused():
+    class Mine(fastnlp_ds.DeepSpeedDriver):
+        def setup_config(self):
+            self.config["gradient_clipping"] = 0.5
+
+    with pytest.raises(TypeError, match="overrides setup_config"):
+        Mine(Toy())
+
+
+def test_a_script_that_a_finished_trainer_starts_is_a_job_of_its_own(monkeypatch):
+    from fastnlp_ds.runtime import launch
+
+    for name in launch._JOB_VARIABLES:
+        monkeypatch.setenv(name, "0" if name in launch._RANKS else "1")
+    assert launch.plan([0, 1], "cpu")[1] == 2

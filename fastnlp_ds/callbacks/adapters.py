@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import rich
 from fastNLP import (
@@ -15,6 +16,7 @@ from fastNLP import (
     RichCallback,
     TorchGradClipCallback,
     TorchWarmupCallback,
+    TqdmCallback,
 )
 from fastNLP.core.utils.rich_progress import DummyFRichProgress
 
@@ -22,6 +24,7 @@ from .. import messages
 from ..checkpoint import manifest
 from ..runtime import collectives
 from ..runtime.engine import Runtime
+from ..runtime.optimizers import settings, view
 from .preemption import PreemptionCallback
 from .throughput import ThroughputCallback
 
@@ -32,11 +35,15 @@ def _listed(callbacks: Any) -> list[Any]:
     return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
 
 
+def _clip_for_engine(callbacks: Any) -> Any:
+    """The engine can do the work of a plain TorchGradClipCallback over all parameters. A subclass may do anything."""
+    clips = (callback for callback in _listed(callbacks) if type(callback) is TorchGradClipCallback)
+    return next((clip for clip in clips if clip.clip_type == "norm" and _own_parameters(clip) is None), None)
+
+
 def stated_max_norm(callbacks: Any) -> float | None:
-    """The norm that the engine itself can clip to: that of a lone TorchGradClipCallback over all parameters."""
-    clips = [callback for callback in _listed(callbacks) if isinstance(callback, TorchGradClipCallback)]
-    whole = [clip for clip in clips if clip.clip_type == "norm" and _own_parameters(clip) is None]
-    return float(whole[0].clip_value) if whole else None
+    clip = _clip_for_engine(callbacks)
+    return None if clip is None else float(clip.clip_value)
 
 
 def stated_schedule(callbacks: Any) -> str | None:
@@ -61,7 +68,7 @@ def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
     manager = trainer.callback_manager
     for callback in manager.all_callbacks:
         if isinstance(callback, TorchGradClipCallback):
-            _clip_through_driver(trainer, callback, runtime)
+            _clip_through_driver(trainer, callback, runtime, by_engine=callback is _clip_for_engine(given))
         if isinstance(callback, CheckpointCallback | MoreEvaluateCallback):
             # Under torchrun each rank named this folder after its own launch time.
             callback.topk_saver.timestamp_path = collectives.share(callback.topk_saver.timestamp_path)
@@ -74,7 +81,10 @@ def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
             callback.progress_bar = _ResultsOnly()
         unasked = callback not in _listed(given) and trainer.kwargs.get("progress_bar", "auto") == "auto"
         if isinstance(callback, RawTextCallback) and unasked:  # the default without a terminal: a line for each batch
-            callback.print_every = _BATCHES_PER_LINE
+            total = trainer.n_batches if trainer.n_batches > 0 else trainer.n_epochs * len(trainer.dataloader)
+            callback.print_every = max(1, min(_BATCHES_PER_LINE, total))
+        if isinstance(callback, RawTextCallback | RichCallback | TqdmCallback):
+            _average_what_was_seen(trainer, callback)
     for event in ("on_train_batch_end", "on_train_epoch_end", "on_evaluate_end"):
         manager.callback_fns[event].sort(key=_saves_last)
 
@@ -91,12 +101,16 @@ def _saves_last(function: Any) -> int:
     return 0
 
 
-def _clip_through_driver(trainer: Any, callback: Any, runtime: Runtime) -> None:
+def _clip_through_driver(trainer: Any, callback: Any, runtime: Runtime, *, by_engine: bool) -> None:
     """The callback clips `.grad`, which ZeRO has freed. Its own hooks still run, so a subclass may wrap them."""
-    parameters, stepper = _own_parameters(callback), runtime.stepper
+    given, stepper, groups = _own_parameters(callback), runtime.stepper, runtime.trained_groups()
+    everything = {parameter for group in groups for parameter in group}
     assert stepper is not None
 
-    def clip(_: Any, limit: float) -> None:
+    def clip(collected: Any, limit: float) -> None:
+        parameters = given if given is not None else None if set(collected) == everything else collected
+        if by_engine:  # a schedule may have changed it
+            stepper.set_max_norm(float(limit))
         if callback.clip_type == "norm":
             stepper.clip_norm(float(limit), parameters)
         elif stepper.pending:
@@ -104,9 +118,28 @@ def _clip_through_driver(trainer: Any, callback: Any, runtime: Runtime) -> None:
                 for gradient in gradients.values():
                     gradient.clamp_(-limit, limit)
 
+    def set_up(trainer: Any, driver: Any) -> None:
+        """It collects the optimizer's parameters, where ZeRO has put flat buffers, or nothing."""
+        own = [settings(old) | {"params": new} for old, new in zip(stepper.optimizer.param_groups, groups, strict=True)]
+        with mock.patch.object(driver, "_optimizers", [view(stepper.optimizer, own)]):
+            callback.on_after_trainer_initialized(trainer, driver)
+
     callback.clip_fun = clip
-    # Its set-up collects the optimizer's parameters, and asserts at stage 3, where the optimizer lists none.
-    replace_hook(trainer, callback, "on_after_trainer_initialized", lambda *_: None)
+    replace_hook(trainer, callback, "on_after_trainer_initialized", set_up)
+
+
+def _average_what_was_seen(trainer: Any, callback: Any) -> None:
+    """It divides its sum of losses by `print_every`, and after a resume has seen fewer batches."""
+    count = 0
+
+    def on_train_batch_end(trainer: Any) -> None:
+        nonlocal count
+        count += 1
+        if trainer.global_forward_batches % callback.print_every == 0:
+            callback.loss, count = callback.loss * callback.print_every / count, 0
+        callback.on_train_batch_end(trainer)
+
+    replace_hook(trainer, callback, "on_train_batch_end", on_train_batch_end)
 
 
 def _save_on_shared_exceptions(trainer: Any, callback: Any, runtime: Runtime) -> None:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Protocol
 
+from .. import messages
 from ..data import randomness
 from ..runtime import collectives
 from ..runtime.engine import Runtime
@@ -57,6 +58,7 @@ def load(
     opened.restore(keep_edits=keep_edits, new_run=follower is not None and not resume)
     if follower is not None and resume:
         loader, batch = follower.resume(shared["progress"], random)
+        messages.info(f"Resuming from {folder}, at epoch {shared['progress']['epoch']}, batch {batch}.")
         return states | {"trainer_state": shared["trainer_state"], "dataloader": loader, "batch_idx_in_epoch": batch}
     if resume and random:
         randomness.restore(random["random"], runtime.world.device)

@@ -86,13 +86,14 @@ class ShardedEmbedding(SpreadLayer):
 
     @classmethod
     def from_pretrained(
-        cls, weight: torch.Tensor, padding_idx: int | None = None, **options: Any
+        cls, weight: torch.Tensor, *, freeze: bool = False, padding_idx: int | None = None, **options: Any
     ) -> "ShardedEmbedding":
-        """A trainable table. Each rank copies its rows at first use, so `weight` may be mapped from a file."""
+        """Unlike torch's, it trains by default. Ranks copy their rows at first use, so `weight` may be a mapped file."""
         weight = torch.as_tensor(weight)
         if weight.dim() != 2 or not weight.is_floating_point():
             raise ValueError(f"weight must be floating-point [rows, width], not {weight.dtype} {list(weight.shape)}.")
         layer = cls(len(weight), weight.shape[1], padding_idx, **options).to(weight.dtype)
+        layer.requires_grad_(not freeze)
         layer._source = weight.detach()
         return layer
 

@@ -66,7 +66,6 @@ class Runtime:
         self.dtype: torch.dtype = engine.get_data_types()[0]
         self.on_release: list[Callable[[], None]] = []
         self.released = False
-        self.chosen_strategy: str | None = None
         self.config: Config = engine.config
         self.partitions = partitions_of(engine, layers.experts.families)
         self.state = EngineState(self.partitions, self.model)

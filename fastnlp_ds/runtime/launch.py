@@ -28,6 +28,11 @@ from . import collectives, host, slurm
 from .supervisor import Supervisor
 
 _PARENT = "FASTNLP_DS_PARENT"
+_SIZES, _RANKS = (
+    ("WORLD_SIZE", "LOCAL_WORLD_SIZE", FASTNLP_DISTRIBUTED_CHECK),
+    ("RANK", "LOCAL_RANK", FASTNLP_GLOBAL_RANK),
+)
+_JOB_VARIABLES = (*_SIZES, *_RANKS, _PARENT)
 _MIN_JOIN_SECONDS = 1800.0  # a new rank first runs all of the script that precedes the Trainer
 _MIN_CONNECT_SECONDS = 20.0
 _QUIET_JOIN_SECONDS = 120.0
@@ -71,6 +76,9 @@ def under_launcher() -> bool:
 def plan(device: Any, wanted: str) -> tuple[Placement, int]:
     """Where the ranks of this host run, and the world size. Starts nothing."""
     local_size = world_size = None
+    inherited = os.environ.get("RANK") == "0" and os.environ.get(_PARENT, str(os.getpid())) != str(os.getpid())
+    for name in _JOB_VARIABLES if inherited and not dist.is_initialized() else ():  # rank 0 of a job ran this script
+        os.environ.pop(name, None)
     if "RANK" not in os.environ and not dist.is_initialized() and slurm.num_tasks() > 1:
         os.environ.update(slurm.launcher_variables())
         if os.environ["RANK"] != "0":  # as fastNLP does at import under the launchers that it knows
@@ -196,10 +204,10 @@ def _spawn(size: int, limit: timedelta, output: str, supervisor: Supervisor) -> 
     # Port 0 lets the system choose, and the port is held from then on, so two jobs cannot pick the same one.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=limit, wait_for_workers=False)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), RANK="0", LOCAL_RANK="0")
-    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", FASTNLP_DISTRIBUTED_CHECK), str(size)))
+    os.environ.update(dict.fromkeys(_SIZES, str(size)) | {_PARENT: str(os.getpid())})
     children = {}
     for rank in range(1, size):
-        own = dict.fromkeys(("RANK", "LOCAL_RANK", FASTNLP_GLOBAL_RANK), str(rank)) | {_PARENT: str(os.getpid())}
+        own = dict.fromkeys(_RANKS, str(rank))
         stdout, stderr = _streams(output, rank)
         children[rank] = subprocess.Popen(
             _command(), env=os.environ | own, cwd=START_FOLDER, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr

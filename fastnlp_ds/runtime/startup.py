@@ -96,7 +96,6 @@ def start(
             raise ValueError("The model was partitioned as it was built, so it needs a stage 3 strategy.")
         return config
 
-    chosen = None
     if automatic:
         configs = choice.possible(
             inner,
@@ -119,7 +118,6 @@ def start(
     agreement.check_set_up(inner, optimizer, config)
     with hints.explained(config):
         runtime = engine.build(inner, optimizer, config, world)
-    runtime.chosen_strategy = chosen
     runtime.on_release += [recompute.apply(block, world.device) for block in blocks]
     declared.forget(inner)
     return runtime

@@ -18,5 +18,5 @@ def show(runtime: Runtime, batch_size: int | None) -> None:
     messages.info(
         f"Strategy:     {strategy}, {ranks} rank(s) on {world.device.type}, {precision_of(config)}\n"
         f"Global batch: {batch} x {ranks} rank(s) x {steps} accumulation step(s)\n"
-        f"Memory:       about {need} a rank, before activations"
+        f"Memory:       about {need} per rank, before activations"
     )
