@@ -88,7 +88,7 @@ class ShardedEmbedding(SpreadLayer):
     def from_pretrained(
         cls, weight: torch.Tensor, *, freeze: bool = False, padding_idx: int | None = None, **options: Any
     ) -> "ShardedEmbedding":
-        """Unlike torch's, it trains by default. Ranks copy their rows at first use, so `weight` may be a mapped file."""
+        """It trains by default. Ranks copy their rows at first use, so `weight` may be memory-mapped."""
         weight = torch.as_tensor(weight)
         if weight.dim() != 2 or not weight.is_floating_point():
             raise ValueError(f"weight must be floating-point [rows, width], not {weight.dtype} {list(weight.shape)}.")
