@@ -36,7 +36,7 @@ def test_python_starts_the_ranks_with_no_compiler_and_ends_quietly(cpu_script):
     output = script.run("-Xmarked", "work/train.py", "deepspeed_stage_3_offload", "[0, 1]", env=environment)
     assert_trained_like_plain(script, 2)
     assert output.count("means 2 CPU rank(s)") == 1
-    assert len(output.splitlines()) == 1, output
+    assert [line.partition(":")[0] for line in output.splitlines()[1:]] == ["Strategy", "Global batch", "Memory"]
     assert not (script.folder / "built").exists()
 
 
