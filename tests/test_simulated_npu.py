@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from importlib import metadata
 
 import pytest
 import torch
@@ -223,7 +224,7 @@ def test_without_cann_the_import_names_the_cause(npu_script):
 def test_doctor_reports_although_torch_cannot_be_imported(npu_script):
     job = npu_script.start("-m", "fastnlp_ds", "doctor", env={"ASCEND_HOME_PATH": ""})
     assert job.finish() == 1
-    assert f"torch:       {torch.__version__}" in job.output and "set_env.sh" in job.output
+    assert f"torch:       {metadata.version('torch')}\n" in job.output and "set_env.sh" in job.output
 
 
 def test_doctor_starts_two_ranks_on_the_visible_cards(npu_script):

@@ -117,6 +117,7 @@ def join(placement: Placement, timeout: float, output: str) -> World:
         _world = _start(placement, timeout, output)
     with warnings.catch_warnings(record=True) as refusals:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", FutureWarning)  # torch 2.14 deprecates the name, and still sets the timeout
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), dist.group.WORLD)
     if refusals and _world.supervisor.timeout not in (0, timeout):
         messages.warn(f"The timeout stays {_world.supervisor.timeout:g} s: this backend cannot change it once set.")
