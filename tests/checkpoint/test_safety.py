@@ -143,6 +143,23 @@ def test_a_failed_save_keeps_the_previous_one_and_leaves_nothing_behind(ranks, t
     assert len(list(tmp_path.iterdir())) == 3
 
 
+def save_below_an_unreadable_folder(home):
+    """Simulated, since root may read any folder."""
+
+    def guarded(path, *args, real=os.open, **kwargs):
+        if str(path) == str(home):
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path, *args, **kwargs)
+
+    os.open = guarded
+    train_and_save(JOB, home / "user/out")
+
+
+def test_a_save_needs_no_right_to_list_the_folders_above_it(ranks, tmp_path):
+    ranks.run(2, save_below_an_unreadable_folder, tmp_path)
+    assert manifest.read_verified(tmp_path / "user/out")["run"]["steps"] == 6
+
+
 def die_while_overwriting(folder, syncs_before_death):
     trainer = JOB.new_trainer()
     trainer.save_checkpoint(folder)
