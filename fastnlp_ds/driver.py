@@ -155,7 +155,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self._optimizers = [shown] if self._runtime.stepper else []
         self._has_setup, self._trainer_is_new = True, False
         if self._runtime.stepper and run.training:
-            summary.show(self._runtime, run.batch_size)
+            summary.show(self._runtime, self.strategy, run.batch_size)
 
     def _run(self) -> Run:
         stated = self._stated

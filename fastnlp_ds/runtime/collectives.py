@@ -32,11 +32,14 @@ def as_if_alone() -> Iterator[None]:
 @contextmanager
 def connecting_quietly() -> Iterator[None]:
     """In torch 2.9 gloo prints a line on every rank for each new group."""
+    if torch.__version__ >= "2.10":
+        yield
+        return
     sys.stdout.flush()
     saved = os.dup(1)
     try:
         with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno() if torch.__version__ < "2.10" else saved, 1)
+            os.dup2(nowhere.fileno(), 1)
         yield
     finally:
         os.dup2(saved, 1)

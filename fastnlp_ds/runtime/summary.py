@@ -2,17 +2,15 @@
 
 from .. import messages
 from ..config import memory
-from ..config.presets import name_of, strategy_of
 from ..config.resolve import precision_of
 from . import choice
 from .engine import Runtime
 
 
-def show(runtime: Runtime, batch_size: int | None) -> None:
+def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
     config, world = runtime.config, runtime.world
     size = memory.measure(runtime.model, [{"params": group} for group in runtime.trained_groups()])
     need = memory.describe(choice.estimate(size, runtime.optimizer, config, world))
-    strategy = name_of(strategy_of(config))
     ranks, steps = world.size, config["gradient_accumulation_steps"]
     batch = f"{batch_size * ranks * steps} = {batch_size}" if batch_size else "the dataloader's batch"
     messages.info(
