@@ -1,7 +1,9 @@
 """The docs' snippets run, their links lead somewhere, and the messages that they quote exist."""
 
 import ast
+import inspect
 import json
+import operator
 import os
 import re
 import runpy
@@ -12,6 +14,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import fastnlp_ds
 from fastnlp_ds import cli
 from tests.support import toy
 from tests.support.pool import ROOT
@@ -48,8 +51,6 @@ def run_snippet(code, folder):
     """With what the page takes as given. A callback that it defines is trained with, and a loader is read."""
     import fastNLP
     import transformers
-
-    import fastnlp_ds
 
     os.chdir(folder)
     job, own = toy.Job(n_epochs=1), folder / f"model{os.environ['RANK']}"
@@ -107,6 +108,18 @@ def test_links(page):
         text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
         titles = [re.sub(r"[^\w -]", "", title.lower()) for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
         assert not anchor or anchor in [title.replace(" ", "-") for title in titles]
+
+
+@pytest.mark.parametrize("module", [fastnlp_ds, fastnlp_ds.callbacks, fastnlp_ds.data, fastnlp_ds.nn])
+def test_the_reference_has_every_name_with_its_signature(module):
+    section = PAGES["docs/reference.md"].split(f"## `{module.__name__}`\n")[1].split("\n## ")[0]
+    cells = " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE))
+    listed = dict(re.findall(r"`([\w.]+)(\(.*?\))?`", cells))
+    assert {name.partition(".")[0] for name in listed} == set(module.__all__)
+    for name in filter(listed.get, listed):
+        parameters = inspect.signature(operator.attrgetter(name)(module)).parameters.values()
+        bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
+        assert listed[name] == str(inspect.Signature(bare))
 
 
 def test_troubleshooting_quotes_real_messages():
