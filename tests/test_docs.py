@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import multiprocessing
 import operator
 import os
 import re
@@ -53,6 +54,7 @@ def run_snippet(code, folder):
     import transformers
 
     os.chdir(folder)
+    multiprocessing.set_start_method("fork", force=True)  # as in a script. The pool has left its own
     job, own = toy.Job(n_epochs=1), folder / f"model{os.environ['RANK']}"
     given = {"fastNLP": fastNLP, "fastnlp_ds": fastnlp_ds, "torch": torch, "DataLoader": DataLoader, "name": own}
     given |= {"Trainer": fastNLP.Trainer, "model": job.new_model(), "train_dataloader": DataLoader(toy.samples(4), 2)}

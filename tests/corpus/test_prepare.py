@@ -209,7 +209,7 @@ def test_a_killed_run_leaves_no_shard_and_no_process_and_loads_no_torch(cpu_scri
         "--worker",
         2,
     ]
-    job = cpu_script.start("-m", "fastnlp_ds", *flags, "--dupe_factor", 200)
+    job = cpu_script.start("-m", "fastnlp_ds", *flags, "--dupe_factor", 20)
     while not any(tmp_path.glob("out/.a.*.partial")):
         assert job.process.poll() is None, job.output
         time.sleep(0.02)

@@ -23,11 +23,12 @@ import torch.distributed as dist
 from fastnlp_ds import accelerator
 
 ROOT = Path(__file__).parents[2]
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "COLUMNS": "1000"}
+_PATH = f"{ROOT}{os.pathsep}{ROOT / 'tests/support/site'}"
+ENVIRONMENT = {"PYTHONPATH": _PATH, "PYTHONDONTWRITEBYTECODE": "", "COLUMNS": "1000"}
 _STARTING = threading.Lock()
 NO_CARDS = {"CUDA_VISIBLE_DEVICES": "", "ASCEND_RT_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 SIMULATED_NPU = {
-    "PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests/support/simulated'}",
+    "PYTHONPATH": f"{_PATH}{os.pathsep}{ROOT / 'tests/support/simulated'}",
     "ASCEND_HOME_PATH": str(ROOT / "tests/support/simulated"),
     "ASCEND_RT_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7",
 }

@@ -4,12 +4,19 @@ import gc
 import importlib
 
 for name in (
+    "fastnlp_ds.cli",
     "fastnlp_ds.driver",
+    "fastnlp_ds.checkpoint.discovery",
+    "deepspeed.comm.mori",
     "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.determinism",
+    "deepspeed.runtime.quantization.config",
     "deepspeed.runtime.superoffload.superoffload_stage3",
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "hypothesis.strategies",
     "peft",
     "pytest",
+    "tests.support.toy",
     "torch.utils.cpp_extension",
     "torchmetrics",
     "transformers.models.bert.modeling_bert",
