@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import inspect
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -46,6 +47,7 @@ def _apply(_: Any) -> None:
     _drop_prefetch_without_workers()
     _load_own_pickles()
     _make_model_folder()
+    _print_lines_without_widgets()
 
 
 def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], object]:
@@ -202,3 +204,10 @@ def _make_model_folder() -> None:
         if isinstance(target, str | os.PathLike):
             os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
         return original(*args, **kwargs)
+
+
+def _print_lines_without_widgets() -> None:
+    """In a notebook without ipywidgets the progress bar shows nothing, and warns of that each time it is drawn."""
+    if "ipykernel" in sys.modules and importlib.util.find_spec("ipywidgets") is None:
+        importlib.import_module("fastNLP.core.utils.rich_progress").FRichProgress.dummy = True
+        warnings.filterwarnings("ignore", message='install "ipywidgets"')

@@ -96,14 +96,14 @@ def plan(device: Any, wanted: str) -> tuple[Placement, int]:
         cards_bound=slurm.num_tasks() == world_size,
     )
     started = os.environ.get(FASTNLP_DISTRIBUTED_CHECK)
+    if world_size is None and len(placement.devices) > int(started or 1):
+        _command()  # raises where there is no script
     if (running and running.devices != placement.devices) or (started and int(started) != len(placement.devices)):
         have = messages.some(running.devices) if running else f"{started} device(s)"
         raise RuntimeError(
             f"This job already runs on {have}, and cannot change to device={device!r}. "
             f"Give every Trainer and Evaluator in one script the same devices."
         )
-    if not started and world_size is None and len(placement.devices) > 1:
-        _command()
     return placement, world_size or len(placement.devices)
 
 
