@@ -22,7 +22,7 @@ CLIENT = """
 
     for cell in sys.argv[1:]:
         shown.append("")
-        client.execute_interactive(cell, output_hook=show)
+        client.execute_interactive(cell, output_hook=show, stop_on_error=False)
     client.stop_channels()
     manager.shutdown_kernel()
     with open("shown.json", "w") as file:
