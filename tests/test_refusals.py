@@ -1,6 +1,5 @@
 """Bad input is refused before any rank starts: a fixture checks that none has."""
 
-
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator

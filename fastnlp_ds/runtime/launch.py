@@ -24,7 +24,7 @@ from rich.logging import RichHandler
 from .. import accelerator, messages
 from ..accelerator import Placement
 from ..origin import START_FOLDER
-from . import collectives, host, slurm
+from . import collectives, forking, host, slurm
 from .supervisor import Supervisor
 
 _PARENT = "FASTNLP_DS_PARENT"
@@ -172,6 +172,7 @@ def _start(placement: Placement, timeout: float, output: str) -> World:
     deepspeed.init_distributed(placement.accelerator.backend, dist_init_required=False)
     if placement.accelerator.is_host:
         host.tune_process()
+        forking.wait_for_gloo_before_forks()
     # Left alone it makes a second world group, with a timeout and buffers of its own.
     groups._WORLD_GROUP = groups._WORLD_GROUP if not owned and groups._WORLD_GROUP else dist.group.WORLD
     world = World(placement=placement, rank=rank, size=size, local_rank=local_rank(), supervisor=supervisor)

@@ -5,9 +5,11 @@ that has touched a real card cannot be forked, so on real cards each rank does i
 """
 
 import atexit
+import faulthandler
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import threading
@@ -90,6 +92,9 @@ class Pool:
                     if not patient and any(process.exitcode for process in ranks):
                         deadline = min(deadline, time.monotonic() + 2)
                     connection.wait([process.sentinel for process in ranks if process.is_alive()], 0.5)
+                for process in filter(lambda process: process.is_alive(), ranks):
+                    os.kill(process.pid, signal.SIGUSR2)
+                    process.join(0.5)
             finally:
                 for process in filter(lambda process: process.pid, ranks):
                     process.kill()
@@ -115,6 +120,7 @@ def _rank(rank, size, port, folder, job):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.register(signal.SIGUSR2, log)  # shows where a rank hung
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     del os.environ["FASTNLP_LAUNCH_TIME"]
