@@ -121,7 +121,7 @@ class _Progress:
     """One line that is rewritten in a terminal, and a line every half minute in a log."""
 
     def __init__(self) -> None:
-        self._began, self._due = time.monotonic(), 0.0
+        self._began, self._due, self._line = time.monotonic(), 0.0, ""
 
     def __call__(self, done: int, total: int) -> None:
         elapsed, live = time.monotonic() - self._began, sys.stderr.isatty()
@@ -129,7 +129,9 @@ class _Progress:
             self._due = elapsed + (0.2 if live else 30)
             left = datetime.timedelta(seconds=round(elapsed * (total - done) / done))
             line = f"{done / total:4.0%} of {total / 1e6:,.1f} MB, {left} left"
-            print(line, end="\x1b[K\r" if live and done < total else "\n", file=sys.stderr, flush=True)
+            if live or line != self._line:
+                print(line, end="\x1b[K\r" if live and done < total else "\n", file=sys.stderr, flush=True)
+            self._line = line
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
