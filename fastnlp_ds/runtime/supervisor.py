@@ -32,8 +32,11 @@ _OUT_OF_HOST_MEMORY = (
     "or stage 3 under sharded_init."
 )
 _LONG_WAIT_SECONDS = 180
-_TIMED_OUT = re.compile(r"Timed out waiting|collective operation timeout|wait timeout", re.IGNORECASE)
-_PEER_GONE = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"(?i)Timed out waiting|(collective operation|wait|read|write|application) timeout")
+_PEER_GONE = re.compile(
+    r"(?i)Connection (closed|reset)|Socket (unexpectedly )?closed|Broken pipe|remote process exited|Failed to recv"
+)
+_FROM_GLOO = re.compile("gloo|pair closure")  # its errors have no class of their own
 
 cleanups: list[Callable[[], None]] = []
 """Run even when the process is ended without unwinding."""
@@ -242,5 +245,5 @@ class Supervisor:
 
 
 def _is_collective_error(error: BaseException, *patterns: re.Pattern[str]) -> bool:
-    from_backend = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
-    return from_backend and any(pattern.search(str(error)) for pattern in patterns)
+    from_gloo = isinstance(error, RuntimeError) and _FROM_GLOO.search(str(error)) is not None
+    return (from_gloo or isinstance(error, dist.DistError)) and any(pattern.search(str(error)) for pattern in patterns)

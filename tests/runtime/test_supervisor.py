@@ -4,8 +4,10 @@ import os
 import re
 import signal
 import time
+from datetime import timedelta
 
 import pytest
+import torch
 from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import latest_checkpoint
@@ -90,3 +92,25 @@ def raise_everywhere_then_go_on(job, folder):
 def test_an_error_on_all_ranks_saves_and_can_be_caught(ranks, tmp_path, strategy):
     job = Job(strategy=strategy, trainer={"accumulation_steps": 2})
     assert_close(ranks.run(2, raise_everywhere_then_go_on, job, tmp_path)[0], ranks.run(2, train, job)[0][0], 0)
+
+
+class WaitTwice(Callback):
+    """When one wait times out, gloo ends the others in different words."""
+
+    def on_after_backward(self, trainer):
+        if trainer.driver.global_rank == 1:
+            time.sleep(4)
+            os._exit(0)
+        first, second = (torch.distributed.irecv(torch.zeros(1), 1, tag=tag) for tag in (7, 8))
+        with pytest.raises(RuntimeError, match="Timed out waiting"):
+            first.wait(timedelta(seconds=0.1))
+        second.wait()
+
+
+def wait_twice(optimizer):
+    return [WaitTwice()]
+
+
+def test_a_wait_that_another_waits_timeout_ended_is_explained_too(cpu_ranks):
+    error = cpu_ranks.attempt(2, train, Job(callbacks=wait_twice))[0].error
+    assert "pair closure" in error and "waiting for more than timeout=" in error, error
