@@ -73,13 +73,16 @@ def check_visible(folder: Path, rank: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """A cluster's /home may not be readable, and some network file systems refuse, as they write folders through."""
-    with suppress(OSError):
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    except PermissionError:
+        return  # such as a cluster's /home, which may be entered and not listed
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass  # some network file systems refuse, and write their folders through anyway
+    finally:
+        os.close(descriptor)
 
 
 def read(folder: Path) -> Manifest:
