@@ -1,5 +1,7 @@
 """Bad input is refused before any rank starts: a fixture checks that none has."""
 
+import sys
+
 import pytest
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -158,3 +160,9 @@ def test_nvme_without_a_compiler_says_what_to_install(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(RuntimeError, match="libaio-dev.*deepspeed_stage_3_offload"):
         build(deepspeed_kwargs={"strategy": toy.NVME})
+
+
+def test_a_notebook_is_told_to_use_a_script(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", object())
+    with pytest.raises(RuntimeError, match="put the code in a file"):
+        build()
