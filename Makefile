@@ -2,13 +2,20 @@ PYTHON ?= python3
 PINS ?= --constraint constraints.txt
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-all cards lint
 
 demo: .venv/.installed
 	$(BIN)/python examples/text_classification.py
 
 test: .venv/.installed
+	$(BIN)/python -m pytest --numprocesses 2 -m "not exhaustive"
+
+test-all: .venv/.installed
 	$(BIN)/python -m pytest --numprocesses 2
+
+# It installs nothing, so that it runs offline on whatever Python has the package and pytest.
+cards:
+	$(if $(wildcard .venv/.installed),$(BIN)/python,$(PYTHON)) -m tests.cards_report
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

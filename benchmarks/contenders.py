@@ -13,12 +13,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
+from benchmarks.turns import sized
 from fastnlp_ds.config.memory import measure
 from fastnlp_ds.config.options import Options
 from fastnlp_ds.config.resolve import Hardware, Run, resolve
 
-VOCABULARY, TOKENS = 30_522, 32
-SIZES = {"10M": (4, 256, 16), "100M": (11, 768, 4), "1B": (19, 2048, 1)}  # layers, width, samples a rank
+VOCABULARY, TOKENS = 30_522, sized(32, 128)
+SIZES = {  # layers, width, samples a rank
+    "10M": (4, 256, sized(16, 64)),
+    "100M": (11, 768, sized(4, 16)),
+    "400M": (29, 1024, sized(1, 8)),
+    "1B": (19, 2048, sized(1, 4)),
+}
 
 
 class Encoder(nn.Module):
@@ -78,7 +84,7 @@ def fsdp2(turn, size):
     model, mesh = Encoder(size).to(turn.device), init_device_mesh(turn.device.type, (dist.get_world_size(),))
     for module in (*model.layers, model):
         fully_shard(module, mesh=mesh)
-    _plain(turn, size, model, adamw(model))
+    _plain(turn, size, model, adamw(model, fused=True))
 
 
 def bare(turn, size, stage, our_config):

@@ -1,6 +1,6 @@
 """CPU time of `fastnlp-ds prepare` against the bare tokenizer, and its memory as a file grows tenfold.
 
-python -m benchmarks.corpus --tokenizer NAME --documents docs.json [--millions 4] [--rounds 3]
+python -m benchmarks.corpus --tokenizer NAME --documents docs.json [--ranks 2] [--millions 4] [--rounds 3]
 
 The documents are repeated up to the number of tokens asked for. Repeats suit the cache, so one pass over them with an
 empty cache is timed too.
@@ -24,10 +24,11 @@ from fastnlp_ds.corpus.settings import Settings
 from fastnlp_ds.corpus.sources import Source
 
 
-def command(tokenizer, file, *flags):
+def command(tokenizer, file, num_workers):
     """Its CPU seconds with its start-up and its workers, its wall seconds, and its largest process in MiB."""
     with tempfile.TemporaryDirectory() as out:
-        arguments = ["prepare", "--tokenizer_path", tokenizer, "--input_path", file, "--output_path", out, *flags]
+        arguments = ["prepare", "--tokenizer_path", tokenizer, "--input_path", file, "--output_path", out]
+        arguments += ["--worker", str(num_workers)]
         timed = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True, capture_output=True); "
         timed += "u = r.getrusage(r.RUSAGE_CHILDREN); print(u.ru_utime + u.ru_stime, u.ru_maxrss / 1024)"
         start = time.perf_counter()  # a small parent, since a child starts with its parent's peak
@@ -46,6 +47,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", required=True)
     parser.add_argument("--documents", type=Path, required=True)
+    parser.add_argument("--ranks", type=int, default=2, help="worker processes. No card is used")
     parser.add_argument("--millions", type=float, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -72,10 +74,10 @@ def main():
         workers.Worker(found, Settings())(workers.Window(documents[:1], False, (0,)))  # loads jieba
         rounds = []
         for _ in range(args.rounds):
-            theirs, (ours, _, mib) = cpu_seconds(encode, repeats), command(folder, files[repeats])
+            theirs, (ours, _, mib) = cpu_seconds(encode, repeats), command(folder, files[repeats], args.ranks)
             cold = cpu_seconds(workers.Worker(found, Settings()), workers.Window(documents, False, (0,)))
             rounds.append((ours / theirs, cold / (theirs / repeats), per_pass * repeats / ours, mib))
-        seconds, wall, large_mib = command(folder, files[10 * repeats])
+        seconds, wall, large_mib = command(folder, files[10 * repeats], args.ranks)
     ratio, cold, speed, mib = map(statistics.median, zip(*rounds, strict=True))
     print(f"{args.tokenizer}, {per_pass * repeats / 1e6:.1f}M tokens: {speed:,.0f} tokens a CPU second")
     print(f"CPU time against encode_batch_fast: {ratio:.2f}; for one pass with an empty cache: {cold:.2f}")

@@ -1,10 +1,9 @@
 """A training step with ShardedEmbedding, beside nn.Embedding under ZeRO and a sparse one under DDP; and its traffic.
 
-python -m benchmarks.embedding step [--rounds 5]
-python -m benchmarks.embedding traffic
+python -m benchmarks.embedding step [--ranks 2] [--rounds 5]
+python -m benchmarks.embedding traffic [--ranks 2]
 """
 
-import argparse
 import itertools
 import os
 
@@ -16,10 +15,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from benchmarks.contenders import train_by_turns
-from benchmarks.turns import hardware, race
+from benchmarks.turns import hardware, parser_for, race, sized
 from tests.support.pool import Pool
 
-WIDTH, SHAPE, SMALL, LARGE = 64, (256, 32), 500_000, 5_000_000
+WIDTH, SHAPE = 64, (sized(256, 2048), 32)
+SMALL, LARGE = sized((500_000, 5_000_000), (1_000_000, 10_000_000))
 
 
 class Model(nn.Module):
@@ -69,6 +69,9 @@ def step(pool, args):
         }.items()
     ]
     for rows, name, peer in [*heats, (LARGE, f"ours at {SMALL / 1e6:g}M rows", sharded[SMALL])]:
+        if peer[0] is sparse_ddp and (backend := fastnlp_ds.accelerator.detect().backend) != "gloo":
+            print(f"| {rows / 1e6:g}M | {name} | skipped: {backend} refuses sparse gradients | | | | |")
+            continue
         contenders, steps = {"ours": sharded[rows], "peer": peer}, 3 if "stage" in name else 30
         own, other = race(pool, contenders, ranks=args.ranks, rounds=args.rounds, steps_per_turn=steps).values()
         times = f"{own.median * 1000:.1f} | {other.median * 1000:.1f} | {own.versus(other, digits=3)}"
@@ -94,6 +97,8 @@ def sent_per_batch(num_hot, accumulation):
 
 
 def traffic(pool, args):
+    if args.ranks == 1:
+        raise SystemExit("One rank sends nothing. Pass --ranks 2, and hide the card if there is only one.")
     print("| Hot rows | Evaluation | Training, accumulation of 8 | Training, none |\n" + "| --- " * 4 + "|")
     without = []
     for num_hot in (0, 1000, 10_000):
@@ -104,9 +109,8 @@ def traffic(pool, args):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("what", choices=["step", "traffic"])
-    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     print(hardware(args.ranks), end="\n\n")

@@ -1,11 +1,10 @@
 """Epochs of a text classifier: our presets and sampler, against random batches under DeepSpeed's defaults.
 
-python -m benchmarks.epoch --train train.csv --test test.csv [--model NAME] [--epochs 1]
+python -m benchmarks.epoch --train train.csv --test test.csv [--ranks 2] [--model NAME] [--epochs 1]
 
 The contenders take turns of ten steps, and each one's steps are added up.
 """
 
-import argparse
 import sys
 
 import fastnlp_ds  # noqa: F401  isort: skip
@@ -16,12 +15,12 @@ import transformers
 from fastNLP import BucketedBatchSampler, Callback, Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
-from benchmarks.turns import hardware, race
+from benchmarks.turns import hardware, parser_for, race, sized
 from examples import datafiles
-from fastnlp_ds.data import BalancedBatchSampler
+from fastnlp_ds.data import BalancedBatchSampler, RebalancingSampler
 from tests.support.pool import Pool
 
-BATCH_SIZE = 32
+BATCH_SIZE = sized(32, 128)
 
 
 class Task:
@@ -38,7 +37,7 @@ class Task:
         self.lengths = [len(sample["input_ids"]) for sample in self.train]
         self.model = transformers.AutoModelForSequenceClassification.from_pretrained(args.model, num_labels=len(labels))
         self.optimizer = torch.optim.AdamW(self.model.train().parameters(), lr=args.lr)
-        steps = args.epochs * -(-len(self.train) // (2 * BATCH_SIZE))
+        steps = args.epochs * -(-len(self.train) // (args.ranks * BATCH_SIZE))
         rate = lambda step: max(0, min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps)))  # noqa: E731
         self.rates = iter([args.lr * rate(step) for step in range(steps + args.epochs)])
         self.padded = self.real = 0
@@ -55,7 +54,7 @@ class Task:
 
     def finish(self, turn):
         turn.rest()
-        own = sorted(self.test, key=lambda sample: len(sample["input_ids"]))[dist.get_rank() :: 2]
+        own = sorted(self.test, key=lambda sample: len(sample["input_ids"]))[dist.get_rank() :: dist.get_world_size()]
         right = 0
         with torch.no_grad():
             for batch in DataLoader(own, 64, collate_fn=self.collate):
@@ -94,10 +93,13 @@ def ours(turn, args, kind):
         def on_train_batch_end(self, trainer):
             turn.tick()
 
-    batches = kind(task.train, task.lengths, BATCH_SIZE, seed=args.seed)
+    if kind is RebalancingSampler:
+        order = {"batch_size": BATCH_SIZE, "sampler": kind(task.train, task.lengths, seed=args.seed)}
+    else:
+        order = {"batch_sampler": kind(task.train, task.lengths, BATCH_SIZE, seed=args.seed)}
     trainer = Trainer(
         task.model,
-        DataLoader(task.train, batch_sampler=batches, collate_fn=task.collate),
+        DataLoader(task.train, collate_fn=task.collate, **order),
         task.optimizer,
         driver="torch",
         deepspeed_kwargs={"strategy": "deepspeed_stage_2", "config": {"gradient_clipping": 1.0}},
@@ -111,7 +113,7 @@ def ours(turn, args, kind):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__)
     parser.add_argument("--train", required=True)
     parser.add_argument("--test", required=True)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
@@ -121,12 +123,13 @@ def main():
     args = parser.parse_args()
     contenders = {
         "DeepSpeed's defaults, random batches": (defaults, args),
+        "fastnlp_ds, RebalancingSampler": (ours, args, RebalancingSampler),
         "fastnlp_ds, BucketedBatchSampler": (ours, args, BucketedBatchSampler),
         "fastnlp_ds, BalancedBatchSampler": (ours, args, BalancedBatchSampler),
     }
-    results = race(Pool(), contenders, rounds=None, steps_per_turn=10, warm_rounds=0)
+    results = race(Pool(), contenders, ranks=args.ranks, rounds=None, steps_per_turn=10, warm_rounds=0)
     print(
-        f"{hardware(2)}\n\n| Stage 2 | Epoch, s | Ratio | Padded tokens per real one | Accuracy |\n"
+        f"{hardware(args.ranks)}\n\n| Stage 2 | Epoch, s | Ratio | Padded tokens per real one | Accuracy |\n"
         + "| --- " * 5
         + "|"
     )

@@ -1,85 +1,140 @@
-"""SIGKILL a saving job at seeded moments. Each time the latest checkpoint must verify, and resume to the same weights.
+"""SIGKILL a saving job at seeded moments, and restart it. No kill may lose the last checkpoint that was finished.
 
-python -m benchmarks.kill_while_saving [--kills 100]
+The job has frozen weights, whose files are linked. It saves after every batch: over one folder, or into a top k.
+
+python -m benchmarks.kill_while_saving [--ranks 2] [--kills 100] [--jobs 3]
 """
 
-import argparse
 import os
 import random
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import fastnlp_ds  # isort: skip
-import torch
-from fastNLP import Callback
+import xxhash
+from fastNLP import Callback, CheckpointCallback
 
+from benchmarks.turns import parser_for, sized
 from fastnlp_ds.checkpoint import manifest
+from fastnlp_ds.checkpoint.tensors import Store
+from fastnlp_ds.distributed import supervisor
+from tests.checkpoint.test_resume import PartlyFrozen
 from tests.support import toy
 from tests.support.pool import Pool
 
-
-def job(strategy):
-    model = {"rows": 50_001, "dropout": 0.1}
-    return toy.Job(strategy=strategy, model_kwargs=model, optimizer=toy.adamw, trainer={"accumulation_steps": 2})
+NUM_BATCHES, KILLS_PER_RUN, TOP_K = 240, 10, 2
 
 
-class SaveAndDie(Callback):
-    """Saves after every batch, into new folders or over one. A process outside the rank sends the signal."""
+def job(strategy, in_background=False):
+    settings = {"model": PartlyFrozen, "model_kwargs": {"rows": 20_001, "dropout": 0.1}, "optimizer": toy.adamw}
+    options = {"async_save": in_background}
+    return toy.Job(strategy=strategy, options=options, n_epochs=NUM_BATCHES // 6, **settings)
 
-    def __init__(self, folder, overwrite, victims, delay):
-        self.folder, self.overwrite, self.victims, self.delay = folder, overwrite, victims, delay
+
+def digest(folder):
+    """Verify a checkpoint, and return its step and a hash of its weights and optimizer state."""
+    content, found = manifest.read_verified(folder), xxhash.xxh3_128()
+    store = Store(folder, content)
+    for key in sorted(key for key in store.entries if key.startswith(("model/", "optimizer/"))):
+        found.update(store[key].whole().numpy().tobytes())
+    return content["run"]["steps"], found.hexdigest()
+
+
+class Saves(Callback):
+    """Each score is the best so far, so that each top-k save deletes another."""
+
+    def __init__(self, saver, after_save):
+        self.saver, self.after_save = saver, after_save
 
     def on_train_batch_end(self, trainer):
-        saving, rank = self.folder / "saving", trainer.driver.global_rank
-        if rank == 0:
-            saving.touch()
-        trainer.save_checkpoint(self.folder / f"trainer-{'last' if self.overwrite else trainer.global_forward_batches}")
-        if rank == 0:
-            saving.unlink()
-        if trainer.global_forward_batches == 1 and rank in self.victims:
-            subprocess.Popen(["sh", "-c", f"sleep {self.delay}; kill -9 {os.getpid()}"])
-
-    def on_train_end(self, trainer):
-        while sys.exc_info()[1] is None:  # a job that outran its signal keeps saving until that comes
-            self.on_train_batch_end(trainer)
+        if self.saver.topk:
+            self.saver.on_evaluate_end(trainer, {"score": float(trainer.global_forward_batches)})
+        else:
+            self.saver.topk_saver.save(trainer, "trainer-last")
+        self.after_save()
 
 
-def train(strategy, *callbacks, folder=None):
-    trainer = job(strategy).new_trainer(*callbacks)
-    trainer.run(resume_from=folder and fastnlp_ds.latest_checkpoint(folder))
-    return toy.weights_of(trainer.model)
+def train(job, folder, top_k, after_save):
+    saver = CheckpointCallback(folder, topk=top_k, monitor="score" if top_k else None, save_object="trainer")
+    job.new_trainer(saver, Saves(saver, after_save)).run(resume_from=fastnlp_ds.latest_checkpoint(folder))
 
 
-def train_until_killed(strategy, *arguments):
-    train(strategy, SaveAndDie(*arguments))
+def uninterrupted(strategy, folder):
+    digests = {}
+
+    def note():
+        if os.environ["RANK"] == "0":
+            digests.update([digest(Path(fastnlp_ds.latest_checkpoint(folder)))])
+
+    train(job(strategy), folder, 0, note)
+    return digests
+
+
+def train_until_killed(strategy, folder, top_k, in_background, victims, delay):
+    """Rank 0 notes each manifest once it is in place. A process outside the rank sends the signal."""
+    commit, senders, supervisor._GRACE_SECONDS = manifest.commit, [], 0.1
+
+    def commit_and_note(place, content):
+        commit(place, content)
+        with open(folder / "finished", "a") as file:
+            print(content["run"]["steps"], file=file)
+
+    def arm():
+        if int(os.environ["RANK"]) in victims and not senders:
+            senders.append(subprocess.Popen(["sh", "-c", f"sleep {delay}; kill -9 {os.getpid()}"]))
+
+    manifest.commit = commit_and_note
+    train(job(strategy, in_background), folder, top_k, arm)
+
+
+def kill_one_run(pool, ranks, expected, seed, count):
+    chance, tally = random.Random(seed), Counter()
+    strategy, top_k = chance.choice(toy.STAGES), chance.choice([0, TOP_K])
+    with tempfile.TemporaryDirectory() as name:
+        folder, seen = Path(name), set()
+        (folder / "finished").write_text("0\n")
+        for _ in range(count):
+            victims, delay = chance.choice([(0,), (ranks - 1,), range(ranks)]), round(chance.uniform(0, 0.4), 4)
+            in_background = chance.random() < 0.6
+            arguments = strategy, folder, top_k, in_background, victims, delay
+            outcomes = pool.attempt(ranks, train_until_killed, *arguments, patient=False)
+            tally["killed"] += any(outcome.code == -9 for outcome in outcomes)
+            tally["with background saves"] += in_background
+            tally["with a top k"] += bool(top_k)
+            whole = [path.parent for path in folder.glob(f"*/*/{manifest.NAME}")]
+            unfinished = set(folder.glob("*/*/data-*")) - {path / manifest.read(path)["data"] for path in whole}
+            tally["left a save or a deletion unfinished"] += bool(unfinished - seen)
+            seen |= unfinished
+            found, latest = dict(map(digest, whole)), fastnlp_ds.latest_checkpoint(folder)
+            step = manifest.read(Path(latest))["run"]["steps"] if latest else 0
+            tally["lost nothing"] += step >= max(map(int, (folder / "finished").read_text().split()))
+            tally["held the uninterrupted run's values"] += found.items() <= expected[strategy].items()
+    return tally
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser = parser_for(__doc__)
+    parser.add_argument("--kills", type=int, default=sized(100, 20))
+    parser.add_argument("--jobs", type=int, default=sized(3, 1), help="how many run at once")
     parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    pool, chance, tally = Pool(), random.Random(args.seed), Counter()
-    expected = {strategy: pool.run(2, train, strategy)[0] for strategy in toy.STAGES}
-    for _ in range(args.kills):
-        strategy, overwrite = chance.choice(toy.STAGES), chance.random() < 0.5
-        victims, delay = chance.choice([(0,), (1,), (0, 1)]), round(chance.uniform(0, 0.4), 4)
+    args, pool, expected = parser.parse_args(), Pool(), {}
+    for strategy in toy.STAGES:
         with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            outcomes = pool.attempt(2, train_until_killed, strategy, folder, overwrite, victims, delay, patient=False)
-            tally["killed"] += any(outcome.code == -9 for outcome in outcomes)
-            tally["inside a save"] += (folder / "saving").exists()
-            manifest.read_verified(Path(fastnlp_ds.latest_checkpoint(folder)))
-            tally["verified"] += 1
-            weights = pool.run(2, train, strategy, folder=folder)[0]
-            tally["resumed to identical weights"] += all(
-                map(torch.equal, weights.values(), expected[strategy].values())
-            )
+            expected[strategy] = pool.run(args.ranks, uninterrupted, strategy, Path(name), timeout=900)[0]
+
+    def run(first):
+        return kill_one_run(pool, args.ranks, expected, f"{args.seed} {first}", min(KILLS_PER_RUN, args.kills - first))
+
+    with ThreadPoolExecutor(args.jobs) as threads, mock.patch("fastnlp_ds.messages.warn"):
+        tally = sum(threads.map(run, range(0, args.kills, KILLS_PER_RUN)), Counter())
     print(f"{args.kills} jobs: " + ", ".join(f"{count} {what}" for what, count in tally.items()))
-    return 0 if tally["killed"] == tally["resumed to identical weights"] == args.kills else 1
+    checks = "killed", "lost nothing", "held the uninterrupted run's values"
+    return int(any(tally[check] != args.kills for check in checks))
 
 
 if __name__ == "__main__":

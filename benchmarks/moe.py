@@ -1,11 +1,10 @@
 """A training step of MoE beside deepspeed.moe.layer.MoE with drop_tokens=False: same experts, router and tokens.
 
-python -m benchmarks.moe [--tokens 1024 2048 4096] [--rounds 5]
+python -m benchmarks.moe [--ranks 2] [--tokens 1024 2048 4096] [--rounds 5]
 
 Both run at stage 0 with a fused AdamW, so that the layers are all that differs. The rate is 0, to hold the routing.
 """
 
-import argparse
 import os
 import sys
 
@@ -17,10 +16,10 @@ from deepspeed.moe.layer import MoE as TheirMoE
 from torch import nn
 
 from benchmarks.contenders import train_by_turns
-from benchmarks.turns import hardware, race
+from benchmarks.turns import hardware, parser_for, race, sized
 from tests.support.pool import Pool
 
-HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 256, 512, 8, 2
+HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = sized(256, 1024), sized(512, 2048), 8, 2
 
 
 class Model(nn.Module):
@@ -82,11 +81,13 @@ def experts_alone(turn, num_tokens, skewed):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[1024, 2048, 4096], help="a rank")
-    parser.add_argument("--ranks", type=int, default=2)
+    parser = parser_for(__doc__)
+    parser.add_argument("--tokens", type=int, nargs="+", default=sized([1024, 2048, 4096], [4096, 8192]), help="a rank")
     parser.add_argument("--rounds", type=int, default=5)
-    args, pool = parser.parse_args(), Pool()
+    args = parser.parse_args()
+    if EXPERTS % args.ranks:
+        parser.error(f"--ranks must divide the {EXPERTS} experts")
+    pool = Pool()
     print(hardware(args.ranks))
     print("\n| Busiest expert | Tokens | Ours, ms | Theirs, ms | Ratio | Floor | Ours, MiB | Theirs, MiB |")
     print("| --- " * 8 + "|")
@@ -95,7 +96,7 @@ def main():
         results = race(pool, contenders, ranks=args.ranks, rounds=args.rounds)
         for count in args.tokens:
             own, other = results[f"ours {count}"], results[f"theirs {count}"]
-            times = f"{own.median * 1000:.0f} | {other.median * 1000:.0f} | {own.versus(other)}"
+            times = f"{own.median * 1000:.1f} | {other.median * 1000:.1f} | {own.versus(other)}"
             times += f" | {results[f'experts_alone {count}'].ratio(other)[0]:.2f}"
             peaks = f"{own.peak_bytes / 2**20:.0f} | {other.peak_bytes / 2**20:.0f}"
             print(f"| {own.value:.1f} x the mean | {count} | {times} | {peaks} |", flush=True)

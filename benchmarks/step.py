@@ -1,28 +1,31 @@
 """Step time and peak memory, beside DDP, FSDP2 and bare DeepSpeed. It runs on this host's cards if it has any.
 
-python -m benchmarks.step [--sizes 10M 100M] [--rounds 10] [--chart docs/step.svg]
+python -m benchmarks.step [--ranks 2] [--sizes 10M 100M] [--rounds 10] [--chart docs/step.svg]
 
 All contenders at once would not fit in memory, so they run in heats, and DDP runs in every heat as the yardstick.
+A heat that fails, for lack of memory say, is reported, and the others still run.
 """
 
-import argparse
+import sys
 
 from benchmarks import contenders
-from benchmarks.turns import hardware, race
-from tests.support.pool import Pool
+from benchmarks.turns import hardware, parser_for, race, sized
+from tests.support.pool import Pool, RanksFailed, is_simulated
 
-DDP, FUSED, AUTO = "DDP", "DDP, fused AdamW", "fastnlp_ds, auto"
+DDP, FUSED, FSDP2, AUTO = "DDP", "DDP, fused AdamW", "FSDP2, fused AdamW", "fastnlp_ds, auto"
 
 
 def heats(size, wanted):
     everything = {
         "peers": {
             FUSED: (contenders.ddp, size, True),
-            "FSDP2": (contenders.fsdp2, size),
+            FSDP2: (contenders.fsdp2, size),
             AUTO: (contenders.ours, size, "auto"),
             "forward and backward alone": (contenders.forward_and_backward, size),
         }
     }
+    if is_simulated():  # FSDP2 resizes storages, which a Python backend cannot
+        del everything["peers"][FSDP2]
     for stage in (1, 2, 3):
         everything[str(stage)] = {
             f"DeepSpeed stage {stage}, defaults": (contenders.bare, size, stage, False),
@@ -42,7 +45,7 @@ def report(results):
         against = "; ".join(f"{result.versus(results[peer])} of {peer.split(', ')[-1]}" for peer in peers)
         label = f"{name} (stage {result.value[0][-1]})" if name == AUTO else name
         estimate = f"{result.value[1] / 2**20:.0f}" if result.value else ""
-        cells = label, f"{result.median * 1000:.0f}", result.versus(results[DDP]), against
+        cells = label, f"{result.median * 1000:.1f}", result.versus(results[DDP]), against
         print(f"| {' | '.join(cells)} | {result.peak_bytes / 2**20:.0f} | {estimate} |", flush=True)
         yield name, result.ratio(results[DDP]), result.peak_bytes / results[DDP].peak_bytes
 
@@ -65,24 +68,32 @@ def draw(rows_by_size, path, title):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sizes", nargs="+", choices=["10M", "100M"], default=["10M", "100M"])
+    parser = parser_for(__doc__)
+    sizes = ["10M", "100M", "400M"]
+    parser.add_argument("--sizes", nargs="+", choices=sizes, default=sized(sizes[:2], sizes[1:]))
     parser.add_argument("--heats", nargs="+", choices=["peers", "1", "2", "3"], default=["peers", "1", "2", "3"])
-    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--chart", help="a file to draw the chart in")
     args = parser.parse_args()
-    pool, rows, title = Pool(), {}, hardware(args.ranks)
+    pool, rows, title, failures = Pool(), {}, hardware(args.ranks), []
     print(title)
     for size in args.sizes:
         print(f"\n| {size} parameters | Step, ms | Against DDP | Against its peers | Peak, MiB | Estimate, MiB |")
         print("| --- " * 6 + "|")
         for heat in heats(size, args.heats):
-            results = race(pool, heat, ranks=args.ranks, rounds=args.rounds, steps_per_turn=4 if size == "10M" else 2)
-            rows.setdefault(size, []).extend(report(results))
-    if args.chart:
+            steps = sized(4 if size == "10M" else 2, 6)
+            try:
+                results = race(pool, heat, ranks=args.ranks, rounds=args.rounds, steps_per_turn=steps)
+            except RanksFailed as error:
+                failures.append(f"\nThe heat of {', '.join(heat)} failed at {size}:\n\n```\n{error}\n```")
+                print(f"| failed: {', '.join(heat)} | | | {str(error).strip().splitlines()[-1]} | | |", flush=True)
+            else:
+                rows.setdefault(size, []).extend(report(results))
+    print(*failures, sep="\n", end="")
+    if args.chart and not failures:
         draw(rows, args.chart, title)
+    return int(bool(failures))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

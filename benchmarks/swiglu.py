@@ -1,14 +1,12 @@
 """swiglu's forward plus backward, beside the eager formula and torch.compile of it (which needs a compiler).
 
-python -m benchmarks.swiglu [--rounds 7]
+python -m benchmarks.swiglu [--ranks 1] [--rounds 7]
 """
-
-import argparse
 
 import torch
 from torch.nn import functional
 
-from benchmarks.turns import hardware, race
+from benchmarks.turns import hardware, parser_for, race, sized
 from fastnlp_ds.nn import swiglu
 from tests.support.pool import Pool
 
@@ -42,18 +40,20 @@ def contend(turn, function, compiled):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, ranks=1)
     parser.add_argument("--rounds", type=int, default=7)
     contenders = {
         "eager `silu(a) * b`": (contend, eager, False),
         "torch.compile of it": (contend, eager, True),
         "swiglu": (contend, swiglu, False),
     }
-    results = race(Pool(), contenders, ranks=1, rounds=parser.parse_args().rounds)
-    print(f"{hardware(1)}\n\n| | Forward and backward, ms | Against eager | Kept for backward, MiB |\n{'| --- ' * 4}|")
+    args = parser.parse_args()
+    results = race(Pool(), contenders, ranks=args.ranks, rounds=args.rounds, steps_per_turn=sized(3, 50))
+    print(hardware(args.ranks))
+    print(f"\n| | Forward and backward, ms | Against eager | Kept for backward, MiB |\n{'| --- ' * 4}|")
     for name, result in results.items():
         against = result.versus(next(iter(results.values())))
-        print(f"| {name} | {result.median * 1000:.0f} | {against} | {result.value / 2**20:.0f} |")
+        print(f"| {name} | {result.median * 1000:.4g} | {against} | {result.value / 2**20:.0f} |")
 
 
 if __name__ == "__main__":

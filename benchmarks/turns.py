@@ -1,5 +1,6 @@
 """Contenders that each have their own warm ranks and take turns, so that a slow minute is slow for all of them."""
 
+import argparse
 import contextlib
 import itertools
 import os
@@ -14,8 +15,29 @@ import torch
 import torch.distributed as dist
 
 from fastnlp_ds import accelerator
+from tests.support.pool import is_simulated
 
 _LONG = timedelta(hours=2)
+
+
+def sized(on_cpu, on_card):
+    """The size that suits this host. A simulated card is as slow as the CPU."""
+    return on_cpu if accelerator.detect().on_cpu or is_simulated() else on_card
+
+
+def parser_for(description, ranks=2):
+    """A parser that has `--ranks`. By default there are no more ranks than cards."""
+    num_cards = accelerator.detect().num_cards()
+
+    def count(text):
+        if int(text) < 1 or 0 < num_cards < int(text):
+            most = f"to {num_cards}, one for each card of this host" if num_cards else "up"
+            raise argparse.ArgumentTypeError(f"give a number from 1 {most}")
+        return int(text)
+
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ranks", type=count, default=min(ranks, num_cards or ranks), help="(default: %(default)s)")
+    return parser
 
 
 class Finished(Exception):
@@ -85,7 +107,7 @@ def _on_rank(port, name, steps_per_turn, function, *args):
     return turn.seconds, turn.accelerator.peak_bytes() - turn.base_bytes, turn.value
 
 
-def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=1):
+def race(pool, contenders, *, ranks, rounds=10, steps_per_turn=3, warm_rounds=1):
     """`contenders` maps a name to a function of a Turn, and its further arguments. Without `rounds`, all must rest."""
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False, timeout=_LONG)
     with ThreadPoolExecutor(len(contenders)) as threads:
@@ -101,13 +123,17 @@ def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=
             for name, call in contenders.items():
                 arguments = ranks, _on_rank, store.port, name, steps_per_turn, *call
                 jobs[name] = threads.submit(pool.run, *arguments, timeout=_LONG.total_seconds())
-                wait(name, 0)
+                if not pool.num_cards:  # CPU ranks start at once, and their set-ups may not fit in memory together
+                    wait(name, 0)
             names = list(contenders)
+            for name in names:
+                wait(name, 0)
             for number in range(1, warm_rounds + rounds + 1) if rounds else itertools.count(1):
                 for name in names[number % len(names) :] + names[: number % len(names)]:
                     store.set(f"go/{name}/{number}", "go")
                     wait(name, number)
-                print(f"round {number}", end="\r", file=sys.stderr)
+                if sys.stderr.isatty():
+                    print(f"round {number}", end="\r", file=sys.stderr)
                 if store.add("resting", 0) == ranks * len(names):
                     break
         finally:
@@ -125,4 +151,5 @@ def race(pool, contenders, *, ranks=2, rounds=10, steps_per_turn=3, warm_rounds=
 
 def hardware(ranks):
     found = accelerator.detect()
-    return f"{ranks} ranks on {found.kind} ({found.describe(0)}), torch {torch.__version__}"
+    kind = f"simulated {found.kind}" if is_simulated() else found.kind
+    return f"{ranks} rank(s) on {kind} ({found.describe(0)}), torch {torch.__version__}"

@@ -32,7 +32,9 @@ def under_a_launcher():
     return ("RANK" in os.environ and not self_launched) or by_srun
 
 
-def parser(description, file_kind, held_out="a fifth of the training data", lr=1e-2, epochs=6, pretrained=True):
+def parser(
+    description, file_kind, held_out="a fifth of the training data", lr=1e-2, epochs=6, pretrained=True, batch_size=16
+):
     flags = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     flags.add_argument("--train", type=Path, help=f"{file_kind} (default: text from Python's standard library)")
     flags.add_argument("--test", type=Path, help=f"the same kind of data (default: {held_out})")
@@ -50,7 +52,7 @@ def parser(description, file_kind, held_out="a fifth of the training data", lr=1
     flags.add_argument("--lr", type=positive(float), help=f"peak learning rate (default: {usual})")
     flags.set_defaults(lr_from_scratch=lr, model=None)
     flags.add_argument("--epochs", type=positive(int), default=epochs, help=f"(default: {epochs})")
-    flags.add_argument("--batch-size", type=positive(int), default=16, help="per rank (default: 16)")
+    flags.add_argument("--batch-size", type=positive(int), default=batch_size, help="per rank (default: %(default)s)")
     flags.add_argument("--seed", type=int, default=0)
     return flags
 

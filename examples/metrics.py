@@ -4,16 +4,16 @@ from fastNLP import Metric
 
 
 class Loss(Metric):
-    """The mean over all ranks' tokens, from each batch's `total` and `count`."""
+    """The mean over all ranks' tokens, from each batch's `total` and `loss_weight`."""
 
     def __init__(self):
         super().__init__(backend="torch", aggregate_when_get_metric=True)
         for name in ("total", "count"):
             self.register_element(name, 0, aggregate_method="sum", backend="torch")
 
-    def update(self, total, count):
+    def update(self, total, loss_weight):
         self.total += total.item()
-        self.count += count.item()
+        self.count += loss_weight.item()
 
     def get_metric(self):
         return {"loss": round(self.total.get_scalar() / max(self.count.get_scalar(), 1), 4)}

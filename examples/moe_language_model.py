@@ -61,7 +61,7 @@ class Decoder(nn.Module):
             loads.append(tokens_per_expert)
         total = nn.functional.cross_entropy(self.head(self.norm(hidden[mask])).float(), target[mask], reduction="sum")
         loss = total / mask.sum() + 0.01 * balance_loss
-        return {"loss": loss, "total": total.detach(), "count": mask.sum(), "loads": torch.stack(loads)}
+        return {"loss": loss, "loss_weight": mask.sum(), "total": total.detach(), "loads": torch.stack(loads)}
 
 
 class Load(Metric):

@@ -36,7 +36,7 @@ class Pretraining(nn.Module):
         hidden = self.network.bert(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
         masked = labels != -100
         total = nn.functional.cross_entropy(self.network.cls(hidden[masked]).float(), labels[masked], reduction="sum")
-        return {"loss": total / masked.sum().clamp(min=1), "total": total.detach(), "count": masked.sum()}
+        return {"loss": total / masked.sum().clamp(min=1), "loss_weight": masked.sum(), "total": total.detach()}
 
 
 def collate(rows):

@@ -13,7 +13,7 @@ import sys
 
 import torch
 from fastNLP import DataSet, SpanFPreRecMetric, Trainer, Vocabulary, prepare_torch_dataloader, seq_len_to_mask
-from fastnlp_ds.data import BalancedBatchSampler
+from fastnlp_ds.data import RebalancingSampler
 from torch import nn
 
 import arguments
@@ -29,7 +29,8 @@ class Tagger(nn.Module):
 
     def train_step(self, ids, mask, starts, target, seq_len):
         real = seq_len_to_mask(seq_len).bool()
-        return {"loss": nn.functional.cross_entropy(self.scores(ids, mask, starts)[real], target[real])}
+        loss = nn.functional.cross_entropy(self.scores(ids, mask, starts)[real], target[real])
+        return {"loss": loss, "loss_weight": real.sum()}
 
     def evaluate_step(self, ids, mask, starts):
         return {"pred": self.scores(ids, mask, starts).argmax(-1)}
@@ -117,8 +118,8 @@ def main():
             "seq_len": [len(row) for row in starts],
         }
         dataset = DataSet(fields)
-        batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
-        return prepare_torch_dataloader(dataset, batch_sampler=batches)
+        sampler = RebalancingSampler(dataset, "ids", shuffle=shuffle, seed=args.seed)
+        return prepare_torch_dataloader(dataset, args.batch_size, sampler=sampler)
 
     trainer = Trainer(
         model,

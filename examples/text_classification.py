@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 from fastNLP import Accuracy, DataSet, Trainer, Vocabulary, prepare_torch_dataloader
-from fastnlp_ds.data import BalancedBatchSampler
+from fastnlp_ds.data import RebalancingSampler
 from torch import nn
 
 import arguments
@@ -97,8 +97,8 @@ def main():
         ids = model.tokenize([text for text, _ in rows])
         fields = {"ids": ids, "mask": [[1] * len(row) for row in ids], "target": [labels.index(y) for _, y in rows]}
         dataset = DataSet(fields)
-        batches = BalancedBatchSampler(dataset, "ids", args.batch_size, shuffle=shuffle, seed=args.seed)
-        return prepare_torch_dataloader(dataset, batch_sampler=batches)
+        sampler = RebalancingSampler(dataset, "ids", shuffle=shuffle, seed=args.seed)
+        return prepare_torch_dataloader(dataset, args.batch_size, sampler=sampler)
 
     trainer = Trainer(
         model,

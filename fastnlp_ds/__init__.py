@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from .config.memory import estimate_memory
     from .config.presets import STRATEGIES, default_config
     from .driver import DeepSpeedDriver
-    from .runtime.declared import sharded_init
+    from .zero.sharded_init import sharded_init
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,12 +35,12 @@ _HOMES = {
     "default_config": "fastnlp_ds.config.presets",
     "latest_checkpoint": "fastnlp_ds.checkpoint.discovery",
     "estimate_memory": "fastnlp_ds.config.memory",
-    "sharded_init": "fastnlp_ds.runtime.declared",
+    "sharded_init": "fastnlp_ds.zero.sharded_init",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "data", "nn"):
+    if name in ("callbacks", "data", "lm", "nn"):
         return importlib.import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,3 +1,5 @@
+"""Runs the command as `python -m fastnlp_ds`."""
+
 import sys
 
 from .cli import main

@@ -5,28 +5,24 @@ from __future__ import annotations
 import contextlib
 import glob
 import importlib
-import importlib.machinery
 import importlib.util
+import math
 import os
-import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, Final
 
 import wrapt
-
-from . import messages
 
 if TYPE_CHECKING:
     import torch
 else:
     torch = wrapt.lazy_import("torch")
 
-HOST: Final = "cpu"
-_BACKENDS = {"npu": "hccl", "cuda": "nccl", HOST: "gloo"}
+CPU: Final = "cpu"
+_BACKENDS = {"npu": "hccl", "cuda": "nccl", CPU: "gloo"}
 KINDS = tuple(_BACKENDS)
 _VISIBLE = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 _DEVICE_FILES = {"npu": "/dev/davinci[0-9]*", "cuda": "/dev/nvidia[0-9]*"}
@@ -42,26 +38,32 @@ _NO_CANN = (
 
 @dataclass(frozen=True)
 class Accelerator:
+    """A kind of device: cuda, npu or cpu."""
+
     kind: str
 
     @property
-    def is_host(self) -> bool:
-        return self.kind == HOST
+    def on_cpu(self) -> bool:
+        """Whether ranks of this kind have no card."""
+        return self.kind == CPU
 
     @property
     def backend(self) -> str:
+        """The name of torch.distributed's backend for this kind."""
         return _BACKENDS[self.kind]
 
     @property
     def max_bucket_numel(self) -> int:
-        """Cards want few, large collectives. On the host a large bucket only adds page faults."""
-        return 2**22 if self.is_host else 200_000_000
+        """The most elements to send in one collective. On the CPU a large bucket only adds page faults."""
+        return 2**22 if self.on_cpu else 200_000_000
 
     def device(self, index: int) -> torch.device:
-        return torch.device(HOST) if self.is_host else torch.device(self.kind, index)
+        """The torch device of this index."""
+        return torch.device(CPU) if self.on_cpu else torch.device(self.kind, index)
 
     def num_cards(self) -> int:
-        if self.is_host or self._import_problem():
+        """How many cards of this kind torch can use."""
+        if self.on_cpu or self._import_problem():
             return 0
         module = getattr(torch, self.kind, None)
         return int(module.device_count()) if module is not None and module.is_available() else 0
@@ -77,7 +79,7 @@ class Accelerator:
     def is_present(self) -> bool:
         """Whether this host has such cards, and they were not hidden on purpose. torch may still fail to use them."""
         listed = os.environ.get(_VISIBLE.get(self.kind, ""))
-        if self.is_host or (listed is not None and listed.strip() in ("", "-1", "NoDevFiles")):
+        if self.on_cpu or (listed is not None and listed.strip() in ("", "-1", "NoDevFiles")):
             return False
         return bool(glob.glob(_DEVICE_FILES[self.kind])) or self._is_listed_wrongly()
 
@@ -89,6 +91,7 @@ class Accelerator:
         return self.kind == "npu" and hasattr(torch, "npu") and not ascending
 
     def why_no_cards(self) -> str:
+        """The likely cause of there being none, and its fix."""
         variable = _VISIBLE[self.kind]
         if problem := self._import_problem():
             return problem
@@ -121,10 +124,10 @@ class Accelerator:
             module = importlib.import_module(f"deepspeed.accelerator.{self.kind}_accelerator")
             set_accelerator(getattr(module, f"{self.kind.upper()}_Accelerator")())
         if self.kind == "npu":  # HCCL has limits of its own, which it reads as the card starts
-            os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(int(timeout) + 1))
+            os.environ.setdefault("HCCL_EXEC_TIMEOUT", str(max(math.ceil(timeout) - 1, 1)))  # before torch's watchdog
             os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(min(max(int(timeout), 120), 7200)))
         try:
-            if not self.is_host:
+            if not self.on_cpu:
                 getattr(torch, self.kind).set_device(device)
                 torch.ones(1, device=device).add(1).item()
         except RuntimeError as error:
@@ -134,41 +137,67 @@ class Accelerator:
             ) from error
 
     def supports(self, precision: str) -> bool:
-        """Only once it is activated."""
+        """Whether the device can compute in this precision. It must have been activated."""
         from deepspeed.accelerator import get_accelerator
 
-        return precision == "fp32" or bool(getattr(get_accelerator(), f"is_{precision}_supported")())
+        name = "fp32" if self.on_cpu and precision.endswith("-mixed") else precision.removesuffix("-mixed")
+        return name == "fp32" or bool(getattr(get_accelerator(), f"is_{name}_supported")())
+
+    def rounds_fp32_products(self) -> bool:
+        """Whether it is set to multiply fp32 matrices in fewer bits: TF32, or Ascend's HF32."""
+        if self.kind == "npu":
+            return bool(getattr(getattr(getattr(torch, self.kind), "matmul", None), "allow_hf32", False))
+        return self.kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
     def free_bytes(self, local_world_size: int) -> int:
         """The device memory that this rank can still take. Host ranks share theirs."""
-        if self.is_host:
+        if self.on_cpu:
             return free_host_bytes() // local_world_size
         module = getattr(torch, self.kind)
         return int(module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated())
 
     def peak_bytes(self) -> int:
         """The most memory that this rank has held: in tensors on a card, and resident on the host."""
-        if self.is_host:
+        if self.on_cpu:
             return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
         return int(getattr(torch, self.kind).max_memory_allocated())
 
+    def synchronize(self) -> None:
+        """Wait until the device has done its work."""
+        if not self.on_cpu:
+            getattr(torch, self.kind).synchronize()
+
     def now(self) -> Any:
         """A moment in the device's own work. The host runs ahead of a card, and does not wait for it here."""
-        if self.is_host:
+        if self.on_cpu:
             return time.perf_counter()
         event = getattr(torch, self.kind).Event(enable_timing=True)
         event.record()
         return event
 
+    def read_later(self, value: float | torch.Tensor) -> Callable[[], float]:
+        """Start to copy a number to the host. The function that reads it waits only if the card is not that far."""
+        if not isinstance(value, torch.Tensor):
+            return lambda: value
+        copy, copied = value.to(CPU, non_blocking=True), self.now()
+
+        def read() -> float:
+            if not self.on_cpu and not copied.query():
+                copied.synchronize()
+            return float(copy)
+
+        return read
+
     def seconds_in(self, spans: Sequence[tuple[Any, Any]]) -> float:
         """The sum of the times between pairs of moments. It waits for the card."""
-        if self.is_host:
+        if self.on_cpu:
             return float(sum(end - start for start, end in spans))
-        getattr(torch, self.kind).synchronize()
+        self.synchronize()
         return float(sum(start.elapsed_time(end) for start, end in spans)) / 1000
 
     def describe(self, index: int) -> str:
-        if self.is_host:
+        """The name and memory of a device, for a report."""
+        if self.on_cpu:
             return f"{len(os.sched_getaffinity(0))} core(s), {free_host_bytes() / 2**30:.1f} GiB free"
         card = getattr(torch, self.kind).get_device_properties(index)
         return f"{card.name}, {card.total_memory / 2**30:.1f} GiB"
@@ -212,176 +241,58 @@ def _first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".")
 
 
-class _ImportExplainer:
-    """Without CANN, `import torch` fails with a message that blames neither CANN nor the environment."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name in PACKAGES else None
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def explained(module: ModuleType) -> None:
-                try:
-                    execute(module)
-                except (ImportError, OSError, RuntimeError) as error:
-                    messages.add_note(error, f"fastnlp_ds: {explain_import_error(error)}")
-                    raise
-
-            spec.loader.exec_module = explained
-        return spec
-
-
-def explain_failing_imports() -> None:
-    sys.meta_path.insert(0, _ImportExplainer())
-
-
-@dataclass(frozen=True, kw_only=True)
-class Placement:
-    """The ranks of this host: one device each, in local rank order."""
-
-    accelerator: Accelerator
-    devices: list[torch.device]
-    warning: str | None = None
-
-
 def detect() -> Accelerator:
-    return next((a for a in map(Accelerator, _BACKENDS) if a.num_cards()), Accelerator(HOST))
+    """The kind of card that this host has, or else the CPU."""
+    return next((a for a in map(Accelerator, _BACKENDS) if a.num_cards()), Accelerator(CPU))
 
 
 def first_unusable() -> Accelerator | None:
+    """A kind of card that this host has and torch cannot use, if there is one."""
     return next((a for a in map(Accelerator, _BACKENDS) if a.is_present() and not a.num_cards()), None)
 
 
-def place(
-    device: Any,
-    wanted: str,
-    *,
-    local_rank: int,
-    local_world_size: int | None,
-    running: Placement | None,
-    cards_bound: bool = False,
-) -> Placement:
-    """Interpret the Trainer's `device` and the `accelerator` option.
-
-    `local_world_size` is given under a launcher, and `running` once this process has its ranks. `cards_bound` says
-    that the launcher may show each rank its own card alone.
-    """
-    kind, indices = _parse(device)
-    if kind == HOST and (indices is None or local_world_size is not None):
-        kind = None  # "cpu" is the Trainer's default, so by itself it states nothing
-    if kind is not None and wanted not in ("auto", kind):
-        raise ValueError(f"device={device!r} and accelerator={wanted!r} disagree. Drop one of them.")
-    stated = kind or (None if wanted == "auto" else wanted)
-    if running is not None and indices is None and stated in (None, running.accelerator.kind):
-        return Placement(accelerator=running.accelerator, devices=running.devices)
-
-    detected = detect()
-    if stated is not None:
-        accelerator = Accelerator(stated)
-    elif indices is None and local_world_size is None:
-        accelerator = Accelerator(HOST)
-    else:
-        accelerator = running.accelerator if running else detected
-        if accelerator.is_host and not running and (unusable := first_unusable()):
-            raise ValueError(
-                f"This host has {unusable.kind} devices, but they cannot be used. {unusable.why_no_cards()} "
-                f"To train on the CPU, pass deepspeed_kwargs={{'accelerator': 'cpu'}}."
-            )
-    num_cards = accelerator.num_cards()
-    if not accelerator.is_host and not num_cards:
-        raise ValueError(
-            f"No {accelerator.kind} device is available (device={device!r}, accelerator={wanted!r}). "
-            f"{accelerator.why_no_cards()} Bare indices, such as device=[0, 1], use whatever this host has."
-        )
-
-    if local_world_size is not None and cards_bound and num_cards == 1 and indices in (None, [-1], [0]):
-        indices = [0] * local_world_size
-    elif local_world_size is not None:
-        indices = _under_launcher(device, indices, local_rank, local_world_size)
-    elif indices == [-1]:
-        indices = list(range(len(running.devices) if running else max(num_cards, 1)))
-    indices = indices or [0]
-    if not accelerator.is_host and max(indices) >= num_cards:
-        raise ValueError(
-            f"Device {accelerator.kind}:{max(indices)} is not there: {num_cards} are visible, numbered from 0. "
-            f"Pass lower indices, or start fewer ranks."
-        )
-
-    warning = None
-    if accelerator.is_host and wanted != HOST and (unusable := first_unusable()):
-        warning = f"Training on the CPU: this host's {unusable.kind} devices are unusable. {unusable.why_no_cards()}"
-    elif accelerator.is_host and not detected.is_host and wanted != HOST:
-        warning = (
-            f"Training on the CPU although this host has {detected.kind} devices. Pass device=0 or device=[0, 1] to "
-            f"use them, or deepspeed_kwargs={{'accelerator': 'cpu'}} to stay on the CPU."
-        )
-    elif accelerator.is_host and stated is None and str(device) not in ("None", HOST):
-        warning = (
-            f"No GPU or NPU was found, so device={device!r} means {len(indices)} CPU rank(s) sharing this host's "
-            f"cores. Pass deepspeed_kwargs={{'accelerator': 'cpu'}} if that is what you want."
-        )
-    return Placement(accelerator=accelerator, devices=[accelerator.device(i) for i in indices], warning=warning)
-
-
-def _under_launcher(device: Any, indices: list[int] | None, local_rank: int, size: int) -> list[int]:
-    if indices is None or indices == [-1] or (indices == [local_rank] and not isinstance(device, list | tuple)):
-        return list(range(size))
-    if len(indices) != size:
-        raise ValueError(
-            f"device={device!r} names {len(indices)} device(s), but the launcher started {size} rank(s) on this host. "
-            f"List {size} devices, or leave `device` out."
-        )
-    return indices
-
-
-def _parse(device: Any) -> tuple[str | None, list[int] | None]:
-    """The kind that `device` names, if any, and its indices, if any. [-1] stands for all."""
-    many = isinstance(device, Sequence) and not isinstance(device, str)
-    parsed = [_parse_one(item) for item in (device if many else [] if device is None else [device])]
-    kinds = {kind for kind, _ in parsed if kind is not None}
-    if len(kinds) > 1:
-        raise ValueError(f"device={device!r} mixes kinds of device. Use one kind.")
-    kind = next(iter(kinds), None)
-    if not many:
-        index = parsed[0][1] if parsed else None
-        return kind, None if index is None else [index]
-    indices = [place if index is None else index for place, (_, index) in enumerate(parsed)]
-    if not indices or min(indices) < 0 or len(set(indices)) != len(indices):
-        raise ValueError(f"device={device!r} must list distinct indices from 0 up, such as [0, 1]. For all, pass -1.")
-    return kind, indices
-
-
-def _parse_one(item: Any) -> tuple[str | None, int | None]:
-    if hasattr(item, "__index__") and not isinstance(item, bool) and int(item) >= -1:
-        return None, int(item)
-    kind, colon, index = str(item).partition(":")
-    if not isinstance(item, str | torch.device) or kind not in _BACKENDS or (colon and not index.isdigit()):
-        raise ValueError(
-            f"device={item!r} is not a device. Pass an index, a list of indices, -1 for all, or a name such as "
-            f"'cpu', 'cuda:0' or 'npu:0'."
-        )
-    return kind, int(index) if index else None
+def device_for(backend: str, tensor: torch.Tensor) -> torch.device:
+    """Where a backend can exchange a tensor. NCCL and HCCL take none from the host, so it is the current card."""
+    if tensor.device.type != CPU or (found := detect()).on_cpu or backend != found.backend:
+        return tensor.device
+    return found.device(torch.get_device_module(found.kind).current_device())
 
 
 def has_sparse_tensors(device: torch.device) -> bool:
+    """Whether torch can make sparse tensors on this device."""
     return device.type != "npu"
 
 
-def share_cores(local_world_size: int) -> None:
-    """Ranks that each take every core slow one another down."""
-    if local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+def share_cores(local_world_size: int, *, overriding: bool = False) -> None:
+    """Divide the host's cores among its ranks, unless OMP_NUM_THREADS is set and is not to be overridden."""
+    import psutil
+
+    if overriding:
+        cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or 1)
+        torch.set_num_threads(max(torch.get_num_threads(), cores // local_world_size))
+    elif local_world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_world_size))
+
+
+def has_kernel(operator: str, device: torch.device) -> bool:
+    """Whether the device has a kernel of its own for an ATen operator. An NPU runs any other on the CPU."""
+    key = "PrivateUse1" if device.type == "npu" else device.type.upper()
+    try:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key))
+    except RuntimeError:  # torch has no such operator
+        return False
 
 
 def generator_states(device: torch.device | None) -> dict[str, torch.Tensor]:
     """The state of torch's generator for the host and for `device`, by kind."""
-    states = {HOST: torch.get_rng_state()}
-    if device is not None and device.type != HOST:
+    states = {CPU: torch.get_rng_state()}
+    if device is not None and device.type != CPU:
         states[device.type] = getattr(torch, device.type).get_rng_state(device)
     return states
 
 
 def set_generator_states(states: dict[str, torch.Tensor], device: torch.device | None) -> None:
-    torch.set_rng_state(states[HOST])
-    if device is not None and device.type != HOST and device.type in states:
+    """Restore what `generator_states` returned."""
+    torch.set_rng_state(states[CPU])
+    if device is not None and device.type != CPU and device.type in states:
         getattr(torch, device.type).set_rng_state(states[device.type], device)

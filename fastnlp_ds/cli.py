@@ -20,6 +20,7 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit code."""
     parser = argparse.ArgumentParser(prog="fastnlp-ds", description="fastNLP's Trainer on DeepSpeed.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -36,9 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("model", metavar="MODEL", help="a number of parameters (7B, 350M), or a Hugging Face name")
     plan.add_argument("--devices", type=int, default=1, help="the number of ranks (default: 1)")
     plan.add_argument("--memory", type=_gibibytes, help="of one device in GiB, such as 64, to see what fits")
-    plan.add_argument("--precision", choices=_DTYPES, default="fp32")
-    plan.add_argument("--optimizer", default="adam", help="adam, adamw, sgd, sgd_momentum, adagrad or rmsprop")
+    plan.add_argument("--precision", choices=[*_DTYPES, "bf16-mixed", "fp16-mixed"], default="fp32")
+    plan.add_argument(
+        "--optimizer", default="adam", help="adam, sgd, sgd_momentum, adagrad, rmsprop, adafactor, muon or lamb"
+    )
     plan.add_argument("--accelerator", choices=KINDS, default=KINDS[0], help="(default: a GPU or NPU)")
+    plan.add_argument("--async-save", action="store_true", help="count the copy that a background save keeps")
     plan.set_defaults(run=_plan)
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify every byte of it")
@@ -49,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
     export.add_argument("out", metavar="OUT", type=Path, help="a folder for from_pretrained, or a .safetensors file")
     export.add_argument("--dtype", choices=[*_DTYPES, *_DTYPES.values()], help="for floats (default: as saved)")
+    export.add_argument("--adapter-only", action="store_true", help="of a LoRA model, leave out the whole weights")
     export.set_defaults(run=_export)
 
     _add_prepare(commands.add_parser("prepare", help="turn raw text into shards for a masked language model"))
@@ -161,7 +166,7 @@ def _plan(arguments: argparse.Namespace) -> None:
     scale = 1000 ** " KMBT".index(count[2] or " ") if count else 1
     size = memory.measure(float(count[1].replace(",", "")) * scale if count else arguments.model)
     settings = {name: getattr(arguments, name) for name in ("devices", "precision", "optimizer", "accelerator")}
-    estimates = memory.estimate_memory(size, **settings)
+    estimates = memory.estimate_memory(size, **settings, async_save=arguments.async_save)
     del estimates["deepspeed"]
     print(f"{size.numel:,} parameters, {arguments.optimizer}, {arguments.precision}, {arguments.devices} rank(s).")
     print(f"Memory of one rank, before activations:\n\n{'strategy':<32}{'device':>14}{'host':>14}{'disk':>14}")
@@ -173,7 +178,7 @@ def _plan(arguments: argparse.Namespace) -> None:
             + ("" if left is None else f"   leaves {int(left * 100)}%" if left > 0 else "   too large")
         )
     if arguments.memory is not None:
-        names = memory.candidates(arguments.devices, Accelerator(arguments.accelerator).is_host)
+        names = memory.candidates(arguments.devices, Accelerator(arguments.accelerator).on_cpu)
         free = memory.Estimate(device_bytes=arguments.memory, host_bytes=sys.maxsize, disk_bytes=sys.maxsize)
         name, why = memory.choose({name: estimates[name] for name in names}, free)
         print(f"\nGiven enough host memory, strategy='auto' would choose {name!r}: {why}.")
@@ -192,5 +197,5 @@ def _export(arguments: argparse.Namespace) -> None:
     from .checkpoint.export import export
 
     dtype = arguments.dtype and getattr(torch, _DTYPES.get(arguments.dtype, arguments.dtype))
-    for file in export(arguments.checkpoint, arguments.out, dtype):
+    for file in export(arguments.checkpoint, arguments.out, dtype, adapter_only=arguments.adapter_only):
         print(f"wrote {file}")

@@ -1,6 +1,9 @@
 """fastNLP's Driver interface on DeepSpeed. The work itself is done in the layers below."""
 
 import contextlib
+import difflib
+import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -13,22 +16,36 @@ import torch
 from fastNLP.core.drivers.torch_driver import TorchDriver
 from fastNLP.core.drivers.torch_driver.deepspeed import DeepSpeedDriver as StockDriver
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler
+from fastNLP.core.utils import auto_param_call
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from . import messages
+from . import messages, overrides
 from .callbacks import adapters
-from .callbacks.progress import Progress
-from .checkpoint import models, training
+from .callbacks.resume import Progress
+from .callbacks.run_length import RunLength
+from .callbacks.user_events import UserEvents
+from .checkpoint import load, models, pretrained, training
+from .checkpoint.background import Background
 from .config.options import parse_options
 from .config.presets import Config, name_of, strategy_of
 from .config.resolve import Run
-from .data import loaders
+from .data import batches, loaders, orders
+from .distributed import collectives, consistency, launch
+from .distributed.job import Job
+from .evaluation import metrics, prediction
+from .evaluation.loop import Evaluation
 from .nn.spread import called_by_trainer
-from .runtime import agreement, collectives, declared, hints, launch, metrics, startup, summary
-from .runtime.engine import Runtime, user_model
-from .runtime.evaluation import Evaluation
-from .runtime.stepper import Stepper
-from .runtime.wrapper import bind
+from .tensors import map_tensors
+from .training import closing, error_hints, setup_checks, startup, summary
+from .training.access.sources import Kind
+from .training.access.user_code import EVERYTHING
+from .training.feed import Feed
+from .training.runtime import Runtime
+from .training.step import Step
+from .training.weight_blocks import whole_model
+from .zero import engine, sharded_init
+from .zero.forward import Call, user_model
+from .zero.user_optimizer import Optimizers
 
 
 class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
@@ -42,7 +59,9 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     :param kwargs: the Trainer's other arguments, such as `train_dataloader` and `accumulation_steps`.
     """
 
-    model: Any
+    _runtime: Runtime | None = None
+    _is_closed = False
+    _verified: load.Verified | None = None
 
     def __init__(
         self,
@@ -57,16 +76,20 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             raise ValueError(
                 f"DeepSpeed needs a plain torch module, not a {type(model).__name__}. Pass the model itself."
             )
-        self._options = options = declared.reconciled(parse_options(deepspeed_kwargs), user_model(model))
+        self._options = options = sharded_init.reconciled(parse_options(deepspeed_kwargs), user_model(model))
         for name in ("setup_config", "configure_ddp"):
             if getattr(type(self), name) is not getattr(StockDriver, name):
                 raise TypeError(
                     f"{type(self).__name__} overrides {name}, which fastnlp_ds never calls. Give your settings as "
                     f"deepspeed_kwargs={{'config': ...}}, or pass an engine that you initialised as the model."
                 )
-        if kwargs.pop("torch_kwargs", None):
-            messages.warn("torch_kwargs has no effect on DeepSpeed. Put non_blocking in deepspeed_kwargs.")
-        plain = {"non_blocking": options.non_blocking, "set_grad_to_none": options.set_grad_to_none}
+        given = dict(kwargs.pop("torch_kwargs", None) or {})
+        if options.set_grad_to_none is not None:
+            given["set_grad_to_none"] = options.set_grad_to_none
+        plain = {"non_blocking": options.non_blocking and given.pop("non_blocking", True)}
+        plain["set_grad_to_none"] = given.pop("set_grad_to_none", None)
+        if given.keys() - plain.keys():
+            messages.warn(f"Of torch_kwargs, {messages.some(given)} has no effect on DeepSpeed.")
         TorchDriver.__init__(self, model, fp16=False, torch_kwargs=plain, **kwargs)
         deepspeed.utils.logger.setLevel(options.logging_level)
         for handler in deepspeed.utils.logger.handlers:
@@ -87,10 +110,10 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self._data_device, self._master_port = self.model_device, None
         self._has_setup, self._has_ddpwrapped, self._trainer_is_new = False, True, False
         self._optimizers: list[Any] = []
-        self._runtime: Runtime | None = None
         self._evaluation: Evaluation | None = None
         self._progress: Progress | None = None
         self._stated: dict[str, Any] = {}
+        self._prediction: dict[str, Any] = {}  # the Evaluator's arguments that say how to call the model
         self._take_arguments(fp16=fp16, **kwargs)
 
     def _take_arguments(self, **arguments: Any) -> None:
@@ -104,8 +127,19 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             self._trainer_is_new = True
 
     @property
+    def model(self) -> Any:
+        """The engine, or before `setup` and after `close` the model itself."""
+        return self._model if self._runtime is None else self._runtime.engine or self._runtime.model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = model
+
+    @property
     def runtime(self) -> Runtime:
-        """For this package's own callbacks and patches. It is no part of the public interface."""
+        """The running engine and its helpers, for this package's own use. It is no part of the public interface."""
+        if self._is_closed:
+            raise RuntimeError("This driver was closed. Give the model to a new Trainer or Evaluator.")
         if self._runtime is None:
             raise RuntimeError("The driver has no engine yet. Call driver.setup() first.")
         if self._runtime.released:
@@ -113,12 +147,13 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         return self._runtime
 
     @property
-    def _stepper(self) -> Stepper:
-        if self.runtime.stepper is None:
+    def _step(self) -> Step:
+        if self.runtime.step is None:
             raise RuntimeError("This driver was set up without an optimizer. Call set_optimizers before setup.")
-        return self.runtime.stepper
+        return self.runtime.step
 
     def set_optimizers(self, optimizers: Any = None) -> None:
+        """Note the optimizers for `setup`. Afterwards they cannot change."""
         given = [] if optimizers is None else optimizers if isinstance(optimizers, list | tuple) else [optimizers]
         if self._runtime is None:
             self.optimizers = list(given)
@@ -127,43 +162,39 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     def setup(self) -> None:
         """Check everything, start or join the ranks, and build the engine."""
-        if len(self.optimizers) > 1:
-            raise ValueError(
-                f"DeepSpeed takes one optimizer, not {len(self.optimizers)}. Give a single optimizer several "
-                f"parameter groups instead."
-            )
         if self._runtime is not None and not self._trainer_is_new:
             return
         run = self._run()
-        self._runtime = startup.start(
-            self.model,
-            run,
-            self._options,
-            self._placement,
-            world_size=self.world_size,
-            output=self.output_from_new_proc,
-            current=self._runtime,
-        )
-        engine = self.model = self._runtime.engine
-        self.config, self.global_rank = self._runtime.config, self._runtime.world.rank
+        join = functools.partial(engine.join, self._placement, self._options.timeout, self.output_from_new_proc)
+        with job.access.paused(None, EVERYTHING) if (job := Job.current()) and job.access else contextlib.nullcontext():
+            if isinstance(self.model, deepspeed.DeepSpeedEngine):
+                self._runtime = startup.start_on_engine(self.model, run, self._options, join, again=self._has_setup)
+            else:
+                self._runtime = startup.start(
+                    self.unwrap_model(), run, self._options, self._placement, self.world_size, join
+                )
+        self._runtime.belong_to(self)
+        self._is_closed = False
+        self.config, self.global_rank = self._runtime.config, self._runtime.mesh.rank
         self.accumulation_steps = self.config["gradient_accumulation_steps"]
         self.train_micro_batch_size = self.config["train_micro_batch_size_per_gpu"]
-        self.fp16 = engine.fp16_enabled()
+        self.fp16 = self.model.fp16_enabled()
+        self.auto_cast = functools.partial(self._runtime.precision.autocasting, self.model_device)
         self.strategy = name_of(strategy_of(self.config))
-        # The engine's optimizer has further groups for experts, whose number depends on the world size.
-        shown = self._runtime.optimizer if self._runtime.layers.experts.found else engine.optimizer
-        self._optimizers = [shown] if self._runtime.stepper else []
+        self._optimizers = list(self._runtime.optimizer or ())
         self._has_setup, self._trainer_is_new = True, False
-        if self._runtime.stepper and run.training:
+        if self._runtime.step and run.training:
+            self._runtime.step.set_grad_to_none = bool(self.set_grad_to_none)
             summary.show(self._runtime, self.strategy, run.batch_size)
 
     def _run(self) -> Run:
         stated = self._stated
         loader, optimizer = stated.get("train_dataloader"), next(iter(self.optimizers), None)
+        optimizer = Optimizers(self.optimizers) if len(self.optimizers) > 1 else optimizer
         run = Run(
             training=True if optimizer is not None or "optimizers" in stated else None,
             optimizer=optimizer,
-            batch_size=loaders.batch_size_of(loader),
+            batch_size=orders.batch_size_of(loader),
             accumulation_steps=stated.get("accumulation_steps", 1),
             fp16=stated.get("fp16", False),
             max_grad_norm=adapters.stated_max_norm(stated.get("callbacks")),
@@ -175,41 +206,78 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             return run
         self.check_dataloader_legality(loader)
         split = stated.get("use_dist_sampler", True)
-        per_epoch = loaders.num_batches_per_rank(loader, self.world_size) if split else len(loader)
+        per_epoch = loaders.num_batches_per_rank(loader, self.world_size) if split else loaders.length_of(loader)
         num_batches = stated.get("n_batches", -1)
         return replace(
-            run, num_batches=num_batches if num_batches != -1 else per_epoch * stated.get("n_epochs", 0) or None
+            run, num_batches=num_batches if num_batches != -1 else (per_epoch or 0) * stated.get("n_epochs", 0) or None
         )
 
     def _attach(self, trainer: Any) -> None:
         """Called as a Trainer finishes its construction, before its callbacks hear of it."""
         trainer.accumulation_steps, trainer.fp16 = self.accumulation_steps, self.fp16
         if trainer.optimizers is None:
-            trainer.optimizers = self.runtime.optimizer
-        agreement.follow(trainer)
+            trainer.optimizers = self.optimizers if len(self.optimizers) > 1 else self.optimizers[0]
+        UserEvents(trainer, self.runtime)
+        setup_checks.follow(trainer)
         adapters.adapt(trainer, self.runtime, self._stated.get("callbacks"))
-        self._progress = Progress(trainer, self.runtime)
+        self._feed = Feed(trainer, self.runtime)
+        self._progress = Progress(trainer, self.runtime, self._feed)
+        RunLength(trainer, self.runtime, self._feed, self._progress)
+        own = {key: trainer.kwargs.get(f"evaluate_{key}") for key in ("input_mapping", "output_mapping")}
+        shared = {key: getattr(trainer, key) for key in own if trainer.kwargs.get(f"train_{key}") is None}
+        self._prediction = {"evaluate_fn": trainer.evaluate_fn} | {key: own[key] or shared.get(key) for key in own}
+
+    def check_dataloader_legality(self, dataloader: Any) -> None:
+        if not isinstance(dataloader, torch.utils.data.DataLoader) or loaders.length_of(dataloader) is not None:
+            super().check_dataloader_legality(dataloader)
+
+    def move_data_to_device(self, batch: Any) -> Any:
+        if batches.is_other_mapping(batch) and not hasattr(batch, "to"):  # fastNLP would guess at its constructor
+            return map_tensors(batch, lambda tensor: tensor.to(self.data_device, non_blocking=self.non_blocking))
+        return super().move_data_to_device(batch)
 
     def unwrap_model(self) -> torch.nn.Module:
         return user_model(self.model)
 
     def model_call(self, batch: Any, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Any:
-        call = bind(fn, signature_fn, match_arguments=not self.wo_auto_param_call)
         with called_by_trainer():
-            return (self._evaluation or self.runtime).forward(call, batch)
+            outputs = (self._evaluation or self.runtime).forward(self._bound(fn, signature_fn), batch)
+        if self.runtime.step and torch.is_grad_enabled():
+            self.runtime.step.note_forward(batch, outputs, of_model_itself=fn is self.runtime.model)
+        return outputs
+
+    def _bound(self, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Call:
+        def call(batch: Any) -> Any:
+            by_name = isinstance(batch, dict) or (
+                batches.is_other_mapping(batch) and not batches.is_wanted_whole(batch, signature_fn or fn)
+            )
+            if by_name and not self.wo_auto_param_call:
+                return auto_param_call(fn, dict(batch), signature_fn=signature_fn)
+            return fn(batch)
+
+        return call
+
+    def predict(self, dataloader: Any) -> list[dict[str, Any]]:
+        """What `evaluate_step` returns for each sample, on the host and in one process's order.
+
+        Every rank must call it with the whole dataloader, and gets all the samples. The Trainer's `evaluate_fn` and
+        mappings apply, or without a Trainer the Evaluator's.
+        """
+        with self.runtime.access.paused("a prediction"):
+            return prediction.predict(self, dataloader, self._prediction)
 
     def backward(self, loss: torch.Tensor) -> None:
-        with self.runtime.only_optimized():
-            self._stepper.backward(loss)
+        """Add a loss's gradients to those since the last step."""
+        self._step.backward(loss)
 
     def step(self) -> None:
-        with self.runtime.only_optimized():
-            self._stepper.step()
+        """Average, clip and apply the gradients. Every rank must call it."""
+        self._step.run()
 
     def zero_grad(self) -> None:
-        """A step clears the gradients by itself. This drops those that have not been stepped."""
-        if self.runtime.stepper is not None:
-            self.runtime.stepper.discard()
+        """Drop gradients that have not been stepped. A step clears them by itself."""
+        if self.runtime.step is not None:
+            self.runtime.step.zero_grad(set_to_none=bool(self.set_grad_to_none))
 
     @contextlib.contextmanager
     def gradients(
@@ -225,15 +293,32 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         :param whole: if False, only the elements that this rank holds, in no particular shape. That needs no
             gathering, and suits elementwise edits.
         """
-        with self.runtime.only_optimized(), self._stepper.gradients(parameters, whole=whole) as gradients:
-            yield gradients
+        access = self.runtime.access
+        with contextlib.ExitStack() as stack:
+            with access.paused("driver.gradients()"), engine.without_gradients(self.runtime.zero.idle):
+                shown = stack.enter_context(self._step.gradients.exposed(parameters, whole=whole))
+            yield shown
+            with access.paused("the end of driver.gradients()", [Kind.GRADIENT]):
+                stack.close()
 
-    def weights(self, *, write: bool = False) -> contextlib.AbstractContextManager[None]:
-        """A block in which the model has its whole weights, at any stage. Every rank must enter it.
+    def weights(
+        self, parameters: Iterable[torch.Tensor] | None = None, *, write: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """A block in which the model has its whole weights, at any stage. Every rank must enter it. Edits are kept.
 
-        :param write: keep the edits made in it, which must be in place and the same on all ranks.
+        :param parameters: the ones wanted; by default all.
+        :param write: keep rank 0's edits, whatever the others do. Otherwise all ranks must make the same.
         """
-        return self.runtime.whole_model(write=write)
+        return whole_model(self.runtime, [parameters] if torch.is_tensor(parameters) else parameters, write=write)
+
+    def close(self) -> None:
+        """Free the engine, and leave an ordinary fp32 model and ordinary optimizers. Every rank must call it."""
+        model = self.unwrap_model()
+        if self._runtime is not None and not self._runtime.released:
+            with self._runtime.access.paused("driver.close()"):
+                Background.of(self._runtime.job).wait(free_memory=True)
+                closing.close(self._runtime)
+        self._model, self._runtime, self._is_closed = model, None, True
 
     def get_evaluate_context(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         return self._evaluating
@@ -245,7 +330,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             return
         self._evaluation = Evaluation(self.runtime)
         try:
-            with hints.explained(self.config), self._evaluation.running():
+            with error_hints.explained(self.config), self._evaluation.running():
                 yield
         finally:
             self._evaluation = None
@@ -253,17 +338,19 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     def _results(self, evaluator: Any, get_metric: Callable[[], Any]) -> Any:
         """Called in place of `Evaluator.get_metric`, which ends the pass over a dataloader."""
         if self._evaluation is not None:
-            step, signature = evaluator._evaluate_step, evaluator._evaluate_step_signature_fn
-            self._evaluation.finish_pass(bind(step, signature, match_arguments=not self.wo_auto_param_call))
+            call = self._bound(evaluator._evaluate_step, evaluator._evaluate_step_signature_fn)
+            self._evaluation.finish_pass(
+                call, evaluator.dataloaders.get(getattr(evaluator, "cur_dataloader_name", None))
+            )
         with metrics.combined(evaluator.metrics_wrapper._metrics, self.model_device):
             return get_metric()
 
     def set_dist_repro_dataloader(self, dataloader: Any, dist: Any = None, reproducible: bool = False) -> Any:
         if isinstance(dist, ReproducibleSampler | ReproducibleBatchSampler):
             dist.set_distributed(num_replicas=self.world_size, rank=self.global_rank, pad=True)
-            return loaders.with_sampler(dataloader, dist)
+            return orders.with_sampler(dataloader, dist)
         if dist is None:
-            return dataloader
+            return loaders.unsplit(dataloader)
         if dist not in ("dist", "unrepeatdist"):
             raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
         shard = loaders.shard_for_training if dist == "dist" else loaders.shard_for_evaluation
@@ -271,15 +358,46 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     def set_sampler_epoch(self, dataloader: Any, cur_epoch_idx: int) -> None:
         loaders.set_epoch(dataloader, cur_epoch_idx)
-        loaders.check_agreement(dataloader, collectives.gather, training=cur_epoch_idx >= 0)
+        compare = functools.partial(consistency.compare, "the start of a pass over a dataloader")
+        has_own_share = self._progress is not None and not self._progress.trainer.kwargs.get("use_dist_sampler", True)
+        loaders.check_agreement(
+            dataloader, lambda own: compare(own).differing, same_length=cur_epoch_idx >= 0 and not has_own_share
+        )
 
-    def save_model(self, filepath: Any, only_state_dict: bool = False, *, trainable_only: bool = False) -> None:
+    def save_model(
+        self, filepath: Any, only_state_dict: bool = False, *, trainable_only: bool = False, **kwargs: Any
+    ) -> None:
         """Write one ordinary state dict, whatever `only_state_dict` says. Every rank must call it."""
-        models.save_model(self.runtime, filepath, trainable_only=trainable_only)
+        _check_spelling(DeepSpeedDriver.save_model, kwargs)
+        with self.runtime.access.paused("the saving of a model"):
+            models.save_model(self.runtime, filepath, trainable_only=trainable_only)
 
-    def load_model(self, filepath: Any, only_state_dict: bool = False, *, strict: bool = True) -> None:
-        """Load a state dict, safetensors or the weights of a checkpoint. Every rank must call it."""
-        models.load_model(self.runtime, filepath, strict=strict)
+    def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
+        """Write the Transformers model within the Trainer's, in fp32, for `from_pretrained`. Every rank must call it.
+
+        Of a peft model it writes the adapter, for `PeftModel.from_pretrained`. No rank holds the whole model.
+
+        :param merge: write the whole model with the adapter merged in. The model that is training stays as it is.
+        """
+        with self.runtime.access.paused("the saving of a model"):
+            pretrained.save_pretrained(self.runtime, Path(folder), merge=merge)
+
+    def load_model(
+        self,
+        filepath: Any,
+        only_state_dict: bool = False,
+        *,
+        strict: bool = True,
+        trainable_only: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """Load a state dict, safetensors or the weights of a checkpoint. Every rank must call it.
+
+        :param trainable_only: leave a checkpoint's frozen weights unread, and the model's as they are.
+        """
+        _check_spelling(DeepSpeedDriver.load_model, kwargs)
+        with self.runtime.access.paused("the loading of a model", EVERYTHING):
+            models.load_model(self.runtime, filepath, strict=strict, trainable_only=trainable_only)
 
     def save_checkpoint(
         self,
@@ -288,32 +406,59 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         dataloader: Any,
         only_state_dict: bool = True,
         should_save_model: bool = True,
+        **kwargs: Any,
     ) -> None:
-        """The weights are always saved: a `model_save_fn` may leave out digits that an exact resume needs."""
+        """Save a checkpoint, always with the weights: a `model_save_fn` may leave out digits that a resume needs."""
+        _check_spelling(DeepSpeedDriver.save_checkpoint, kwargs)
         states = dict(states)
         num_batches = states.pop("num_consumed_batches", 0)
-        if self._progress is not None and "trainer_state" in states:
-            training.save_run(self.runtime, Path(folder), states, self._progress)
-            return
-        if dataloader is not None:
-            states["sampler_states"] = self.get_sampler_state(dataloader, num_batches)
-        training.save_states(self.runtime, Path(folder), states)
+        how = {"in_background": self._options.async_save, "has_users_files": not should_save_model}
+        with self.runtime.access.paused("the saving of a checkpoint"):
+            if self._progress is not None and "trainer_state" in states:
+                training.save_run(self.runtime, Path(folder), states, self._progress, **how)
+                return
+            if dataloader is not None:
+                states["sampler_states"] = self.get_sampler_state(dataloader, num_batches)
+            training.save_states(self.runtime, Path(folder), states, **how)
 
     def load_checkpoint(
-        self, folder: str | Path, dataloader: Any, only_state_dict: bool = True, should_load_model: bool = True
+        self,
+        folder: str | Path,
+        dataloader: Any,
+        only_state_dict: bool = True,
+        should_load_model: bool = True,
+        *,
+        trainable_only: bool = False,
+        **kwargs: Any,
     ) -> dict[str, Any]:
-        states = training.load(
-            self.runtime, Path(folder), self._progress, resume=dataloader is not None, keep_edits=not should_load_model
-        )
+        """Load a checkpoint, and with a dataloader the place in the run. Every rank must call it.
+
+        :param trainable_only: leave its frozen weights unread, and the model's as they are.
+        """
+        _check_spelling(DeepSpeedDriver.load_checkpoint, kwargs)
+        with self.runtime.access.paused("the loading of a checkpoint", EVERYTHING):
+            resume, keep_edits = dataloader is not None, not should_load_model
+            verified = self._verified or load.verify(self.runtime, folder, trainable_only=trainable_only)
+            states = training.load(self.runtime, verified, self._progress, resume=resume, keep_edits=keep_edits)
         sampler_states = states.pop("sampler_states", None)
         if dataloader is not None and sampler_states is not None:
             states |= self.load_sampler_state(dataloader, sampler_states)
         return states
 
+    @contextlib.contextmanager
+    def _choosing(self, folder: Any, *, trainable_only: bool) -> Iterator[load.Verified]:
+        """Verify a checkpoint, or one to fall back to, before a Trainer shows its path to a `model_load_fn`."""
+        verified = load.verify(self.runtime, folder, trainable_only=trainable_only)
+        with overrides.own_attribute(self, "_verified", verified):
+            yield verified
+
     def barrier(self) -> None:
         muted = int(os.environ.get(FASTNLP_NO_SYNC, 0))
-        if self._runtime is not None and not (muted or self._runtime.world.supervisor.broken):
-            collectives.barrier(self.model_device)
+        job = Job.current() if self._has_setup else None
+        if job and not (muted or job.supervisor.broken):
+            job.placement.accelerator.synchronize()  # as the cards' own barrier does
+            job.access.meet("a barrier")
+            consistency.compare("a barrier", None)
 
     def all_gather(self, obj: Any, group: Any = None) -> list[Any]:
         return list(super().all_gather(obj, group))
@@ -321,9 +466,17 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     def on_exception(self) -> None:
         error = sys.exc_info()[1]
         if self._runtime is not None and error is not None:
-            hints.explain(error, self._runtime.config)
+            error_hints.explain(error, self._runtime.config)
+            self._runtime.access.serve_after(error)
             batch = self._progress.trainer.global_forward_batches if self._progress else 0
-            self._runtime.world.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
+            self._runtime.job.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
+
+
+def _check_spelling(method: Callable[..., Any], kwargs: dict[str, Any]) -> None:
+    """Refuse a keyword that is nearly one of the method's. Others, such as input_spec, are for other drivers."""
+    for name in kwargs:
+        for meant in difflib.get_close_matches(name, inspect.signature(method).parameters.keys() - {"kwargs"}, 1, 0.7):
+            raise TypeError(f"{method.__name__}() got an unexpected keyword argument {name!r}. Did you mean {meant!r}?")
 
 
 _PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)

@@ -9,15 +9,18 @@ from collections.abc import Iterable
 
 
 def info(message: str) -> None:
+    """Log a line on rank 0."""
     _log("info", message)
 
 
 def warn(message: str) -> None:
+    """Log a warning on rank 0."""
     _log("warning", message)
 
 
 @functools.cache
 def warn_once(message: str) -> None:
+    """Log a warning on rank 0, unless the same one was logged before."""
     _log("warning", message)
 
 
@@ -36,17 +39,16 @@ def alert(message: str) -> None:
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """Once. Python 3.10 prints no notes, so there it joins the message."""
+    """Add a note to an error, once. Python 3.10 prints no notes, so there it joins the message."""
     if sys.version_info >= (3, 11):
         if note not in getattr(error, "__notes__", []):
             error.add_note(note)
     elif note not in str(error):
         error.args = (f"{error}\n{note}",)
-        if isinstance(error, ImportError):
-            error.msg = error.args[0]
 
 
 def require(module: str, user: str, *, extra: str) -> None:
+    """Raise, naming the extra to install, if an optional module is missing."""
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(f'{user} needs {module}. Run `pip install ".[{extra}]"` in a clone of fastnlp_ds.')
 
@@ -66,4 +68,5 @@ def some(names: Iterable[object], limit: int = 8) -> str:
 
 
 def listed(title: str, problems: list[str]) -> str:
+    """One problem as it is, or several as a list under the title."""
     return problems[0] if len(problems) == 1 else "\n  - ".join([title, *problems])

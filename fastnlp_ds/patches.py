@@ -1,6 +1,5 @@
 """Every change made to fastNLP: one function each, with its reason. Nothing here runs until fastNLP is imported."""
 
-import contextlib
 import functools
 import importlib.util
 import inspect
@@ -8,13 +7,13 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import wrapt
 
-from . import accelerator, messages
+from . import messages, overrides
 
 _CONTROLLERS = "fastNLP.core.controllers"
 _TORCH_DRIVER = "fastNLP.core.drivers.torch_driver"
@@ -24,8 +23,8 @@ Keywords = dict[str, Any]
 
 
 def install() -> None:
+    """Arrange for fastNLP to be patched as it is imported, or now if it has been."""
     _silence_import_noise()
-    accelerator.explain_failing_imports()
     wrapt.register_post_import_hook(_apply, "fastNLP")
 
 
@@ -41,9 +40,14 @@ def _apply(_: Any) -> None:
     _choose_our_driver()
     _construct_our_driver()
     _attach_to_trainer()
+    _remember_how_to_evaluate()
+    _allow_loaders_without_length()
+    _count_overfit_batches()
+    _look_into_mappings()
     _finish_evaluation_together()
     _gather_tensors_from_any_device()
     _gather_for_model_functions()
+    _verify_before_loading()
     _drop_prefetch_without_workers()
     _load_own_pickles()
     _make_model_folder()
@@ -67,6 +71,8 @@ def _choose_our_driver() -> None:
     """fastNLP ignores `deepspeed_kwargs` unless driver="deepspeed", and then assumes CUDA."""
 
     def choose(evaluating: bool, original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        from .zero.partitioning import is_waiting
+
         given = dict(zip(("model", "driver", "device"), args, strict=False)) | kwargs
         model, driver, device = (given.pop(name) for name in ("model", "driver", "device"))
         for name in given:
@@ -82,7 +88,7 @@ def _choose_our_driver() -> None:
             )
         if _is_ours(driver):
             driver._take_arguments(evaluating=evaluating, **given)
-        elif any(hasattr(parameter, "ds_waiting_at_version") for parameter in getattr(model, "parameters", list)()):
+        elif any(map(is_waiting, getattr(model, "parameters", list)())):
             raise ValueError("The model was built under sharded_init. Give the Trainer the same deepspeed_kwargs.")
         return original(*args, **kwargs)
 
@@ -110,6 +116,59 @@ def _attach_to_trainer() -> None:
         if _is_ours(trainer.driver):
             trainer.driver._attach(trainer)
         original(*args, **kwargs)
+
+
+def _remember_how_to_evaluate() -> None:
+    """A driver never sees its Evaluator, and `predict` must call the model as that does."""
+
+    @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.__init__")
+    def construct(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> None:
+        original(*args, **kwargs)
+        if _is_ours(evaluator.driver) and evaluator.driver._progress is None:  # or the Trainer's hold
+            names = "evaluate_fn", "input_mapping", "output_mapping"
+            evaluator.driver._prediction = {name: getattr(evaluator, name) for name in names}
+
+
+def _loaders() -> Any:
+    return importlib.import_module("fastnlp_ds.data.loaders")  # late, as the driver is
+
+
+def _allow_loaders_without_length() -> None:
+    """fastNLP plans a run by `len(dataloader)`. For a stream it gets a stand-in, and the driver corrects the plan."""
+
+    def length(value: Any) -> int:
+        return len(value) if isinstance(value, list | tuple | dict | str) else int(_loaders().planned_length(value))
+
+    for module in ("trainer", "evaluator", "utils.utils"):
+        vars(importlib.import_module(f"{_CONTROLLERS}.{module}"))["len"] = length
+
+    @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.start_progress_bar")
+    def start_bar(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> None:
+        original(*args, **kwargs | ({"total": 0} if kwargs.get("total") == _loaders().UNSIZED else {}))
+
+
+def _count_overfit_batches() -> None:
+    """For `overfit_batches` a Trainer keeps collated batches, which would hold repeats and no counts of samples."""
+    trainer = importlib.import_module(f"{_CONTROLLERS}.trainer")
+    vars(trainer)["OverfitDataLoader"] = lambda loader, count: _loaders().cached(loader, count)
+
+
+def _look_into_mappings() -> None:
+    """A dict as `input_mapping` refuses a BatchEncoding, and metrics do not get its fields."""
+
+    def rename(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        names, batch = args
+        return original(names, dict(batch) if isinstance(names, dict) and isinstance(batch, Mapping) else batch)
+
+    for loop in ("train", "evaluate"):
+        _wrap(f"{_CONTROLLERS}.loops.{loop}_batch_loop", "match_and_substitute_params")(rename)
+
+    @_wrap(f"{_CONTROLLERS}.evaluator", "_MetricsWrapper.update")
+    def update(original: Any, metrics: Any, args: Arguments, kwargs: Keywords) -> None:
+        batch, outputs = args
+        if _is_ours(metrics.evaluator.driver) and isinstance(batch, Mapping) and not isinstance(batch, dict):
+            batch = {key: value for key, value in batch.items() if not (isinstance(outputs, dict) and key in outputs)}
+        original(batch, outputs)
 
 
 def _finish_evaluation_together() -> None:
@@ -157,6 +216,21 @@ def _gather_for_model_functions() -> None:
     _wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.load_model")(functools.partial(call, "model_load_fn"))
 
 
+def _verify_before_loading() -> None:
+    """A Trainer turns the result of `latest_checkpoint` into a plain path, which has nothing to fall back to."""
+
+    @_wrap(f"{_CONTROLLERS}.trainer", "Trainer.load_checkpoint")
+    def load(original: Any, trainer: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not _is_ours(trainer.driver):
+            return original(*args, **kwargs)
+        bound, trainable_only = inspect.signature(original).bind(*args, **kwargs), kwargs.get("trainable_only", False)
+        with trainer.driver._choosing(bound.arguments["folder"], trainable_only=trainable_only) as verified:
+            bound.arguments["folder"] = verified.folder
+            if bound.arguments.get("model_load_fn") and not verified.check_users_files():
+                bound.arguments["model_load_fn"] = None
+            return original(*bound.args, **bound.kwargs)
+
+
 def _drop_prefetch_without_workers() -> None:
     """fastNLP's loaders always pass prefetch_factor=2, which current torch refuses when there are no workers."""
     from torch.utils.data import DataLoader
@@ -174,21 +248,12 @@ def _drop_prefetch_without_workers() -> None:
 def _load_own_pickles() -> None:
     """The plain driver pickles whole models and sampler states, which torch.load now refuses by default."""
 
-    @contextlib.contextmanager
-    def unrestricted() -> Iterator[None]:
-        name = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
-        ours = name not in os.environ and "TORCH_FORCE_WEIGHTS_ONLY_LOAD" not in os.environ
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=f".*{name}")
-            os.environ.update({name: "1"} if ours else {})
-            try:
-                yield
-            finally:
-                if ours:
-                    del os.environ[name]
-
     def load(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-        with unrestricted():  # even with only_state_dict: by default fastNLP saves without it, and loads with it
+        # Even with only_state_dict: by default fastNLP saves without it, and loads with it.
+        name = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
+        value = os.environ.get(name, "0" if "TORCH_FORCE_WEIGHTS_ONLY_LOAD" in os.environ else "1")
+        with warnings.catch_warnings(), overrides.variable(name, value):
+            warnings.filterwarnings("ignore", message=f".*{name}")
             return original(*args, **kwargs)
 
     for name in ("load_model", "load_checkpoint"):

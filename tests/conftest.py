@@ -1,4 +1,5 @@
 import functools
+import operator
 import os
 
 import psutil
@@ -7,14 +8,15 @@ from hypothesis import settings
 from torch.utils import backend_registration
 
 from fastnlp_ds import accelerator
-from tests.support.pool import NO_CARDS, SIMULATED_NPU, Pool
+from tests.support import cards
+from tests.support.pool import NO_CARDS, SIMULATED_NPU, KeptRanks, Pool
 from tests.support.scripts import Scripts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 _ENVIRONMENTS = {"found": {}, "cpu": NO_CARDS, "simulated": SIMULATED_NPU}
-_pools = {}
+_pools, _kept = {}, {}
 
 
 def pytest_addoption(parser):
@@ -23,8 +25,27 @@ def pytest_addoption(parser):
 
 def pytest_report_header(config):
     found = accelerator.detect()
-    cards = "simulated NPUs" if config.getoption("--simulate-cards") else f"{found.kind} ({found.num_cards()} card(s))"
-    return f"ranks run on: {cards}"
+    kind = "simulated NPUs" if config.getoption("--simulate-cards") else f"{found.kind} ({found.num_cards()} card(s))"
+    return f"ranks run on: {kind}"
+
+
+def pytest_sessionfinish():
+    for ranks in (*_kept.values(), *(pool.kept for pool in _pools.values())):
+        ranks.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks as exhaustive the cases of a test that its `core` marker leaves out."""
+    items = yield
+    if isinstance(items, list) and items and (core := items[0].get_closest_marker("core")):
+        names, wanted = core.args
+        pick = operator.itemgetter(*[names] if isinstance(names, str) else names)
+        cases = [pick(item.callspec.params) for item in items]
+        assert all(case in cases for case in wanted), f"{items[0].originalname} lacks a case that `core` names."
+        for item in (item for item, case in zip(items, cases, strict=True) if case not in wanted):
+            item.add_marker(pytest.mark.exhaustive)
+    return items
 
 
 def pytest_collection_modifyitems(items):
@@ -38,7 +59,7 @@ def pytest_collection_modifyitems(items):
 @functools.cache
 def _nvme_problem():
     """Builds the NVMe operators, outside any test's time limit."""
-    from fastnlp_ds.runtime import nvme
+    from fastnlp_ds.zero import nvme
 
     try:
         nvme.load_operators(accelerator.detect())
@@ -53,7 +74,7 @@ def _host(request, name):
         if not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"):
             pytest.skip("The simulated NPU is a Python backend, which torch 2.9 lacks.")
         return "simulated"
-    return "found" if name == "cpu" and accelerator.detect().is_host else name
+    return "found" if name == "cpu" and accelerator.detect().on_cpu else name
 
 
 def _need_nvme_if(host, needed):
@@ -63,33 +84,35 @@ def _need_nvme_if(host, needed):
         (pytest.fail if os.environ.get("FASTNLP_DS_REQUIRE_NVME") else pytest.skip)(problem)
 
 
-def _need_cards(num_cards, size):
-    if 0 < num_cards < size:
-        pytest.skip(f"This needs {size} cards, and the host has {num_cards}. Hide them to run it on CPU ranks.")
+def _pool(host):
+    if host not in _pools:
+        _pools[host] = Pool(_ENVIRONMENTS[host])
+    return _pools[host]
 
 
 def _ranks(request, name):
     host = _host(request, name)
     _need_nvme_if(host, "nvme" in request.node.name)
-    if host not in _pools:
-        _pools[host] = Pool(_ENVIRONMENTS[host])
-    pool = _pools[host]
+    pool = _pool(host)
     pool.need_nvme_if = functools.partial(_need_nvme_if, host)
-    pool.check_size = functools.partial(_need_cards, pool.num_cards)
+    if request.node.get_closest_marker("cards"):
+        return _kept.setdefault(host, KeptRanks(pool, cards.keep_deepspeeds_collectives))
     return pool
 
 
 def _scripts(request, name, folder):
     host = _host(request, name)
-    _need_cards(accelerator.detect().num_cards() if host == "found" else 0, 2)
-    scripts = Scripts(folder, _ENVIRONMENTS[host])
+    if host == "found" and accelerator.detect().num_cards() == 1:
+        pytest.skip("A script's two ranks need two cards. Hide the one to run it on CPU ranks.")
+    forks = getattr(request, "param", "cold") == "warm" and (host != "found" or accelerator.detect().on_cpu)
+    scripts = Scripts(folder, _ENVIRONMENTS[host], _pool(host) if forks else None)
     request.addfinalizer(scripts.close)
     return scripts
 
 
 @pytest.fixture
 def ranks(request):
-    """Warm ranks on this host's cards, or on its CPU if it has none."""
+    """Warm ranks on this host's cards, or on its CPU if it has none. Tests marked `cards` share theirs."""
     return _ranks(request, "found")
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fastnlp_ds import accelerator
-from fastnlp_ds.accelerator import Accelerator, place
+from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.distributed.placement import place
 
 
 @pytest.fixture(autouse=True)

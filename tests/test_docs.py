@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader
 
 import fastnlp_ds
 from fastnlp_ds import cli
-from tests.support import toy
+from tests.support import lm, toy
 from tests.support.pool import ROOT
+from tests.support.scripts import WARM_THEN_COLD
 from tests.test_examples import tiny_bert  # noqa: F401
 
 PAGES = {
@@ -31,6 +32,7 @@ def blocks(language):
     return {f"{page}:{n}": code for page, text in PAGES.items() for n, code in enumerate(pattern.findall(text))}
 
 
+@pytest.mark.parametrize("cpu_script", WARM_THEN_COLD, indirect=True)
 def test_the_readmes_snippet_runs_quietly(cpu_script):
     english, chinese = (blocks("python")[f"README{suffix}.md:0"] for suffix in ("", ".zh-CN"))
     assert ast.dump(ast.parse(english)) == ast.dump(ast.parse(chinese))
@@ -59,10 +61,14 @@ def run_snippet(code, folder):
     given = {"fastNLP": fastNLP, "fastnlp_ds": fastnlp_ds, "torch": torch, "DataLoader": DataLoader, "name": own}
     given |= {"Trainer": fastNLP.Trainer, "model": job.new_model(), "train_dataloader": DataLoader(toy.samples(4), 2)}
     given |= {"optimizer": toy.sgd(given["model"]), "dataset": fastNLP.DataSet({"input_ids": [[1], [2, 3]]})}
-    if "from_pretrained(name)" in code:
+    if "ChatDataset" in code:
+        lm.talking(tokenizer := lm.tokenizer()).save_pretrained(own)
+        tokenizer.save_pretrained(own)
+    elif "from_pretrained(name)" in code:
         config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1, n_positions=8)
         transformers.GPT2LMHeadModel(config).save_pretrained(own)
-    if code.startswith("with trainer."):
+    if code.startswith(("with trainer.", "rows = trainer.")):
+        given["dev_dataloader"] = given["train_dataloader"]
         given["trainer"] = job.new_trainer(model=given["model"])
     file = folder / f"snippet{os.environ['RANK']}.py"  # fastNLP reads the source of a callback
     file.write_text(code)
@@ -74,6 +80,7 @@ def run_snippet(code, folder):
 
 @pytest.mark.parametrize("name", [name for name in blocks("python") if name.startswith("docs")])
 def test_a_python_snippet(cpu_ranks, tmp_path, name):
+    (tmp_path / "chats.jsonl").write_text('{"instruction": "Hi", "output": "Hello"}\n' * 3)
     (tmp_path / "shards").mkdir()
     shutil.copy(ROOT / "tests/corpus/format_1.h5", tmp_path / "shards")
     cpu_ranks.run(2, run_snippet, blocks("python")[name], tmp_path)
@@ -112,7 +119,7 @@ def test_links(page):
         assert not anchor or anchor in [title.replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("module", [fastnlp_ds, fastnlp_ds.callbacks, fastnlp_ds.data, fastnlp_ds.nn])
+@pytest.mark.parametrize("module", [fastnlp_ds, fastnlp_ds.callbacks, fastnlp_ds.data, fastnlp_ds.lm, fastnlp_ds.nn])
 def test_the_reference_has_every_name_with_its_signature(module):
     section = PAGES["docs/reference.md"].split(f"## `{module.__name__}`\n")[1].split("\n## ")[0]
     cells = " ".join(re.findall(r"^\| (.*?) \|", section, re.MULTILINE))

@@ -1,10 +1,14 @@
 """The doctor on this host. tests/test_simulated_npu.py has it on others."""
 
 import sys
+import textwrap
 from pathlib import Path
+
+import pytest
 
 from fastnlp_ds import cli
 from fastnlp_ds.doctor import report
+from tests.support.pool import ROOT
 
 WRONG_SUMS = """
     import wrapt
@@ -19,8 +23,12 @@ WRONG_SUMS = """
 """
 
 
+@pytest.mark.exhaustive
 def test_it_names_the_missing_compiler_and_fails_on_a_backend_that_sums_wrongly(cpu_script):
-    cpu_script.write(WRONG_SUMS, "site/sitecustomize.py")
+    cpu_script.write(
+        (ROOT / "tests/support/site/sitecustomize.py").read_text() + textwrap.dedent(WRONG_SUMS),
+        "site/sitecustomize.py",
+    )
     environment = {"PATH": str(Path(sys.executable).parent), "PYTHONPATH": str(cpu_script.folder / "site")}
     job = cpu_script.start("-m", "fastnlp_ds", "doctor", env=environment)
     assert job.finish() == 1

@@ -16,6 +16,7 @@ from torch.utils.data import BatchSampler, DataLoader
 
 import fastnlp_ds
 from tests.support import toy
+from tests.support.pool import reusable
 from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job, Toy, assert_like_plain
 
 
@@ -69,6 +70,7 @@ def loader_with(kind, batch_size, rank):
     return DataLoader(data, batch_sampler=BatchSampler(sampler, batch_size, False) if kind == "random" else sampler)
 
 
+@reusable
 def save_and_load_without_a_trainer(kind, folder):
     first, second = new_driver(), new_driver(seed=1, deepspeed_kwargs={"strategy": STAGE_3})
     loader, seen = loader_with(kind, 4, first.global_rank), []
@@ -125,6 +127,7 @@ def clip(optimizer):
 
 
 @pytest.mark.parametrize("stage", range(4))
+@pytest.mark.core("stage", [0, 2, 3])
 def test_an_engine_that_the_user_initialised(ranks, stage):
     job = Job(callbacks=clip)
     results = ranks.run(2, train_own_engine, job, stage, {"gradient_accumulation_steps": 3})
@@ -139,6 +142,7 @@ def test_the_users_engine_gets_the_trainers_accumulation_and_no_hidden_clipping(
     assert "hidden default of 1.0 is off" in ranks.outputs[0]
 
 
+@reusable
 def train_with_a_driver_instance(job, set_up):
     model, recorder = job.new_model(), toy.Recorder()
     optimizer = job.optimizer(model)
@@ -158,6 +162,7 @@ def test_a_driver_instance_takes_the_trainers_arguments(ranks, set_up):
     assert_like_plain(results, job, before_step=lambda model, *_: nn.utils.clip_grad_norm_(model.parameters(), 2))
 
 
+@reusable
 def train_in_two_phases(job, second_strategy, same_optimizer):
     recorder, model = toy.Recorder(), job.new_model()
     optimizer = job.optimizer(model)
@@ -173,15 +178,40 @@ def train_in_two_phases(job, second_strategy, same_optimizer):
 @pytest.mark.parametrize(
     ("first", "second"), [*zip(STRATEGIES, [*STAGES[::-1], *STAGES], strict=False), (STAGE_3, STAGE_3)]
 )
+@pytest.mark.core(("first", "second"), [(STAGE_0, STAGE_3), (STAGE_1, STAGE_2), (STAGE_3, STAGE_0)])
 def test_a_second_trainer_carries_on_with_the_same_model_and_optimizer(ranks, first, second):
     job = Job(strategy=first, optimizer=toy.adamw, n_epochs=1)
     assert_like_plain(ranks.run(2, train_in_two_phases, job, second, True), job)
 
 
 @pytest.mark.parametrize("first", [STAGE_0, STAGE_2, STAGE_3])
+@pytest.mark.core("first", [STAGE_3])
 def test_a_second_trainer_with_a_new_optimizer(ranks, first):
     job = Job(strategy=first, optimizer=toy.adamw, n_epochs=1)
     results = ranks.run(2, train_in_two_phases, job, STAGE_2, False)
     model = job.new_model()
     toy.plain(job, [batches[:6] for _, batches in results], model=model)
     toy.assert_close(results[0][0], toy.plain(job, [batches[6:] for _, batches in results], model=model))
+
+
+@reusable
+def pass_other_drivers_keywords(folder):
+    trainer = Job(n_epochs=1).new_trainer()
+    trainer.run()
+    trained, other = toy.weights_of(trainer.model), Job(seed=1).new_trainer()
+    for kind in ("checkpoint", "model"):
+        getattr(trainer, f"save_{kind}")(folder / kind, input_spec=[torch.ones(2)])
+        getattr(other, f"load_{kind}")(folder / kind, input_spec=[torch.ones(2)])
+        toy.assert_close(toy.weights_of(other.model), trained, 0)
+    for method, misspelt, meant in [
+        (trainer.save_model, "trainable", "trainable_only"),
+        (trainer.load_model, "strcit", "strict"),
+        (trainer.save_checkpoint, "only_statedict", "only_state_dict"),
+        (trainer.load_checkpoint, "should_load", "should_load_model"),
+    ]:
+        with pytest.raises(TypeError, match=f"Did you mean '{meant}'"):
+            method(folder / "checkpoint", **{misspelt: True})
+
+
+def test_saving_and_loading_take_other_drivers_keywords_and_refuse_misspellings(ranks, tmp_path):
+    ranks.run(2, pass_other_drivers_keywords, tmp_path)

@@ -3,6 +3,8 @@
 import importlib.util
 import json
 
+import pytest
+
 from tests.test_docs import blocks
 
 CLIENT = """
@@ -30,6 +32,7 @@ CLIENT = """
 """
 
 
+@pytest.mark.exhaustive
 def test_one_rank_trains_and_more_are_told_to_use_a_script(cpu_script):
     two = blocks("python")["README.md:0"]
     one = two.replace("device=[0, 1]", "device=0")

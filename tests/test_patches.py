@@ -64,7 +64,7 @@ def test_an_override_that_would_never_run_is_refused():
 
 
 def test_a_script_that_a_finished_trainer_starts_is_a_job_of_its_own(monkeypatch):
-    from fastnlp_ds.runtime import launch
+    from fastnlp_ds.distributed import launch
 
     for name in launch._JOB_VARIABLES:
         monkeypatch.setenv(name, "0" if name in launch._RANKS else "1")

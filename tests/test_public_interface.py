@@ -47,7 +47,7 @@ def command_lines():
 
 
 def interface():
-    for module in (fastnlp_ds, fastnlp_ds.callbacks, fastnlp_ds.data, fastnlp_ds.nn):
+    for module in (fastnlp_ds, fastnlp_ds.callbacks, fastnlp_ds.data, fastnlp_ds.lm, fastnlp_ds.nn):
         for name in module.__all__:
             yield from lines_of(f"{module.__name__}.{name}", getattr(module, name))
     for result in (Estimate, Dispatched):

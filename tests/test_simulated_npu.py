@@ -11,10 +11,10 @@ from fastNLP import Accuracy, Callback, LoadBestModelCallback, Metric
 from torch.utils.data import DataLoader
 
 from tests.checkpoint.test_resume import run, warm_up_and_clip, with_layout
-from tests.runtime import test_evaluation as evaluation
+from tests.evaluation import test_loop as evaluation
 from tests.support import toy
-from tests.support.toy import NVME, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
-from tests.test_training import clip_twice, plain_clip_twice
+from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
+from tests.training.test_step import clip_twice, plain_clip_twice
 
 CARRIED = [strategy for strategy in STRATEGIES if strategy != NVME]  # whose operators compile against CANN
 
@@ -53,6 +53,7 @@ def train_and_evaluate(job, device):
 
 @pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 @pytest.mark.parametrize("strategy", CARRIED)
+@pytest.mark.core("strategy", [STAGE_2, "deepspeed_stage_3_offload"])
 def test_every_strategy_on_the_cards_given_with_metrics_and_callbacks(npu_ranks, strategy):
     job = Job(
         strategy=strategy, model=evaluation.Scored, callbacks=clip_twice, n_epochs=1, trainer={"accumulation_steps": 2}
@@ -70,6 +71,7 @@ def clip_by_norm(optimizer):
 
 
 @pytest.mark.parametrize("strategy", CARRIED)
+@pytest.mark.core("strategy", [STAGE_0, "deepspeed_stage_2_offload"])
 def test_bf16_with_the_engines_own_clipping(npu_ranks, strategy):
     job = Job(strategy=strategy, options={"precision": "bf16"}, callbacks=clip_by_norm, n_epochs=1)
     results = npu_ranks.run(2, toy.train, job)
@@ -90,11 +92,12 @@ def train_through_an_overflow(job):
     recorder = toy.Recorder()
     trainer = job.new_trainer(recorder, Overflow())
     trainer.run()
-    counts = trainer.driver.model.skipped_steps, trainer.driver.runtime.stepper.loss_scale
+    counts = trainer.driver.model.skipped_steps, trainer.driver.runtime.zero.loss_scale
     return toy.weights_of(trainer.model), recorder.batches[:1] + recorder.batches[2:], counts
 
 
 @pytest.mark.parametrize("strategy", CARRIED)
+@pytest.mark.core("strategy", [STAGE_1, STAGE_3])
 def test_fp16_skips_the_step_that_overflows(npu_ranks, strategy):
     config = {"fp16": {"initial_scale_power": 8, "hysteresis": 1}}
     job = Job(strategy=strategy, options={"precision": "fp16", "config": config}, n_epochs=1)
@@ -125,12 +128,14 @@ def keep_best(job):
     return trainer.evaluator.run(), best.monitor_value, gathered
 
 
+@pytest.mark.exhaustive
 def test_host_tensors_in_metrics_and_the_best_model(npu_ranks):
     for results, best, gathered in npu_ranks.run(2, keep_best, Job(strategy=STAGE_3)):
         assert results == {"sum#host": 36, "acc#acc": best} and gathered == [0, 1]
 
 
 @pytest.mark.parametrize("strategy", [STAGE_1, "deepspeed_stage_2_offload", STAGE_3])
+@pytest.mark.core("strategy", ["deepspeed_stage_2_offload"])
 def test_a_resume_restores_the_cards_generator(npu_ranks, tmp_path, strategy):
     job = Job(strategy=strategy, model_kwargs={"dropout": 0.3}, optimizer=toy.adamw, n_epochs=1)
     npu_ranks.run(2, run, job, tmp_path, stop=3)
@@ -138,6 +143,7 @@ def test_a_resume_restores_the_cards_generator(npu_ranks, tmp_path, strategy):
 
 
 @pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.exhaustive
 def test_cpu_ranks_resume_what_npus_saved_and_npus_theirs(npu_ranks, cpu_ranks, tmp_path, strategy):
     job = Job(optimizer=toy.grouped, callbacks=warm_up_and_clip, num_samples=36)
     expected = cpu_ranks.run(1, run, with_layout(job, STAGE_2, 1, 2), None)[0][0]
@@ -216,17 +222,14 @@ def test_ranks_on_different_accelerators_are_refused(npu_ranks):
     npu_ranks.run(2, train_on_mixed_hosts)
 
 
-def test_without_cann_the_import_names_the_cause(npu_script):
-    job = npu_script.start("-c", "import fastnlp_ds, fastNLP", env={"ASCEND_HOME_PATH": ""})
-    assert job.finish() == 1 and "cannot load Ascend's CANN libraries" in job.output
-
-
+@pytest.mark.exhaustive
 def test_doctor_reports_although_torch_cannot_be_imported(npu_script):
     job = npu_script.start("-m", "fastnlp_ds", "doctor", env={"ASCEND_HOME_PATH": ""})
     assert job.finish() == 1
-    assert f"torch:       {metadata.version('torch')}\n" in job.output and "set_env.sh" in job.output
+    assert f"torch:       {metadata.version('torch')}\n" in job.output and "cannot load Ascend's CANN" in job.output
 
 
+@pytest.mark.exhaustive
 def test_doctor_starts_two_ranks_on_the_visible_cards(npu_script):
     output = npu_script.run("-m", "fastnlp_ds", "doctor", env={"ASCEND_RT_VISIBLE_DEVICES": "2,5,6"})
     assert "npu, with hccl" in output and output.count("Ascend910B3") == 3 and "fp32, bf16, fp16" in output

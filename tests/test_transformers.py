@@ -1,14 +1,19 @@
 """Transformers models, and LoRA through peft."""
 
+from functools import partial
+
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from fastNLP import Evaluator, TransformersAccuracy
 from torch.utils.data import DataLoader
 
 from fastnlp_ds.cli import main
-from tests.support import toy
+from fastnlp_ds.training.stated_weights import transformers_weight
+from tests.support import reference, toy
+from tests.support.pool import reusable
 from tests.support.toy import STAGE_2, STAGE_3, STAGES, Job
 
 
@@ -50,6 +55,7 @@ class Recording:
         return as_tokens(batch)
 
 
+@reusable
 def train(job, folder):
     recording = Recording()
     trainer = job.new_trainer(train_input_mapping=recording)
@@ -63,17 +69,19 @@ def train(job, folder):
 
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_3_offload"])
 @pytest.mark.parametrize("model", [gpt2, bert, lora])
+@pytest.mark.core(("strategy", "model"), [(STAGE_2, gpt2), (STAGE_3, bert), (STAGE_3, lora)])
 def test_transformers_models_train_as_in_pytorch(ranks, tmp_path, strategy, model):
     job = Job(strategy=strategy, model=model, n_epochs=1, trainer={"accumulation_steps": 2})
     results = ranks.run(2, train, job, tmp_path)
-    reference = job.new_model().train()
-    toy.assert_like_plain(results, job, model=reference, loss=lambda model, batch: model(**as_tokens(batch)).loss)
+    plain = job.new_model().train()
+    toy.assert_like_plain(results, job, model=plain, loss=lambda model, batch: model(**as_tokens(batch)).loss)
     batch = as_tokens(toy.collate(toy.samples(5), range(5)))
-    accuracy = (reference(**batch).logits.argmax(-1) == batch["labels"]).float().mean().item()
+    accuracy = (plain(**batch).logits.argmax(-1) == batch["labels"]).float().mean().item()
     assert results[0][2] == pytest.approx(accuracy, abs=1e-6)
 
 
 @pytest.mark.parametrize(("model", "dtype"), [(gpt2, torch.float32), (bert, torch.bfloat16)])
+@pytest.mark.exhaustive
 def test_from_pretrained_loads_an_export(ranks, tmp_path, model, dtype):
     weights = ranks.run(3, train, Job(strategy=STAGE_3, model=model, n_epochs=1), tmp_path)[0][0]
     flags = ["--dtype", "bf16"] if dtype == torch.bfloat16 else []
@@ -85,6 +93,7 @@ def test_from_pretrained_loads_an_export(ranks, tmp_path, model, dtype):
     toy.assert_close(toy.weights_of(loaded), {name: w.to(dtype).float() for name, w in weights.items()}, 0)
 
 
+@reusable
 def load_adapters(job, folder):
     trainer = job.new_trainer()
     trainer.load_model(folder / "trainable")
@@ -96,3 +105,52 @@ def test_lora_saves_and_loads_its_trainable_parameters_alone(ranks, tmp_path):
     saved = torch.load(tmp_path / "trainable" / "fastnlp_model.pkl.tar")
     assert set(saved) == {name for name in weights if "lora_" in name}
     toy.assert_close(ranks.run(2, load_adapters, Job(strategy=STAGE_2, model=lora), tmp_path)[0], weights, 0)
+
+
+def t5():
+    sizes = {"vocab_size": 23, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    )
+
+
+def collated(samples, batch_size):
+    """Texts of unequal length, with their first tokens masked, as BatchEncodings."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(at): at for at in range(23)}, "1"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0")
+    texts = [(sample["words"].tolist() * 2)[: 3 + sample["index"] * 3 % 5] for sample in samples]
+    rows = [{"input_ids": ids, "labels": [-100] * (at % 3) + ids[at % 3 :]} for at, ids in enumerate(texts)]
+    return DataLoader(rows, batch_size, collate_fn=transformers.DataCollatorForSeq2Seq(tokenizer))
+
+
+@reusable
+def fine_tune(job):
+    trainer = job.new_trainer(evaluate_dataloaders=job.loader(toy.samples(5)), metrics={"a": TransformersAccuracy()})
+    trainer.run()
+    rows = trainer.driver.predict(job.loader(toy.samples(3)))
+    assert [row["logits"].shape for row in rows] == [(6, 23), (6, 23), (4, 23)]
+    return toy.weights_of(trainer.model)
+
+
+@pytest.mark.parametrize(("strategy", "model"), [(STAGES[0], bert), (STAGES[1], t5), (STAGE_2, gpt2), (STAGE_3, lora)])
+@pytest.mark.core("model", [t5, lora])
+def test_a_language_model_is_weighed_by_its_labels_unasked(ranks, strategy, model):
+    loader = partial(collated, batch_size=2)
+    job = Job(strategy=strategy, model=model, loader=loader, n_epochs=1, trainer={"accumulation_steps": 2})
+    plain = job.new_model()
+    batches = DataLoader([dict(batch) for batch in collated(toy.samples(24), 8)], None)
+    reference.run(plain, job.optimizer(plain), batches, [], n_epochs=1)
+    toy.assert_close(ranks.run(2, fine_tune, job)[0], toy.weights_of(plain))
+    assert "loss_weight" not in ranks.outputs[0]
+
+
+class Fused(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, value: value.clone())
+
+
+def test_a_loss_without_a_cross_entropy_is_weighed_by_labels_only_if_it_is_a_language_models_fused_one():
+    batch, language_model = {"labels": torch.tensor([[1, 2, -100], [-100, 3, 4]])}, gpt2()
+    tagger, by_sentences = language_model.transformer, torch.ones(2, requires_grad=True).mean()
+    assert transformers_weight(language_model, batch, {"loss": 2 * Fused.apply(by_sentences)}) == 3
+    assert transformers_weight(language_model, batch, {"loss": by_sentences}) is None
+    assert transformers_weight(tagger, batch, {"loss": Fused.apply(by_sentences)}) is None

@@ -1,10 +1,10 @@
 """fastNLP's own callbacks, made right for ZeRO and for several ranks. Only the given Trainer's instances change."""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import rich
 from fastNLP import (
@@ -22,31 +22,37 @@ from fastNLP.core.utils.rich_progress import DummyFRichProgress
 
 from .. import messages
 from ..checkpoint import manifest
-from ..runtime import collectives
-from ..runtime.engine import Runtime
-from ..runtime.optimizers import settings, view
+from ..checkpoint.background import Background
+from ..data.loaders import planned_length
+from ..distributed import collectives
+from ..training.access.sources import Kind
+from ..training.runtime import Runtime
+from . import savers
 from .preemption import PreemptionCallback
 from .throughput import ThroughputCallback
 
 _BATCHES_PER_LINE = 50
+_BAR_EVENTS = ("on_train_begin", "on_train_epoch_begin", "on_train_epoch_end")
 
 
 def _listed(callbacks: Any) -> list[Any]:
     return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
 
 
-def _clip_for_engine(callbacks: Any) -> Any:
-    """The engine can do the work of a plain TorchGradClipCallback over all parameters. A subclass may do anything."""
+def _clip_in_config(callbacks: Any) -> Any:
+    """The plain TorchGradClipCallback over all parameters, if any, whose limit is the config's gradient_clipping."""
     clips = (callback for callback in _listed(callbacks) if type(callback) is TorchGradClipCallback)
     return next((clip for clip in clips if clip.clip_type == "norm" and _own_parameters(clip) is None), None)
 
 
 def stated_max_norm(callbacks: Any) -> float | None:
-    clip = _clip_for_engine(callbacks)
+    """The norm to which these callbacks clip all gradients, if they do."""
+    clip = _clip_in_config(callbacks)
     return None if clip is None else float(clip.clip_value)
 
 
 def stated_schedule(callbacks: Any) -> str | None:
+    """The name of a callback among these that sets the learning rate, if one does."""
     kinds = (TorchWarmupCallback, LRSchedCallback)
     return next((type(callback).__name__ for callback in _listed(callbacks) if isinstance(callback, kinds)), None)
 
@@ -57,6 +63,7 @@ def _own_parameters(clip: Any) -> Any:
 
 
 def replace_hook(trainer: Any, callback: Any, event: str, function: Callable[..., None]) -> None:
+    """Have this Trainer call `function` in place of the callback's method for an event."""
     functions = trainer.callback_manager.callback_fns[event]
     function = functools.wraps(getattr(callback, event))(function)
     function.__self__ = callback  # type: ignore[attr-defined]
@@ -64,11 +71,12 @@ def replace_hook(trainer: Any, callback: Any, event: str, function: Callable[...
 
 
 def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
-    """`given` is the Trainer's argument `callbacks`."""
+    """Adapt the Trainer's callbacks. `given` is its argument `callbacks`."""
     manager = trainer.callback_manager
+    savers.adapt(manager.all_callbacks, runtime)
     for callback in manager.all_callbacks:
         if isinstance(callback, TorchGradClipCallback):
-            _clip_through_driver(trainer, callback, runtime, by_engine=callback is _clip_for_engine(given))
+            _clip_through_driver(callback, runtime, in_config=callback is _clip_in_config(given))
         if isinstance(callback, CheckpointCallback | MoreEvaluateCallback):
             # Under torchrun each rank named this folder after its own launch time.
             callback.topk_saver.timestamp_path = collectives.share(callback.topk_saver.timestamp_path)
@@ -77,23 +85,30 @@ def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
         if isinstance(callback, LoadBestModelCallback):
             _keep_best_after_failure(trainer, callback)
             _check_best_is_shared(callback, runtime)
-        if isinstance(callback, RichCallback) and callback.progress_bar.dummy and runtime.world.rank == 0:
+        if isinstance(callback, RichCallback) and callback.progress_bar.dummy and runtime.mesh.rank == 0:
             callback.progress_bar = _ResultsOnly()
         unasked = callback not in _listed(given) and trainer.kwargs.get("progress_bar", "auto") == "auto"
         if isinstance(callback, RawTextCallback) and unasked:  # the default without a terminal: a line for each batch
-            total = trainer.n_batches if trainer.n_batches > 0 else trainer.n_epochs * len(trainer.dataloader)
+            total = (
+                trainer.n_batches
+                if trainer.n_batches > 0
+                else (trainer.n_epochs or 0) * planned_length(trainer.dataloader)
+            )
             callback.print_every = max(1, min(_BATCHES_PER_LINE, total))
         if isinstance(callback, RawTextCallback | RichCallback | TqdmCallback):
             _average_what_was_seen(trainer, callback)
+        if type(callback) in (RawTextCallback, RichCallback, TqdmCallback):  # a subclass may read the loss at any time
+            _put_off_reading_losses(trainer, callback, runtime)
     for event in ("on_train_batch_end", "on_train_epoch_end", "on_evaluate_end"):
         manager.callback_fns[event].sort(key=_saves_last)
+    manager.callback_fns["on_before_optimizers_step"].sort(key=lambda hook: min(_saves_last(hook), 0))
 
 
 def _saves_last(function: Any) -> int:
     """A checkpoint must hold what every other callback did at its event, since a resumed run starts after it."""
     callback = getattr(function, "__self__", None)
     if isinstance(callback, ThroughputCallback):
-        return -1  # its times leave the others out
+        return -1  # its times leave the others out, and its gradient norm is that before any clipping
     if isinstance(callback, PreemptionCallback):
         return 3
     if isinstance(callback, CheckpointCallback | MoreEvaluateCallback) and callback.need_reproducible_sampler:
@@ -101,31 +116,42 @@ def _saves_last(function: Any) -> int:
     return 0
 
 
-def _clip_through_driver(trainer: Any, callback: Any, runtime: Runtime, *, by_engine: bool) -> None:
+def _clip_through_driver(callback: Any, runtime: Runtime, *, in_config: bool) -> None:
     """The callback clips `.grad`, which ZeRO has freed. Its own hooks still run, so a subclass may wrap them."""
-    given, stepper, groups = _own_parameters(callback), runtime.stepper, runtime.trained_groups()
-    everything = {parameter for group in groups for parameter in group}
-    assert stepper is not None
+    given, step = _own_parameters(callback), runtime.step
+    assert step is not None
 
     def clip(collected: Any, limit: float) -> None:
-        parameters = given if given is not None else None if set(collected) == everything else collected
-        if by_engine:  # a schedule may have changed it
-            stepper.set_max_norm(float(limit))
-        if callback.clip_type == "norm":
-            stepper.clip_norm(float(limit), parameters)
-        elif stepper.pending:
-            with stepper.gradients(parameters, whole=False) as gradients:
-                for gradient in gradients.values():
-                    gradient.clamp_(-limit, limit)
-
-    def set_up(trainer: Any, driver: Any) -> None:
-        """It collects the optimizer's parameters, where ZeRO has put flat buffers, or nothing."""
-        own = [settings(old) | {"params": new} for old, new in zip(stepper.optimizer.param_groups, groups, strict=True)]
-        with mock.patch.object(driver, "_optimizers", [view(stepper.optimizer, own)]):
-            callback.on_after_trainer_initialized(trainer, driver)
+        parameters = (
+            given if given is not None else None if set(collected) >= runtime.zero.layout.pieces.keys() else collected
+        )
+        if in_config:  # or the step would clip again
+            step.max_norm = 0.0
+        with runtime.access.paused("the clipping of gradients", [Kind.GRADIENT]):
+            if step.pending:
+                method = step.gradients.clip_norm if callback.clip_type == "norm" else step.gradients.clip_value
+                method(float(limit), parameters)
 
     callback.clip_fun = clip
-    replace_hook(trainer, callback, "on_after_trainer_initialized", set_up)
+
+
+def _put_off_reading_losses(trainer: Any, callback: Any, runtime: Runtime) -> None:
+    """It reads each loss before backward, which would keep the host from running ahead of a card."""
+    callback.unread_losses = []
+
+    def on_before_backward(trainer: Any, outputs: Any) -> None:
+        loss = trainer.extract_loss_from_outputs(outputs).detach().sum()
+        callback.unread_losses.append(runtime.job.placement.accelerator.read_later(loss))
+
+    replace_hook(trainer, callback, "on_before_backward", on_before_backward)
+
+
+def _take_losses(callback: Any) -> float:
+    """The sum of a progress callback's losses since it last printed."""
+    unread = getattr(callback, "unread_losses", [])
+    total, callback.loss = callback.loss + sum(read() for read in unread), 0
+    unread.clear()
+    return float(total)
 
 
 def _average_what_was_seen(trainer: Any, callback: Any) -> None:
@@ -136,27 +162,46 @@ def _average_what_was_seen(trainer: Any, callback: Any) -> None:
         nonlocal count
         count += 1
         if trainer.global_forward_batches % callback.print_every == 0:
-            callback.loss, count = callback.loss * callback.print_every / count, 0
+            callback.loss, count = _take_losses(callback) * callback.print_every / count, 0
         callback.on_train_batch_end(trainer)
 
     replace_hook(trainer, callback, "on_train_batch_end", on_train_batch_end)
+
+
+def print_lines_for_bars(trainer: Any) -> None:
+    """Have fastNLP's progress callbacks print a line now and then. Their bars and percentages need a total."""
+
+    def print_line(callback: Any, batches: list[int], trainer: Any) -> None:
+        batches.append(done := trainer.global_forward_batches)
+        if done % (callback.print_every if isinstance(callback, RawTextCallback) else _BATCHES_PER_LINE) == 0:
+            loss = round(_take_losses(callback) / len(batches), callback.loss_round_ndigit)
+            share = f", finished {done / trainer.n_batches:.2%}" if trainer.n_batches < math.inf else ""
+            messages.info(f"Epoch:{trainer.cur_epoch_idx}, Batch:{trainer.batch_idx_in_epoch}, loss:{loss}{share}.")
+            batches.clear()
+
+    for callback in trainer.callback_manager.all_callbacks:
+        if isinstance(callback, RawTextCallback | RichCallback | TqdmCallback):
+            replace_hook(trainer, callback, "on_train_batch_end", functools.partial(print_line, callback, []))
+        for event in _BAR_EVENTS if isinstance(callback, RichCallback | TqdmCallback) else ():
+            replace_hook(trainer, callback, event, lambda _: None)
 
 
 def _save_on_shared_exceptions(trainer: Any, callback: Any, runtime: Runtime) -> None:
     def on_exception(trainer: Any, exception: BaseException) -> None:
         if type(exception) not in callback.exceptions:
             callback.on_exception(trainer, exception)
-        elif runtime.world.supervisor.broken:
+        elif runtime.job.supervisor.broken:
             messages.alert(
                 f"CheckpointCallback could not save on {type(exception).__name__}: every rank holds a part of the "
                 f"state, and the others did not raise it at the same step. Resume from the latest checkpoint."
             )
-        elif runtime.stepper and runtime.stepper.stepping:
+        elif runtime.step and runtime.step.updating:
             messages.warn(
                 f"CheckpointCallback could not save on {type(exception).__name__}: it interrupted an optimizer step, "
                 f"so the weights are half updated. Resume from the latest checkpoint."
             )
         else:
+            Background.of(runtime.job).wait_and_warn()
             callback.on_exception(trainer, exception)
 
     replace_hook(trainer, callback, "on_exception", on_exception)
@@ -180,8 +225,8 @@ def _check_best_is_shared(callback: Any, runtime: Runtime) -> None:
     def prepare_and_check(trainer: Any) -> None:
         prepare(trainer)
         if callback.real_save_folder:
-            collectives.barrier(runtime.world.device)
-            collectives.together(lambda: manifest.check_visible(Path(callback.real_save_folder), runtime.world.rank))
+            collectives.barrier()
+            collectives.together(lambda: manifest.check_visible(Path(callback.real_save_folder), runtime.mesh.rank))
 
     callback.prepare_save_folder = prepare_and_check
 

@@ -12,7 +12,7 @@ import torch
 from fastNLP import Callback
 
 from .. import messages
-from ..runtime import collectives
+from ..distributed import collectives
 
 _MASKS = ("attention_mask", "input_mask", "mask", "seq_len")
 _IDS = ("input_ids", "words", "ids", "chars")
@@ -50,48 +50,56 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         if not hasattr(driver, "runtime"):
             raise ValueError("ThroughputCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         self._runtime = driver.runtime
-        self._accelerator = self._runtime.world.placement.accelerator
+        self._accelerator = self._runtime.job.placement.accelerator
 
     def on_train_begin(self, trainer: Any) -> None:
         collectives.together(self._open)
         self._start_over()
 
     def _open(self) -> None:
-        if self._runtime.world.rank == 0 and self.jsonl is not None:
+        if self._runtime.mesh.rank == 0 and self.jsonl is not None:
             Path(self.jsonl).parent.mkdir(parents=True, exist_ok=True)
             open(self.jsonl, "a").close()
-        if self._runtime.world.rank == 0 and self.tensorboard is not None:
+        if self._runtime.mesh.rank == 0 and self.tensorboard is not None:
             from torch.utils.tensorboard import SummaryWriter
 
             self._writer = SummaryWriter(os.fspath(self.tensorboard))
 
     def _start_over(self) -> None:
         self._first_step = self._runtime.engine.global_steps
-        self._samples, self._data_seconds = 0, 0.0
+        self._samples, self._data_seconds, self._norm = 0, 0.0, math.nan
         self._tokens: Any = 0  # a tensor on the device, read only for a report, so that no step waits for the device
         self._batches: list[tuple[Any, Any]] = []
         self._forwards: list[tuple[Any, Any]] = []
         self._began: Any = None
+        self._meeting_seconds = 0.0  # of those forwards, in which this rank waited for the others' callbacks
 
     def on_fetch_data_begin(self, trainer: Any) -> None:
         self._began, self._fetch_began = self._accelerator.now(), time.perf_counter()
+        self._met_before = self._runtime.access.meetings.seconds
 
     def on_fetch_data_end(self, trainer: Any) -> None:
         self._data_seconds += time.perf_counter() - self._fetch_began
 
     def on_train_batch_begin(self, trainer: Any, batch: Any, indices: Any) -> None:
-        self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
-        self._tokens = self._tokens + self.count_tokens(batch)
-        due = (self._runtime.engine.global_steps + 1) % self.every == 0
-        self._runtime.stepper.norm_wanted = due or trainer.global_forward_batches + 1 == trainer.n_batches
+        if trainer.driver._feed.fetched.count:  # or it is a repeat
+            self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
+            self._tokens = self._tokens + self.count_tokens(batch)
         self._forward_began = self._began
-        if trainer.driver.stage_3:  # where ranks wait for each other in forward too
+        if self._runtime.zero.layout.shards_weights:  # then ranks wait for each other in forward too
             self.on_before_backward(trainer, None)
 
     def on_before_backward(self, trainer: Any, outputs: Any) -> None:
         if self._forward_began is not None:
             self._forwards.append((self._forward_began, self._accelerator.now()))
+            self._meeting_seconds += self._runtime.access.meetings.seconds - self._met_before
             self._forward_began = None
+
+    def on_before_optimizers_step(self, trainer: Any, optimizers: Any) -> None:
+        due = (self._runtime.engine.global_steps + 1) % self.every == 0
+        if (due or trainer.global_forward_batches + 1 == trainer.n_batches) and self._runtime.step.pending:
+            with self._runtime.access.paused("the gradients' norm"):
+                self._norm = self._runtime.step.gradients.norm()
 
     def on_after_optimizers_step(self, trainer: Any, optimizers: Any) -> None:
         self._rate = float(self._runtime.optimizer.param_groups[0]["lr"])
@@ -101,14 +109,15 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         step = self._runtime.engine.global_steps
         if step > self._first_step and (step % self.every == 0 or trainer.global_forward_batches == trainer.n_batches):
             self.latest = self._report(step)
-            collectives.together(lambda: self._write(self.latest or {}) if self._runtime.world.rank == 0 else None)
+            collectives.together(lambda: self._write(self.latest or {}) if self._runtime.mesh.rank == 0 else None)
             self._start_over()
 
     def _report(self, step: int) -> dict[str, Any]:
         seconds, own_seconds = (self._accelerator.seconds_in(spans) for spans in (self._batches, self._forwards))
+        own_seconds -= self._meeting_seconds
         own = seconds, own_seconds, self._data_seconds, self._samples, int(self._tokens), self._accelerator.peak_bytes()
         elapsed, alone, waited, samples, tokens, peaks = zip(*collectives.gather(own), strict=True)
-        steps, stepper = step - self._first_step, self._runtime.stepper
+        steps = step - self._first_step
         return {
             "step": step,
             "samples_per_second": sum(samples) / max(elapsed),
@@ -119,8 +128,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             "slowest_rank": alone.index(max(alone)),
             "slowest_rank_lag_seconds": (max(alone) - min(alone)) / steps,
             "peak_memory_bytes": max(peaks),
-            "gradient_norm": stepper.norm if stepper.norm is not None and math.isfinite(stepper.norm) else None,
-            "loss_scale": stepper.loss_scale,
+            "gradient_norm": self._norm if math.isfinite(self._norm) else None,
+            "loss_scale": self._runtime.zero.loss_scale,
             "learning_rate": getattr(self, "_rate", None),
         }
 
@@ -137,7 +146,6 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
                     self._writer.add_scalar(f"throughput/{key}", value, report["step"])
 
     def on_train_end(self, trainer: Any) -> None:
-        self._runtime.stepper.norm_wanted = False
         if self._writer is not None:
             self._writer.close()
 

@@ -34,7 +34,7 @@ def _name(item: Any) -> str:
 
 
 def encode(value: Any, keep: Callable[[torch.Tensor], str]) -> Any:
-    """`keep` stores a tensor and returns its key."""
+    """Turn a value into what JSON can hold. `keep` stores a tensor and returns its key."""
 
     def each(items: Any) -> list[Any]:
         return [encode(item, keep) for item in items]
@@ -88,6 +88,7 @@ def encode(value: Any, keep: Callable[[torch.Tensor], str]) -> Any:
 
 
 def decode(data: Any, fetch: Callable[[str], torch.Tensor]) -> Any:
+    """Rebuild a value that was encoded. `fetch` returns the tensor of a key."""
     if isinstance(data, list):
         return [decode(item, fetch) for item in data]
     if not isinstance(data, dict):

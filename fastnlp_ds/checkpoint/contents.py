@@ -8,16 +8,18 @@ import torch
 from torch import nn
 
 from .. import messages
-from ..runtime.engine import Runtime
-from ..runtime.partitions import shape_of
-from ..runtime.state import InMemory, OptimizerState
+from ..training.runtime import Runtime
+from ..zero.attributes import shape_of
+from ..zero.block_state import InMemory, SavedState
 from .manifest import CheckpointError
 
 
 class Contents:
+    """A model's parameters, tables, buffers and extra state, by name."""
+
     def __init__(self, runtime: Runtime) -> None:
         self.model = model = runtime.model
-        self._state, self.tables = runtime.state, runtime.layers.tables
+        self._state, self.tables = runtime.zero.state, runtime.layers.tables
         self.state_dict = model.state_dict(keep_vars=True)
         self.names: dict[nn.Parameter, str] = {}
         self.aliases: dict[str, str] = {}
@@ -33,8 +35,10 @@ class Contents:
 
     def transformers_part(self) -> tuple[str, Any] | None:
         """The key prefix and module of a Transformers model that is, or holds every parameter of, this model."""
-        count = len(self.names)
-        for path, module in self.model.named_modules():
+        within = getattr(type(self.model), "_saved_part", "")  # DPO names its model, as it also holds a reference
+        root = self.model.get_submodule(within)
+        count = len(list(root.parameters()))
+        for path, module in root.named_modules(prefix=within):
             if getattr(module, "peft_config", None):
                 return None
             if hasattr(type(module), "from_pretrained") and len(list(module.parameters())) == count:
@@ -44,7 +48,7 @@ class Contents:
     def check(self, source: Mapping[str, Any], origin: object, *, strict: bool = True) -> None:
         """Raise, before anything is changed, unless `source` fits."""
         shapes = {name: tuple(shape_of(parameter)) for parameter, name in self.names.items()}
-        shapes |= {self.names[stand_in]: table.shape for stand_in, table in self.tables.items()}
+        shapes |= {self.names[placeholder]: table.shape for placeholder, table in self.tables.items()}
         shapes |= {alias: shapes[name] for alias, name in self.aliases.items()}
         shapes |= {key: tuple(v.shape) for key, v in self.others.items() if hasattr(v, "shape")}
         present = {self.aliases.get(key, key) for key in source}
@@ -59,28 +63,31 @@ class Contents:
         if wrong := [f"{key} is {shape}, not {shapes[key]}" for key, shape in found.items() if shape != shapes[key]]:
             problems.append(messages.some(wrong, 4))
         if problems:
+            fix = "Build the same model, or use load_model(..., strict=False) to load the names that both have."
+            if wrong or len(unknown) == len(source):
+                fix = "Build the model as it was saved and load that. Then resize it or replace its head."
             raise CheckpointError(
-                f"{origin} was saved from another model: {'; '.join(problems)}. Build the same model, or use "
-                f"load_model(..., strict=False) to load the names that both have. Nothing was loaded."
+                f"{origin} was saved from another model: {'; '.join(problems)}. {fix} Nothing was loaded."
             )
 
     def load(
         self,
         source: Mapping[str, Any],
-        optimizer_state: OptimizerState | None = None,
+        optimizer_state: SavedState | None = None,
         *,
         keep_edits: bool = False,
     ) -> None:
+        """Put checked weights, and any optimizer state, into the model. Collective."""
         by_name = {self.aliases.get(key, key): value for key, value in source.items()}
         weights = {parameter: by_name[name] for parameter, name in self.names.items() if name in by_name}
         states = None if optimizer_state is None else dict(optimizer_state)
-        for stand_in, table in self.tables.items():
-            if (rows := weights.pop(stand_in, None)) is not None and not keep_edits:
+        for placeholder, table in self.tables.items():
+            if (rows := weights.pop(placeholder, None)) is not None and not keep_edits:
                 table.fill(table.rows, rows)
-            if states and stand_in in states:
-                scalars, tensors = states[stand_in]
+            if states and placeholder in states:
+                scalars, tensors = states[placeholder]
                 table.set_state(scalars, tensors)
-                states[stand_in] = scalars, dict.fromkeys(tensors, InMemory(torch.zeros(shape_of(stand_in))))
+                states[placeholder] = scalars, dict.fromkeys(tensors, InMemory(torch.zeros(shape_of(placeholder))))
         self._state.write(weights, states, keep_edits=keep_edits)
         if keep_edits:
             return

@@ -5,27 +5,38 @@ from pathlib import Path
 
 from .. import messages
 from . import manifest
-from .manifest import CheckpointError, NewerFormatError
+from .manifest import CheckpointError, DamagedError, FrozenDamagedError, NewerFormatError
 
 _DEPTHS = ("", "*/", "*/*/")  # CheckpointCallback saves to <folder>/<launch time>/<name>
 
 
-def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
-    """The path of the newest complete checkpoint in or under `folder`, or None if there is none yet.
+class Latest(str):
+    """The path of the newest checkpoint, which also knows the `earlier` ones, newest first."""
 
-    A checkpoint is complete when its manifest is whole and every file has its size. Loading checks the contents.
+    earlier: tuple[str, ...] = ()
+
+
+def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
+    """The path of the newest complete checkpoint in or under `folder`, or None if none was ever finished.
+
+    A checkpoint is complete when its manifest is whole and every file has its size. Loading checks the contents,
+    and if this very object is what it was given, falls back from a damaged checkpoint to the one before.
     """
-    root = Path(folder).expanduser()
+    manifest.wait_for_writer()
+    root = Path(folder) if Path(folder).exists() else Path(folder).expanduser()  # fastNLP takes a "~" as it stands
     if root.is_file():
         raise CheckpointError(f"{root} is a file. Pass the folder that CheckpointCallback was given.")
 
     def find(pattern: str) -> list[Path]:
         return sorted(path for depth in _DEPTHS for path in root.glob(depth + pattern))
 
-    marks = [path for path in find("data-" + "[0-9a-f]" * 12) if path.is_dir()]
+    marks = [
+        path for path in (*find(manifest.DATA_FOLDER), *find(f"trainer-*/*/{manifest.DATA_FOLDER}")) if path.is_dir()
+    ]
     stock = [path.parent for path in find(manifest.STOCK_CHECKPOINT)]
-    candidates = {path.parent for path in marks} | {path for path in find("trainer-*") if path.is_dir()}
-    complete, skipped = [], []
+    candidates = {path.parent for path in marks}  # a slash in a monitor's name puts them a level deeper
+    candidates |= {path for path in find("trainer-*") if path.is_dir()} - {path.parent for path in candidates}
+    complete, skipped = [], dict[Path, CheckpointError]()
     for path in sorted(candidates.difference(stock)):
         try:
             content = manifest.read(path)
@@ -34,11 +45,18 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
         except NewerFormatError:
             raise
         except CheckpointError as error:
-            skipped.append(f"Skipped {path}: {error}")
-    for line in skipped:
-        messages.warn(line)
+            skipped[path] = error
+    for path, problem in skipped.items():
+        messages.warn(f"Skipped {path}: {problem}")
     if complete:
-        return max(complete)[1]
+        newest, *earlier = (path for _, path in sorted(complete, reverse=True))
+        latest = Latest(newest)
+        latest.earlier = tuple(earlier)
+        return latest
+    if shared := [path for path, problem in skipped.items() if isinstance(problem, FrozenDamagedError)]:
+        raise skipped[max(shared, key=lambda path: manifest.read(path)["saved_at_ns"])]
+    if damaged := [problem for problem in skipped.values() if isinstance(problem, DamagedError)]:
+        raise DamagedError(f"No checkpoint in {root} is whole. To start over, use another folder. {damaged[-1]}")
     if stock:
         manifest.read(stock[-1])  # raises, saying how to take its weights
     models = [path.parent for path in find(manifest.MODEL_FILE) if path.parent.name != "best_so_far"]

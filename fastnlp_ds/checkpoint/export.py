@@ -1,19 +1,18 @@
 """A checkpoint seen from outside a job: its description, and its weights as one safetensors file."""
 
-import json
 import math
 from datetime import datetime
 from pathlib import Path
 
 import torch
 
-from . import manifest
+from . import adapters, manifest, pretrained
 from .manifest import CheckpointError
-from .tensors import Lazy, Store, Stored, safetensors_chunks
+from .tensors import Lazy, Store, Stored
 
 
 def describe(folder: Path) -> dict[str, str]:
-    """Verifies every byte first."""
+    """Verify every byte of a checkpoint, and return its summary by topic."""
     content = manifest.read_verified(folder)
     run, weights = content["run"], Store(folder, content).under("model/")
     size = sum(entry["size"] for entry in content["files"].values())
@@ -31,11 +30,9 @@ def describe(folder: Path) -> dict[str, str]:
     }
 
 
-def export(folder: Path, out: Path, dtype: torch.dtype | None) -> list[Path]:
-    """Write the weights, one tensor in memory at a time, and the config of a Transformers model. Returns the files."""
+def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: bool = False) -> list[Path]:
+    """Write the weights, one tensor in memory at a time, with any config and LoRA adapters. Returns the files."""
     content = manifest.read_verified(folder)
-    file = out if out.suffix == ".safetensors" else out / "model.safetensors"
-    transformers = content["transformers"] or {"prefix": "", "config": None}
     stored = Store(folder, content).under("model/")
     stored |= {alias: stored[name] for alias, name in content["aliases"].items()}
 
@@ -51,14 +48,40 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None) -> list[Path]:
 
         return Lazy(wanted, tensor.shape, fetch)
 
-    tensors = {name.removeprefix(transformers["prefix"]): lazy(tensor) for name, tensor in stored.items()}
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with manifest.replacing(file) as target:
-        for chunk in safetensors_chunks(tensors):
-            target.write(chunk)
-    if transformers["config"] is None or file == out:
-        return [file]
-    config = transformers["config"] | {"dtype": str(dtype or torch.float32).removeprefix("torch.")}
-    with manifest.replacing(out / "config.json") as target:
-        target.write(json.dumps(config, indent=2).encode())
-    return [file, out / "config.json"]
+    transformers, tied = content["transformers"] or {"prefix": "", "config": None}, _tied_on_loading(content, stored)
+    wanted = [name for name in stored if name.startswith(transformers["prefix"]) or not transformers.get("alone")]
+    weights = {name.removeprefix(transformers["prefix"]): lazy(stored[name]) for name in wanted if name not in tied}
+    files: pretrained.Files = {} if adapter_only else {"model.safetensors": weights}
+    if transformers["config"] is not None and not adapter_only:
+        files["config.json"] = transformers["config"] | {"dtype": str(dtype or torch.float32).removeprefix("torch.")}
+        if "generation_config" in transformers:
+            files["generation_config.json"] = transformers["generation_config"]
+    for name, adapter in content.get("adapters", {}).items():
+        own = Path(adapters.folder_of(name))
+        files[str(own / adapters.FILE)] = {key: lazy(stored[saved]) for key, saved in adapter["tensors"].items()}
+        files[str(own / adapters.CONFIG)] = adapter["config"]
+    if not files:
+        raise CheckpointError(
+            f"{folder} describes no LoRA adapter. If its model has one, load it into a Trainer and call "
+            f"trainer.driver.save_pretrained."
+        )
+    if out.suffix == ".safetensors":
+        out, files = out.parent, {out.name: next(iter(files.values()))}
+    pretrained.check_folder(out, files)
+    for name, each in files.items():
+        pretrained.write(out / name, pretrained.chunks_of(name, each))
+    return [out / name for name in files]
+
+
+def _tied_on_loading(content: manifest.Manifest, stored: dict[str, Stored]) -> list[str]:
+    """The names that Transformers ties to others as it loads, unless it finds them in the file."""
+    transformers, aliases = content["transformers"], content["aliases"]
+    if not transformers:
+        return []
+    if (tied := transformers.get("tied")) is None:  # not recorded, so go by the usual case
+        config = transformers["config"]
+        rows = (config.get("vocab_size"),) if config.get("tie_word_embeddings", True) else None
+        return [alias for alias in aliases if stored[alias].shape[:1] == rows]
+    pairs = [(transformers["prefix"] + target, transformers["prefix"] + source) for target, source in tied.items()]
+    same = [(t, s) for t, s in pairs if t != s and t in stored and s in stored and stored[t].key == stored[s].key]
+    return [target for target, source in same if source not in dict(same)]

@@ -1,69 +1,139 @@
 """Opening a checkpoint on every rank: all checks come first, so that a refused load changes nothing."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from .. import messages
-from ..runtime import collectives
-from ..runtime.engine import Runtime
+from ..distributed import collectives, consistency
+from ..training.runtime import Runtime
 from . import codec, manifest
+from .background import Background
 from .contents import Contents
-from .manifest import CheckpointError
-from .tensors import Store
+from .discovery import Latest
+from .manifest import CheckpointError, DamagedError
+from .tensors import Store, Stored
+
+
+class Verified:
+    """A checkpoint whose files the ranks have checked, each its share. Constructing one is collective.
+
+    With `trainable_only` the files of frozen weights are neither checked nor loaded.
+    """
+
+    def __init__(self, runtime: Runtime, folder: Path, *, trainable_only: bool) -> None:
+        Background.of(runtime.job).wait()
+        self.folder, self.trainable_only, self._is_first = folder, trainable_only, runtime.mesh.rank == 0
+        self.manifest = collectives.together(lambda: manifest.read(folder))
+        if consistency.compare("the loading of a checkpoint", self.manifest["data"]).differing:
+            folders = messages.some(collectives.gather(folder))
+            raise CheckpointError(f"The ranks are loading different checkpoints: {folders}.")
+        collectives.together(lambda: self._check_share(runtime.mesh.rank, runtime.mesh.size))
+
+    def check_users_files(self) -> bool:
+        """Whether what a `model_save_fn` wrote is as it was when the checkpoint was made. If not, warn. Collective."""
+
+        def is_altered(name: str, checksum: str) -> bool:
+            try:
+                return manifest.checksum_of(self.folder / name) != checksum
+            except OSError:
+                return True
+
+        files = self.manifest.get("users_files", {}) if self._is_first else {}
+        if altered := collectives.share([name for name, checksum in files.items() if is_altered(name, checksum)]):
+            messages.warn(
+                f"In {self.folder}, {messages.some(altered)} of model_save_fn is damaged, or is from a save that did "
+                f"not finish. The checkpoint's own weights are loaded, and model_load_fn is not called."
+            )
+        return not altered
+
+    def _check_share(self, rank: int, size: int) -> None:
+        files = self.manifest["files"]
+        names = [name for name in files if not (self.trainable_only and manifest.is_frozen(name))]
+        manifest.check_sizes(self.folder, self.manifest, names)
+        by_size = sorted(names, key=lambda name: files[name]["size"])
+        manifest.check_contents(self.folder, self.manifest, by_size[rank::size])
+
+
+def verify(runtime: Runtime, given: str | os.PathLike[str], *, trainable_only: bool) -> Verified:
+    """Verify a checkpoint. From a damaged one that `latest_checkpoint` found, fall back to the next. Collective."""
+    found = collectives.share([given, *given.earlier] if isinstance(given, Latest) else None)
+    damages: list[DamagedError] = []
+    for folder in found or [os.fspath(given)]:
+        try:
+            verified = Verified(runtime, Path(folder), trainable_only=trainable_only)
+        except DamagedError as error:
+            if not found:
+                raise
+            messages.warn(f"Skipped {folder}: {error}")
+            damages.append(error)
+            runtime.damaged.add(Path(folder).absolute())
+            continue
+        if damages:
+            messages.warn(f"Falling back to {folder}, since {len(damages)} later checkpoint(s) are damaged.")
+        return verified
+    raise type(damages[0])(f"None of the {len(damages)} checkpoint(s) is whole. In the newest, {damages[0]}")
 
 
 class Opened:
-    """A verified checkpoint. Constructing one is collective."""
+    """A verified checkpoint, to be read into a runtime."""
 
-    def __init__(self, runtime: Runtime, folder: Path) -> None:
-        self._runtime, self.folder = runtime, folder
-        self.manifest = collectives.together(lambda: manifest.read(folder))
-        seen = collectives.gather((self.manifest["data"], str(folder)))
-        if len({data for data, _ in seen}) > 1:
-            raise CheckpointError(f"The ranks are loading different checkpoints: {messages.some(p for _, p in seen)}.")
-        collectives.together(self._verify_share)
-        self._store = Store(folder, self.manifest)
+    def __init__(self, runtime: Runtime, verified: Verified) -> None:
+        self._runtime, self.folder, self.manifest = runtime, verified.folder, verified.manifest
+        self._store = Store(self.folder, self.manifest)
         self._contents = Contents(runtime)
-        self.same_world = self.manifest["run"]["world_size"] == runtime.world.size
-
-    def _verify_share(self) -> None:
-        world, files = self._runtime.world, self.manifest["files"]
-        manifest.check_sizes(self.folder, self.manifest)
-        by_size = sorted(files, key=lambda name: files[name]["size"])
-        manifest.check_contents(self.folder, self.manifest, by_size[world.rank :: world.size])
+        self.same_world = self.manifest["run"]["world_size"] == runtime.mesh.size
+        tensors = self.manifest["tensors"] if verified.trainable_only else {}
+        self._unread = {
+            key for key, entry in tensors.items() if any(manifest.is_frozen(p["file"]) for p in entry["pieces"])
+        }
 
     def _state(self, name: str, part: str | None = None) -> Any:
         data = json.loads((self.folder / self.manifest["data"] / f"{name}.json").read_bytes())
         return codec.decode(data if part is None else data[part], lambda key: self._store[key].whole())
 
     def shared_state(self) -> dict[str, Any]:
+        """The Trainer's state that all ranks share."""
         return dict(self._state("state", "trainer"))
 
     def own_state(self, key: str) -> Any:
         """This rank's state under `key`. A rank that the saved job did not have gets rank 0's."""
-        return self._state(f"state-rank{self._runtime.world.rank if self.had_this_rank else 0}", key)
+        return self._state(f"state-rank{self._runtime.mesh.rank if self.had_this_rank else 0}", key)
 
     @property
     def had_this_rank(self) -> bool:
-        return bool(self._runtime.world.rank < self.manifest["run"]["world_size"])
+        """Whether the saved job had a rank of this number."""
+        return bool(self._runtime.mesh.rank < self.manifest["run"]["world_size"])
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self, *, with_unread: bool = False) -> dict[str, Any]:
+        """The model's state dict, whose tensors are read only as they are needed. `with_unread` adds those left out."""
         source: dict[str, Any] = self._store.under("model/") | self._state("state", "extra")
         if self.same_world:
-            source |= self._store.under(f"rank{self._runtime.world.rank}/")
-        return source | {alias: source[name] for alias, name in self.manifest["aliases"].items()}
+            source |= self._store.under(f"rank{self._runtime.mesh.rank}/")
+        source |= {alias: source[name] for alias, name in self.manifest["aliases"].items()}
+        return {k: v for k, v in source.items() if with_unread or not (isinstance(v, Stored) and v.key in self._unread)}
 
     def check(self) -> None:
         """Raise unless this engine can carry on from the checkpoint."""
-        self._contents.check(self.weights(), self.folder)
+        self._contents.check(self.weights(with_unread=True), self.folder)
         optimizer = self._runtime.optimizer
         if optimizer is None:
             return
         fix = "Build the optimizer as before, or use trainer.load_model to take the weights alone. Nothing was loaded."
-        if (kind := self.manifest["run"]["optimizer"]) != type(optimizer).__name__:
-            raise CheckpointError(f"{self.folder} holds the state of {kind}, not of {type(optimizer).__name__}. {fix}")
-        saved = [group["names"] for group in self._state("state", "optimizer")["groups"] if group["names"]]
+        if (kind := self.manifest["run"]["optimizer"]) != optimizer.name:
+            raise CheckpointError(f"{self.folder} holds the state of {kind}, not of {optimizer.name}. {fix}")
+        state = self._state("state", "optimizer")
+        if state.get("lacking"):
+            raise CheckpointError(
+                f"{state['lacking'][0]} keeps some of its state outside `optimizer.state`, and {self.folder} lacks "
+                f"that. Use trainer.load_model to take the weights alone. Nothing was loaded."
+            )
+        if state.get("freezing") and self._runtime.freezing.fits(state["freezing"]):
+            return
+        if state.get("freezing"):
+            fix += " Of the changes that a run makes to its groups, only add_param_group can be resumed."
+        saved = [group["names"] for group in state["groups"] if group["names"]]
         own = [names for names in self._group_names() if names]
         if saved != own:
             places = [{(name, i) for i, names in enumerate(groups) for name in names} for groups in (saved, own)]
@@ -77,9 +147,9 @@ class Opened:
         return [sorted(self._contents.names[p] for p in group) for group in self._runtime.trained_groups()]
 
     def restore(self, *, keep_edits: bool, new_run: bool) -> None:
-        """A new run keeps its own learning rates, schedule and step counts."""
+        """Load the weights and the optimizer. A new run keeps its own learning rates, schedule and step counts."""
         runtime, store = self._runtime, self._store
-        if runtime.optimizer is None or runtime.stepper is None:
+        if runtime.optimizer is None or runtime.step is None:
             self._contents.load(self.weights(), keep_edits=keep_edits)
             return
         saved = self._state("state", "optimizer")
@@ -88,13 +158,27 @@ class Opened:
             kind, _, name = key.partition("/")
             tensors[name][kind] = stored
         names = self._contents.names
-        state = {p: (saved["scalars"][names[p]], tensors[names[p]]) for p in runtime.partitions.pieces}
-        runtime.stepper.discard()
+        runtime.step.gradients.discard()
+        if (freezing := saved.get("freezing")) and not new_run:
+            runtime.freezing.resume(freezing)
+            self._contents = Contents(runtime)
+        state = {p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in runtime.zero.layout.pieces}
         self._contents.load(self.weights(), state, keep_edits=keep_edits)
+        runtime.step.gradients.set_to_none()
         if new_run:
             return
-        settings = iter(group["settings"] for group in saved["groups"] if group["names"])
-        for group, own in zip(runtime.optimizer.param_groups, self._group_names(), strict=True):
-            if own:
-                group.update(next(settings))
-        runtime.stepper.set_counters(saved["engine"])
+        with_gradient = set(saved.get("with_gradient", ()))
+        runtime.step.gradients.present.update(parameter for parameter in state if names[parameter] in with_gradient)
+        groups = runtime.optimizer.param_groups
+        if len(groups) != len(saved["groups"]) or not (
+            freezing or self._group_names() == [g["names"] for g in saved["groups"]]
+        ):
+            groups = [group for group, own in zip(groups, self._group_names(), strict=True) if own]
+            saved["groups"] = [group for group in saved["groups"] if group["names"]]
+        for group, earlier in zip(groups, saved["groups"], strict=True):
+            group.update(earlier["settings"])
+        for optimizer, numbers in zip(runtime.optimizer, saved.get("numbers", ()), strict=False):
+            vars(optimizer).update(numbers)
+        for optimizer, shared in zip(runtime.optimizer, saved.get("shared", ()), strict=False):
+            optimizer.state.update(shared)
+        runtime.zero.set_counters(saved["engine"])

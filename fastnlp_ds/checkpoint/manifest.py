@@ -3,6 +3,8 @@
 import json
 import os
 import platform
+import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +17,8 @@ FORMAT = "fastnlp_ds"
 VERSION = 1
 MODEL_FILE = "fastnlp_model.pkl.tar"
 STOCK_CHECKPOINT = "fastnlp_checkpoint.pkl.tar"
+DATA_FOLDER = "data-" + "[0-9a-f]" * 12
+WRITER_THREAD = "fastnlp_ds checkpoint writer"
 
 Manifest = dict[str, Any]
 
@@ -23,8 +27,16 @@ class CheckpointError(RuntimeError):
     """A checkpoint or model file cannot be written, or cannot be used as it is."""
 
 
+class DamagedError(CheckpointError):
+    """A checkpoint's file is missing, unreadable or altered."""
+
+
+class FrozenDamagedError(DamagedError):
+    """That is so of a file of frozen weights, which other checkpoints may share."""
+
+
 class NewerFormatError(CheckpointError):
-    pass
+    """A checkpoint was written by a later release."""
 
 
 def _checksum(manifest: Manifest) -> str:
@@ -33,6 +45,7 @@ def _checksum(manifest: Manifest) -> str:
 
 
 def commit(folder: Path, content: Manifest) -> None:
+    """Write the manifest, which turns the files that it lists into a checkpoint."""
     manifest = {"format": FORMAT, "version": VERSION, **content}
     with replacing(folder / NAME) as file:
         file.write(json.dumps(manifest | {"checksum": _checksum(manifest)}).encode())
@@ -57,11 +70,12 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def cannot_write(path: Path, error: OSError) -> CheckpointError:
+    """The error to raise for a failed write."""
     return CheckpointError(f"Cannot write {path}: {error.strerror or error}. What was saved before is untouched.")
 
 
 def check_visible(folder: Path, rank: int) -> None:
-    """`folder` is a new one that rank 0 has made."""
+    """Raise unless this rank can see a new folder that rank 0 has made."""
     for parent in reversed(folder.absolute().parents):  # opening a folder makes NFS forget that an entry was missing
         with suppress(OSError):
             os.scandir(parent).close()
@@ -73,6 +87,7 @@ def check_visible(folder: Path, rank: int) -> None:
 
 
 def sync_folder(folder: Path) -> None:
+    """Flush a folder's entries to disk, where the file system allows it."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except PermissionError:
@@ -86,24 +101,48 @@ def sync_folder(folder: Path) -> None:
 
 
 def read(folder: Path) -> Manifest:
+    """Read a manifest, and check its own checksum and its version. Every version has the same kind of checksum."""
     path = folder / NAME
     if not path.is_file():
         raise CheckpointError(_why_no_manifest(folder))
     try:
         manifest = json.loads(path.read_bytes())
-        version = manifest["version"] if manifest["format"] == FORMAT else None
-    except (ValueError, KeyError, TypeError):
-        version = None
-    if isinstance(version, int) and version > VERSION:
+        is_newer = manifest["version"] > VERSION
+        is_whole = manifest["checksum"] == _checksum(manifest) if "checksum" in manifest else is_newer
+        is_whole = is_whole and manifest["format"] == FORMAT
+    except OSError as error:
+        raise _damaged(path, f"cannot be read: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError, RecursionError):
+        is_whole = False
+    if not is_whole:
+        raise _damaged(path, "is truncated or altered")
+    if is_newer:
         raise NewerFormatError(
-            f"{path} has format version {version}, and this fastnlp_ds reads up to {VERSION}. Upgrade fastnlp_ds."
+            f"{path} has format version {manifest['version']}, and this fastnlp_ds reads up to {VERSION}. Upgrade "
+            f"fastnlp_ds."
         )
-    if version is None or manifest.get("checksum") != _checksum(manifest):
-        raise CheckpointError(f"{path} is truncated or altered. {_USE_ANOTHER}")
     return dict(manifest)
 
 
-_USE_ANOTHER = "Restore it from a copy, or move this checkpoint away and resume from an earlier one."
+def wait_for_writer() -> None:
+    """Wait for this process's save in the background, if it has one. Its outcome is for the Trainer to raise."""
+    for thread in (thread for thread in threading.enumerate() if thread.name == WRITER_THREAD):
+        thread.join()
+
+
+def is_frozen(name: str) -> bool:
+    """Whether a checkpoint's file holds frozen weights, and nothing else."""
+    return "-frozen-" in Path(name).name
+
+
+def _damaged(path: Path, how: str) -> DamagedError:
+    if not is_frozen(path.name):
+        return DamagedError(f"{path} {how}. Restore it from a copy, or resume from an earlier checkpoint.")
+    return FrozenDamagedError(
+        f"{path} {how}. It holds frozen weights, and the run's other checkpoints may share it. Restore it from a copy, "
+        f"or build the model on its base weights and load the rest over them: "
+        f"trainer.load_checkpoint({str(path.parent.parent)!r}, trainable_only=True), then trainer.run()."
+    )
 
 
 def _why_no_manifest(folder: Path) -> str:
@@ -123,29 +162,45 @@ def _why_no_manifest(folder: Path) -> str:
     return f"{folder / NAME} is missing, so {folder} is no checkpoint, or its save did not finish."
 
 
-def check_sizes(folder: Path, manifest: Manifest) -> None:
-    for name, entry in manifest["files"].items():
-        path = folder / name
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing from the checkpoint. {_USE_ANOTHER}")
-        if (size := path.stat().st_size) != entry["size"]:
-            raise CheckpointError(
-                f"{path} is truncated or altered: it has {size} bytes, not {entry['size']}. {_USE_ANOTHER}"
-            )
+def check_sizes(folder: Path, manifest: Manifest, names: Iterable[str] | None = None) -> None:
+    """Raise unless the named files, or all, are there and have their sizes."""
+    for name in manifest["files"] if names is None else names:
+        path, wanted = folder / name, manifest["files"][name]["size"]
+        if not os.path.isfile(path):
+            raise _damaged(path, "is missing from the checkpoint")
+        if (size := path.stat().st_size) != wanted:
+            raise _damaged(path, f"is truncated or altered: it has {size} bytes, not {wanted}")
+
+
+def checksum_of(path: Path) -> str:
+    """The checksum of a file's bytes."""
+    buffer, digest = memoryview(bytearray(2**20)), xxhash.xxh3_128()
+    with open(path, "rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            digest.update(buffer[:count])
+    return digest.hexdigest()
 
 
 def check_contents(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
-    buffer = memoryview(bytearray(2**20))
+    """Raise unless the named files have their checksums."""
     for name in names:
-        digest = xxhash.xxh3_128()
-        with open(folder / name, "rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                digest.update(buffer[:count])
-        if digest.hexdigest() != manifest["files"][name]["xxh3_128"]:
-            raise CheckpointError(f"{folder / name} is altered: its checksum is wrong. {_USE_ANOTHER}")
+        try:
+            found = checksum_of(folder / name)
+        except OSError as error:
+            raise _damaged(folder / name, f"cannot be read: {error.strerror}") from error
+        if found != manifest["files"][name]["xxh3_128"]:
+            raise _damaged(folder / name, "is altered: its checksum is wrong")
+
+
+def delete(folder: Path) -> None:
+    """Delete a save. Its manifest goes first, so that what a kill leaves of it is no checkpoint."""
+    (folder / NAME).unlink(missing_ok=True)
+    if folder.exists():
+        shutil.rmtree(folder)
 
 
 def read_verified(folder: Path) -> Manifest:
+    """Read a manifest, and verify every byte of its files."""
     manifest = read(folder)
     check_sizes(folder, manifest)
     check_contents(folder, manifest, manifest["files"])

@@ -13,13 +13,16 @@ import safetensors.torch
 import torch
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-from ..accelerator import HOST
-from ..runtime import collectives
-from ..runtime.engine import Runtime
-from ..runtime.state import InMemory
+from ..accelerator import CPU
+from ..distributed import collectives, consistency
+from ..training.access.user_code import EVERYTHING
+from ..training.runtime import Runtime
+from ..training.weight_blocks import whole_model
+from ..zero.block_state import InMemory
 from . import manifest
+from .background import Background
 from .contents import Contents
-from .load import Opened
+from .load import Opened, Verified
 from .manifest import CheckpointError
 
 Target = str | os.PathLike[str] | IO[bytes]
@@ -28,22 +31,23 @@ _MODEL_FILES = (manifest.MODEL_FILE, "model.safetensors", "model.safetensors.ind
 
 
 def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> None:
-    """Collective. Rank 0 writes a path, and every rank fills its own buffer."""
-    if collectives.alone() and runtime.world.size > 1:
+    """Write the whole state dict. Rank 0 writes a path, and every rank fills its own buffer. Collective."""
+    if collectives.alone() and runtime.mesh.size > 1:
         raise CheckpointError("The weights are spread over the ranks, so every rank must call save_model.")
+    runtime.check_edits()
     contents = Contents(runtime)
-    keeps = runtime.world.rank == 0 or not isinstance(target, str | os.PathLike)
-    wanted = runtime.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only)
-    weights = {parameter: whole.to(HOST, copy=True) for parameter, whole in wanted if keeps}
-    for stand_in, table in contents.tables.items():
-        if stand_in.requires_grad or not trainable_only:
-            weights[stand_in] = table.whole(keep=keeps)
+    keeps = runtime.mesh.rank == 0 or not isinstance(target, str | os.PathLike)
+    wanted = runtime.zero.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only)
+    weights = {parameter: whole.to(CPU, copy=True) for parameter, whole in wanted if keeps}
+    for placeholder, table in contents.tables.items():
+        if placeholder.requires_grad or not trainable_only:
+            weights[placeholder] = table.whole(keep=keeps)
     state: Any = OrderedDict()
     for key, value in contents.state_dict.items() if keeps else []:
         if key not in contents.others and value in weights:
             state[key] = weights[value]
         elif key in contents.others:
-            state[key] = value.detach().to(HOST, copy=True) if isinstance(value, torch.Tensor) else value
+            state[key] = value.detach().to(CPU, copy=True) if isinstance(value, torch.Tensor) else value
     state._metadata = {**getattr(contents.state_dict, "_metadata", {}), _PARTIAL: {"value": trainable_only}}
     collectives.together(lambda: _write(state, target) if keeps else None)
 
@@ -66,29 +70,49 @@ def _write(state: dict[str, Any], target: Target) -> None:
 
 
 def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder: str | os.PathLike[str]) -> None:
+    """Call the user's `model_save_fn` on rank 0, with the whole model. Collective."""
+
     def call() -> None:
-        if runtime.world.rank == 0:
+        if runtime.mesh.rank == 0:
             os.makedirs(folder, exist_ok=True)
             with collectives.as_if_alone():
                 function(folder)
 
-    with runtime.whole_model():
+    with runtime.access.paused("the saving of a model", EVERYTHING), whole_model(runtime):
+        before = set(runtime.zero.state.edited())
         collectives.together(call)
+        _follow_rank_zero(runtime, before)
+
+
+def _follow_rank_zero(runtime: Runtime, edited_before: set[torch.nn.Parameter]) -> None:
+    """The function may have changed the model, as merging an adapter does."""
+    names = [name for name, _ in runtime.model.named_parameters()]
+    has_edited = not edited_before.issuperset(runtime.zero.state.edited())
+    differing, (any_edited,) = consistency.compare("the saving of a model", names, has_edited)
+    if any_edited:
+        runtime.zero.state.take_rank_zeros(p for p in runtime.zero.layout.parameters if p not in runtime.layers.tables)
+    if differing:
+        runtime.fault = "model_save_fn has changed the model's layers on rank 0 alone. Have it change a deep copy."
 
 
 def call_load_function(runtime: Runtime, function: Callable[[Any], Any], folder: Any) -> None:
-    with runtime.whole_model(write=True):
+    """Call the user's `model_load_fn` with the whole model, and keep what it loads. Collective."""
+    with runtime.access.paused("the loading of a model", EVERYTHING), whole_model(runtime, write=True):
         function(folder)
 
 
-def load_model(runtime: Runtime, origin: Target, *, strict: bool) -> None:
+def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only: bool) -> None:
+    """Load weights from a file, a folder or a buffer. Collective."""
+    Background.of(runtime.job).wait()
     contents = Contents(runtime)
     place = collectives.together(lambda: _locate(Path(origin))) if isinstance(origin, str | os.PathLike) else origin
-    opened = Opened(runtime, place) if isinstance(place, Path) and (place / manifest.NAME).is_file() else None
+    opened = None
+    if isinstance(place, Path) and (place / manifest.NAME).is_file():
+        opened = Opened(runtime, Verified(runtime, place, trainable_only=trainable_only))
 
     def checked() -> dict[str, Any]:
         state = opened.weights() if opened else _read(place, runtime.model)
-        partial = getattr(state, "_metadata", {}).get(_PARTIAL, {}).get("value")
+        partial = (opened and trainable_only) or getattr(state, "_metadata", {}).get(_PARTIAL, {}).get("value")
         source = {key: InMemory(value) if isinstance(value, torch.Tensor) else value for key, value in state.items()}
         part = contents.transformers_part()
         if part and source.keys().isdisjoint(contents.state_dict):  # as `fastnlp-ds export` writes it
@@ -150,7 +174,7 @@ def _read_buffer(buffer: IO[bytes], model: torch.nn.Module) -> dict[str, Any]:
 def _torch_load(source: Path | IO[bytes], model: torch.nn.Module, head: bytes) -> dict[str, Any]:
     # fastNLP's plain driver pickles the whole model by default. The live model's own classes are safe to rebuild.
     with torch.serialization.safe_globals(list({type(module) for module in model.modules()})):
-        loaded = torch.load(source, map_location=HOST, weights_only=True, mmap=head.startswith(b"PK"))
+        loaded = torch.load(source, map_location=CPU, weights_only=True, mmap=head.startswith(b"PK"))
     state: dict[str, Any] = loaded.state_dict() if isinstance(loaded, torch.nn.Module) else loaded
     if not isinstance(state, dict):
         raise TypeError(f"it holds a {type(state).__name__}")
@@ -161,7 +185,7 @@ def _read_stock_checkpoint(folder: Path) -> dict[str, Any]:
     """What fastNLP's own DeepSpeed driver saved. These files are pickles, as DeepSpeed wrote them."""
     tagged = folder / (folder / "latest").read_text().strip()
     whole = tagged / "mp_rank_00_model_states.pt"
-    state = torch.load(whole, map_location=HOST, weights_only=False)["module"] if whole.exists() else {}
+    state = torch.load(whole, map_location=CPU, weights_only=False)["module"] if whole.exists() else {}
     if any(tagged.glob("*zero_pp_rank_*_optim_states.pt")):
         state |= get_fp32_state_dict_from_zero_checkpoint(str(folder))
     wrapped = all(key.startswith("model.") for key in state)

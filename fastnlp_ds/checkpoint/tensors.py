@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ..accelerator import HOST
+from ..accelerator import CPU
 from .manifest import Manifest
 
 DTYPES = {
@@ -46,11 +46,12 @@ class Lazy:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Lazy":
+        """Wrap a tensor that exists already."""
         return Lazy(tensor.dtype, tuple(tensor.shape), lambda: tensor)
 
 
-def safetensors_chunks(tensors: Mapping[str, Lazy]) -> Iterator[bytes | memoryview]:
-    """The bytes of a safetensors file. The library's own writer needs every tensor in host memory at once."""
+def safetensors_header(tensors: Mapping[str, Lazy]) -> tuple[bytes, list[Lazy]]:
+    """The start of a safetensors file, and the tensors in the order in which their bytes must follow it."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)  # which keeps each one aligned
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
@@ -60,10 +61,16 @@ def safetensors_chunks(tensors: Mapping[str, Lazy]) -> Iterator[bytes | memoryvi
         offset = end
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield struct.pack("<Q", len(text)) + text
-    for _, lazy in ordered:
+    return struct.pack("<Q", len(text)) + text, [lazy for _, lazy in ordered]
+
+
+def safetensors_chunks(tensors: Mapping[str, Lazy]) -> Iterator[bytes | memoryview]:
+    """The bytes of a safetensors file. The library's own writer needs every tensor in host memory at once."""
+    header, ordered = safetensors_header(tensors)
+    yield header
+    for lazy in ordered:
         if math.prod(lazy.shape):
-            yield lazy.fetch().detach().to(HOST, lazy.dtype).contiguous().view(-1).view(torch.uint8).numpy().data
+            yield lazy.fetch().detach().to(CPU, lazy.dtype).contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 class Store:
@@ -78,9 +85,11 @@ class Store:
         return Stored(self, key, tuple(self.entries[key]["shape"]), DTYPES[self.entries[key]["dtype"]])
 
     def under(self, prefix: str) -> dict[str, "Stored"]:
+        """The tensors whose keys start with `prefix`, by the rest of the key."""
         return {key.removeprefix(prefix): self[key] for key in self.entries if key.startswith(prefix)}
 
     def piece(self, file: str, key: str) -> torch.Tensor:
+        """One file's part of a tensor, mapped from disk."""
         if self._num_bytes > _MAPPED_BYTES:
             self._open, self._num_bytes = {}, 0
         if file not in self._open:
@@ -92,12 +101,15 @@ class Store:
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor on disk, which may lie in several files."""
+
     store: Store
     key: str
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     def whole(self) -> torch.Tensor:
+        """A copy of all of it, in its shape."""
         return self.read(0, math.prod(self.shape)).view(self.shape).clone()
 
     def read(self, start: int, stop: int) -> torch.Tensor:

@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 from .. import messages
 from ..data import randomness
-from ..runtime import collectives
-from ..runtime.engine import Runtime
-from .load import Opened
+from ..distributed import collectives
+from ..training.runtime import Runtime
+from .load import Opened, Verified
 from .manifest import CheckpointError
 from .save import save
 
 
 class Follower(Protocol):
-    """What knows a Trainer's place in its run."""
+    """Knows a Trainer's place in its run. `callbacks.resume.Progress` describes the methods."""
 
     def mark(self) -> Any: ...
     def describe(self, mark: Any) -> dict[str, Any]: ...
@@ -21,7 +21,8 @@ class Follower(Protocol):
     def resume(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]: ...
 
 
-def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], follower: Follower) -> None:
+def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], follower: Follower, **how: bool) -> None:
+    """Save a checkpoint from which a Trainer can resume. Collective."""
     mark = follower.mark()
     counts = {
         "cur_epoch_idx": mark.epoch,
@@ -30,18 +31,20 @@ def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], follower: F
     }
     shared = {"trainer_state": counts, "progress": follower.describe(mark)}
     own = {"states": states, "random": {"random": mark.random, "epoch_random": mark.epoch_random}}
-    save(runtime, folder, shared, own, mark.buffers)
+    save(runtime, folder, shared, own, mark.buffers, **how)
 
 
-def save_states(runtime: Runtime, folder: Path, states: dict[str, Any]) -> None:
-    """For a loop of the user's own, which says where it is through `states`."""
-    save(runtime, folder, {}, {"states": states, "random": {"random": randomness.capture(runtime.world.device)}}, {})
+def save_states(runtime: Runtime, folder: Path, states: dict[str, Any], **how: bool) -> None:
+    """Save a checkpoint for a loop of the user's own, which says where it is through `states`."""
+    own = {"states": states, "random": {"random": randomness.capture(runtime.job.device)}}
+    save(runtime, folder, {}, own, {}, **how)
 
 
 def load(
-    runtime: Runtime, folder: Path, follower: Follower | None, *, resume: bool, keep_edits: bool
+    runtime: Runtime, verified: Verified, follower: Follower | None, *, resume: bool, keep_edits: bool
 ) -> dict[str, Any]:
-    opened = Opened(runtime, folder)
+    """Load a checkpoint if it fits, and return the states that fastNLP expects. Collective."""
+    opened, folder = Opened(runtime, verified), verified.folder
 
     def checked() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]:
         opened.check()
@@ -56,10 +59,11 @@ def load(
 
     shared, states, random = collectives.together(checked)
     opened.restore(keep_edits=keep_edits, new_run=follower is not None and not resume)
+    runtime.resumed_from = folder.absolute(), verified.manifest["files"]
     if follower is not None and resume:
         loader, batch = follower.resume(shared["progress"], random)
         messages.info(f"Resuming from {folder}, at epoch {shared['progress']['epoch']}, batch {batch}.")
         return states | {"trainer_state": shared["trainer_state"], "dataloader": loader, "batch_idx_in_epoch": batch}
     if resume and random:
-        randomness.restore(random["random"], runtime.world.device)
+        randomness.restore(random["random"], runtime.job.device)
     return states

@@ -14,6 +14,8 @@ from .presets import Config
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that refuses duplicate keys."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -31,6 +33,7 @@ _STRING_OR_HASH_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*
 
 
 def read_config(file: str | os.PathLike[str]) -> Config:
+    """Read a JSON or YAML config. An error names the line at fault."""
     path = Path(file).expanduser()
     if not path.is_file():
         siblings = [p.name for p in path.parent.glob("*") if p.suffix.lower() in (".json", ".yaml", ".yml")]

@@ -1,9 +1,10 @@
 """What a rank needs under each strategy, counted from the buffers that DeepSpeed allocates, without activations."""
 
 import importlib
+import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 from .. import accelerator as accelerators
@@ -14,7 +15,23 @@ from .presets import STRATEGIES, ExpertLayer, ModelSize, Strategy, expert_parall
 
 _ROOMY, _TIGHT = 0.6, 0.9  # the share of a device that may be taken before activations
 _KERNEL_BYTES = 2**27  # of torch's libraries, which training pages in
-_STATES = {"adam": 2, "adamw": 2, "sgd": 0, "sgd_momentum": 1, "adagrad": 1, "rmsprop": 1}
+
+
+@dataclass(frozen=True)
+class OptimizerSize:
+    """An optimizer's tensors for each parameter; and the shares that it steps as whole tensors, and on one rank."""
+
+    num_states: float = 0
+    whole: float = 0
+    together: float = 0
+
+
+_OPTIMIZERS = {
+    **dict.fromkeys(["adam", "adamw"], OptimizerSize(2)),
+    "sgd": OptimizerSize(0),
+    **dict.fromkeys(["sgd_momentum", "adagrad", "rmsprop"], OptimizerSize(1)),
+    **{name: OptimizerSize(num_states, whole=1) for num_states, name in enumerate(["adafactor", "muon", "lamb"])},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +50,12 @@ def footprint(
     *,
     precision: str,
     world_size: int,
-    num_states: int,
-    on_host: bool,
+    optimizer: OptimizerSize,
+    on_cpu: bool,
 ) -> Estimate:
-    """`zero` holds the sizes in the config's zero_optimization, and `num_states` counts the optimizer's tensors."""
-    width, trained, largest = 4 if precision == "fp32" else 2, size.trained_numel, size.largest_numel
-    numel, share = size.numel, trained / world_size
+    """Estimate one rank's peak. `zero` holds zero_optimization's sizes."""
+    width, trained, largest = 2 if precision in ("bf16", "fp16") else 4, size.trained_numel, size.largest_numel
+    numel, share, num_states = size.numel, trained / world_size, optimizer.num_states
     for layer in size.expert_layers if strategy.stage < 3 else ():
         parts = expert_parallel_size(layer.parallel_size, layer.num_experts, world_size, strategy.stage)
         numel -= layer.numel - layer.numel // parts
@@ -47,16 +64,24 @@ def footprint(
     states, masters = 4 * num_states * share, 4 * share * (width == 2 or bool(strategy.offload_optimizer))
     bucket = min(zero["reduce_bucket_size"], trained)
     # Overlap takes a second bucket. On cards each is copied as it is sent, at stage 1 in place of the gradients.
-    num_buckets = 1 + (strategy.stage == 2 and zero["overlap_comm"]) + (strategy.stage > 1 and not on_host)
+    num_buckets = 1 + (strategy.stage == 2 and zero["overlap_comm"]) + (strategy.stage > 1 and not on_cpu)
     in_flight = width * (num_buckets * bucket + min(largest, trained))
     disk = holes = 0.0
+
+    def held(item_bytes: int, *numels: float, section: str = "offload_optimizer") -> float:
+        """The host's bytes for buffers of these sizes."""
+        is_pinned = not on_cpu and zero.get(f"{section}.pin_memory")
+        return sum(_pinned(item_bytes * numel) if is_pinned else item_bytes * numel for numel in numels)
+
+    groups = [part * share for part in size.group_shares]
     if strategy.stage == 0:
         device, host = width * (numel + trained) + max(masters, width * bucket) + masters + states, 0.0
     elif strategy.stage < 3:
         unreduced = width * trained if strategy.stage == 1 else 0
         device = width * numel + in_flight + unreduced
         if strategy.offload_optimizer:
-            device, host = device + width * largest, masters + states + (4 + 2 * width) * share + width * largest
+            device += width * largest  # the host has masters, their gradients, and their rounded values
+            host = states + 2 * held(4, *groups) + held(width, *groups, largest)
         else:  # the step copies the gradients' partition into one tensor
             gradients = width * share + max(in_flight + unreduced, (4 + width % 4) * share)
             device, host = width * numel + masters + states + gradients, 0.0
@@ -67,26 +92,38 @@ def footprint(
         gathered = width * min(size.numel, live + zero["stage3_prefetch_bucket_size"] + at_once)
         device, host, holes = gathered + in_flight, 0.0, gathered + in_flight
         if strategy.offload_optimizer == "nvme":
-            disk, host = masters + states + 4 * share, width * share + 6 * 4 * group
+            disk, host = masters + states + 4 * share, held(width, share) + 6 * held(4, group)
         elif strategy.offload_optimizer:
-            host = masters + states + (4 + width) * share
+            cut = sum(n // group * held(4, group) + held(4, n % group) for n in groups if n)  # into sub-groups
+            host = states + 2 * cut + held(width, share)
         else:
             device += masters + states + width * share
         if strategy.offload_param == "nvme":
             disk, host = disk + shards, host + 5 * width * largest / world_size
         elif strategy.offload_param:
-            host += shards
+            host += held(width, *groups, section="offload_param") + shards - width * share
         else:
             device += shards
+    if strategy.stage and (optimizer.whole or optimizer.together):
+        # An owner holds whole weights and gradients for a step. Its state is not in DeepSpeed's care, so never on disk.
+        owned = optimizer.whole * max(share, min(largest, trained)) + optimizer.together * trained
+        in_care = 0 if strategy.offload_optimizer == "nvme" else (optimizer.whole + optimizer.together) * share
+        extra = 8 * owned + 4 * num_states * (owned - in_care)
+        device, host = (device, host + extra) if strategy.offload_optimizer else (device + extra, host)
     device += 4 * (size.table_numel + num_states * size.trained_table_numel) / world_size
-    if on_host:  # the heap does not pack the blocks that stage 3 takes and frees, so it holds about as much again
+    if on_cpu:  # the heap does not pack the blocks that stage 3 takes and frees, so it holds about as much again
         device, host = device + host + holes + _KERNEL_BYTES, 0
     return Estimate(device_bytes=int(device), host_bytes=int(host), disk_bytes=int(disk))
 
 
-def candidates(world_size: int, on_host: bool) -> list[str]:
+def _pinned(num_bytes: float) -> float:
+    """torch rounds each block of pinned memory up to a power of two."""
+    return 2 ** math.ceil(math.log2(num_bytes)) if num_bytes >= 1 else 0
+
+
+def candidates(world_size: int, on_cpu: bool) -> list[str]:
     """The strategies worth choosing, fastest first. On cards the order is the one that DeepSpeed's docs give."""
-    if on_host:  # offload moves nothing out of a CPU rank's memory, unless it is to disk
+    if on_cpu:  # offload moves nothing out of a CPU rank's memory, unless it is to disk
         names = ["1", "2", "3", "3_offload_nvme"] if world_size > 1 else ["0", "3_offload_nvme"]
     else:
         names = ["1", "2", "2_offload", "3"] if world_size > 1 else ["0", "2_offload"]
@@ -94,18 +131,17 @@ def candidates(world_size: int, on_host: bool) -> list[str]:
     return [f"deepspeed_stage_{name}" for name in names]
 
 
+def fits(num_bytes: int, free_bytes: int) -> bool:
+    """Whether they leave a margin."""
+    return num_bytes <= _TIGHT * free_bytes
+
+
 def choose(estimates: Mapping[str, Estimate], free: Estimate) -> tuple[str, str]:
     """The first that leaves ample room for activations, or else the one that leaves the most, and the reason."""
-    fitting = {
-        name: need
-        for name, need in estimates.items()
-        if need.device_bytes <= _TIGHT * free.device_bytes
-        and need.host_bytes <= _TIGHT * free.host_bytes
-        and need.disk_bytes <= _TIGHT * free.disk_bytes
-    }
+    fitting = {name: need for name, need in estimates.items() if all(map(fits, astuple(need), astuple(free)))}
     if not fitting:
         name, need = min(estimates.items(), key=lambda item: item[1].device_bytes)
-        host = f" and {gib(free.host_bytes)} on the host" if need.host_bytes > _TIGHT * free.host_bytes else ""
+        host = f" and {gib(free.host_bytes)} on the host" if not fits(need.host_bytes, free.host_bytes) else ""
         raise MemoryError(
             f"No strategy fits this model. The smallest, {name!r}, needs {describe(need)} a rank before activations, "
             f"and a rank has {gib(free.device_bytes)} on the device{host}. Use more devices, precision 'bf16', or "
@@ -122,10 +158,12 @@ def choose(estimates: Mapping[str, Estimate], free: Estimate) -> tuple[str, str]
 
 
 def gib(num_bytes: float) -> str:
+    """A number of bytes as text."""
     return f"{num_bytes / 2**30:,.2f} GiB" if num_bytes >= 2**27 or not num_bytes else f"{num_bytes / 2**20:.1f} MiB"
 
 
 def describe(estimate: Estimate) -> str:
+    """An estimate as text."""
     places = {
         "on the device": estimate.device_bytes,
         "on the host": estimate.host_bytes,
@@ -135,35 +173,49 @@ def describe(estimate: Estimate) -> str:
 
 
 def estimate_memory(
-    model: Any, *, devices: int = 1, precision: str = "fp32", optimizer: str = "adam", accelerator: str = "auto"
+    model: Any,
+    *,
+    devices: int = 1,
+    precision: str = "fp32",
+    optimizer: str = "adam",
+    accelerator: str = "auto",
+    async_save: bool = False,
 ) -> dict[str, Estimate]:
     """For each strategy, the bytes that one rank needs on its device, on the host and on disk, without activations.
 
     :param model: a module (it may be on the meta device), a number of parameters, or a Hugging Face name or folder.
         Nothing is allocated.
     :param devices: the number of ranks, over all hosts.
-    :param optimizer: adam, adamw, sgd, sgd_momentum, adagrad or rmsprop.
+    :param optimizer: adam, adamw, sgd, sgd_momentum, adagrad, rmsprop, adafactor, muon or lamb.
     :param accelerator: the kind of device to plan for, by default this host's.
+    :param async_save: count the copy of its share of a checkpoint that a rank then keeps on the host.
     """
-    parse_options({"precision": precision, "accelerator": accelerator})
+    parse_options({"precision": precision, "accelerator": accelerator, "async_save": async_save})
     if not isinstance(devices, int) or devices < 1:
         raise ValueError(f"devices is the number of ranks, from 1 up, not {devices!r}.")
-    if optimizer not in _STATES:
-        raise ValueError(f"Unknown optimizer {optimizer!r}. {messages.suggestion(optimizer, _STATES)}")
+    if optimizer not in _OPTIMIZERS:
+        raise ValueError(f"Unknown optimizer {optimizer!r}. {messages.suggestion(optimizer, _OPTIMIZERS)}")
     chosen = accelerators.detect() if accelerator == "auto" else Accelerator(accelerator)
-    size, num_states = measure(model), _STATES[optimizer]
+    size, cost = measure(model), _OPTIMIZERS[optimizer]
     estimates = {}
     for name in STRATEGIES:
         strategy = strategy_named(name)
         zero = sized_values(size, strategy, world_size=devices, accelerator=chosen)
         estimates[name] = footprint(
-            size, strategy, zero, precision=precision, world_size=devices, num_states=num_states, on_host=chosen.is_host
+            size, strategy, zero, precision=precision, world_size=devices, optimizer=cost, on_cpu=chosen.on_cpu
         )
+    if async_save:
+        trained = size.trained_numel + size.trained_table_numel
+        frozen = (size.numel - size.trained_numel) * (2 if precision in ("bf16", "fp16") else 4)
+        frozen += 4 * (size.table_numel - size.trained_table_numel)
+        place, copy = "device_bytes" if chosen.on_cpu else "host_bytes", 4 * (1 + cost.num_states) * trained + frozen
+        for name, need in estimates.items():
+            estimates[name] = replace(need, **{place: getattr(need, place) + int(copy / devices)})
     return estimates
 
 
 def measure(model: Any, groups: list[dict[str, Any]] | None = None) -> ModelSize:
-    """With an optimizer's `groups`, only their parameters count as trained."""
+    """Count a model's parameters. With an optimizer's `groups`, only theirs count as trained."""
     if isinstance(model, ModelSize):
         return model
     if isinstance(model, int | float) and 1 <= model < 1e18:
@@ -178,6 +230,7 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None) -> ModelSize
         raise ValueError("The model has no parameters, so DeepSpeed has nothing to work on. Use the plain driver.")
     stepped = numels if groups is None else [parameter for group in groups for parameter in group["params"]]
     trained = {parameter for parameter in stepped if parameter.requires_grad}
+    in_groups = [sum(numels[p] for p in group["params"] if p in trained) for group in groups or ()]
     tables, experts, most = {}, [], 0
     for module in model.modules():
         together = list(module.parameters(recurse=False))
@@ -204,6 +257,7 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None) -> ModelSize
         expert_layers=tuple(experts),
         table_numel=sum(tables.values()),
         trained_table_numel=sum(tables[parameter] for parameter in trained.intersection(tables)),
+        group_shares=tuple(numel / sum(in_groups) for numel in in_groups if numel) or (1.0,),
     )
 
 

@@ -14,12 +14,13 @@ from .presets import STRATEGIES
 AUTO_STRATEGY = "auto"
 _CHOICES = {
     "strategy": (*STRATEGIES, AUTO_STRATEGY),
-    "precision": ("fp32", "bf16", "fp16"),
+    "precision": ("fp32", "bf16", "fp16", "bf16-mixed", "fp16-mixed"),
     "accelerator": ("auto", *KINDS),
 }
 _TYPES: dict[str, tuple[Any, str]] = {
     "config": (Mapping | str | os.PathLike, "a dict, or the path of a JSON or YAML file"),
     "offload_dir": (str | os.PathLike, "the path of a folder"),
+    "async_save": (bool, "True or False"),
     "non_blocking": (bool, "True or False"),
     "set_grad_to_none": (bool, "True or False"),
 }
@@ -27,7 +28,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """`strategy` and `precision` stay None when unstated, so that a config can supply them."""
+    """The checked options. `strategy` and `precision` stay None when unstated, so that a config can supply them."""
 
     strategy: str | None = None
     config: Mapping[str, Any] | str | os.PathLike[str] | None = None
@@ -39,9 +40,11 @@ class Options:
     logging_level: int | str = logging.ERROR
     non_blocking: bool = True
     set_grad_to_none: bool | None = None
+    async_save: bool = False
 
 
 def parse_options(deepspeed_kwargs: object) -> Options:
+    """Check `deepspeed_kwargs`. One error lists all that is wrong."""
     if deepspeed_kwargs is None:
         return Options()
     if not isinstance(deepspeed_kwargs, Mapping):

@@ -13,6 +13,8 @@ AUTO = "auto"
 
 @dataclass(frozen=True)
 class Strategy:
+    """A ZeRO stage, and where it offloads to."""
+
     stage: int
     offload_optimizer: str | None = None
     offload_param: str | None = None
@@ -32,6 +34,7 @@ STRATEGIES = tuple(_STRATEGIES)
 
 
 def strategy_named(name: object) -> Strategy:
+    """The strategy of a name."""
     if name == AUTO:
         raise ValueError("'auto' has no preset of its own. `fastnlp-ds plan` shows which strategy it would choose.")
     if name not in STRATEGIES:
@@ -40,13 +43,14 @@ def strategy_named(name: object) -> Strategy:
 
 
 def strategy_of(config: Config) -> Strategy:
+    """The strategy that a config describes."""
     zero = config.get("zero_optimization", {})
     devices = ((zero.get(section) or {}).get("device", "none") for section in ("offload_optimizer", "offload_param"))
     return Strategy(zero.get("stage", 0), *(None if device == "none" else device for device in devices))
 
 
 def name_of(strategy: Strategy) -> str:
-    """A config may offload in a way that no named strategy does."""
+    """The name of a strategy, or a description if it offloads as no named one does."""
     named = [name for name, other in _STRATEGIES.items() if other == strategy]
     return named[-1] if named else f"deepspeed_stage_{strategy.stage} with the config's offload"
 
@@ -57,6 +61,7 @@ def default_config(strategy: str = "deepspeed") -> Config:
 
 
 def preset(strategy: Strategy) -> Config:
+    """The config that a strategy starts from."""
     zero: Config = {"stage": strategy.stage, "reduce_bucket_size": AUTO}
     if strategy.stage >= 1:
         zero["overlap_comm"] = AUTO
@@ -91,11 +96,14 @@ def preset(strategy: Strategy) -> Config:
 
 
 def expert_parallel_size(stated: int | None, num_experts: int, world_size: int, stage: int) -> int:
+    """Over how many ranks a layer's experts are spread."""
     return stated or (1 if stage == 3 else math.gcd(num_experts, world_size))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertLayer:
+    """The size of one layer's experts."""
+
     numel: int
     trained_numel: int
     num_experts: int
@@ -104,7 +112,7 @@ class ExpertLayer:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSize:
-    """The first three count all experts, and no sharded table."""
+    """A model's counts of parameters. The first three count all experts, and no sharded table."""
 
     numel: int
     trained_numel: int
@@ -113,16 +121,17 @@ class ModelSize:
     expert_layers: tuple[ExpertLayer, ...] = ()
     table_numel: int = 0
     trained_table_numel: int = 0
+    group_shares: tuple[float, ...] = (1.0,)  # of the trained elements, for each of the optimizers' groups
 
 
 def max_live_numel(accelerator: Accelerator) -> int:
-    """Stage 3 prefetches, and keeps for backward, up to this much. For cards it is DeepSpeed's own advice."""
-    return 2**25 if accelerator.is_host else 10**9
+    """How much stage 3 may prefetch and keep for backward. For cards it is DeepSpeed's own advice."""
+    return 2**25 if accelerator.on_cpu else 10**9
 
 
 def sized_values(size: ModelSize, strategy: Strategy, *, world_size: int, accelerator: Accelerator) -> dict[str, Any]:
     """What "auto" means for the keys of `zero_optimization`, by dotted path."""
-    on_host = accelerator.is_host
+    on_cpu = accelerator.on_cpu
     bucket = max(2, min(size.numel + size.numel % 2, accelerator.max_bucket_numel))  # DeepSpeed wants an even size
     partition = -(-size.numel // world_size)
     largest_shard = -(-size.largest_numel // world_size)
@@ -132,16 +141,16 @@ def sized_values(size: ModelSize, strategy: Strategy, *, world_size: int, accele
     return {
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": bucket,
-        "overlap_comm": strategy.stage >= 2 and not on_host,
+        "overlap_comm": strategy.stage >= 2 and not on_cpu,
         "stage3_prefetch_bucket_size": min(bucket, 50_000_000),
         # After a step, parameters that persist are gathered one by one, and on the host each exchange is slow.
-        "stage3_param_persistence_threshold": 0 if on_host else min(100_000, size.numel // 1000),
+        "stage3_param_persistence_threshold": 0 if on_cpu else min(100_000, size.numel // 1000),
         "stage3_max_live_parameters": max_live_numel(accelerator),
         "stage3_max_reuse_distance": max_live_numel(accelerator),
-        "contiguous_gradients": strategy.stage < 3 or not on_host,  # stage 3 copies each bucket once more anyway
+        "contiguous_gradients": strategy.stage < 3 or not on_cpu,  # stage 3 copies each bucket once more anyway
         "sub_group_size": sub_group,
-        "offload_optimizer.pin_memory": not on_host,
-        "offload_param.pin_memory": not on_host,
+        "offload_optimizer.pin_memory": not on_cpu,
+        "offload_param.pin_memory": not on_cpu,
         "offload_param.buffer_size": largest_shard,
         "offload_param.buffer_count": size.most_parameters_in_a_module + 3,
     }

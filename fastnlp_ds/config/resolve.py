@@ -16,7 +16,10 @@ from .schedule import fill_optimizer, fill_scheduler, optimizer_recipe
 from .schema import checked_copy
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST = "torch_autocast"
+_MIXED = {"bf16-mixed": "bfloat16", "fp16-mixed": "float16"}
 OFFLOADS = ("offload_optimizer", "offload_param")
+DTYPES |= dict.fromkeys(_MIXED, torch.float32)  # of the weights
 _ZERO = "zero_optimization"
 _BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
 
@@ -26,7 +29,7 @@ class Run:
     """What the Trainer states. None and the defaults state nothing."""
 
     training: bool | None = True  # None: only if there is an optimizer, here or in the config
-    optimizer: torch.optim.Optimizer | None = None
+    optimizer: Any = None  # one, or several with their `param_groups` joined
     batch_size: int | None = None
     accumulation_steps: int = 1
     num_batches: int | None = None
@@ -37,6 +40,8 @@ class Run:
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
+    """The number and kind of the ranks."""
+
     world_size: int
     accelerator: Accelerator
 
@@ -47,7 +52,7 @@ def _given(options: Options) -> Config:
 
 
 def stated_stage(options: Options) -> int | None:
-    """None if it is for strategy="auto" to choose."""
+    """The stage that the options name, or None if strategy="auto" is to choose."""
     given = _given(options)
     if options.strategy == AUTO_STRATEGY and given.get(_ZERO, {}).get("stage", AUTO) == AUTO:
         return None
@@ -92,7 +97,7 @@ def reconcile(built: Config, options: Options, run: Run, world_size: int) -> Con
     config = dict(built)
     precision, conflicts = precision_of(built), []
     for who, name in (
-        ("Trainer(fp16=True)", run.fp16 and "fp16"),
+        ("Trainer(fp16=True)", run.fp16 and ("fp16-mixed" if precision == "fp16-mixed" else "fp16")),
         (f"precision={options.precision!r}", options.precision),
     ):
         if name and name != precision:
@@ -116,10 +121,22 @@ def reconcile(built: Config, options: Options, run: Run, world_size: int) -> Con
 
 
 def precision_of(config: Config) -> str:
-    return next((name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True), "fp32")
+    """The name of a config's precision."""
+    return next((name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True), _mixed(config))
+
+
+def _mixed(config: Config) -> str:
+    section = config.get(AUTOCAST, {})
+    dtype = str(section.get("dtype", "float16")).removeprefix("torch.")
+    return ("bf16-mixed" if dtype.startswith("b") else "fp16-mixed") if section.get("enabled") is True else "fp32"
+
+
+def _weights_of(config: Config) -> str:
+    return "fp32" if AUTOCAST in config else precision_of(config)
 
 
 def nvme_sections(config: Config) -> list[Config]:
+    """The offload sections of a config that use NVMe."""
     sections = (config[_ZERO].get(name, {}) for name in OFFLOADS)
     return [section for section in sections if section.get("device") == "nvme"]
 
@@ -165,11 +182,15 @@ def _merged(base: Config, over: Config) -> Config:
 def _settle_precision(config: Config, option: str | None, fp16: bool) -> list[str]:
     enabled = {name: config[name]["enabled"] for name in ("bf16", "fp16")}
     claims = {f"the config's {name}.enabled": name for name, value in enabled.items() if value is True}
-    claims |= {"Trainer(fp16=True)": "fp16"} if fp16 else {}
+    claims |= {f"the config's {AUTOCAST}": _mixed(config)} if _mixed(config) != "fp32" else {}
+    claims |= {"Trainer(fp16=True)": "fp16"} if fp16 and "fp16-mixed" not in (option, _mixed(config)) else {}
     claims |= {f"precision={option!r}": option} if option else {}
     precision = next(iter(claims.values()), "fp32")
     for name in enabled:
         config[name]["enabled"] = name == precision
+    config.pop(AUTOCAST, None)
+    if precision in _MIXED:
+        config[AUTOCAST] = {"enabled": True, "dtype": _MIXED[precision]}
     if len(set(claims.values())) > 1:
         return ["precision: " + ", but ".join(f"{who} means {name}" for who, name in claims.items()) + ". Keep one."]
     if enabled.get(precision) is False:
@@ -270,7 +291,7 @@ def _fill(section: Config, values: dict[str, Any], prefix: str = "") -> None:
 
 
 def _make_exact(config: Config, sized: dict[str, Any], notes: list[str]) -> None:
-    zero, precision = config[_ZERO], precision_of(config)
+    zero, precision = config[_ZERO], _weights_of(config)
 
     def force(section: Config, key: str, value: Any, reason: str, *, always: bool = False) -> None:
         if section.get(key, value) != value:
@@ -305,7 +326,7 @@ def _make_exact(config: Config, sized: dict[str, Any], notes: list[str]) -> None
 def _check(config: Config) -> None:
     if config.get("gradient_allreduce_op", "mean").lower() != "mean":
         raise ValueError("gradient_allreduce_op must be 'mean': a sum changes with the number of ranks. Remove it.")
-    precision = precision_of(config)
+    precision = _weights_of(config)
     accumulator = config.get("data_types", {}).get("grad_accum_dtype", precision)
     if accumulator != precision and (accumulator != "fp32" or config[_ZERO]["stage"] < 2):
         raise ValueError(

@@ -8,27 +8,29 @@ import torch
 from deepspeed.runtime import lr_schedules
 
 from ..messages import suggestion
+from .lamb import Lamb
 from .presets import AUTO, Config
 
 _OPTIMIZERS = {
     name.lower(): kind
     for name, kind in vars(torch.optim).items()
     if isinstance(kind, type) and issubclass(kind, torch.optim.Optimizer) and kind is not torch.optim.Optimizer
-}
+} | {"lamb": Lamb}
 _SCHEDULERS = {
     **{name: getattr(torch.optim.lr_scheduler, name) for name in torch.optim.lr_scheduler.__all__},
     **{name: getattr(lr_schedules, name) for name in lr_schedules.VALID_LR_SCHEDULES},
 }
+_BESIDE_MUON = ("muon_lr", "adam_lr", "betas")
 _DEEPSPEED_ADAM_KEYS = ("adam_w_mode", "torch_adam", "bias_correction")
 
 
 def optimizer_recipe(section: Config) -> tuple[Callable[..., torch.optim.Optimizer], dict[str, Any]]:
     """The torch class and arguments that compute what DeepSpeed would for this section, with no compiler."""
     name = str(section.get("type")).lower()
-    if name not in _OPTIMIZERS or name == "muon":  # DeepSpeed's Muon is another algorithm than torch's
+    if name not in _OPTIMIZERS:
         raise ValueError(
-            f"The config's optimizer type {section.get('type')!r} is not one of torch's. "
-            f"{suggestion(name, set(_OPTIMIZERS) - {'muon'})} For any other, build it and pass it as `optimizers`."
+            f"The config's optimizer type {section.get('type')!r} is not Lamb or one of torch's. "
+            f"{suggestion(name, _OPTIMIZERS)} For any other, build it and pass it as `optimizers`."
         )
     params = {key: value for key, value in section.get("params", {}).items() if value != AUTO}
     if name in ("adam", "adamw"):
@@ -37,11 +39,29 @@ def optimizer_recipe(section: Config) -> tuple[Callable[..., torch.optim.Optimiz
             raise ValueError("torch's Adam has no bias_correction=false. Remove it, or pass your own `optimizers`.")
         name = "adamw" if decoupled else name  # DeepSpeed's "Adam" is AdamW unless told otherwise
         params.setdefault("weight_decay", 0.0)
-    _check_arguments("optimizer", _OPTIMIZERS[name], params)
+    beside_muon = _BESIDE_MUON if name == "muon" else ()
+    _check_arguments("optimizer", _OPTIMIZERS[name], {key: v for key, v in params.items() if key not in beside_muon})
     return _OPTIMIZERS[name], {key: tuple(v) if isinstance(v, list) else v for key, v in params.items()}
 
 
-def fill_optimizer(section: Config, optimizer: torch.optim.Optimizer | None) -> list[str]:
+def new_optimizers(section: Config, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
+    """Build what a section names. Muon takes the hidden layers' matrices, as in DeepSpeed, and AdamW the rest."""
+    (kind, arguments), named = optimizer_recipe(section), dict(model.named_parameters())
+    if kind is not _OPTIMIZERS.get("muon"):
+        return [kind([parameter for parameter in named.values() if parameter.requires_grad], **arguments)]
+    tables = {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
+    matrices = {p for name, p in named.items() if len(getattr(p, "ds_shape", p.shape)) == 2 and "lm_head" not in name}
+    hidden, rest = (
+        [p for p in named.values() if p.requires_grad and (p in matrices - tables) == side] for side in (1, 0)
+    )
+    shared = {"weight_decay": arguments.pop("weight_decay", 0.0)}
+    rates = [{"lr": arguments.pop(key, arguments.get("lr", 1e-3))} for key in ("muon_lr", "adam_lr")]
+    adam = {key: arguments.pop(key) for key in ("betas", "eps") if key in arguments}
+    recipes: Any = [(kind, hidden, arguments | shared | rates[0]), (torch.optim.AdamW, rest, adam | shared | rates[1])]
+    return [make(parameters, **settings) for make, parameters, settings in recipes if parameters]
+
+
+def fill_optimizer(section: Config, optimizer: Any) -> list[str]:
     """Fill the section's "auto" values in place, and return its conflicts with the Trainer's optimizer."""
     kind, stated = optimizer_recipe(section)
     params = section.setdefault("params", {})
@@ -73,6 +93,7 @@ def fill_optimizer(section: Config, optimizer: torch.optim.Optimizer | None) -> 
 
 
 def scheduler_class(section: Config) -> Callable[..., Any]:
+    """The class that a `scheduler` section names."""
     if section.get("type") not in _SCHEDULERS:
         kind = section.get("type")
         raise ValueError(f"Unknown scheduler type {kind!r} in the config. {suggestion(kind, _SCHEDULERS)}")

@@ -42,6 +42,7 @@ _KEYS: dict[str, Any] = {
     "optimizer": {"type": str, "params": dict, "legacy_fusion": bool},
     "scheduler": {"type": str, "params": dict},
     "data_types": {"grad_accum_dtype": str, "param_dtype": str, "buffer_dtype": str, "keep_in_fp32_modules": object},
+    "torch_autocast": {"enabled": bool, "dtype": str, "lower_precision_safe_modules": object},
     "aio": {
         **dict.fromkeys(["block_size", "queue_depth", "intra_op_parallelism"], int),
         **dict.fromkeys(["single_submit", "overlap_events", "use_gds"], bool),
@@ -64,11 +65,11 @@ _MODELLED = ("zero_optimization", "fp16", "bf16", "comms_logger", "tensorboard",
 _REMOVED = "DeepSpeed has removed it"
 _OTHER_PARALLELISM = "the Trainer runs data parallelism with ZeRO only"
 _OWN_CHECKPOINTS = "fastnlp_ds writes its own checkpoints"
-_USE_PRECISION = "use deepspeed_kwargs={'precision': 'bf16'} or 'fp16' for mixed precision"
+_USE_PRECISION = "use deepspeed_kwargs={'precision': 'bf16-mixed'} or 'fp16-mixed' for mixed precision"
 _INEXACT = "it would not compute what PyTorch computes"
 # Dropped when switched off, and refused otherwise.
 UNSUPPORTED = {
-    **dict.fromkeys(["amp", "torch_autocast"], _USE_PRECISION),
+    "amp": _USE_PRECISION,
     **dict.fromkeys(["nebula", "compression_training", "quantize_training", "sparse_gradients"], _REMOVED),
     **dict.fromkeys(["eigenvalue", "sparse_attention", "elasticity", "graph_harvesting"], _REMOVED),
     **dict.fromkeys(["curriculum_learning", "progressive_layer_drop"], _REMOVED),

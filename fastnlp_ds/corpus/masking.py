@@ -16,17 +16,21 @@ _RATE, _TO_MASK, _TO_RANDOM = 0.15, 0.8, 0.1
 
 @dataclass(frozen=True)
 class MaskIds:
+    """The token ids that masking writes."""
+
     mask: int
     ranges: tuple[tuple[int, int], ...]
     """The ids that may stand in as a random token, from each start up to its stop."""
 
     @staticmethod
     def of(mask: int, ordinary: Sequence[int]) -> "MaskIds":
+        """Build them from the mask token and the sorted ids of ordinary tokens."""
         runs = np.split(np.array(ordinary), np.flatnonzero(np.diff(ordinary) != 1) + 1)
         return MaskIds(mask, tuple((int(run[0]), int(run[-1]) + 1) for run in runs))
 
     @functools.cached_property
     def ordinary(self) -> NDArray[np.int32]:
+        """Every id in the ranges."""
         return np.concatenate([np.arange(*bounds, dtype=np.int32) for bounds in self.ranges])
 
 
@@ -63,5 +67,5 @@ def _choose(roles: NDArray[np.uint8], cap: int, generator: np.random.Generator) 
 
 
 def ids_digest(tokens: dict[str, int]) -> str:
-    """Equal for tokenizers whose ids mean the same."""
+    """A hash that is equal for tokenizers whose ids mean the same."""
     return xxhash.xxh3_64_hexdigest(ascii(sorted(tokens.items())).encode())

@@ -14,7 +14,7 @@ from .words import Encoder
 
 @dataclass(frozen=True)
 class Packed:
-    """Row i holds `ids[starts[i]:stops[i]]`."""
+    """Tokens that are cut into rows. Row i holds `ids[starts[i]:stops[i]]`."""
 
     ids: NDArray[np.int32]
     roles: NDArray[np.uint8]
@@ -46,6 +46,7 @@ def pack(
     sentence_per_line: bool,
     across: bool,
 ) -> Packed:
+    """Tokenize documents and cut them into rows, between sentences where that is possible."""
     text = "\n".join(documents)
     tokens = encoder.encode(text)
     ids, roles = tokens.ids, np.where(tokens.starts_word, WORD_START, WORD_REST).astype(np.uint8)

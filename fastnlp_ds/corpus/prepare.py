@@ -23,6 +23,8 @@ _WINDOW_DOCUMENTS = 2**13
 
 @dataclass(frozen=True)
 class _Place:
+    """How far the reading of a shard's file has come."""
+
     shard: str
     bytes_read: int
     is_last: bool
@@ -40,7 +42,7 @@ def prepare(
     server: int | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Counter[str]:
-    """Returns the counts over this server's shards, also those that it `kept`. `progress` is told of bytes."""
+    """Make this server's missing shards, and return the counts over all of its own. `progress` is told of bytes."""
     num_workers = len(os.sched_getaffinity(0)) if num_workers is None else num_workers
     if num_workers < 1:
         raise ValueError(f"--worker must be at least 1, not {num_workers}.")

@@ -14,7 +14,7 @@ _URL = re.compile(r"://[^\s。！？，]*[^\s。！？，?!]")
 
 
 def sentence_starts(text: str) -> list[int]:
-    """Apart from those at the start of a line."""
+    """The places at which sentences start, apart from those at the start of a line."""
     if "://" in text:
         text = _URL.sub(lambda url: url[0].replace("?", "/").replace("!", "/"), text)
     return [match.end() for match in _END.finditer(text)]

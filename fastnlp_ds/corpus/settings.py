@@ -20,6 +20,8 @@ _LITTER = ("Thumbs.db", "desktop.ini", "__MACOSX")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The flags that decide a shard's contents."""
+
     seq_len: int = 512
     max_predictions_per_seq: int = 80
     dupe_factor: int = 1
@@ -33,6 +35,7 @@ class Settings:
 
 
 def known_encoding(name: str | None) -> str | None:
+    """Python's name for an encoding. Raises if it has none."""
     try:
         "a".encode(name or "utf-8")  # which also refuses codecs that are not for text
         return name and codecs.lookup(name).name
@@ -41,6 +44,7 @@ def known_encoding(name: str | None) -> str | None:
 
 
 def server_index(stated: int | None, count: int) -> int:
+    """This server's number: as stated, or from the launcher's variables."""
     if count < 1:
         raise ValueError(f"--server_num must be at least 1, not {count}.")
     index = 0 if stated is None and count == 1 else stated
@@ -59,6 +63,7 @@ def server_index(stated: int | None, count: int) -> int:
 
 
 def in_natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
+    """A sort key that puts 2.txt before 10.txt."""
     return [(int(digits or -1), rest) for digits, rest in re.findall(r"([0-9]*)([^0-9]*)", name)], name
 
 

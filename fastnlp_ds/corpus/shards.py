@@ -32,6 +32,7 @@ class Block:
 
 
 def compress(rows: Rows) -> Block:
+    """Compress the rows that fill whole chunks."""
     whole = len(rows[IDS]) - len(rows[IDS]) % ROWS_PER_CHUNK
 
     def packed(name: str, start: int) -> bytes:
@@ -43,6 +44,8 @@ def compress(rows: Rows) -> Block:
 
 
 class Writer:
+    """Appends rows to a new shard."""
+
     def __init__(self, file: Any, seq_len: int) -> None:
         self._file, self._num_rows = file, 0
         layout = {"shape": (0, seq_len), "maxshape": (None, seq_len), "chunks": (ROWS_PER_CHUNK, seq_len)}
@@ -53,6 +56,7 @@ class Writer:
         self._rest: Rows = {name: np.empty((0, seq_len), kind) for name, kind in _DTYPES.items() if name != SEGMENTS}
 
     def add(self, block: Block) -> None:
+        """Append a block's chunks, and keep its other rows until they fill one."""
         merged = compress({name: np.concatenate([rows, block.rest[name]]) for name, rows in self._rest.items()})
         chunks, self._rest = merged.chunks + block.chunks, merged.rest
         first = self._grow(len(chunks) * ROWS_PER_CHUNK)
@@ -61,6 +65,7 @@ class Writer:
                 self._sets[name].id.write_direct_chunk((first + number * ROWS_PER_CHUNK, 0), data)
 
     def finish(self, description: dict[str, Any]) -> None:
+        """Write the last rows and the description."""
         first = self._grow(len(self._rest[IDS]))
         for name, rows in self._rest.items():
             self._sets[name][first:] = rows
@@ -75,7 +80,7 @@ class Writer:
 
 @contextmanager
 def writing(path: Path, seq_len: int) -> Iterator[Writer]:
-    """The shard appears under its name once it is whole and on disk. Until then its name does not hold "h5"."""
+    """Write a shard, which gets its name once it is whole and on disk. Until then its name does not hold "h5"."""
     for abandoned in path.parent.glob(f".{escape(path.stem)}.{'[0-9a-f]' * 8}.partial"):
         abandoned.unlink(missing_ok=True)
     temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial")
@@ -91,6 +96,7 @@ def writing(path: Path, seq_len: int) -> Iterator[Writer]:
 
 
 def open_shard(path: Path) -> Any:
+    """Open a shard for reading, and check its datasets."""
     try:
         file = h5py.File(path, "r", locking=False, rdcc_nbytes=2**17)
     except OSError as error:
@@ -103,7 +109,7 @@ def open_shard(path: Path) -> Any:
 
 
 def description_of(file: Any) -> dict[str, Any] | None:
-    """None for a shard that another program wrote."""
+    """What `prepare` recorded in a shard, or None if another program wrote it."""
     description = json.loads(file.attrs[_ATTRIBUTE]) if _ATTRIBUTE in file.attrs else None
     if description and description["version"] > VERSION:
         raise ValueError(f"{file.filename} has format version {description['version']}. Upgrade fastnlp_ds to read it.")

@@ -40,37 +40,49 @@ def _is_utf_8(start: bytes) -> bool:
 
 
 class Source:
-    """One file. `sentence_per_line` and `bytes_read` follow the reading."""
+    """Reads one input file. `sentence_per_line` and `bytes_read` follow the reading.
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
-        self.path, self._stated_encoding = path, encoding
+    :param encoding_advice: what an error advises in place of the command's --encoding.
+    """
+
+    def __init__(self, path: Path, encoding: str | None = None, *, encoding_advice: str = "") -> None:
+        self.path, self._stated_encoding, self._advice = path, encoding, encoding_advice
         self._encoding = encoding or "utf-8"
         self.sentence_per_line = False
         self.bytes_read = 0
 
     def documents(self) -> Iterator[str]:
-        """Each as its lines, stripped and joined by newlines. None is empty."""
-        try:
-            with self._opened() as (_, text):
-                head = text.read(MAX_DOCUMENT_CHARACTERS + 3)
-            is_json = Path(self.path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES
-            is_json = is_json or bool(_LOOKS_LIKE_JSON.match(head))
-            self.sentence_per_line = not is_json and (head.startswith("]]") or "\n]]" in head)
-            del head
-            with self._opened() as (raw, text):
-                for lines in self._records(text) if is_json else self._paragraphs(text):
-                    self.bytes_read = raw.tell()
-                    if document := "\n".join(filter(None, (line.replace("\ufeff", "").strip() for line in lines))):
-                        yield document
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{self.path} is a damaged gzip file: {error}. Fetch it again.") from None
-        except UnicodeError as error:
-            raise ValueError(
-                f"{self.path}, line 1: {error}. Name its byte order, as in --encoding utf-16-le."
-            ) from None
+        """Yield each document that is not empty as its lines, stripped and joined by newlines."""
+        with self._opened() as (_, text):
+            head = text.read(MAX_DOCUMENT_CHARACTERS + 3)
+        is_json = Path(self.path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES
+        is_json = is_json or bool(_LOOKS_LIKE_JSON.match(head))
+        self.sentence_per_line = not is_json and (head.startswith("]]") or "\n]]" in head)
+        del head
+        with self._opened() as (raw, text):
+            for lines in self._records(text) if is_json else self._paragraphs(text):
+                self.bytes_read = raw.tell()
+                if document := "\n".join(filter(None, (line.replace("\ufeff", "").strip() for line in lines))):
+                    yield document
+
+    def values(self) -> Iterator[tuple[int, Any]]:
+        """Yield each record of a JSON or JSON Lines file, with its first line."""
+        with self._opened() as (_, text):
+            yield from _JsonValues(self, text)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[BinaryIO, TextIO]]:
+        try:
+            with self._decoding() as opened:
+                yield opened
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise ValueError(f"{self.path} is a damaged gzip file: {error}. Fetch it again.") from None
+        except UnicodeError as error:
+            advice = self._advice or "Name its byte order, as in --encoding utf-16-le."
+            raise ValueError(f"{self.path}, line 1: {error}. {advice}") from None
+
+    @contextmanager
+    def _decoding(self) -> Iterator[tuple[BinaryIO, TextIO]]:
         with open(self.path, "rb") as raw:
             binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             start = binary.peek(4096)
@@ -93,13 +105,11 @@ class Source:
         if found := _NOT_TEXT.search(text):
             place = f"{self.path}, line {first_line + text.count(chr(10), 0, found.start())}"
             if found[0] == "\0":
-                raise ValueError(
-                    f"{place}: it holds a NUL, so it is not text. If it is UTF-16 without a byte order mark, pass "
-                    f"--encoding utf-16-le."
-                )
+                advice = self._advice or "If it is UTF-16 without a byte order mark, pass --encoding utf-16-le."
+                raise ValueError(f"{place}: it holds a NUL, so it is not text. {advice}")
+            advice = "Name its encoding, such as --encoding gb18030 for Chinese or --encoding cp1252 for English."
             raise ValueError(
-                f"{place}: this is not {self._encoding.removesuffix('-sig')} text. Name its encoding, such as "
-                f"--encoding gb18030 for Chinese or --encoding cp1252 for English."
+                f"{place}: this is not {self._encoding.removesuffix('-sig')} text. {self._advice or advice}"
             )
 
     def _too_long(self, line: int) -> ValueError:

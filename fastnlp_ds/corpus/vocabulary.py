@@ -20,6 +20,8 @@ Finder = Callable[[str], Path | None]
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A tokenizer's definition and special ids, in a form that can be sent to workers."""
+
     definition: str
     """A tokenizer.json that adds nothing to its text, and finds no special token in it."""
     cls: int
@@ -31,6 +33,7 @@ class Vocabulary:
 
     @property
     def digest(self) -> str:
+        """A hash of all that decides the tokens."""
         parts = json.loads(self.definition)
         parts["model"] = {key: parts["model"].get(key) for key in ("type", "vocab", "merges")}
         ids = self.cls, self.sep, self.pad, self.masking.mask
@@ -39,6 +42,7 @@ class Vocabulary:
 
 
 def load(name: str) -> Vocabulary:
+    """Load a tokenizer from a file, a folder or a Hugging Face name."""
     find = _finder(name)
     config = _json(find("tokenizer_config.json"))
     tokenizer = _tokenizer(name, find, config)

@@ -22,13 +22,15 @@ _SPACES = [code for code in range(0x3001) if chr(code).isspace()]
 
 @dataclass(frozen=True)
 class Tokens:
+    """Token ids, the place of each in its text, and whether it starts a word."""
+
     ids: NDArray[np.int32]
     places: NDArray[np.int64]
     starts_word: NDArray[np.bool_]
 
 
 class Encoder:
-    """Each line is encoded by itself. Where the tokenizer allows, that is done from a cache of the line's pieces."""
+    """Tokenizes text line by line, from a cache of the lines' pieces where the tokenizer allows."""
 
     def __init__(self, definition: str) -> None:
         self._tokenizer = Tokenizer.from_str(definition)
@@ -44,9 +46,11 @@ class Encoder:
 
     @property
     def is_fast(self) -> bool:
+        """Whether lines are cut into pieces for the cache."""
         return self._pattern is not _LINES
 
     def encode(self, text: str) -> Tokens:
+        """Tokenize a text, through the cache if that gives the same tokens at its start."""
         if self.is_fast and not self._agrees(text[:_CHECKED_CHARACTERS]):
             return self.encode_plainly(text)
         if self._cache.num_tokens > _CACHED_TOKENS:
@@ -54,6 +58,7 @@ class Encoder:
         return self._with_words(text, self._cache.encode(self._pattern.findall(text)))
 
     def encode_plainly(self, text: str) -> Tokens:
+        """Tokenize each line whole."""
         return self._with_words(text, _Cache(self._tokenizer).encode(_LINES.findall(text)))
 
     def _agrees(self, text: str) -> bool:

@@ -28,6 +28,8 @@ _POSITIONS_AT_ONCE = 2**17
 
 @dataclass(frozen=True)
 class Window:
+    """Documents that are packed and shuffled together."""
+
     documents: list[str]
     sentence_per_line: bool
     seed: tuple[int, ...]
@@ -37,6 +39,8 @@ Result = tuple[list[shards.Block], Counter[str]]
 
 
 class Worker:
+    """Turns a window into compressed rows of masked tokens."""
+
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         self._vocabulary, self._settings, self._encoder = vocabulary, settings, Encoder(vocabulary.definition)
 
@@ -77,7 +81,7 @@ class Worker:
 def results(
     windows: Iterable[tuple[T, Window]], vocabulary: Vocabulary, settings: Settings, num_workers: int
 ) -> Iterator[tuple[T, Result]]:
-    """In the order given, each with its tag. Only a few windows are read ahead."""
+    """Yield each window's result with its tag, in the order given. Only a few windows are read ahead."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     worker = Worker(vocabulary, settings)
     if num_workers == 1:

@@ -2,5 +2,6 @@
 
 from .balanced import BalancedBatchSampler
 from .masked_lm import MaskedLMDataset
+from .rebalancing import RebalancingSampler
 
-__all__ = ["BalancedBatchSampler", "MaskedLMDataset"]
+__all__ = ["BalancedBatchSampler", "MaskedLMDataset", "RebalancingSampler"]

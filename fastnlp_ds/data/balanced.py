@@ -37,22 +37,24 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         for name, value in (("batch_size", batch_size), ("steps_per_pool", steps_per_pool)):
             if not isinstance(value, int | np.integer) or value < 1:
                 raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
-        self.dataset, self.length = dataset, _lengths(dataset, length)
+        self.dataset, self.length = dataset, lengths_of(dataset, length)
         self.batch_size, self.steps_per_pool = int(batch_size), int(steps_per_pool)
         self.shuffle, self.drop_last, self.seed = shuffle, drop_last, int(seed)
         self.num_replicas, self.rank = 1, 0
         self.epoch = -1  # as in fastNLP: until it is set, each pass counts down and so has its own order
         self.num_consumed_samples = 0
         self.during_iter = False
+        self._may_repeat = False  # set by a Trainer, in which repeats weigh nothing. The steps are then one process's
 
     def set_distributed(self, num_replicas: int, rank: int, pad: bool = True) -> "BalancedBatchSampler":
-        """`pad` has no effect: samples are only repeated when there are fewer of them than ranks."""
+        """Give out one rank's batches. `pad` has no effect: samples repeat only if there are fewer than ranks."""
         if not 0 <= rank < num_replicas:
             raise ValueError(f"rank must be from 0 to {num_replicas - 1}, not {rank}.")
         self.num_replicas, self.rank = num_replicas, rank
         return self
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and with it the order."""
         self.epoch = epoch
 
     def _step_sizes(self) -> list[int]:
@@ -65,7 +67,7 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         count, rest = divmod(len(self.length), full)
         if self.drop_last or not rest:
             return [full] * count
-        if rest >= ranks or not count:
+        if rest >= ranks or not count or self._may_repeat:
             return [full] * count + [rest]
         # Too few for every rank to have one. The step before gives some up, or with batches of one takes them in.
         return [full] * (count - 1) + ([full + rest - ranks, ranks] if self.batch_size > 1 else [full + rest])
@@ -102,6 +104,7 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
 
     @property
     def batch_idx_in_epoch(self) -> int:
+        """How many batches of this epoch were given out."""
         return math.ceil(self.num_consumed_samples / (self.batch_size * self.num_replicas))
 
     def _layout(self) -> dict[str, Any]:
@@ -113,9 +116,11 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         }
 
     def state_dict(self) -> dict[str, Any]:
+        """The place in the epoch, and the settings that decide its order."""
         return self._layout() | {name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
+        """Carry on from a saved place. Inside an epoch the settings must be the same."""
         consumed = states["num_consumed_samples"] if states["num_consumed_samples"] < len(self.length) else 0
         changed = [f"{key} was {states.get(key)}" for key, value in self._layout().items() if states.get(key) != value]
         if consumed and changed:
@@ -127,7 +132,8 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         self.num_consumed_samples, self.during_iter = states["num_consumed_samples"], False
 
 
-def _lengths(dataset: Any, length: Any) -> np.ndarray[Any, Any]:
+def lengths_of(dataset: Any, length: Any) -> np.ndarray[Any, Any]:
+    """Each sample's length, from the name of a field or from the lengths themselves."""
     if isinstance(length, str):
         try:
             values = (

@@ -1,60 +1,82 @@
 """Giving each rank its share of a dataloader. The caller's loader and samplers are left as they are."""
 
 import copy
+import os
 import random
+import sys
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import fastNLP
 import numpy as np
 import torch
 import xxhash
+from fastNLP.core.dataloaders import OverfitDataLoader
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler, UnrepeatedSampler
 from torch.utils import data
 
+from . import randomness, streams
+from .balanced import BalancedBatchSampler
 from .masked_lm import MaskedLMDataset
-from .samplers import DealtBatches, DealtSamples, inner_samplers
+from .orders import has_order, order_of, with_order
+from .reading import Cached, Reader, SamplerReader, Start, fetched_of
+from .samplers import DealtBatches, DealtSamples, inner_samplers, pads_at_end, size_of
 
 Share = Callable[[Any], Any]
 """Returns rank 0's value on every rank."""
 
 
-def order_of(loader: Any) -> Any:
-    """What the loader iterates to get its batches. Without a batch sampler, each index is a batch."""
-    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+STREAMS_DIFFER = (
+    "The ranks read different samples from the stream, so it cannot be split among them. Build and seed it alike on "
+    "every rank. If each rank already has its own share, pass use_dist_sampler=False."
+)
+UNSIZED = sys.maxsize
+_OURS = "_made_by_fastnlp_ds"
 
 
-def with_order(loader: data.DataLoader[Any], order: Any) -> data.DataLoader[Any]:
-    """A copy of the loader that iterates `order`. Copying suits every subclass, whatever its constructor takes."""
-    clone = copy.copy(loader)
-    if loader.batch_sampler is None:
-        vars(clone).update(sampler=order)
-    else:
-        vars(clone).update(batch_sampler=order, sampler=getattr(order, "sampler", None))
-    vars(clone).update(_iterator=None)
-    return clone
+def length_of(loader: Any) -> int | None:
+    """The loader's number of batches, if it can tell."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
 
 
-def with_sampler(loader: data.DataLoader[Any], sampler: Any) -> data.DataLoader[Any]:
-    order = order_of(loader)
-    if loader.batch_sampler is not None and not isinstance(sampler, ReproducibleBatchSampler):
-        sampler = data.BatchSampler(sampler, order.batch_size, order.drop_last)
-    return with_order(loader, sampler)
+def planned_length(loader: Any) -> int:
+    """What fastNLP is told of a loader's length. For one of ours that has none, that is more than any run takes."""
+    return UNSIZED if getattr(loader, _OURS, False) and length_of(loader) is None else len(loader)
 
 
-def has_order(loader: Any) -> bool:
-    return isinstance(loader, data.DataLoader) and not isinstance(loader.dataset, data.IterableDataset)
+def _marked(loader: Any) -> Any:
+    vars(loader)[_OURS] = True
+    return loader
 
 
-def batch_size_of(loader: Any) -> int | None:
-    size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    return None if size is None else int(size)
+def reader_of(loader: Any, rank: int, smallest: int = 1) -> Reader:
+    """A new reader for training on this rank's loader."""
+    if streams.is_stream(loader):
+        if not isinstance(loader, streams.SplitStream):
+            loader = streams.split(loader, rank=rank, ways=None, seed=0, training=True)
+        return streams.StreamReader(loader, replace(loader.reader.share, smallest=smallest), loader.reader.seed)
+    return SamplerReader(loader, rank, smallest) if has_order(loader) else Reader(loader)
+
+
+def cached(loader: Any, count: int) -> Any:
+    """What a Trainer makes of `overfit_batches`, if this loader is ours: its first batches, or for -1 all."""
+    if not getattr(loader, _OURS, False):
+        return OverfitDataLoader(loader, count)
+    batches = reader_of(loader, int(os.environ.get("RANK", 0))).open(Start(seed=seed_of(loader)))
+    return Cached(loader, list(islice(batches, count if count > 0 else None)))
 
 
 def set_epoch(loader: Any, epoch: int) -> None:
-    """fastNLP tells `loader.sampler` alone, so its batch samplers would not know which epoch a resumed run is in."""
+    """Tell the epoch to every sampler and masked dataset. fastNLP tells `loader.sampler` alone."""
     if not hasattr(loader, "batch_sampler"):
         return
+    if isinstance(reader := getattr(loader, "reader", None), streams.StreamReader):
+        reader.set_epoch(epoch)
     for sampler in inner_samplers(order_of(loader)):
         if callable(getattr(sampler, "set_epoch", None)):
             sampler.set_epoch(epoch if isinstance(sampler, ReproducibleSampler) else max(epoch, 0))
@@ -72,24 +94,26 @@ def _masked_datasets(dataset: Any) -> list[MaskedLMDataset]:
 
 
 def dealer_of(loader: Any) -> DealtBatches | DealtSamples | None:
+    """The sampler of ours that shares this loader's order out, if it has one."""
     samplers = inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []
     return next((sampler for sampler in samplers if isinstance(sampler, DealtBatches | DealtSamples)), None)
 
 
-def check_agreement(loader: Any, gather: Callable[[Any], list[Any]], *, training: bool) -> None:
-    """Raise on every rank unless all drew the same order for this epoch and, in training, take equally many steps."""
+def check_agreement(loader: Any, differing: Callable[[Any], list[Any]], *, same_length: bool) -> None:
+    """Raise on every rank unless all drew the same order for this epoch and, if asked, have equally many batches."""
     dealer = dealer_of(loader)
     digest = _digest_of_lengths(loader) if dealer is None else dealer.digest()
-    digests, lengths = zip(*gather((digest, len(loader))), strict=True)
+    own = digest, length_of(loader) if same_length else None
+    digests, lengths = zip(*differing(own) or [own], strict=True)
     if len(set(digests)) > 1:
         raise ValueError(
             "The ranks' samplers differ, so the data cannot be split among them. Build the same dataset and sampler "
             "on every rank. If each rank already has its own share, pass use_dist_sampler=False."
         )
-    if training and len(set(lengths)) > 1:
+    if len(set(lengths)) > 1:
         raise ValueError(
-            f"The ranks have {list(lengths)} training batches, so some would wait for ever for the others. Give every "
-            f"rank the same dataset, or with use_dist_sampler=False equally many batches."
+            f"The ranks have {list(lengths)} training batches, so their datasets differ. Give every rank the same one. "
+            f"If each rank already has its own share, pass use_dist_sampler=False to the Trainer."
         )
 
 
@@ -101,39 +125,49 @@ def _digest_of_lengths(loader: Any) -> int | None:
     return None
 
 
-def num_batches_per_rank(loader: Any, world_size: int) -> int:
-    return len(shard_for_training(loader, 0, world_size, lambda value: value))
+def num_batches_per_rank(loader: Any, world_size: int) -> int | None:
+    """How many training batches each rank gets in an epoch, if that is known."""
+    return length_of(shard_for_training(loader, 0, world_size, lambda value: value))
+
+
+def unsplit(loader: Any) -> Any:
+    """A loader that is this rank's share already. One without a length is copied, to be marked as ours."""
+    return _marked(copy.copy(loader)) if isinstance(loader, data.DataLoader) and length_of(loader) is None else loader
 
 
 def shard_for_training(loader: Any, rank: int, world_size: int, share: Share) -> Any:
-    """Every rank gets equally many batches, padded with repeats from the start of the epoch."""
+    """This rank's loader for training. All get equally many batches, padded with repeats that a Reader leaves out."""
     if not has_order(loader):
-        return _unsplit(loader, world_size)
+        return _shard_without_order(loader, rank, world_size, share, training=True)
     order = order_of(loader)
     if _split_by_user(order, world_size):
-        return loader
-    seed = share(_seed(order))
+        return _marked(copy.copy(loader))
+    seed = share(seed_of(order))
     batched = type(order) is data.BatchSampler
     source = order.sampler if batched else order
+    if isinstance(source, (*_FASTNLP_SAMPLERS, DealtBatches)):
+        source = _whole(source, loader.dataset)
+        if isinstance(source, _FASTNLP_SAMPLERS) and hasattr(source, "seed"):
+            source.seed = share(source.seed)
 
-    if isinstance(source, ReproducibleSampler | ReproducibleBatchSampler) and _can_split(source):
-        own = _fresh(source)
-        if hasattr(own, "seed"):
-            own.seed = share(own.seed)
+    if pads_at_end(source) and (batched or size_of(source) >= world_size):
+        own = source
     elif _is_plain(source, loader.dataset):
         own = fastNLP.RandomSampler(loader.dataset, shuffle=type(source) is data.RandomSampler, seed=seed)
     elif batched:
         own = DealtSamples(_whole(source, loader.dataset), seed)
     else:
-        return with_order(loader, DealtBatches(order, seed=seed, rank=rank, world_size=world_size, pad=True))
-    own.set_distributed(num_replicas=world_size, rank=rank, pad=True)
-    return with_order(loader, data.BatchSampler(own, order.batch_size, order.drop_last) if batched else own)
+        return _marked(with_order(loader, DealtBatches(source, seed=seed, rank=rank, world_size=world_size, pad=True)))
+    own.set_distributed(num_replicas=world_size, rank=rank, pad=not getattr(order, "drop_last", False))
+    if isinstance(own, BalancedBatchSampler):
+        own._may_repeat = True
+    return _marked(with_order(loader, data.BatchSampler(own, order.batch_size, order.drop_last) if batched else own))
 
 
 def shard_for_evaluation(loader: Any, rank: int, world_size: int, share: Share) -> Any:
-    """The ranks take turns at the batches that one process would see: nothing is repeated, nothing dropped."""
+    """This rank's loader for evaluation. Ranks take turns at one process's batches: none is repeated or dropped."""
     if not has_order(loader):
-        return _unsplit(loader, world_size)
+        return _shard_without_order(loader, rank, world_size, share, training=False)
     order = order_of(loader)
     if getattr(order, "word_size", -1) > 1:
         return loader
@@ -149,14 +183,35 @@ def shard_for_evaluation(loader: Any, rank: int, world_size: int, share: Share) 
     return with_order(loader, DealtBatches(order, seed=0, rank=rank, world_size=world_size, pad=False))
 
 
+def in_own_order(whole: Any, sharded: Any, share: Share) -> Any:
+    """An evaluation loader, made to deal the batches in the order in which rank 0 would now get them from `whole`."""
+    dealer = order_of(sharded)
+    if not isinstance(dealer, DealtBatches):
+        dealer = DealtBatches(dealer, seed=0, rank=0, world_size=1, pad=False)
+    with randomness.preserved(None):
+        torch.empty((), dtype=torch.int64).random_(generator=whole.generator)  # a DataLoader first draws a seed
+        batches = share([copy.copy(batch) for batch in dealer.source])
+    return with_order(whole, DealtBatches(batches, seed=0, rank=dealer.rank, world_size=dealer.world_size, pad=False))
+
+
 _FASTNLP_SAMPLERS = (ReproducibleSampler, ReproducibleBatchSampler, UnrepeatedSampler)
 
 
-def _unsplit(loader: Any, world_size: int) -> Any:
-    if world_size > 1 and not isinstance(loader, fastNLP.core.dataloaders.OverfitDataLoader):
+def _shard_without_order(loader: Any, rank: int, world_size: int, share: Share, *, training: bool) -> Any:
+    if streams.is_stream(loader):
+        seed = share(seed_of(loader))
+        return _marked(streams.split(loader, rank=rank, ways=world_size, seed=seed, training=training))
+    if isinstance(loader, Cached):  # a Trainer's own, which it also evaluates
+        return Cached(loader.dataloader, [each for each in zip(loader, loader.fetched, strict=True) if each[1].count])
+    if isinstance(loader, OverfitDataLoader):
+        known = [replace(fetched, number=number) for number, fetched in enumerate(fetched_of(loader))]
+        batches = share(list(zip(loader, known, strict=True)))
+        repeats = [(batch, replace(fetched, count=0)) for batch, fetched in batches[:1] if training]
+        return Cached(loader.dataloader, (batches + repeats * (-len(batches) % world_size))[rank::world_size])
+    if world_size > 1:
         raise TypeError(
-            "This dataloader has no sampler that could be split over ranks (an IterableDataset has none). Use a "
-            "dataset with indices, or give each rank its own share and pass use_dist_sampler=False."
+            f"A {type(loader).__name__} has no sampler that could be split over ranks. Use a DataLoader, or give each "
+            f"rank its own share and pass use_dist_sampler=False."
         )
     return loader
 
@@ -175,17 +230,14 @@ def _split_by_user(order: Any, world_size: int) -> bool:
     return False
 
 
-def _can_split(sampler: Any) -> bool:
-    return not isinstance(sampler, fastNLP.ReproduceBatchSampler)
-
-
 def _is_plain(sampler: Any, dataset: Any) -> bool:
     if type(sampler) is data.RandomSampler:
         return not sampler.replacement and sampler.generator is None and len(sampler) == len(dataset)
     return type(sampler) is data.SequentialSampler and len(sampler) == len(dataset)
 
 
-def _seed(order: Any) -> int:
+def seed_of(order: Any) -> int:
+    """A seed that follows from the generator of a sampler or a loader, or else from torch's."""
     generators = [s.generator for s in inner_samplers(order) if getattr(s, "generator", None) is not None]
     own = [generator.initial_seed() for generator in generators if hasattr(generator, "initial_seed")]
     # Mixed, since the epoch is added to it, and seed 1's second epoch should not be seed 2's first.
@@ -202,6 +254,8 @@ def _fresh(sampler: Any) -> Any:
 
 def _whole(sampler: Any, dataset: Any) -> Any:
     """The sampler as one process would have it."""
+    if isinstance(sampler, DealtBatches):
+        return _whole(sampler.source, dataset)
     if isinstance(sampler, data.DistributedSampler):
         return data.DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=sampler.shuffle, seed=sampler.seed)
     if isinstance(sampler, _FASTNLP_SAMPLERS):

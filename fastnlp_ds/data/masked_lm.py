@@ -71,6 +71,7 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
             raise ValueError(f"{self._paths[0]} was made with another tokenizer. Use the one that `prepare` was given.")
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and with it the masks of `remask`."""
         self._epoch.fill_(epoch)
 
     def __len__(self) -> int:

@@ -1,15 +1,21 @@
 """A place in an epoch, and the dataloader that carries on from it under any batch size and number of ranks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any
 
-from fastNLP.core.samplers import ReproducibleBatchSampler
+from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
+from fastNLP.core.samplers import ReproduceBatchSampler, ReproducibleBatchSampler
 from torch.utils import data
 
 from .. import messages
-from .loaders import batch_size_of, dealer_of, has_order, order_of, with_order
-from .samplers import DealtSamples, EarlierOrder, inner_samplers
+from . import streams
+from .balanced import BalancedBatchSampler
+from .loaders import dealer_of, length_of
+from .orders import batch_size_of, has_order, order_of, with_order
+from .reading import Start
+from .samplers import DealtBatches, DealtSamples, EarlierOrder, inner_samplers
 
 
 def describe(loader: Any, world_size: int) -> dict[str, Any]:
@@ -28,8 +34,9 @@ def describe(loader: Any, world_size: int) -> dict[str, Any]:
         "layout": layout,
         "order_layout": [earlier.batch_size, earlier.world_size] if isinstance(earlier, EarlierOrder) else layout,
         "seed": next((s.seed for s in samplers if isinstance(getattr(s, "seed", None), int)), None),
-        "num_batches": len(loader),
-        "num_samples": len(loader.dataset) if hasattr(getattr(loader, "dataset", None), "__len__") else None,
+        "num_batches": length_of(loader),
+        "repeats_weigh_nothing": getattr(samplers[0], "_may_repeat", True) if samplers else True,
+        "num_samples": length_of(getattr(loader, "dataset", None)),
     }
 
 
@@ -41,12 +48,23 @@ def batches_now(saved: dict[str, Any], num_batches: int, loader: Any, world_size
             f"The checkpoint stopped inside an epoch of {saved['num_samples']} samples, and this dataset has "
             f"{now['num_samples']}. Use the same data, or pass resume_training=False to start a new run from it."
         )
-    if num_batches >= saved["num_batches"]:
-        return len(loader)
-    (old_size, old_ranks), (size, ranks) = saved["layout"], now["layout"]
-    if not (old_size and size):
-        old_size = size = 1
-    return min(int(num_batches * old_size * old_ranks // (size * ranks)), len(loader))
+    before, size = samples_per_batch(saved, loader, world_size)
+    is_over = saved["num_batches"] is not None and num_batches >= saved["num_batches"]
+    if not has_steady_length(loader):
+        return -(-num_batches * before // size) if is_over else num_batches * before // size
+    return len(loader) if is_over else min(num_batches * before // size, len(loader))
+
+
+def samples_per_batch(saved: dict[str, Any], loader: Any, world_size: int) -> tuple[int, int]:
+    """How much one batch on all ranks took in the saved run, and takes now: samples, or batches of varying size."""
+    (old_size, old_ranks), size = saved["layout"], batch_size_of(loader)
+    return (old_size * old_ranks, size * world_size) if old_size and size else (old_ranks, world_size)
+
+
+def has_steady_length(loader: Any) -> bool:
+    """Whether every epoch is known to have as many batches as the first."""
+    varies = isinstance(dealer := dealer_of(loader), DealtBatches) and loader.batch_sampler is dealer
+    return not (varies or streams.is_stream(loader) or length_of(loader) is None)
 
 
 def in_saved_order(loader: Any, saved: dict[str, Any], rank: int, world_size: int) -> Any:
@@ -57,6 +75,11 @@ def in_saved_order(loader: Any, saved: dict[str, Any], rank: int, world_size: in
     earlier = getattr(inner_samplers(order)[-1], "source", None)
     if isinstance(earlier, EarlierOrder):
         order = earlier.batch_sampler
+    if not saved.get("repeats_weigh_nothing") and isinstance(order, BalancedBatchSampler):
+        order._may_repeat = False
+    if isinstance(order, DealtBatches) and not saved.get("draws") and _can_split(order.source):
+        order = order.source.set_distributed(num_replicas=world_size, rank=rank, pad=True) or order.source
+        loader = with_order(loader, order)  # the saved run had left the splitting to it
     for sampler in inner_samplers(order):
         if saved["seed"] is not None and isinstance(getattr(sampler, "seed", None), int):
             sampler.seed = saved["seed"]
@@ -70,6 +93,10 @@ def in_saved_order(loader: Any, saved: dict[str, Any], rank: int, world_size: in
     return with_order(loader, data.BatchSampler(sampler, size, drop_last=False))
 
 
+def _can_split(sampler: Any) -> bool:
+    return isinstance(sampler, ReproducibleBatchSampler) and not isinstance(sampler, ReproduceBatchSampler)
+
+
 def catch_up(loader: Any, saved: dict[str, Any], epoch: int) -> None:
     """Bring a user's sampler to where it was before `epoch` began."""
     dealer, draws = dealer_of(loader), saved.get("draws")
@@ -78,7 +105,7 @@ def catch_up(loader: Any, saved: dict[str, Any], epoch: int) -> None:
 
 
 def check_order(loader: Any, saved: dict[str, Any], epoch: int) -> None:
-    """For a resume inside `epoch`, whose order has been drawn again."""
+    """Warn if a resume inside `epoch` has drawn another order than the saved run had."""
     dealer, draws = dealer_of(loader), saved.get("draws")
     if dealer is not None and draws and draws["history"][-1:] == [epoch] and dealer.digest() != draws["digest"]:
         messages.warn(
@@ -89,46 +116,61 @@ def check_order(loader: Any, saved: dict[str, Any], epoch: int) -> None:
 
 
 class Remainder:
-    """A dataloader whose first pass leaves out `skip` batches, without loading them where it has a sampler.
+    """A dataloader whose first pass begins at `start`, without loading the earlier batches where it has a sampler.
 
-    `before` runs as that pass begins and `after` once the batches are skipped. They put the random state back,
+    `before` runs as that pass begins and `start.after` once the batches are skipped. They put the random state back,
     which creating an iterator and shuffling both draw from.
     """
 
-    def __init__(self, loader: Any, skip: int, before: Callable[[], None], after: Callable[[], None]) -> None:
-        self.loader = loader
-        self._before: Callable[[], None] | None = before
-        if has_order(loader):
-            self._batches: Iterable[Any] = with_order(loader, _SkipsOnce(order_of(loader), skip, after))
-        else:
-            self._batches = _SkipsOnce(loader, skip, after)
+    def __init__(self, loader: Any, start: Start, before: Callable[[], None]) -> None:
+        self.loader, self._before = loader, before
+        self._start: Start | None = start
+        self._current = loader
 
     def __len__(self) -> int:
         return len(self.loader)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_batches" if name == "get_batch_indices" else "loader"), name)
+        return getattr(vars(self).get("_current" if name == "get_batch_indices" else "loader"), name)
+
+    def take_start(self) -> Start | None:
+        """Begin the first pass, if that has not been done."""
+        start, self._start = self._start, None
+        if start is not None:
+            self._before()
+        return start
 
     def __iter__(self) -> Iterator[Any]:
-        before, self._before = self._before, None
-        if before is not None:
-            before()
-        return iter(self._batches)
+        start, self._current = self.take_start(), self.loader
+        if start is not None and has_order(self.loader):
+            self._current = with_order(self.loader, _Skipping(order_of(self.loader), start))
+        return iter(_Skipping(self.loader, start) if start and self._current is self.loader else self._current)
 
 
-class _SkipsOnce:
-    def __init__(self, batches: Any, skip: int, after: Callable[[], None]) -> None:
-        self._batches, self._skip = batches, skip
-        self._after: Callable[[], None] | None = after
+class _Skipping:
+    """An iterable without its first items."""
 
-    def __len__(self) -> int:
-        return len(self._batches)
+    def __init__(self, batches: Any, start: Start) -> None:
+        self._batches, self._start = batches, start
 
     def __iter__(self) -> Iterator[Any]:
         iterator = iter(self._batches)
-        after, self._after = self._after, None
-        if after is not None:
-            for _ in islice(iterator, self._skip):
-                pass
-            after()
+        for _ in islice(iterator, self._start.skip):
+            pass
+        self._start.after()
         yield from iterator
+
+
+def bare(loader: Any) -> Any:
+    """The loader within any that shortens its epochs or resumes one."""
+    while isinstance(loader, _TruncatedDataLoader | Remainder):
+        loader = loader.dataloader if isinstance(loader, _TruncatedDataLoader) else loader.loader
+    return loader
+
+
+def take_start(loader: Any, usual: Start) -> Start:
+    """Where the next pass over a Trainer's loader begins."""
+    while isinstance(loader, _TruncatedDataLoader):
+        loader = loader.dataloader
+    start = loader.take_start() if isinstance(loader, Remainder) else None
+    return usual if start is None else replace(usual, skip=start.skip, place=start.place, after=start.after)

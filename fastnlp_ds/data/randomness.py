@@ -14,10 +14,12 @@ RandomState = dict[str, Any]
 
 
 def capture(device: torch.device | None) -> RandomState:
+    """The state of the global generators, and of the device's."""
     return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": accelerator.generator_states(device)}
 
 
 def restore(state: RandomState, device: torch.device | None) -> None:
+    """Put the generators into a captured state."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     accelerator.set_generator_states(state["torch"], device)
@@ -25,6 +27,7 @@ def restore(state: RandomState, device: torch.device | None) -> None:
 
 @contextmanager
 def preserved(device: torch.device | None) -> Iterator[None]:
+    """Undo a block's draws when it ends."""
     state = capture(device)
     try:
         yield
@@ -32,10 +35,42 @@ def preserved(device: torch.device | None) -> Iterator[None]:
         restore(state, device)
 
 
+def seed_from(*numbers: int) -> None:
+    """Seed the host's generators from several numbers."""
+    _seed_each(*_mixed(numbers))
+
+
+def _mixed(numbers: tuple[int, ...]) -> list[int]:
+    return list(map(int, np.random.SeedSequence([number % 2**64 for number in numbers]).generate_state(3)))
+
+
+def _seed_each(python: int, numpy: int, pytorch: int) -> None:
+    random.seed(python)
+    np.random.seed(numpy)
+    torch.default_generator.manual_seed(pytorch)
+
+
+class Generators:
+    """A state of the host's generators that is kept apart. Without `seed`, each is seeded by a draw from itself."""
+
+    def __init__(self, seed: tuple[int, ...] | None) -> None:
+        drawn = None if seed else (random.getrandbits(32), np.random.randint(2**32), int(torch.randint(2**32, ())))
+        with preserved(None):
+            _seed_each(*drawn or _mixed(seed or ()))
+            self.state = capture(None)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Have a block draw from this state."""
+        with preserved(None):
+            restore(self.state, None)
+            yield
+            self.state = capture(None)
+
+
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
+    """Run a block on seeded generators, and undo its draws."""
     with preserved(None):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed % 2**63)
+        _seed_each(seed, seed % 2**32, seed % 2**63)
         yield

@@ -1,20 +1,49 @@
 """Samplers that share out, among ranks, the order of a sampler that knows nothing of ranks."""
 
 import copy
+import math
 from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
 import torch
 import xxhash
-from fastNLP import RandomSampler
+from fastNLP import BucketedBatchSampler, RandomBatchSampler, RandomSampler, SequentialSampler, SortedSampler
+from torch.utils import data
 
 from . import randomness
+from .balanced import BalancedBatchSampler
 
 
 def inner_samplers(sampler: Any) -> list[Any]:
     """A batch sampler and the sampler within it, or just a sampler."""
     return [s for s in (sampler, getattr(sampler, "sampler", None)) if s is not None]
+
+
+def pads_at_end(sampler: Any) -> bool:
+    """Whether a sampler splits itself over ranks as fastNLP's do: in turns, with any repeat as a rank's last sample."""
+    kinds = RandomSampler, SequentialSampler, SortedSampler, RandomBatchSampler, BucketedBatchSampler
+    return any(getattr(type(sampler), "__iter__", None) is kind.__iter__ for kind in (*kinds, BalancedBatchSampler))
+
+
+def size_of(sampler: Any) -> int:
+    """How many samples such a sampler has for all ranks."""
+    return len(sampler.length) if isinstance(sampler, BalancedBatchSampler) else int(sampler.num_samples)
+
+
+def num_own(order: Any) -> tuple[float, float]:
+    """How many samples, and how many batches, a rank's next pass over a sampler gives before any repeat."""
+    for sampler in inner_samplers(order):
+        if isinstance(sampler, DealtBatches):
+            return math.inf, sampler.num_own()
+        if pads_at_end(sampler):
+            count = size_of(sampler) - (0 if sampler.during_iter else sampler.num_consumed_samples)
+            return len(range(sampler.rank, count, sampler.num_replicas)), math.inf
+        if isinstance(sampler, data.DistributedSampler):
+            count = len(sampler.dataset)  # type: ignore[arg-type]
+            if 0 < len(sampler) * sampler.num_replicas - count < sampler.num_replicas:
+                return len(range(sampler.rank, count, sampler.num_replicas)), math.inf
+    return math.inf, math.inf
 
 
 def draw(source: Any, seed: int, epoch: int) -> list[Any]:
@@ -46,9 +75,11 @@ class Draws:
         self._items: list[Any] | None = None
 
     def forget(self) -> None:
+        """Drop the current pass, so that the next is drawn anew."""
         self._items = None
 
     def current(self, seed: int, epoch: int) -> list[Any]:
+        """The items of the current pass, which is drawn if it has not been."""
         if self._items is None:
             self._items = draw(self.source, seed, epoch)
             self.history.append(epoch)
@@ -87,6 +118,7 @@ class DealtSamples(RandomSampler):  # type: ignore[misc]
         return list(self.draws.current(self.seed, self.epoch))
 
     def digest(self) -> int | None:
+        """A hash of this epoch's order."""
         self.draws.current(self.seed, self.epoch)
         return self.draws.digest
 
@@ -100,14 +132,20 @@ class DealtBatches:
         self.draws, self._epoch = Draws(source), 0
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and with it the order."""
         self._epoch = epoch
         self.draws.forget()
+
+    def num_own(self) -> int:
+        """How many of this rank's batches are no repeats."""
+        return len(range(self.rank, len(self.draws.current(self.seed, self._epoch)), self.world_size))
 
     def _places(self) -> range:
         count = len(self.draws.current(self.seed, self._epoch))
         return range(self.rank, count + (-count % self.world_size if self.pad else 0), self.world_size)
 
     def digest(self) -> int | None:
+        """A hash of this epoch's order."""
         self.draws.current(self.seed, self._epoch)
         return self.draws.digest
 
@@ -131,6 +169,7 @@ class EarlierOrder:
         self._length = sum(1 for _ in self)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch, and with it the order."""
         self.epoch = epoch
 
     def __iter__(self) -> Iterator[int]:
@@ -138,9 +177,14 @@ class EarlierOrder:
         for rank in range(self.world_size):
             sampler = copy.copy(self.batch_sampler)
             sampler.batch_size = self.batch_size
-            sampler.set_distributed(num_replicas=self.world_size, rank=rank, pad=True)
+            sampler.set_distributed(
+                num_replicas=self.world_size, rank=rank, pad=not getattr(sampler, "drop_last", False)
+            )
             sampler.set_epoch(self.epoch)
-            ranks.append(list(sampler))
+            left, batches = num_own(sampler)[0], list(sampler)
+            if batches and sum(map(len, batches)) > left:
+                batches[-1].pop()  # a repeat
+            ranks.append(batches)
         return chain.from_iterable(chain.from_iterable(zip(*ranks, strict=True)))
 
     def __len__(self) -> int:

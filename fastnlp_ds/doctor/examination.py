@@ -10,6 +10,7 @@ from .report import Finding
 
 
 def main(wanted: str) -> int:
+    """Send the findings, and return the exit code."""
     try:
         importlib.import_module("torch")
     except Exception as error:
@@ -20,11 +21,13 @@ def main(wanted: str) -> int:
         except Exception as error:
             fix = "pip install 'setuptools<81'" if "pkg_resources" in str(error) else "pip check"
             return _fail("import", f"{name}: {type(error).__name__}: {error}. Run `{fix}`.")
-    from ..runtime import launch, nvme
+    from ..distributed import launch
+    from ..distributed.placement import place
+    from ..zero import nvme
     from . import trial
 
     try:
-        placement = accelerator.place(-1, wanted, local_rank=0, local_world_size=None, running=None)
+        placement = place(-1, wanted, local_rank=0, local_world_size=None, running=None)
         chosen = placement.accelerator
         devices = [0] if chosen.num_cards() == 1 else [0, 1]
         chosen.activate(chosen.device(launch.local_rank()), trial.TIMEOUT)
@@ -34,8 +37,8 @@ def main(wanted: str) -> int:
     Finding("accelerator", f"{chosen.kind}, with {chosen.backend}").send()
     for index, device in enumerate(placement.devices):
         Finding(str(device), chosen.describe(index)).send()
-    for other in map(Accelerator, accelerator.KINDS) if chosen.is_host else []:
-        if not other.is_host and not other.num_cards():
+    for other in map(Accelerator, accelerator.KINDS) if chosen.on_cpu else []:
+        if not other.on_cpu and not other.num_cards():
             Finding(other.kind, f"none. {other.why_no_cards()}").send()
     Finding("precisions", ", ".join(filter(chosen.supports, ("fp32", "bf16", "fp16")))).send()
     problem = nvme.build_problem(chosen)

@@ -22,15 +22,19 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of the report."""
+
     topic: str
     text: str
     fatal: bool = False
 
     def send(self) -> None:
+        """Print it for the reporting process to read."""
         print(_MARK + json.dumps(asdict(self)), flush=True)
 
 
 def examine(wanted: str) -> Iterator[Finding]:
+    """Yield the findings as they come."""
     yield Finding("python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     yield Finding("fastnlp_ds", __version__)
     for name in ("fastNLP", "deepspeed", "torch", *accelerator.PACKAGES):

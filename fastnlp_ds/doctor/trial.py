@@ -9,7 +9,7 @@ from fastNLP import TorchGradClipCallback, Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..runtime import collectives
+from ..distributed import collectives
 
 TIMEOUT = 120.0
 TOLERANCE = 1e-5
@@ -17,6 +17,8 @@ _GLOBAL_BATCH = 8
 
 
 class _Model(nn.Module):
+    """A small classifier."""
+
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(7, 33), nn.Tanh(), nn.Linear(33, 3))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..accelerator import HOST
+from ..accelerator import CPU
 from . import rows
 from .exchange import Peers
 from .lookup import Lookup
@@ -27,7 +27,7 @@ class TableWeight(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        """Unlike torch's, it counts edits, so that one of the row of NaN is noticed."""
+        """The values. Unlike torch's `.data` it counts edits, so that one of the row of NaN is noticed."""
         return self.detach()
 
     @data.setter
@@ -66,7 +66,7 @@ class ShardedEmbedding(SpreadLayer):
                 raise ValueError(f"{name} must be a positive integer, not {size!r}.")
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx={padding_idx} is not among the {num_embeddings} rows.")
-        hot = torch.as_tensor(hot_ids if torch.is_tensor(hot_ids) else list(hot_ids), device=HOST).long().unique()
+        hot = torch.as_tensor(hot_ids if torch.is_tensor(hot_ids) else list(hot_ids), device=CPU).long().unique()
         if len(odd := hot[(hot < 0) | (hot >= num_embeddings)]):
             raise ValueError(f"hot_ids holds {int(odd[0])}, and the rows are 0 to {num_embeddings - 1}.")
         self.num_embeddings, self.embedding_dim, self.std = int(num_embeddings), int(embedding_dim), std
@@ -75,10 +75,10 @@ class ShardedEmbedding(SpreadLayer):
         self._first_version = self.weight._version
         self.register_buffer("_output_like", None, persistent=False)  # a buffer, so that it follows `.float()`
         self._lookup = Lookup(self.num_embeddings, self.padding_idx, capacity and int(capacity), hot)
-        self._source: int | torch.Tensor = int(torch.randint(2**31, (), device=HOST))  # a seed, or the whole table
+        self._source: int | torch.Tensor = int(torch.randint(2**31, (), device=CPU))  # a seed, or the whole table
         self._peers: Peers | None = None  # among which the rows are split, once they are made
         self._alone = False
-        self._lent: tuple[torch.Tensor, torch.dtype] | None = None  # a Trainer's fp32 rows, and its precision
+        self._trained_rows: tuple[torch.Tensor, torch.dtype] | None = None  # a Trainer's fp32 rows, and its precision
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -88,7 +88,7 @@ class ShardedEmbedding(SpreadLayer):
     def from_pretrained(
         cls, weight: torch.Tensor, *, freeze: bool = False, padding_idx: int | None = None, **options: Any
     ) -> "ShardedEmbedding":
-        """It trains by default. Ranks copy their rows at first use, so `weight` may be memory-mapped."""
+        """Build a table from whole weights, which may be memory-mapped. It trains by default."""
         weight = torch.as_tensor(weight)
         if weight.dim() != 2 or not weight.is_floating_point():
             raise ValueError(f"weight must be floating-point [rows, width], not {weight.dtype} {list(weight.shape)}.")
@@ -99,7 +99,7 @@ class ShardedEmbedding(SpreadLayer):
 
     @property
     def sent_bytes(self) -> int:
-        """Of the ids, rows and gradients that this rank has sent to others."""
+        """The bytes of ids, rows and gradients that this rank has sent to others."""
         return self._lookup.sent_bytes
 
     @property
@@ -113,18 +113,19 @@ class ShardedEmbedding(SpreadLayer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        """Look ids up. Every rank must call it."""
         _refuse_ddp(self.weight)
         own, peers = self._own_rows()
-        if not self._lent:
+        if not self._trained_rows:
             refuse_unlinked(
                 peers,
                 "This ShardedEmbedding is no part of the Trainer's model, so the ranks would wait for each other in "
                 "it. Make a teacher a frozen submodule of the model, or give it an nn.Embedding.",
             )
-        dtype = self._lent[1] if self._lent else own.dtype
+        dtype = self._trained_rows[1] if self._trained_rows else own.dtype
         found = self._announced(dtype, lambda: self._lookup(ids, self.weight, own, dtype, peers))
         found = found if self._output_like is None else found.to(self._output_like.dtype)
-        return found.to(ids.device) if own.device.type == HOST else found
+        return found.to(ids.device) if own.device.type == CPU else found
 
     def _serve(self, dtype: torch.dtype) -> None:
         own, peers = self._own_rows()
@@ -138,8 +139,8 @@ class ShardedEmbedding(SpreadLayer):
         return rows.gather(own, self.num_embeddings, peers)
 
     def _own_rows(self) -> tuple[torch.Tensor, Peers]:
-        if self._lent and self._peers:
-            return self._lent[0], self._peers
+        if self._trained_rows and self._peers:
+            return self._trained_rows[0], self._peers
         peers = Peers() if self._alone else Peers.of(None)
         if peers != self._peers:
             with torch.inference_mode(False):
@@ -177,40 +178,52 @@ class ShardedEmbedding(SpreadLayer):
         return own
 
     def _draw(self, generator: torch.Generator, low: int, high: int) -> torch.Tensor:
-        drawn = torch.empty(high - low, self.embedding_dim, dtype=torch.float32, device=HOST)
+        drawn = torch.empty(high - low, self.embedding_dim, dtype=torch.float32, device=CPU)
         drawn.normal_(std=self.std, generator=generator)
         if self.padding_idx is not None and low <= self.padding_idx < high:
             drawn[self.padding_idx - low] = 0
         return drawn
 
-    def _lend(self, own: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def _join_trainer(self, own: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Give a Trainer the rows. What ZeRO then sees of this layer is a single row, with a gradient of zero."""
         self._peers, self._source = Peers.of(None), 0
         self.weight.__class__ = nn.Parameter  # an engine edits it through `.data`
-        self._lent, self._alone, self._lookup.holding = (own, dtype), False, True
+        self._trained_rows, self._alone, self._lookup.holding = (own, dtype), False, True
         self.weight.data, self.weight.grad = self.weight.new_full((1, self.embedding_dim), torch.nan), None
         return own
 
-    def _take_back(self) -> None:
-        assert self._lent is not None
+    def _leave_trainer(self) -> None:
+        assert self._trained_rows is not None
         self.weight.__class__ = TableWeight
-        self.weight.data, self._lent, self._lookup.holding = self._lent[0].to(HOST), None, False
+        self.weight.data, self._trained_rows, self._lookup.holding = self._trained_rows[0].to(CPU), None, False
 
     @contextmanager
     def _whole(self, *, write: bool) -> Iterator[None]:
         """For a while, a table on the host that needs no other rank."""
-        lent, peers, link, stand_in = self._lent, self._peers, self._link, self._parameters["weight"]
-        assert lent and peers and stand_in is not None
-        whole = self._parameters["weight"] = TableWeight(self.full_weight(), stand_in.requires_grad)
-        self._lent, self._peers, self._link, self._alone, self._lookup.holding = None, Peers(), None, True, False
-        like, self._output_like = self._output_like, torch.empty(0, dtype=lent[1])
+        lent, peers, link, placeholder = self._trained_rows, self._peers, self._link, self._parameters["weight"]
+        assert lent and peers and placeholder is not None
+        whole = self._parameters["weight"] = TableWeight(self.full_weight(), placeholder.requires_grad)
+        self._trained_rows, self._peers, self._link, self._alone, self._lookup.holding = (
+            None,
+            Peers(),
+            None,
+            True,
+            False,
+        )
+        like, self._output_like, version = self._output_like, torch.empty(0, dtype=lent[1]), whole._version
         try:
             yield
         finally:
             self._output_like = like
-            self._lent, self._peers, self._link, self._alone, self._lookup.holding = lent, peers, link, False, True
-            self._parameters["weight"] = stand_in
-        if write:
+            self._trained_rows, self._peers, self._link, self._alone, self._lookup.holding = (
+                lent,
+                peers,
+                link,
+                False,
+                True,
+            )
+            self._parameters["weight"] = placeholder
+        if write or whole._version != version:
             rows.fill(lent[0], self.num_embeddings, peers, lambda low, high: whole[low:high])
 
     def _key(self, peers: Peers) -> str:
@@ -218,7 +231,7 @@ class ShardedEmbedding(SpreadLayer):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         own, peers = self._own_rows()
-        if self._lent and keep_vars:
+        if self._trained_rows and keep_vars:
             destination[f"{prefix}weight"] = self.weight
         else:
             destination[prefix + self._key(peers)] = own if keep_vars else own.detach()

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..tensors import without_waiting
+
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -24,16 +26,25 @@ class Peers:
         return Peers(group, dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else Peers()
 
     def compare(
-        self, device: torch.device, problem: str | None, same: Mapping[str, int | torch.dtype], own: Sequence[int]
+        self,
+        device: torch.device,
+        problem: str | None,
+        same: Mapping[str, int | torch.dtype],
+        own: Sequence[int],
+        for_each: torch.Tensor | None = None,
     ) -> list[list[int]]:
-        """Every rank's `own` numbers. Raises on all ranks if one has a `problem`, or if they differ in `same`."""
+        """Every rank's `own` numbers. Raises on all ranks if one has a `problem`, or if they differ in `same`.
+
+        `for_each` is int64 [ranks, n] on the device. The row that a rank has for this one follows its `own` numbers.
+        """
         if self.size == 1:
             if problem:
                 raise ValueError(problem)
-            return [list(own)]
+            return [[*own, *([] if for_each is None else for_each[0].tolist())]]
         codes = [value if isinstance(value, int) else (*FLOATS, value).index(value) for value in same.values()]
-        mine = torch.tensor([bool(problem), *codes, *own] * self.size, dtype=torch.int64, device=device)
-        rows: list[list[int]] = self._send(mine.view(self.size, -1), [1] * self.size, [1] * self.size).tolist()
+        mine = without_waiting([[bool(problem), *codes, *own]] * self.size, device, torch.int64)
+        mine = mine if for_each is None else torch.cat([mine, for_each], 1)
+        rows: list[list[int]] = self._send(mine, [1] * self.size, [1] * self.size).tolist()
         if all(row[: 1 + len(same)] == [0, *codes] for row in rows):
             return [row[1 + len(same) :] for row in rows]
         reports: list[Any] = [None] * self.size
@@ -60,6 +71,8 @@ class Peers:
 
 
 class _AllToAll(torch.autograd.Function):
+    """An all-to-all whose backward sends the gradients the other way."""
+
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, peers: Peers, sent: list[int], received: list[int], _: Any) -> Any:
         ctx.peers, ctx.counts = peers, (received, sent)
@@ -71,14 +84,15 @@ class _AllToAll(torch.autograd.Function):
 
 
 def with_gradient(tensor: torch.Tensor, wanted: bool) -> torch.Tensor:
-    """If one rank will reverse an exchange, all must, whether or not they have a use for the gradient."""
+    """The tensor, made to need a gradient if `wanted`. If one rank will reverse an exchange, all must."""
     return tensor.detach().requires_grad_() if wanted and not tensor.requires_grad else tensor
 
 
 def stable_order(keys: torch.Tensor) -> torch.Tensor:
-    """Of small integers. An NPU sorts floats on its cores, and integers on its slow CPU."""
+    """The stable argsort of small integers. An NPU sorts floats on its cores, and integers on its slow CPU."""
     return keys.float().argsort(stable=True)
 
 
 def inverse(order: torch.Tensor) -> torch.Tensor:
+    """The inverse of a permutation."""
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..accelerator import HOST
+from ..accelerator import CPU
 from . import npu
 
 _HOST_CHUNK_NUMEL = 2**16  # so that the fp32 copies stay in the cache
@@ -35,6 +35,8 @@ def _formula(x: torch.Tensor, dim: int) -> torch.Tensor:
 
 
 class _SwiGLU(torch.autograd.Function):
+    """The activation in chunks, keeping only its input for backward."""
+
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, dim: int) -> torch.Tensor:
         ctx.save_for_backward(x)
@@ -66,7 +68,7 @@ def _halves(tensor: torch.Tensor, dim: int) -> tuple[torch.Tensor, ...]:
 
 
 def _chunks(*matrices: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-    numel = _HOST_CHUNK_NUMEL if matrices[0].device.type == HOST else _CARD_CHUNK_NUMEL
+    numel = _HOST_CHUNK_NUMEL if matrices[0].device.type == CPU else _CARD_CHUNK_NUMEL
     height, width = matrices[0].shape
     num_rows = max(1, numel // max(width, 1))
     for row, column in itertools.product(range(0, height, num_rows), range(0, width, numel)):

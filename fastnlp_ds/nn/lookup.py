@@ -18,7 +18,7 @@ _EMPTY_SLOT = -1
 
 
 class Lookup:
-    """The owner of a row holds its true value. The copies of hot rows are a cache, which the owners keep fresh."""
+    """Fetches rows from the ranks that own them. Copies of hot rows are a cache, which the owners keep fresh."""
 
     def __init__(self, total: int, padding_idx: int | None, capacity: int | None, hot_ids: torch.Tensor) -> None:
         self._total, self._padding_idx, self._capacity = total, padding_idx, capacity
@@ -146,6 +146,11 @@ class Lookup:
             index, values = index[kept], values[kept]
         return index, values.div_(peers.size)
 
+    def scale_held(self, factor: float | torch.Tensor) -> None:
+        """Multiply the gradients that wait here."""
+        for held in (self._held, self._held_hot):
+            held[:] = [(index, values * factor) for index, values in held]
+
     def take_gradient(self, peers: Peers) -> Gradient | None:
         """The mean gradient of this rank's rows since the last call. Collective."""
         parts = self._held + ([self._to_owners(self._held_hot, peers)] if self._held_hot else [])
@@ -154,6 +159,8 @@ class Lookup:
 
 
 class _Read(torch.autograd.Function):
+    """Reads rows outside autograd, and hands their gradient to a function."""
+
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, on_gradient: Callable[..., Any], read: Callable[[], Any]) -> Any:
         ctx.on_gradient, ctx.shape, ctx.dtype = on_gradient, weight.shape, weight.dtype

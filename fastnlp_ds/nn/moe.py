@@ -15,6 +15,8 @@ from .spread import SpreadLayer
 
 
 class MoEOutput(NamedTuple):
+    """What an MoE layer returns."""
+
     output: torch.Tensor
     balance_loss: torch.Tensor
     """1 when the routing is even, and up to num_experts / top_k. Add about 0.01 of it to the loss."""
@@ -74,7 +76,7 @@ class MoE(SpreadLayer):
         return f"num_experts={self.num_experts}, top_k={self.top_k}"
 
     def forward(self, x: torch.Tensor, mask: torch.Tensor | None = None) -> MoEOutput:
-        """`x` is [..., hidden]. Tokens at which `mask` [...] is false are not routed or counted, and give zeros."""
+        """Route `x` [..., hidden]. Tokens at which `mask` [...] is false are not routed or counted, and give zeros."""
         if x.shape[-1:] != (self.hidden_size,) or (mask is not None and mask.shape != x.shape[:-1]):
             given = "" if mask is None else f" and a mask of {list(mask.shape)}"
             raise ValueError(f"MoE takes [..., {self.hidden_size}] and a mask of [...], not {list(x.shape)}{given}.")
@@ -82,6 +84,8 @@ class MoE(SpreadLayer):
         kept = None if mask is None else mask.flatten().nonzero()[:, 0]
         tokens = flat if kept is None else flat.index_select(0, kept)
         probabilities = self.router(tokens).softmax(1)
+        if probabilities.shape[1] != self.num_experts:
+            raise ValueError(f"The router must score {self.num_experts} experts, not {probabilities.shape[1]}.")
         weights, expert_ids = probabilities.topk(self.top_k)
         if self.normalize_weights and self.top_k > 1:
             weights = weights / weights.sum(1, keepdim=True)
@@ -90,7 +94,7 @@ class MoE(SpreadLayer):
             output = output + shared(tokens).to(x.dtype)
         if kept is not None:
             output = torch.zeros_like(flat).index_copy(0, kept, output)
-        counts = expert_ids.flatten().bincount(minlength=self.num_experts)
+        counts = routing.count_choices(expert_ids, self.num_experts)
         scale = self.num_experts / self.top_k / max(len(tokens), 1) ** 2
         return MoEOutput(output.view(x.shape), (probabilities.sum(0) * counts).sum() * scale, counts)
 
@@ -98,8 +102,8 @@ class MoE(SpreadLayer):
     def _route(self, tokens: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         peers, gradients = self._link.peers if self._link else Peers(), torch.is_grad_enabled()
         options = npu.Options(weights=weights, comm_alg=self.comm_alg, performance_info=self.performance_info)
-        # Reentrant checkpointing runs a training pass without gradients.
-        sent = routing.send(tokens, expert_ids, self.num_experts, peers, options, training=gradients or self.training)
+        training = gradients or self.training  # reentrant checkpointing runs a training pass without gradients
+        sent = routing.send(tokens, expert_ids, self.num_experts, peers, options, training=training, trusted=True)
         outputs = self.experts(sent.tokens, sent._counts, peers.rank * len(sent._counts))
         return routing.bring_back(outputs, sent, weights)
 
@@ -112,7 +116,7 @@ class MoE(SpreadLayer):
 
 
 class _Router(nn.Linear):
-    """In 16 bits near ties become ties, so it computes in fp32."""
+    """Scores the experts in fp32, since in 16 bits near ties become ties."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         wide, kind = torch.promote_types(input.dtype, torch.float32), input.device.type
@@ -123,6 +127,8 @@ class _Router(nn.Linear):
 
 
 class _Experts(nn.ModuleList):
+    """Runs each of this rank's experts on its rows."""
+
     def forward(self, tokens: torch.Tensor, counts: list[int], first: int) -> torch.Tensor:
         outputs = []
         for number, rows in enumerate(tokens.split(counts), start=first):

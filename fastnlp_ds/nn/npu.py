@@ -5,7 +5,7 @@ import operator
 import os
 import re
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from .exchange import Peers
 
 _LOW = (torch.float16, torch.bfloat16)
 _MOST_PERMUTED = 2**24 - 2
+_MIB = 2**20
 
 
 def _chip(tensor: torch.Tensor) -> str | None:
@@ -36,31 +37,37 @@ def _operator(name: str) -> Any:
 
 
 def can_swiglu(x: torch.Tensor) -> bool:
+    """Whether the NPU's SwiGLU operator takes this tensor."""
     return _chip(x) == "A2" and x.dtype in (torch.float32, *_LOW) and x.dim() <= 8 and x.numel() > 0
 
 
 def swiglu(x: torch.Tensor, dim: int) -> torch.Tensor:
+    """SwiGLU by the NPU's operator."""
     return _operator("npu_swiglu")(x.contiguous(), dim)  # type: ignore[no-any-return]
 
 
 def can_permute(rows: torch.Tensor, choices: torch.Tensor) -> bool:
+    """Whether the NPU's permute and unpermute operators take these tensors."""
     sized = 0 < choices.numel() <= _MOST_PERMUTED and choices.shape[1] <= 512 and rows.numel() > 0
     return _chip(rows) is not None and sized and rows.dtype in (torch.float32, *_LOW)
 
 
 def permute(x: torch.Tensor, expert_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Sort the tokens' copies by expert, and return them with each choice's place among them."""
     rows, places = _operator("npu_moe_token_permute")(x, expert_ids)
     return rows, places.view(expert_ids.shape)
 
 
 def unpermute(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """The operator takes its weights in the dtype of the rows."""
+    """Sum each token's weighted rows. The operator takes its weights in the dtype of the rows."""
     call = _operator("npu_moe_token_unpermute")
     return call(rows, places.flatten().int(), probs=weights.to(rows.dtype))  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class _Variant:
+    """One form of the fused dispatch and combine, with its limits."""
+
     chip: str
     suffix: str
     comm_alg: str
@@ -75,6 +82,29 @@ class _Variant:
     def wants_weights(self) -> bool:
         return self.chip == "A2" or self.comm_alg == "hierarchy"
 
+    @property
+    def reports_waits(self) -> bool:
+        return bool(self.suffix) and (self.chip, self.comm_alg) != ("A3", "hierarchy")
+
+    def buffer_bytes(self, tokens: int, hidden: int, k: int, num_experts: int, size: int) -> int:
+        """What HCCL_BUFFSIZE must hold for this many tokens a rank. Where releases of CANN differ, it is the most."""
+        row, scales = 2 * hidden, 4 * _round_up(k, 8)
+        full_mesh = 2 * tokens * size * min(num_experts // size, k) * row + 4 * _MIB
+        if self.chip == "A3" and self.comm_alg == "hierarchy":
+            return num_experts * tokens * (row + 3 * scales + 64) + 404 * _MIB
+        if self.chip == "A3":
+            sent = _round_up(row, 32) + 64
+            sent = _round_up(sent, 480) // 480 * 512 if self.comm_alg == "fullmesh_v2" else _round_up(sent, 512)
+            return max(2 * tokens * (num_experts * sent + (k + 1) * _round_up(row, 512)), full_mesh)
+        if self.comm_alg == "hierarchy" or (not self.comm_alg and os.environ.get("HCCL_INTRA_PCIE_ENABLE") == "1"):
+            block = _round_up(tokens * (row + 4 * scales), 512)
+            return max(num_experts * block + 104 * _MIB, (num_experts + size // 4) * block + 8 * _MIB)
+        return full_mesh
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
 
 _A3_HIDDEN = range(1024, 8193)
 _VARIANTS = (  # in order of preference
@@ -87,17 +117,34 @@ _VARIANTS = (  # in order of preference
     _Variant("A2", "", "", (16, 32, 64), 256, range(32, 7169, 32), 16, 512, 24),
     _Variant("A3", "", "", (8, 16, 32, 64, 128, 144, 256, 288), 512, (7168,), 8, 512),
 )
+_EXPERTS_IN_7_3: dict[str, Any] = {"most_experts": 512, "most_local_experts": 24}
+_IN_7_3 = {  # the limits of op-plugin 7.3, where they are narrower
+    ("A2", "fullmesh"): _EXPERTS_IN_7_3 | {"ranks": (16, 32, 64, 128, 256)},
+    ("A2", "hierarchy"): _EXPERTS_IN_7_3 | {"most_tokens": 256, "hidden": range(32, 7169, 32)},
+    ("A3", "hierarchy"): {"ranks": ()},
+}
 _ALGORITHMS = sorted({variant.comm_alg for variant in _VARIANTS} - {""})
 _UNASKED = ("", "fullmesh")  # the others need a newer driver or another network, so they are taken only by name
 
 
+def _variants() -> Sequence[_Variant]:
+    """With the limits of the installed release. torch-npu 2.9 came with op-plugin 7.3."""
+    if not _operator("__version__").startswith("2.9."):
+        return _VARIANTS
+    narrower: dict[tuple[str, str], Any] = _IN_7_3
+    return [replace(variant, **narrower.get((variant.chip, variant.comm_alg), {})) for variant in _VARIANTS]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The arguments that only the fused operators use."""
+
     weights: torch.Tensor | None = None
     comm_alg: str | None = None
     performance_info: torch.Tensor | None = None
 
     def problem(self, expert_ids: torch.Tensor, size: int) -> str | None:
+        """What is wrong with them, if anything."""
         info = self.performance_info
         if self.comm_alg and self.comm_alg not in _ALGORITHMS:
             return f"Unknown comm_alg {self.comm_alg!r}. {messages.suggestion(self.comm_alg, _ALGORITHMS)}"
@@ -112,14 +159,12 @@ def fusable(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: i
     """A bit for each variant that this rank could take."""
     if _chip(x) is None or x.dtype not in _LOW or not len(x):
         return 0
-    if (expert_ids.float().sort(1).values.diff(dim=1) == 0).any():  # a token may not choose an expert twice
-        return 0
     return sum(
         1 << bit
-        for bit, variant in enumerate(_VARIANTS)
+        for bit, variant in enumerate(_variants())
         if variant.chip == _chip(x)
         and (variant.comm_alg == options.comm_alg if options.comm_alg else variant.comm_alg in _UNASKED)
-        and (variant.suffix or options.performance_info is None)
+        and (variant.reports_waits or options.performance_info is None)
         and (options.weights is not None or not variant.wants_weights)
         and size in variant.ranks
         and len(x) <= variant.most_tokens
@@ -139,12 +184,13 @@ def fuse(
     peers: Peers,
     options: Options,
 ) -> "Fused | None":
-    """Decided from every rank's figures, so that all decide alike."""
-    shared, global_bs = functools.reduce(operator.and_, fusables), max(sizes) * peers.size
-    num_rows = global_bs * min(num_experts // peers.size, choices[0])
-    fits = 4 * num_rows * x.shape[1] + 2**22 <= int(os.environ.get("HCCL_BUFFSIZE", 200)) * 2**20
-    if shared and fits and len(set(choices)) == 1:
-        return Fused(_VARIANTS[(shared & -shared).bit_length() - 1], peers, num_experts, global_bs, options)
+    """The fused route, if all ranks can take one. It is decided from every rank's figures, so all decide alike."""
+    shared, room = functools.reduce(operator.and_, fusables), int(os.environ.get("HCCL_BUFFSIZE", 200)) * _MIB
+    if shared and len(set(choices)) == 1:
+        variant = _VARIANTS[(shared & -shared).bit_length() - 1]
+        is_uneven = (variant.chip, variant.comm_alg) == ("A3", "hierarchy") and min(sizes) < max(sizes)
+        if variant.buffer_bytes(max(sizes), x.shape[1], choices[0], num_experts, peers.size) <= room and not is_uneven:
+            return Fused(variant, peers, num_experts, max(sizes) * peers.size, options)
     if options.comm_alg or options.performance_info is not None:
         messages.warn_once(
             "A dispatch without gradients lay outside the limits of the NPU's fused operators, so comm_alg and "
@@ -175,18 +221,19 @@ class Fused:
         if variant.suffix:
             self._shared |= {"comm_alg": variant.comm_alg, "performance_info": options.performance_info}
 
-    def dispatch(self, x: torch.Tensor, expert_ids: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    def dispatch(self, x: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
+        """Send the tokens, and return this rank's rows, which padding follows."""
         self._ids = expert_ids.int().contiguous()
         early = (
             self._weights.float().contiguous() if self._weights is not None and self._variant.wants_weights else None
         )
         call = _operator(f"npu_moe_distribute_dispatch{self._variant.suffix}")
         outputs = call(x.contiguous(), self._ids, expert_scales=early, expert_token_nums_type=1, **self._shared)
-        self._padded, _, self._index, counts, self._received, _, self._scales = outputs
-        counts = counts.tolist()
-        return self._padded[: sum(counts)], counts
+        self._padded, _, self._index, _, self._received, _, self._scales = outputs
+        return self._padded  # type: ignore[no-any-return]
 
     def problem(self, expert_output: torch.Tensor, weights: torch.Tensor) -> str | None:
+        """Why these cannot be combined, if they cannot."""
         if torch.is_grad_enabled():
             return "These tokens were dispatched without gradients, by operators that pass none. Combine them so too."
         if self._variant.wants_weights and self._weights is not None and not torch.equal(weights, self._weights):
@@ -199,6 +246,7 @@ class Fused:
         return None
 
     def combine(self, expert_output: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """Return the rows to their ranks, and sum each token's by weight."""
         padded = torch.zeros_like(self._padded)
         padded[: len(expert_output)] = expert_output
         keywords = self._shared | ({"expand_scales": self._scales} if self._variant.wants_weights else {})

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..tensors import without_waiting
 from . import npu
 from .exchange import FLOATS, Peers, inverse, stable_order, with_gradient
 from .spread import refuse_unlinked
@@ -14,6 +15,8 @@ from .spread import refuse_unlinked
 
 @dataclass(frozen=True, kw_only=True)
 class _Route:
+    """Where tokens went, by which their outputs find the way back."""
+
     places: torch.Tensor  # [tokens, k]: the row that each choice has among those sent
     sent: list[int]
     arrived: list[list[int]]  # by source rank, then local expert
@@ -21,6 +24,8 @@ class _Route:
 
 @dataclass(frozen=True, eq=False)
 class Dispatched:
+    """The tokens that arrived at this rank's experts, with what `combine` needs."""
+
     tokens: torch.Tensor
     """This rank's rows: by local expert, then source rank, then the order of sending."""
     tokens_per_expert: torch.Tensor
@@ -65,22 +70,55 @@ def dispatch(
 
 
 def send(
-    x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, peers: Peers, options: npu.Options, *, training: bool
+    x: torch.Tensor,
+    expert_ids: torch.Tensor,
+    num_experts: int,
+    peers: Peers,
+    options: npu.Options,
+    *,
+    training: bool,
+    trusted: bool = False,
 ) -> Dispatched:
+    """Dispatch tokens among the given peers.
+
+    `trusted` says that all ranks have the same experts, and that each token chose distinct ones among them. Then the
+    counts travel with the checks, and the host waits once for the card.
+    """
     problem = _problem(x, expert_ids, num_experts, peers.size) or options.problem(expert_ids, peers.size)
+    problem = problem or (None if trusted else _unknown_expert(expert_ids, num_experts))
     same: dict[str, Any] = {"num_experts": 0 if problem else num_experts, "the hidden size": x.shape[1:].numel()}
     same |= {"the dtype": x.dtype, "whether gradients are on": torch.is_grad_enabled()}
     fusable = 0 if problem or training else npu.fusable(x, expert_ids, num_experts, peers.size, options)
+    if fusable and not trusted and (expert_ids.float().sort(1).values.diff(dim=1) == 0).any():
+        fusable = 0  # a token may not choose an expert twice
     own = [x.requires_grad and torch.is_grad_enabled(), fusable, *[*expert_ids.shape, 0, 0][:2]]
-    wants_gradient, fusables, sizes, choices = zip(*peers.compare(x.device, problem, same, own), strict=True)
+    reports = peers.compare(x.device, problem, same, own, _counts(expert_ids, num_experts, peers) if trusted else None)
+    wants_gradient, fusables, sizes, choices = zip(*(report[: len(own)] for report in reports), strict=True)
+    if trusted:
+        counted = [report[len(own) :] for report in reports]
+    else:
+        counted = peers.compare(x.device, None, {}, [], _counts(expert_ids, num_experts, peers))
+    sent, arrived = counted[peers.rank][: peers.size], [row[peers.size :] for row in counted]
+    counts = [sum(column) for column in zip(*arrived, strict=True)]
 
     route: _Route | npu.Fused | None = None
     if not training and (route := npu.fuse(x, fusables, sizes, choices, num_experts, peers, options)):
-        tokens, counts = route.dispatch(x, expert_ids)
+        tokens = route.dispatch(x, expert_ids)[: sum(counts)]
     else:
-        tokens, route = _send(with_gradient(x, any(wants_gradient)), expert_ids, num_experts, peers)
-        counts = [sum(column) for column in zip(*route.arrived, strict=True)]
-    return Dispatched(tokens, torch.tensor(counts, device=x.device), counts, peers, expert_ids.shape, route)
+        tokens, route = _send(with_gradient(x, any(wants_gradient)), expert_ids, sent, arrived, peers)
+    return Dispatched(tokens, without_waiting(counts, x.device), counts, peers, expert_ids.shape, route)
+
+
+def count_choices(expert_ids: torch.Tensor, num_experts: int) -> torch.Tensor:
+    """How often each expert was chosen. `bincount` would wait for the card."""
+    ids = expert_ids.flatten().long()
+    return ids.new_zeros(num_experts).scatter_add_(0, ids, torch.ones_like(ids))
+
+
+def _counts(expert_ids: torch.Tensor, num_experts: int, peers: Peers) -> torch.Tensor:
+    """For each rank, a row: how many tokens go to each rank in all, and how many to each of that rank's experts."""
+    counts = count_choices(expert_ids, num_experts).view(peers.size, -1)
+    return torch.cat([counts.sum(1).expand(peers.size, -1), counts], 1)
 
 
 def _problem(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: int) -> str | None:
@@ -92,16 +130,19 @@ def _problem(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: 
         return f"expert_ids must have the shape [{len(x)}, k], as x has {len(x)} tokens, not {list(expert_ids.shape)}."
     if expert_ids.dtype not in (torch.int32, torch.int64) or expert_ids.device != x.device:
         return f"expert_ids must be int32 or int64 on {x.device}, not {expert_ids.dtype} on {expert_ids.device}."
-    for extreme in torch.stack(expert_ids.aminmax()).tolist() if len(x) else []:
+    return None
+
+
+def _unknown_expert(expert_ids: torch.Tensor, num_experts: int) -> str | None:
+    for extreme in torch.stack(expert_ids.aminmax()).tolist() if len(expert_ids) else []:
         if not 0 <= extreme < num_experts:
             return f"expert_ids holds {extreme}, and the experts are numbered from 0 to {num_experts - 1}."
     return None
 
 
-def _send(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, peers: Peers) -> tuple[torch.Tensor, _Route]:
-    ones = [1] * peers.size
-    counts = expert_ids.flatten().bincount(minlength=num_experts).view(peers.size, -1)
-    sent, arrived = counts.sum(1).tolist(), peers.exchange(counts, ones, ones).tolist()
+def _send(
+    x: torch.Tensor, expert_ids: torch.Tensor, sent: list[int], arrived: list[list[int]], peers: Peers
+) -> tuple[torch.Tensor, _Route]:
     if npu.can_permute(x, expert_ids):
         rows, places = npu.permute(x, expert_ids)
     else:
@@ -147,6 +188,7 @@ def combine(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor
 
 
 def bring_back(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor) -> torch.Tensor:
+    """Combine the experts' outputs, without checking the arguments."""
     route = sent._route
     if isinstance(route, npu.Fused):
         return route.combine(expert_output, weights)
@@ -167,7 +209,7 @@ def _summed(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor | No
 
 
 class _Repeat(torch.autograd.Function):
-    """torch's own backward would add a token's k gradients in 16 bits, and on a GPU in no fixed order."""
+    """Copies each token k times. torch's backward would add its gradients in 16 bits, on a GPU in no fixed order."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, tokens: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
@@ -180,7 +222,7 @@ class _Repeat(torch.autograd.Function):
 
 
 class _WeightedSum(torch.autograd.Function):
-    """It keeps the rows as they are, with no fp32 copy."""
+    """Sums each token's rows by weight, keeping no fp32 copy of them for backward."""
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

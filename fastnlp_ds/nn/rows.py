@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from ..accelerator import HOST
+from ..accelerator import CPU, device_for
 from .exchange import Peers
 
 Reader = Callable[[int, int], torch.Tensor]
@@ -15,6 +15,7 @@ _CHUNK_NUMEL = 2**20
 
 
 def fill(own: torch.Tensor, total: int, peers: Peers, read: Reader) -> None:
+    """Copy this rank's rows of a table of `total` rows into `own`."""
     step = max(1, _CHUNK_NUMEL // own.shape[1])
     for low in range(0, total, step):
         first = (peers.rank - low) % peers.size
@@ -25,11 +26,12 @@ def fill(own: torch.Tensor, total: int, peers: Peers, read: Reader) -> None:
 def gather(own: torch.Tensor, total: int, peers: Peers, *, keep: bool = True) -> torch.Tensor:
     """The whole table on the host. A rank that does not `keep` it takes part, and gets an empty one."""
     width = own.shape[1]
-    whole = torch.empty(total if keep else 0, width, dtype=own.dtype, device=HOST)
+    whole = torch.empty(total if keep else 0, width, dtype=own.dtype, device=CPU)
     step = max(1, _CHUNK_NUMEL // width // peers.size)
+    device = device_for(dist.get_backend(peers.group), own) if peers.size > 1 else own.device
     for first in range(0, -(-total // peers.size), step):
-        parts, mine = own.new_zeros((peers.size, step, width)), own.detach()[first : first + step]
-        parts[peers.rank, : len(mine)] = mine
+        parts, mine = own.new_zeros((peers.size, step, width), device=device), own.detach()[first : first + step]
+        parts[peers.rank, : len(mine)].copy_(mine)
         if peers.size > 1:
             dist.all_gather(list(parts), parts[peers.rank].clone(), group=peers.group)
         target = whole[first * peers.size :][: step * peers.size]

@@ -14,11 +14,12 @@ from .exchange import Peers
 
 @dataclass(frozen=True)
 class Link:
-    """What a Trainer lends a layer. `announce` is told the dtype of a forward exchange, or None for a backward one."""
+    """Ties a layer to a Trainer's ranks. `announce` is told the dtype of a forward exchange, or None for backward."""
 
     peers: Peers
     refuse_alone: Callable[[], None]
     announce: Callable[[torch.dtype | None], None]
+    edit_gradient: Callable[[torch.Tensor], torch.Tensor] | None = None  # before this rank's is sent to the others
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, (Peers(), _refuse_copy, _refuse_copy)
@@ -36,6 +37,7 @@ _in_trainer = ContextVar("in_trainer", default=False)
 
 @contextmanager
 def called_by_trainer() -> Iterator[None]:
+    """Mark a block as a Trainer's call of its model."""
     token = _in_trainer.set(True)
     try:
         yield
@@ -44,12 +46,14 @@ def called_by_trainer() -> Iterator[None]:
 
 
 def refuse_unlinked(peers: Peers, message: str) -> None:
-    """A Trainer keeps its ranks in step only around the exchanges of its own model's layers."""
+    """Raise if a Trainer's call reaches an exchange for which it does not keep the ranks in step."""
     if peers.size > 1 and _in_trainer.get():
         raise RuntimeError(message)
 
 
 class SpreadLayer(nn.Module):
+    """A layer whose forward is an exchange between ranks."""
+
     _link: Link | None = None
 
     def _announced(self, dtype: torch.dtype, exchange: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -60,8 +64,13 @@ class SpreadLayer(nn.Module):
         link.announce(dtype)
         result = exchange()
         if result.requires_grad:
-            result.register_hook(lambda _: link.announce(None))
+            result.register_hook(self._before_backward)
         return result
+
+    def _before_backward(self, gradient: torch.Tensor) -> torch.Tensor | None:
+        assert self._link is not None
+        self._link.announce(None)
+        return self._link.edit_gradient(gradient) if self._link.edit_gradient else None
 
     def _serve(self, dtype: torch.dtype) -> None:
         """Take part in other ranks' forward exchange, with no input of its own."""

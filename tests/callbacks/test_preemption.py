@@ -12,7 +12,7 @@ from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.callbacks import PreemptionCallback
 from tests.checkpoint.test_resume import Counted, peaked
 from tests.support import toy
-from tests.support.scripts import TORCHRUN
+from tests.support.scripts import TORCHRUN, WARM_THEN_COLD
 from tests.support.toy import STAGE_2, STAGE_3, Job
 
 JOB = Job(strategy=STAGE_3, model_kwargs={"dropout": 0.2}, optimizer=toy.adamw, trainer={"accumulation_steps": 2})
@@ -45,10 +45,12 @@ def with_a_worker(samples):
     ("number", "rank", "loader"),
     [(signal.SIGUSR1, 0, None), (signal.SIGTERM, 1, None), (signal.SIGTERM, 0, with_a_worker)],
 )
+@pytest.mark.core("loader", [None])
 def test_a_signal_to_one_rank_saves_and_stops_all(ranks, tmp_path, number, rank, loader):
-    job = Job(**vars(JOB) | {"loader": loader})
+    job = Job(**vars(JOB) | {"loader": loader, "options": {"async_save": rank == 1}})
     assert [outcome.code for outcome in ranks.attempt(2, run, job, tmp_path / "a", int(number), rank)] == [75, 75]
     assert latest_checkpoint(tmp_path / "a").endswith("batch_3-preempted")
+    assert "Preempted: saved" in ranks.outputs[0] and "exception" not in "".join(ranks.outputs).lower()
     toy.assert_close(ranks.run(2, run, job, tmp_path / "a"), ranks.run(2, run, job, tmp_path / "b"), 0)
 
 
@@ -73,14 +75,17 @@ SCRIPT = """
 """
 
 
-def test_a_self_launched_job_exits_75_and_torchrun_restarts_by_itself(script, ranks, tmp_path):
+@pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
+def test_a_self_launched_job_exits_75(script, ranks, tmp_path):
     script.write(SCRIPT)
     job = script.start("train.py")
     assert job.finish() == 75 and "Traceback" not in job.output, job.output
-    os.rename(tmp_path / "out", tmp_path / "self-launched")
+    toy.assert_close(ranks.run(2, run, JOB, tmp_path / "out")[0], ranks.run(2, run, JOB, tmp_path / "whole")[0], 0)
 
+
+@pytest.mark.exhaustive
+def test_torchrun_restarts_by_itself(script, ranks, tmp_path):
+    script.write(SCRIPT)
     output = script.run(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "train.py")
     assert output.count("Preempted: saved") == 1
-    expected = ranks.run(2, run, JOB, tmp_path / "uninterrupted")[0]
-    toy.assert_close(torch.load(tmp_path / "weights0.pt"), expected, 0)
-    toy.assert_close(ranks.run(2, run, JOB, tmp_path / "self-launched")[0], expected, 0)
+    toy.assert_close(torch.load(tmp_path / "weights0.pt"), ranks.run(2, run, JOB, tmp_path / "whole")[0], 0)

@@ -12,12 +12,14 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds.checkpoint.manifest import CheckpointError
 from tests.support import toy
+from tests.support.pool import reusable
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
-from tests.test_training import Tangled
+from tests.training.test_step import Tangled
 
 FILE = "fastnlp_model.pkl.tar"
 
 
+@reusable
 def save_every_way(job, folder):
     trainer, buffer = job.new_trainer(), io.BytesIO(b"x" * 10**5)
     trainer.run()
@@ -28,6 +30,7 @@ def save_every_way(job, folder):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core("strategy", [STAGE_0, STAGE_2, STAGE_3])
 def test_saved_models_load_without_deepspeed(ranks, tmp_path, strategy):
     job = Job(strategy=strategy, model=Tangled, n_epochs=1)
     (weights, first), (_, second) = ranks.run(2, save_every_way, job, tmp_path)
@@ -38,6 +41,7 @@ def test_saved_models_load_without_deepspeed(ranks, tmp_path, strategy):
         toy.assert_close(model.offset, job.new_model().offset, 0)
 
 
+@reusable
 def load_every_way_then_train(job, folder):
     wanted, recorder = job.new_model(), toy.Recorder()
     trainer = dataclasses.replace(job, seed=1).new_trainer(recorder)
@@ -53,6 +57,7 @@ def load_every_way_then_train(job, folder):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core("strategy", [STAGE_0, "deepspeed_stage_2_offload", STAGE_3, toy.NVME])
 def test_loaded_weights_are_the_ones_that_train(ranks, tmp_path, strategy):
     job = Job(strategy=strategy, model=Tangled, n_epochs=1)
     model = job.new_model()
@@ -89,6 +94,7 @@ def test_a_refused_load_leaves_the_model_as_it_was(ranks, tmp_path):
     ranks.run(2, load_what_is_no_model, tmp_path)
 
 
+@reusable
 def save_as_the_stock_driver_does(job, folder):
     trainer = job.new_trainer()
     trainer.run()
@@ -98,6 +104,7 @@ def save_as_the_stock_driver_does(job, folder):
     return toy.weights_of(trainer.model)
 
 
+@reusable
 def load_into_an_evaluator(job, folders):
     loaded = []
     for folder in folders:
@@ -110,6 +117,7 @@ def load_into_an_evaluator(job, folders):
 
 
 @pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.core("strategy", [STAGE_0, STAGE_2, STAGE_3])
 def test_an_evaluator_loads_our_checkpoints_and_those_of_fastnlps_stock_driver(ranks, tmp_path, strategy):
     weights = ranks.run(2, save_as_the_stock_driver_does, Job(strategy=strategy, model=Tangled), tmp_path)[0]
     job = Job(strategy=STAGE_2 if strategy == STAGE_3 else STAGE_3, model=Tangled, seed=1)
@@ -117,6 +125,7 @@ def test_an_evaluator_loads_our_checkpoints_and_those_of_fastnlps_stock_driver(r
         toy.assert_close(loaded, [weights] * 3, 0)
 
 
+@reusable
 def save_untrained(job, folder):
     job.new_trainer().save_model(folder)
 

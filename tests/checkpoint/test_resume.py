@@ -25,6 +25,7 @@ from torch.utils import data
 
 from fastnlp_ds import latest_checkpoint
 from tests.support import toy
+from tests.support.pool import reusable
 from tests.support.toy import NVME, NVME_ROWS, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, Toy
 
 
@@ -63,6 +64,11 @@ def run(job, folder, stop=None, saver=None, extras=None, **run_kwargs):
     return toy.weights_of(trainer.model), buffers, logs, scale
 
 
+@reusable
+def whole_run(job, **kwargs):
+    return run(job, None, **kwargs)
+
+
 def warm_up_and_clip(optimizer):
     return [TorchWarmupCallback(0.3), TorchGradClipCallback(0.7)]
 
@@ -84,6 +90,7 @@ class PartlyFrozen(Toy):
 
 @pytest.mark.parametrize("first", STRATEGIES)
 @pytest.mark.parametrize("offset", [1, 3])
+@pytest.mark.core(("first", "offset"), [(STAGE_2, 1), (NVME, 1)])
 def test_resume_under_other_strategies_and_world_sizes(ranks, tmp_path, first, offset):
     """Three legs, each with its own strategy, ranks and accumulation. The first stops inside an accumulation."""
     second, third = (STRATEGIES[(STRATEGIES.index(first) + offset * k) % len(STRATEGIES)] for k in (1, 2))
@@ -96,16 +103,17 @@ def test_resume_under_other_strategies_and_world_sizes(ranks, tmp_path, first, o
         callbacks=warm_up_and_clip,
         num_samples=48,
     )
-    expected = ranks.run(2, run, with_layout(job, STAGE_0, 2, 2), None)[0][0]
+    expected = ranks.run(2, whole_run, with_layout(job, STAGE_0, 2, 2))[0][0]
     ranks.run(2, run, with_layout(job, first, 2, 2), tmp_path, stop=3)
     ranks.run(3, run, with_layout(job, second, 3, 1), tmp_path, stop=3)
     other_start = dataclasses.replace(with_layout(job, third, 1, 3), seed=9)
     toy.assert_close(ranks.run(1, run, other_start, tmp_path)[0][0], expected)
 
 
+@pytest.mark.exhaustive
 def test_resume_in_another_precision_keeps_every_digit_of_the_weights(ranks, tmp_path):
     job = Job(optimizer=toy.adamw)
-    expected = ranks.run(2, run, job, None)[0][0]
+    expected = ranks.run(2, whole_run, job)[0][0]
     ranks.run(2, run, job, tmp_path, stop=5)
     ranks.run(3, load_and_save, Job(strategy=STAGE_3, optimizer=toy.adamw, options={"precision": "bf16"}), tmp_path)
     ranks.run(1, load_and_save, Job(strategy=STAGE_0, optimizer=toy.adamw, options={"precision": "fp16"}), tmp_path)
@@ -179,11 +187,12 @@ NOISY = Job(
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core("strategy", [STAGE_3])
 def test_with_the_same_layout_a_resume_of_a_resume_is_identical_with_dropout(ranks, tmp_path, strategy):
     job = dataclasses.replace(NOISY, strategy=strategy)
     for stop in (7, 8):
         ranks.run(2, run, job, tmp_path, stop=stop, extras=evaluated)
-    assert_same_run(ranks.run(2, run, job, tmp_path, extras=evaluated), ranks.run(2, run, job, None, extras=evaluated))
+    assert_same_run(ranks.run(2, run, job, tmp_path, extras=evaluated), ranks.run(2, whole_run, job, extras=evaluated))
 
 
 @pytest.mark.parametrize("every", [-1, 2])
@@ -208,15 +217,17 @@ def test_with_the_same_layout_a_resume_of_a_resume_is_identical_with_dropout(ran
         "exception",
     ],
 )
+@pytest.mark.core(("stop", "every"), [(3, 2), (5, -1), (11, -1), (6, 2), (7, 2)])
 def test_no_event_is_lost_or_repeated_wherever_the_save_falls(ranks, tmp_path, stop, saver, every):
     """An epoch has 5 batches, and a step 3."""
     extras = partial(evaluated, every)
     ranks.run(2, run, NOISY, tmp_path, stop=stop, saver=saver, extras=extras)
     assert latest_checkpoint(tmp_path)
-    assert_same_run(ranks.run(2, run, NOISY, tmp_path, extras=extras), ranks.run(2, run, NOISY, None, extras=extras))
+    assert_same_run(ranks.run(2, run, NOISY, tmp_path, extras=extras), ranks.run(2, whole_run, NOISY, extras=extras))
 
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2, STAGE_3])
+@pytest.mark.exhaustive
 def test_the_loss_scale_and_the_configs_scheduler_carry_over(ranks, tmp_path, strategy):
     config = {
         "fp16": {"initial_scale_power": 18, "loss_scale_window": 3},
@@ -227,7 +238,7 @@ def test_the_loss_scale_and_the_configs_scheduler_carry_over(ranks, tmp_path, st
     }
     job = Job(strategy=strategy, options={"precision": "fp16", "config": config}, optimizer=toy.adamw, n_epochs=3)
     ranks.run(2, run, job, tmp_path, stop=8)
-    expected = ranks.run(2, run, job, None)
+    expected = ranks.run(2, whole_run, job)
     assert expected[0][3] != 2**18
     assert_same_run(ranks.run(2, run, job, tmp_path), expected)
 
@@ -249,9 +260,10 @@ def with_workers(samples, batch_size=2):
 
 
 @pytest.mark.parametrize("loader", [bucketed, random_batches, weighted, with_workers])
+@pytest.mark.exhaustive
 def test_samplers_resume_in_their_own_order_on_any_number_of_ranks(ranks, tmp_path, loader):
     job = Job(loader=loader, n_epochs=3)
-    expected = ranks.run(2, run, job, None)[0][0]
+    expected = ranks.run(2, whole_run, job)[0][0]
     ranks.run(2, run, job, tmp_path, stop=2)
     ranks.run(2, run, job, tmp_path, stop=4)
     ranks.run(1, run, dataclasses.replace(job, loader=partial(loader, batch_size=4)), tmp_path, stop=8)
@@ -264,7 +276,7 @@ def test_samplers_resume_in_their_own_order_on_any_number_of_ranks(ranks, tmp_pa
 def test_unsplit_and_shortened_epochs_resume(ranks, tmp_path, trainer, run_kwargs):
     job = Job(model_kwargs={"dropout": 0.2}, trainer=trainer)
     ranks.run(2, run, job, tmp_path, stop=2, **run_kwargs)
-    assert_same_run(ranks.run(2, run, job, tmp_path, **run_kwargs), ranks.run(2, run, job, None, **run_kwargs))
+    assert_same_run(ranks.run(2, run, job, tmp_path, **run_kwargs), ranks.run(2, whole_run, job, **run_kwargs))
 
 
 def with_persistent_workers(samples):
@@ -274,21 +286,23 @@ def with_persistent_workers(samples):
 
 
 @pytest.mark.parametrize(("stop", "saver"), [(6, {"last": True}), (8, None)])
+@pytest.mark.exhaustive
 def test_dropout_carries_over_with_persistent_workers(ranks, tmp_path, stop, saver):
     job = Job(model_kwargs={"dropout": 0.2}, loader=with_persistent_workers, n_epochs=3)
     ranks.run(2, run, job, tmp_path, stop=stop, saver=saver)
-    assert_same_run(ranks.run(2, run, job, tmp_path), ranks.run(2, run, job, None))
+    assert_same_run(ranks.run(2, run, job, tmp_path), ranks.run(2, whole_run, job))
 
 
 def warm_up_in_batches(optimizer):
     return [TorchWarmupCallback(6)]
 
 
+@pytest.mark.exhaustive
 def test_counts_in_micro_batches_keep_their_meaning_under_another_accumulation(ranks, tmp_path):
     job = Job(callbacks=warm_up_in_batches, trainer={"n_batches": 12})
     ranks.run(2, run, job, tmp_path, stop=2)
     halved = dataclasses.replace(job, trainer={"n_batches": 12, "accumulation_steps": 2})
-    toy.assert_close(ranks.run(1, run, halved, tmp_path)[0][0], ranks.run(2, run, job, None)[0][0])
+    toy.assert_close(ranks.run(1, run, halved, tmp_path)[0][0], ranks.run(2, whole_run, job)[0][0])
 
 
 class Peak(Metric):
@@ -330,6 +344,7 @@ def keep_best(folder, optimizer):
 
 @pytest.mark.parametrize("in_folder", [False, True])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, STAGE_3])
+@pytest.mark.exhaustive
 def test_the_best_model_so_far_survives_a_resume(ranks, tmp_path, strategy, in_folder):
     best = str(tmp_path / "best") if in_folder else None
     job = Job(strategy=strategy, model=Counted, callbacks=partial(keep_best, best))
@@ -351,6 +366,7 @@ def start_over_from(job, checkpoint):
 
 
 @pytest.mark.parametrize("strategy", toy.STAGES)
+@pytest.mark.core("strategy", [STAGE_2])
 def test_resume_training_false_takes_weights_and_optimizer_state_and_starts_the_data_over(ranks, tmp_path, strategy):
     job = Job(strategy=strategy, optimizer=toy.adamw, n_epochs=1)
     ranks.run(2, run, job, tmp_path, stop=3)

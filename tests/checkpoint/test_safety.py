@@ -18,13 +18,14 @@ from fastnlp_ds.checkpoint import manifest
 from fastnlp_ds.checkpoint.manifest import CheckpointError
 from fastnlp_ds.cli import main
 from tests.support import toy
-from tests.support.pool import ROOT
+from tests.support.pool import ROOT, reusable
 from tests.support.toy import STAGE_2, STAGE_3, STAGES, Job, Toy
 
 FORMAT_1 = ROOT / "tests/checkpoint/format_1"
 JOB = Job(optimizer=toy.adamw, n_epochs=1)
 
 
+@reusable
 def train_and_save(job, folder, *callbacks):
     trainer = job.new_trainer(*callbacks)
     trainer.run()
@@ -32,6 +33,7 @@ def train_and_save(job, folder, *callbacks):
     return toy.weights_of(trainer.model)
 
 
+@reusable
 def refused(job, folder):
     trainer = job.new_trainer()
     before = toy.weights_of(trainer.model)
@@ -54,6 +56,15 @@ def alter(path):
 
 @pytest.mark.parametrize("damage", [os.unlink, truncate, alter], ids=lambda damage: damage.__name__)
 @pytest.mark.parametrize("pattern", ["*/rank1-0.safetensors", "*/state.json", "manifest.json"])
+@pytest.mark.core(
+    ("damage", "pattern"),
+    [
+        (os.unlink, "*/state.json"),
+        (truncate, "*/rank1-0.safetensors"),
+        (alter, "*/rank1-0.safetensors"),
+        (alter, "manifest.json"),
+    ],
+)
 def test_a_damaged_file_is_named_on_every_rank(ranks, tmp_path, capsys, damage, pattern):
     folder = shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / "checkpoint")
     (path,) = folder.glob(pattern)
@@ -95,6 +106,7 @@ def test_a_newer_format_is_refused_and_never_skipped(tmp_path):
         latest_checkpoint(tmp_path)
 
 
+@reusable
 def resume_format_1(job):
     trainer = job.new_trainer()
     trainer.run(resume_from=FORMAT_1 / "checkpoint")
@@ -171,6 +183,7 @@ def die_while_overwriting(folder, syncs_before_death):
 
 
 @pytest.mark.parametrize(("syncs_before_death", "steps"), [(0, 0), (2, 0), (5, 0), (6, 6)])
+@pytest.mark.core("syncs_before_death", [5, 6])
 def test_a_death_while_overwriting_leaves_one_whole_checkpoint(ranks, tmp_path, syncs_before_death, steps):
     assert ranks.attempt(2, die_while_overwriting, tmp_path, syncs_before_death)[0].code == 9
     assert manifest.read_verified(tmp_path)["run"]["steps"] == steps
@@ -195,6 +208,7 @@ def save_through_callbacks(strategy, folder):
 
 
 @pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.core("strategy", [STAGE_3])
 def test_fastnlps_saving_callbacks_use_one_folder_for_all_ranks(ranks, tmp_path, strategy):
     weights = ranks.run(2, save_through_callbacks, strategy, tmp_path)[0]
     (run,) = (tmp_path / "a").iterdir()

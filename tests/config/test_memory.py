@@ -10,8 +10,11 @@ from torch import nn
 
 import fastnlp_ds
 from fastnlp_ds.cli import main
+from fastnlp_ds.config import memory
+from fastnlp_ds.training import auto_strategy
 from tests import test_transformers as hf
 from tests.support import toy
+from tests.support.pool import reusable
 from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, Job, Toy
 
 OFFLOAD_2, OFFLOAD_3 = "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"
@@ -82,6 +85,7 @@ def train_on_cards_of(mib, job):
 @pytest.mark.parametrize(
     ("mib", "expected"), [((999, 999), STAGE_1), ((999, 30), STAGE_2), ((16, 999), OFFLOAD_2), ((5, 5), OFFLOAD_3)]
 )
+@pytest.mark.core("expected", [STAGE_2, OFFLOAD_3])
 def test_auto_takes_the_fastest_that_fits_the_smallest_card_and_it_does_fit(npu_ranks, mib, expected):
     config = {"zero_optimization": SMALL}
     job = Job(strategy="auto", model=Wide, optimizer=toy.adamw, num_samples=8, n_epochs=1, options={"config": config})
@@ -101,6 +105,9 @@ def estimated_and_measured(strategy, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, OFFLOAD_2, STAGE_3])
+@pytest.mark.core(
+    ("strategy", "precision"), [(STAGE_0, "fp32"), (STAGE_1, "bf16"), (OFFLOAD_2, "fp32"), (STAGE_3, "bf16")]
+)
 def test_the_estimate_is_near_the_bytes_that_a_simulated_card_counts(npu_ranks, strategy, precision):
     estimate, measured = npu_ranks.run(2, estimated_and_measured, strategy, precision)[0]
     assert estimate == pytest.approx(measured, rel=0.15)
@@ -119,6 +126,7 @@ def adafactor(model):
     return torch.optim.Adafactor(model.parameters())
 
 
+@reusable
 def train_automatically(job):
     recorder = toy.Recorder()
     trainer = job.new_trainer(recorder)
@@ -131,7 +139,7 @@ def train_automatically(job):
     [
         (1, {}, 0),
         (2, {}, 1),
-        (2, {"optimizer": adafactor}, 0),
+        (2, {"optimizer": adafactor}, 1),
         (2, {"options": {"config": {"zero_optimization": {"stage": 3}}}}, 3),
     ],
 )
@@ -140,3 +148,38 @@ def test_auto_respects_the_optimizer_and_the_config(ranks, size, changes, stage)
     results = ranks.run(size, train_automatically, job)
     assert results[0][2] == stage
     toy.assert_like_plain(results, job)
+
+
+def pinned_and_estimated(strategy, precision):
+    from torch_npu.copies import PINNED
+
+    job = Job(strategy=strategy, model=Wide, optimizer=toy.grouped, num_samples=4, options={"precision": precision})
+    (trainer := job.new_trainer()).run()
+    runtime = trainer.driver.runtime
+    size = memory.measure(trainer.model, runtime.optimizer.param_groups)
+    estimate = auto_strategy.estimate(size, runtime.optimizer, runtime.config, runtime.job)
+    return sum(PINNED), estimate.host_bytes - 8 * size.numel / 2  # Adam's state is not pinned
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("strategy", [OFFLOAD_2, OFFLOAD_3])
+@pytest.mark.core(("strategy", "precision"), [(OFFLOAD_2, "bf16"), (OFFLOAD_3, "fp32")])
+def test_the_estimate_counts_pinned_blocks_as_torch_rounds_them(npu_ranks, strategy, precision):
+    pinned, estimate = npu_ranks.run(2, pinned_and_estimated, strategy, precision)[0]
+    assert estimate == pytest.approx(pinned, rel=0.03)
+
+
+def train_on_a_host_of(host_mib, job):
+    from torch_npu.copies import PINNED
+
+    auto_strategy.free_host_bytes = lambda: host_mib * 2**20
+    return *train_on_cards_of((16, 16), job), sum(PINNED)
+
+
+@pytest.mark.parametrize(("host_mib", "pins"), [(999, True), (28, False)])
+def test_auto_does_not_pin_what_fits_only_unpinned(npu_ranks, host_mib, pins):
+    config = {"zero_optimization": SMALL}
+    job = Job(strategy="auto", model=Wide, optimizer=toy.adamw, num_samples=8, n_epochs=1, options={"config": config})
+    results = npu_ranks.run(2, train_on_a_host_of, host_mib, job)
+    assert (results[0][2], results[0][4] > 2**20, "not pinned" not in npu_ranks.outputs[0]) == (OFFLOAD_2, pins, pins)
+    toy.assert_like_plain(results, job, 1e-4)

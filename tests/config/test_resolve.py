@@ -151,7 +151,7 @@ def test_speed_keys_in_the_way_are_overridden_with_a_line_each():
         ({"amp": {"enabled": True}}, "not supported.*precision"),
         ({"tensor_parallel": {"autotp_size": 2}}, "not supported"),
         ({"gradient_allreduce_op": "sum"}, "must be 'mean'"),
-        ({"optimizer": {"type": "Lamb"}}, "not one of torch's"),
+        ({"optimizer": {"type": "OneBitAdam"}}, "not Lamb or one of torch's"),
         ({"optimizer": {"type": "AdamW", "params": {"weight_decy": 0}}}, "Did you mean 'weight_decay'"),
         ({"scheduler": {"type": "WarmupDecay"}}, "Did you mean 'WarmupDecayLR'"),
         ({"scheduler": {"type": "WarmupDecayLR"}}, "needs 'scheduler.params.total_num_steps'"),

@@ -102,6 +102,7 @@ def train_in_epoch_0(job):
     return run(job, None)
 
 
+@pytest.mark.exhaustive
 def test_a_run_masks_afresh_and_resumes_exactly(ranks, shards, tmp_path):
     job = Job(strategy=STAGE_3, model=Predictor, loader=partial(loader_of, tmp_path / "out", True))
     expected = ranks.run(2, run, job, None)[0][0]
@@ -110,6 +111,7 @@ def test_a_run_masks_afresh_and_resumes_exactly(ranks, shards, tmp_path):
     assert not torch.equal(ranks.run(2, train_in_epoch_0, job)[0][0]["embedding.weight"], expected["embedding.weight"])
 
 
+@pytest.mark.exhaustive
 def test_the_example_learns_resumes_and_exports_a_fill_mask_model(ranks, prepare, tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"北京天安门"]
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "tokens")

@@ -195,6 +195,7 @@ def test_a_tokenizers_added_tokens_and_prefix_count(prepare, tmp_path, tokenizer
     assert sum(prepare(tmp_path / "a.txt", "--tokenizer_path", folder, out="new")["a.h5"]["input_mask"][0]) == 3
 
 
+@pytest.mark.exhaustive
 def test_a_killed_run_leaves_no_shard_and_no_process_and_loads_no_torch(cpu_script, tokenizers, tmp_path):
     chance = random.Random(0)
     (tmp_path / "a.txt").write_text("\n\n".join(line(chance, 300) for _ in range(50)) * 60)

@@ -96,7 +96,7 @@ def balanced(batch_size, samples):
 def test_through_the_trainer_on_a_dataset_that_does_not_divide(ranks):
     job = Job(loader=partial(balanced, 2), num_samples=25)
     results = ranks.run(2, toy.train, job)
-    toy.assert_like_plain(results, job)
+    toy.assert_like_script(results, job)
     assert flat([batches for _, batches in results]) == sorted(2 * list(range(25)))
 
 

@@ -94,6 +94,7 @@ def plain_loop():
 
 
 @pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.core("size", [3])
 def test_every_exchange_in_a_plain_loop_with_empty_batches(ranks, size):
     fallbacks = ranks.run(size, plain_loop)
     assert len(set(fallbacks)) == 1 and fallbacks[0] > 0

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fastnlp_ds import accelerator
-from fastnlp_ds.nn import combine, dispatch
+from fastnlp_ds.nn import combine, dispatch, npu
 
 
 def join():
@@ -83,6 +83,7 @@ def random_cases():
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
+@pytest.mark.core("size", [4])
 def test_order_values_and_gradients_with_uneven_and_empty_ranks(ranks, size):
     ranks.run(size, random_cases)
 
@@ -140,6 +141,7 @@ def wide_tokens():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sixteen_ranks_in_16_bits(cpu_ranks):
     cpu_ranks.run(16, wide_tokens)
 
@@ -189,6 +191,7 @@ def fused_on(chip, hidden, comm_alg, has_v2):
         pytest.param(16, "Ascend910B3", 64, None, False, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.exhaustive
 def test_the_fused_pair(npu_ranks, size, chip, hidden, comm_alg, has_v2):
     names = [f"npu_moe_distribute_{name}{'_v2' * has_v2}" for name in ("combine", "dispatch")]
     assert npu_ranks.run(size, fused_on, chip, hidden, comm_alg, has_v2) == [names] * size
@@ -220,3 +223,34 @@ def outside_the_limits():
 def test_all_ranks_leave_the_fused_pair_when_one_is_outside_its_limits(npu_ranks):
     npu_ranks.run(2, outside_the_limits)
     assert "comm_alg and performance_info had no effect" in npu_ranks.outputs[0]
+
+
+@torch.no_grad()
+def is_fused_with(chip, version, size_mib, tokens, hidden, num_experts):
+    import torch_npu
+
+    os.environ |= {"SIMULATED_NPU_NAME": chip, "HCCL_BUFFSIZE": str(size_mib)}
+    torch_npu.__version__, size = version, int(os.environ["WORLD_SIZE"])
+    batches = [draw(rank, tokens, hidden, 2, num_experts, torch.bfloat16) for rank in range(size)]
+    batches = [(x, ids, (weights * 8).round() / 8) for x, ids, weights in batches]  # as bf16 holds them
+    return check(join(), batches, num_experts, tolerance=2**-7, gradients=False, early_weights=True)
+
+
+@pytest.mark.parametrize(
+    ("chip", "version", "size_mib", "expected"),
+    [
+        ("Ascend910_9391", "2.13.0", 10, False),  # room by an A2's formula, and not by its own
+        ("Ascend910_9391", "2.13.0", 11, True),
+        ("Ascend910B3", "2.13.0", 10, True),
+        ("Ascend910B3", "2.9.0", 200, False),
+    ],
+)
+def test_the_limits_follow_the_chip_and_the_release(npu_ranks, chip, version, size_mib, expected):
+    assert npu_ranks.run(2, is_fused_with, chip, version, size_mib, 32, 1024, 64) == [expected] * 2
+
+
+def test_the_buffers_that_ascend_documents():
+    variants = {(variant.chip, variant.suffix, variant.comm_alg): variant for variant in npu._VARIANTS}
+    mib = {key: variant.buffer_bytes(256, 4096, 2, 64, 8) / 2**20 for key, variant in variants.items()}
+    assert (mib["A2", "_v2", "fullmesh"], mib["A3", "_v2", ""]) == (68, 284)
+    assert mib["A3", "_v2", "hierarchy"] == 404 + 130.5 and not variants["A3", "_v2", "hierarchy"].reports_waits

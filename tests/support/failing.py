@@ -2,17 +2,23 @@
 
 import fastnlp_ds  # noqa: F401, I001
 
+import multiprocessing
 import os
 import signal
 import sys
 import time
 
 from fastNLP import Accuracy, Callback, CheckpointCallback
+from fastNLP.core.utils.exceptions import EarlyStopException
 from torch.utils.data import DataLoader
 
+from fastnlp_ds.distributed import supervisor
 from tests.support import toy
 
 RANK, HOW, WHERE = sys.argv[1:4]
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell that runs pytest in the background ignores it
+if multiprocessing.parent_process() or "TORCHELASTIC_RUN_ID" in os.environ:  # self-started ones wait as users' do
+    supervisor._AGREEMENT_SECONDS, supervisor._GRACE_SECONDS = 0.5, 2.0
 
 
 def fail_if(where):
@@ -22,8 +28,10 @@ def fail_if(where):
             raise KeyError("the real cause")
         if HOW == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        if HOW == "exit":
-            sys.exit(3)
+        if HOW in ("exit", "quit"):
+            sys.exit(3 if HOW == "exit" else 0)
+        if HOW == "stop":
+            raise EarlyStopException("enough")
         time.sleep(1000)
 
 
@@ -44,6 +52,7 @@ class Hooks(Callback):
 
     def on_train_epoch_end(self, trainer):
         os.write(2, b"epoch ended\n")
+        fail_if("a callback")
 
 
 fail_if("setup")

@@ -1,7 +1,7 @@
 """A small model and dataset, a Trainer run on ranks, and the same run in plain PyTorch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from deepspeed.runtime.zero import GatheredParameters
@@ -11,6 +11,8 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import fastnlp_ds
+from tests.support import reference
+from tests.support.pool import reusable
 
 STRATEGIES = fastnlp_ds.STRATEGIES[1:]  # "deepspeed" is another name for stage 2
 STAGES = [f"deepspeed_stage_{stage}" for stage in range(4)]
@@ -45,6 +47,33 @@ class Toy(nn.Module):
 
     def evaluate_step(self, words, x):
         return {"pred": self(words, x)}
+
+
+class Tagger(Toy):
+    """Its loss is a mean over the words that have a label. Samples 0 to 3 have none, and the others up to four."""
+
+    def __init__(self, unit=1, **kwargs):
+        super().__init__(**kwargs)
+        self.unit = unit
+
+    def train_step(self, index, words, x):
+        return tagging_loss(self(words, x), index, words, self.unit)
+
+
+def tagging_loss(scores, index, words, unit=1):
+    """Written out, the mean gives NaN gradients for a batch without labels, where cross_entropy's gives zeros."""
+    has_label = (torch.arange(4, device=words.device) < index[:, None] * 7 % 5) & (index[:, None] > 3)
+    losses = -scores.float().log_softmax(1).gather(1, words % NUM_CLASSES)
+    return {"loss": (losses * has_label).sum() / has_label.sum(), "loss_weight": has_label.sum() * unit}
+
+
+def in_order(samples, batch_size=2, **kwargs):
+    return DataLoader(samples, batch_size, **kwargs)
+
+
+def chunks(indices, size):
+    indices = list(indices)
+    return [indices[at : at + size] for at in range(0, len(indices), size)]
 
 
 def samples(count, seed=0):
@@ -133,7 +162,8 @@ class Recorder(Callback):
         self.batches = []
 
     def on_train_batch_begin(self, trainer, batch, indices):
-        self.batches.append(batch["index"].tolist())
+        is_repeat = not trainer.driver._feed.fetched.count
+        self.batches.append([] if is_repeat else batch["index"].tolist())
 
 
 def weights_of(model):
@@ -144,6 +174,13 @@ def weights_of(model):
     return weights
 
 
+def num_held(parameters):
+    """How many of their elements lie in the parameters themselves on this rank. `numel` counts the absent ones too."""
+    with torch._C.DisableTorchFunction():
+        return sum(parameter.numel() for parameter in parameters)
+
+
+@reusable
 def train(job, **kwargs):
     """On a rank: the trained weights, and the samples of each micro-batch."""
     recorder = Recorder()
@@ -156,25 +193,59 @@ def toy_loss(model, batch):
     return model.train_step(batch["words"], batch["x"], batch["target"])["loss"]
 
 
+def _sets_grad_to_none(job):
+    return (job.trainer.get("torch_kwargs", {}) | job.options).get("set_grad_to_none")
+
+
+def joined(results):
+    """The samples of each micro-batch on all ranks."""
+    return [[index for batch in batches for index in batch] for batches in zip(*(r[1] for r in results), strict=True)]
+
+
+def same_script(job, batches):
+    """The job's own model, optimizers and callbacks without DeepSpeed, on these batches."""
+    model, steps = job.new_model(), job.trainer.get("accumulation_steps", 1)
+    optimizer = job.optimizer(model)
+    loader = DataLoader(samples(job.num_samples), batch_sampler=reference.Recorded(batches, job.n_epochs))
+    arguments = {"n_epochs": job.n_epochs, "accumulation_steps": steps, "set_grad_to_none": _sets_grad_to_none(job)}
+    reference.run(model, optimizer, loader, job.callbacks(optimizer), **arguments)
+    return weights_of(model)
+
+
+def in_big_batches(job, steps):
+    """The job's script without DeepSpeed or accumulation. Each of `steps` lists the samples of one batch."""
+    return same_script(replace(job, n_epochs=1, trainer=job.trainer | {"accumulation_steps": 1}), steps)
+
+
+def steps_of(batches, accumulation):
+    ends = range(accumulation, len(batches) + 1, accumulation)
+    return [[index for batch in batches[end - accumulation : end] for index in batch] for end in ends]
+
+
+def assert_like_big_batches(results, job, steps, tolerance=1e-5):
+    _assert_moved_to(in_big_batches(job, steps), results, job, tolerance)
+
+
+def assert_like_script(results, job, tolerance=1e-5):
+    _assert_moved_to(same_script(job, joined(results)), results, job, tolerance)
+
+
 def plain(job, batches_by_rank, *, accumulation=None, loss=toy_loss, before_step=None, after_step=None, model=None):
-    """One process that runs the same micro-batches and averages their gradients."""
+    """For a job whose callbacks or loop need our driver: fastNLP's own, with these hooks, and one batch for a step."""
     model = model or job.new_model()
     optimizer, data = job.optimizer(model), samples(job.num_samples)
-    accumulation = accumulation or job.trainer.get("accumulation_steps", 1)
-    after_step = after_step and after_step(optimizer)
-    for count, batches in enumerate(zip(*batches_by_rank, strict=True), start=1):
-        for indices in batches:
-            (loss(model, collate(data, indices)) / len(batches) / accumulation).backward()
-        if count % accumulation == 0:
-            for parameter in model.parameters():
-                if parameter.requires_grad and parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-            if before_step:
-                before_step(model, optimizer, count)
-            optimizer.step()
-            model.zero_grad()
-            if after_step:
-                after_step()
+    count = accumulation or job.trainer.get("accumulation_steps", 1)
+    micro = [[collate(data, indices) for indices in batches] for batches in zip(*batches_by_rank, strict=True)]
+    steps = [
+        [batch for each in micro[end - count : end] for batch in each] for end in range(count, len(micro) + 1, count)
+    ]
+    hooks = (
+        (lambda step: before_step and before_step(model, optimizer, step * count)),
+        after_step and after_step(optimizer),
+    )
+    reference.run_by_parts(
+        model, optimizer, steps, loss, hooks[0], hooks[1] or list, set_grad_to_none=_sets_grad_to_none(job)
+    )
     return weights_of(model)
 
 
@@ -183,8 +254,12 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_like_plain(results, job, tolerance=1e-5, **kwargs):
-    """Every rank ends with plain PyTorch's weights, which have moved by far more than the tolerance."""
-    expected, first = plain(job, [result[1] for result in results], **kwargs), weights_of(job.new_model())
+    _assert_moved_to(plain(job, [result[1] for result in results], **kwargs), results, job, tolerance)
+
+
+def _assert_moved_to(expected, results, job, tolerance):
+    """Every rank ends with the reference's weights, which have moved by far more than the tolerance."""
+    first = weights_of(job.new_model())
     assert max((expected[name] - first[name]).abs().max() for name in first) > 5 * tolerance
     for result in results:
         assert_close(result[0], expected, tolerance)

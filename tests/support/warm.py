@@ -1,7 +1,10 @@
 """What the pool's parent process does once, so that the ranks forked from it start in milliseconds."""
 
+import functools
 import gc
 import importlib
+import inspect
+import types
 
 for name in (
     "fastnlp_ds.cli",
@@ -25,4 +28,12 @@ for name in (
     importlib.import_module(name)
 
 importlib.import_module("deepspeed.ops.op_builder.builder")._cpu_info()  # it takes a second, and is then cached
+
+# Each Trainer tokenizes the source of every method of its callbacks, which is a fifth of a small job.
+source_of = functools.cache(inspect.getsource)
+importlib.import_module("fastNLP.core.callbacks.callback_manager").inspect = types.SimpleNamespace(
+    **vars(inspect) | {"getsource": lambda function: source_of(getattr(function, "__func__", function))}
+)
+for _, method in inspect.getmembers(importlib.import_module("fastNLP").Callback, inspect.isfunction):
+    source_of(method)
 gc.freeze()  # DeepSpeed collects garbage as it starts, which would copy this whole heap into each rank

@@ -2,11 +2,12 @@
 
 import contextlib
 import os
-import time
 import types
 from collections import Counter
 
 import torch
+
+from .streams import Event, Stream, current_stream, default_stream, stream, synchronize  # noqa: F401
 
 _current = 0
 _generators = {}
@@ -131,38 +132,7 @@ def _nothing(*args, **kwargs):
     pass
 
 
-synchronize = empty_cache = _is_in_bad_fork = is_current_stream_capturing = _nothing
-
-
-class Stream:
-    __init__ = synchronize = wait_stream = wait_event = _nothing
-
-
-class Event:
-    __init__ = synchronize = wait = _nothing
-
-    def record(self, stream=None):
-        self.seconds = time.perf_counter()
-
-    def query(self):
-        return True
-
-    def elapsed_time(self, later):
-        return (later.seconds - self.seconds) * 1000
-
-
-_stream = Stream()
-
-
-def current_stream(device=None):
-    return _stream
-
-
-default_stream = current_stream
-
-
-def stream(chosen):
-    return contextlib.nullcontext()
+empty_cache = _is_in_bad_fork = is_current_stream_capturing = _nothing
 
 
 def device(chosen):

@@ -5,6 +5,7 @@ As on the real device, the fused dispatch and combine have no derivative. `CALLS
 
 import os
 import pickle
+import sys
 from collections import Counter
 
 import torch
@@ -79,6 +80,25 @@ def _unpermute(rows, places, probs=None):
     return (chosen.float() * probs.float()[..., None]).sum(1).to(rows.dtype)
 
 
+def _is_7_3():
+    return sys.modules["torch_npu"].__version__.startswith("2.9.")
+
+
+def _buffer_bytes(algorithm, size, tokens, hidden, k, experts):
+    def up(value, step):
+        return -(-value // step) * step
+
+    if algorithm == "hierarchy" and _is_a2():
+        return (experts + size // 4) * up(tokens * (2 * hidden + 16 * up(k, 8)), 512) + (8 << 20)
+    if algorithm == "hierarchy":
+        return experts * tokens * (2 * hidden + 12 * up(k, 8) + 64) + (404 << 20)
+    if _is_a2():
+        return 2 * (tokens * size * min(experts // size, k) * hidden * 2 + (2 << 20))
+    row = up(2 * hidden, 32) + 64
+    row = up(row, 480) // 480 * 512 if algorithm == "fullmesh_v2" else up(row, 512)
+    return 2 * (experts * tokens * row + (k + 1) * tokens * up(2 * hidden, 512))
+
+
 def _check_limits(version, algorithm, size, tokens, hidden, k, experts):
     if version == 1 and _is_a2():
         assert size in (16, 32, 64) and tokens <= 256 and k <= 16 and experts <= min(512, 24 * size)
@@ -90,6 +110,8 @@ def _check_limits(version, algorithm, size, tokens, hidden, k, experts):
         assert algorithm == "fullmesh" and (2 <= size <= 8 or size in (16, 32, 64, 128, 256)) and tokens <= 256
     else:
         assert size >= 2 and (tokens <= 256 and k <= 12 if algorithm else tokens <= 512 and k <= 16)
+    if _is_a2() and _is_7_3() and algorithm == "fullmesh":
+        assert size >= 16 and experts <= 24 * size
     if _is_a2():
         assert hidden % 32 == 0 and hidden <= (10240 if algorithm == "hierarchy" else 7168) and k <= 16
     else:
@@ -118,7 +140,9 @@ def _dispatch(version, x, ids, name, size, rank, experts, *, expert_scales=None,
     sent = _everyones(name, size, rank, (x, ids, expert_scales, global_bs), rest.get("performance_info"))
     assert {(part[3], part[1].shape[1]) for part in sent} == {(max(len(part[0]) for part in sent) * size, k)}
     num_rows = global_bs * min(local, k)
-    assert 4 * num_rows * hidden + 2**22 <= int(os.environ.get("HCCL_BUFFSIZE", 200)) << 20
+    needed = _buffer_bytes(comm_alg, size, global_bs // size, hidden, k, experts)
+    assert needed <= int(os.environ.get("HCCL_BUFFSIZE", 200)) << 20, "HCCL_BUFFSIZE is too small"
+    assert _is_a2() or comm_alg != "hierarchy" or rest.get("performance_info") is None
     picks = [(part, (part[1] == rank * local + own).nonzero()) for own in range(local) for part in sent]
     rows = torch.cat([part[0][at[:, 0]] for part, at in picks])
     padded = torch.cat([rows, rows.new_full((num_rows - len(rows), hidden), torch.nan)])

@@ -1,0 +1,94 @@
+"""The adapters of a peft model: which tensors are theirs, and the model with them merged into its weights."""
+
+import contextlib
+import json
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..zero.copies import twin
+
+FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+
+def folder_of(adapter: str) -> str:
+    """Where peft looks for an adapter, within the model's folder."""
+    return "" if adapter == "default" else adapter
+
+
+def base_of(model: Any) -> Any:
+    """The Transformers model under peft's wrapper, or the model itself."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def is_adapters(model: Any, name: str) -> bool:
+    """Whether the parameter of this name came with an adapter."""
+    return not model.peft_config.keys().isdisjoint(name.split("."))
+
+
+def config_of(model: Any, adapter: str) -> dict[str, Any]:
+    """The content of an adapter's config file."""
+    config, base = model.peft_config[adapter].to_dict() | {"inference_mode": True}, base_of(model)
+    config["base_model_name_or_path"] = config["base_model_name_or_path"] or getattr(base, "name_or_path", "") or None
+    if config["task_type"] is None:
+        config["auto_mapping"] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    return dict(json.loads(json.dumps(config, default=sorted)))
+
+
+def tensors_of(model: Any, adapter: str, trained: Collection[torch.Tensor]) -> dict[str, torch.Tensor]:
+    """The content of an adapter's file. Weights of the base model that were trained or resized are part of it."""
+    import peft
+
+    state, changed = model.state_dict(keep_vars=True), {*trained, *_resized(base_of(model))}
+    tensors = peft.get_peft_model_state_dict(model, dict(state), adapter, save_embedding_layers=False)
+    changed -= set(tensors.values())
+    tensors |= {key: v for key, v in state.items() if v in changed and not is_adapters(model, key)}
+    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
+    return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def _resized(base: Any) -> list[torch.Tensor]:
+    """The embeddings, if the vocabulary is not that of the files from which the model was loaded."""
+    with contextlib.suppress(OSError, ValueError):
+        if getattr(base, "name_or_path", ""):
+            saved = type(base.config).from_pretrained(base.name_or_path, local_files_only=True).get_text_config()
+            if getattr(saved, "vocab_size", None) != getattr(base.config.get_text_config(), "vocab_size", None):
+                layers = base.get_input_embeddings(), base.get_output_embeddings()
+                return [weight for layer in layers if layer is not None for weight in layer.parameters()]
+    return []
+
+
+def take_out(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
+    """Put the plain layers back into a twin. Returns, by its path, the adapter layer that each replaces."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
+
+    taken: dict[str, nn.Module] = {}
+    child: Any
+    for name, child in list(module.named_children()):
+        if isinstance(child, ModulesToSaveWrapper):
+            kept = [each for each in child.active_adapters if each in child.modules_to_save]
+            child = child.modules_to_save[kept[0]] if kept else child.original_module
+        if isinstance(child, TrainableTokensWrapper):
+            child = child.token_adapter
+        if isinstance(child, BaseTunerLayer):
+            taken[f"{path}{name}."], child = child, child.get_base_layer()  # type: ignore[assignment]
+        else:
+            taken |= take_out(child, f"{path}{name}.")
+        module._modules[name] = child
+    return taken
+
+
+def merged(layer: Any, name: str, whole: Callable[[nn.Parameter], nn.Parameter]) -> torch.Tensor:
+    """One tensor of the plain layer within an adapter layer, with the active adapters merged in. The layer stays."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    copy = twin(layer, whole)
+    with torch.no_grad():
+        for each in list(copy.modules()):
+            if isinstance(each, BaseTunerLayer) and not each.merged:
+                each.merge()
+    tensor: torch.Tensor = copy.get_base_layer().state_dict()[name]
+    return tensor

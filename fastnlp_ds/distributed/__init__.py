@@ -1,0 +1,1 @@
+"""Starting ranks, talking between them, and ending them together."""

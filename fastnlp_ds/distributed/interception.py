@@ -1,0 +1,58 @@
+"""Seeing every call to a process group, to count it and to hold a meeting that is due before it."""
+
+import functools
+from typing import Any
+
+import torch.distributed as dist
+
+from .job import Job
+from .stalls import Stalls
+
+_PAIRWISE = ("send", "recv", "recv_anysource")
+_COLLECTIVES = ("allreduce", "allgather", "all_gather", "_allgather", "alltoall", "all_to_all", "barrier", "broadcast")
+_CALLS = (*_COLLECTIVES, "gather", "reduce", "_reduce_scatter", "scatter", *_PAIRWISE)
+
+
+def install() -> None:
+    """Wrap the groups' methods, which torch.distributed's functions call however they were imported."""
+    for kind in type(dist.group.WORLD).__mro__:  # a backend that is written in Python overrides them
+        _wrap_methods(kind)
+
+
+@functools.cache
+def _wrap_methods(kind: Any) -> None:
+    for name in [name for name in vars(kind) if name.startswith(_CALLS)]:
+        setattr(kind, name, _intercepted(name, getattr(kind, name)))
+
+
+def _intercepted(name: str, method: Any) -> Any:
+    def run(group: Any, *args: Any, **kwargs: Any) -> Any:
+        if (job := Job.latest) is None or (stalls := job.supervisor.stalls) is None or not stalls.is_current:
+            return method(group, *args, **kwargs)
+        if job.access:
+            job.access.meetings.before_call(among_all=name not in _PAIRWISE and group.size() == job.mesh.size)
+        stalls.counts[key := _key(name, group, args, stalls)] += 1  # before, as a group's first call may block
+        if name not in _PAIRWISE:
+            stalls.last_calls[key] = name
+        try:
+            return method(group, *args, **kwargs)
+        except Exception:
+            stalls.counts[key] -= 1
+            stalls.last_calls.pop(key, None)
+            raise
+
+    return run
+
+
+def _key(name: str, group: Any, args: tuple[Any, ...], stalls: Stalls) -> str:
+    """A name for the calls that this one must be matched among. It is the same on all ranks that take part."""
+    world = dist.distributed_c10d._world
+    key, ranks = world.pg_names.get(group, ""), world.pg_group_ranks.get(group, {})
+    if name in _PAIRWISE:
+        is_known = key and name != "recv_anysource" and len(args) > 1
+        pair = [group.rank(), args[1]][:: 1 if name == "send" else -1] if is_known else []
+        key = f"{key} {pair}"
+        if key not in stalls.members:  # only a receiver waits: a send may meet a receive from any source
+            stalls.members[key] = [rank for rank, own in ranks.items() if name == "recv" and own in pair]
+    stalls.members.setdefault(key, ranks)
+    return str(key)

@@ -1,0 +1,1 @@
+"""Evaluating on several ranks, with the results of one process."""

@@ -1,0 +1,117 @@
+"""Evaluation in which ranks may have different numbers of batches, or none."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from .. import messages
+from ..accelerator import CPU
+from ..config.memory import measure
+from ..config.presets import max_live_numel
+from ..data import loaders, randomness, streams
+from ..distributed import collectives, consistency
+from ..tensors import moved
+from ..training.runtime import Runtime
+from ..zero.attributes import shape_of
+from ..zero.forward import Call
+
+_SHARE_OF_FREE_MEMORY = 0.5  # the rest is for activations
+
+
+def running_statistics(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that training updates from each rank's own batches."""
+    modules = [(name, module) for name, module in model.named_modules() if getattr(module, "track_running_stats", 0)]
+    return {name: buffer for path, module in modules for name, buffer in module.named_buffers(path, recurse=False)}
+
+
+def _warn_of_drifting_buffers(runtime: Runtime) -> None:
+    state = runtime.model.state_dict(keep_vars=True) if runtime.mesh.size > 1 and runtime.step else {}
+    sums = {name: repr(b.float().sum().item()) for name, b in runtime.model.named_buffers() if name in state}
+    first, *others = (sums and consistency.compare("an evaluation", sums).differing) or [sums]
+    if drifted := [name for name in first if any(other[name] != first[name] for other in others)]:
+        messages.warn_once(
+            f"The ranks hold different values of {messages.some(drifted)}, as each updates them from its own batches. "
+            f"One process would compute other values. To match it, all_reduce what you put into these buffers."
+        )
+
+
+class Evaluation:
+    """One `Evaluator.run`. Ranks keep step only around spread layers, or if stage 3's weights do not fit a device."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._keep_step = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Prepare the model for a block of forward passes. Collective."""
+        runtime = self._runtime
+        with ExitStack() as stack:
+            stack.enter_context(runtime.access.paused("an evaluation"))
+            stack.enter_context(torch.no_grad())
+            # Training then draws the same numbers however often it is evaluated, which a resumed run relies on.
+            stack.enter_context(randomness.preserved(runtime.job.device))
+            if not collectives.alone():
+                for buffer in running_statistics(runtime.model).values():
+                    dist.broadcast(buffer, src=0)
+                _warn_of_drifting_buffers(runtime)
+            if not runtime.zero.layout.is_whole:
+                self._gather_or_keep_step(stack)
+            if runtime.layers.order and not self._keep_step:
+                stack.enter_context(runtime.layers.order.serving())
+            yield
+
+    def _gather_or_keep_step(self, stack: ExitStack) -> None:
+        runtime = self._runtime
+        if collectives.alone() and runtime.mesh.size > 1:
+            raise RuntimeError("At ZeRO stage 3 no rank can evaluate alone. Run the Evaluator on every rank.")
+        if collectives.maximum([not self._fits()]) == [0]:
+            stack.enter_context(runtime.zero.layout.gathered(None))
+            return
+        self._keep_step = True
+        stack.callback(runtime.zero.layout.release_weights)
+        stack.enter_context(runtime.zero.layout.evaluating())
+        if runtime.zero.lockstep:
+            stack.enter_context(runtime.zero.lockstep.evaluating())
+
+    def _fits(self) -> bool:
+        runtime = self._runtime
+        limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
+        placement = runtime.job.placement
+        if limit not in (None, max_live_numel(placement.accelerator)) and limit < measure(runtime.model).numel:
+            return False  # the user has set a limit
+        free_bytes = placement.accelerator.free_bytes(len(placement.devices))
+        num_bytes = sum(shape_of(p).numel() * p.element_size() for p in runtime.model.parameters())
+        return num_bytes <= _SHARE_OF_FREE_MEMORY * free_bytes
+
+    def forward(self, call: Call, batch: Any) -> Any:
+        """Run `call(batch)`, and return its outputs in fp32."""
+        precision = self._runtime.precision
+        if self._keep_step:
+            self._next_round(batch, busy=True)
+            return precision.cast_outputs(self._runtime.forward(call, batch))
+        return precision.cast_outputs(precision.applied(call, self._runtime.job.device)(batch))
+
+    def finish_pass(self, call: Call, loader: Any) -> None:
+        """Wait for the other ranks' batches. If they keep step, run a busy rank's meanwhile, unseen by any metric."""
+        if self._runtime.layers.order:
+            self._runtime.layers.order.end()
+        while self._keep_step and (borrowed := self._next_round(None, busy=False)):
+            self._runtime.forward(call, moved(borrowed[0], self._runtime.job.device))
+        if streams.ways_of(loader) > 1:
+            read = collectives.gather(loader.reader.digests)
+            if any(len(set(digests)) > 1 for digests in zip(*read, strict=False)):
+                raise ValueError(loaders.STREAMS_DIFFER)
+
+    def _next_round(self, batch: Any, *, busy: bool) -> list[Any]:
+        rank = self._runtime.mesh.rank
+        source, any_idle = collectives.maximum([rank if busy else -1, not busy])
+        return (
+            [collectives.share(moved(batch, CPU) if rank == source else None, source)]
+            if source >= 0 and any_idle
+            else []
+        )

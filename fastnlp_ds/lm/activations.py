@@ -1,0 +1,88 @@
+"""Keeping fewer activations for backward, by computing the cheapest ones again from what is kept anyway."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_CHEAP: dict[str, Callable[..., torch.Tensor]] = {"MulBackward0": torch.mul, "SiluBackward0": torch.nn.functional.silu}
+_DEEPEST = 2  # enough for a normalisation and a gated MLP
+
+
+@dataclass(frozen=True, slots=True)
+class _Kept:
+    """A tensor that is kept for backward, with the version at which it was saved."""
+
+    tensor: torch.Tensor
+    version: int
+    depth: int = 0
+
+    def value(self) -> torch.Tensor:
+        if self.tensor._version != self.version:  # autograd leaves this check to whoever hooks its saved tensors
+            raise RuntimeError(
+                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been modified by an inplace "
+                f"operation since the forward pass. Change a copy, or change it after backward."
+            )
+        return self.tensor
+
+
+@dataclass(frozen=True, slots=True)
+class _Recipe:
+    """How backward computes a tensor again. `depth` counts the operations back to kept tensors."""
+
+    operation: Callable[..., torch.Tensor]
+    operands: "list[_Kept | _Recipe]"
+    shape: torch.Size
+    depth: int
+
+    def value(self) -> torch.Tensor:
+        return self.operation(*(operand.value() for operand in self.operands)).reshape(self.shape)
+
+
+_Saved = dict[Any, _Kept | _Recipe]
+"""What stands for each saved tensor, by its edge in the graph."""
+
+
+@contextmanager
+def fewer_kept() -> Iterator[None]:
+    """A block in which autograd keeps no product or SiLU whose operands it keeps. The gradients stay bit for bit.
+
+    It gives way to other hooks on saved tensors, such as those of `save_on_cpu` or of a checkpoint around it.
+    """
+    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+        yield
+        return
+    saved: _Saved = {}
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(functools.partial(_pack, saved), lambda packed: packed.value()):
+            yield
+    finally:
+        saved.clear()  # the graph holds the hooks, and this would hold the graph
+
+
+def _pack(saved: _Saved, tensor: torch.Tensor) -> _Kept | _Recipe:
+    if tensor.grad_fn is None:
+        if tensor.requires_grad and tensor.dim() == 1:  # stage 3 may have freed a norm's weight when a recipe needs it
+            saved[id(tensor)] = _Kept(tensor.detach().clone(), 0)
+        return _Kept(tensor, tensor._version)  # itself, since stage 3 gives a parameter new data
+    packed = _recipe(saved, tensor) or _Kept(tensor.detach(), tensor._version)
+    saved[tensor.grad_fn, tensor.output_nr] = packed
+    return packed
+
+
+def _recipe(saved: _Saved, tensor: torch.Tensor) -> _Recipe | None:
+    whole = tensor if tensor._base is None else tensor._base  # a linear layer saves its input as a matrix
+    if (node := whole.grad_fn) is None or (operation := _CHEAP.get(node.name())) is None or whole._version:
+        return None
+    if not (whole.is_contiguous() and tensor.is_contiguous() and whole.numel() == tensor.numel()):
+        return None
+    inputs: Any = node.next_functions
+    edges = [id(before.variable) if hasattr(before, "variable") else (before, n) for before, n in inputs]
+    if not all(edge in saved for edge in edges):
+        return None
+    operands = [saved[edge] for edge in edges]
+    depth = 1 + max(operand.depth for operand in operands)
+    return _Recipe(operation, operands, tensor.shape, depth) if depth <= _DEEPEST else None

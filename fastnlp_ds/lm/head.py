@@ -1,0 +1,152 @@
+"""The log-probabilities of labels from a model's head, a chunk of tokens at a time, without the whole logits."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..data import randomness
+from ..zero.copies import twin
+
+Operation = Callable[[torch.Tensor], torch.Tensor]
+_FEWEST_ROWS = 128
+
+
+def log_probabilities(
+    head: nn.Module, finish: Sequence[Operation], hidden: torch.Tensor, targets: torch.Tensor, *, summed: bool
+) -> torch.Tensor:
+    """Each target's log-probability, in fp32, or their sum.
+
+    :param finish: what the model does to the head's output, such as scaling or capping it.
+    :param hidden: a row for each target.
+    """
+    weights = [weight.view_as(weight) for weight in head.parameters()]  # touching one gathers it at stage 3
+    kind = hidden.device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    # A sum's gradients are known up to a factor, which saves running the head again. fp16 needs the loss scale first.
+    at_once = summed and torch.is_grad_enabled() and torch.float16 not in (autocast, *(w.dtype for w in weights))
+    runner = _Head(head, finish, targets, autocast)
+    result: torch.Tensor = _Chunked.apply(runner, summed, at_once, hidden, *weights)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Chunked(torch.autograd.Function):
+    """Computes the labels' log-probabilities and their gradients chunk by chunk, and keeps no logits."""
+
+    @staticmethod
+    def forward(ctx: Any, head: "_Head", summed: bool, at_once: bool, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.head, ctx.random = head, None if head.is_linear else randomness.capture(inputs[0].device)
+        ctx.save_for_backward(*inputs)
+        factors = torch.ones((), device=inputs[0].device) if at_once else None
+        values, gradients = head.run(inputs, ctx.needs_input_grad[3:], factors)
+        ctx.gradients = gradients if at_once else None
+        return values.sum() if summed else values
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, factors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        if gradients is not None:
+            return None, None, None, *(each if each is None else each.mul_(factors) for each in gradients)
+        with randomness.preserved(factors.device):
+            if ctx.random is not None:  # for an adapter's dropout
+                randomness.restore(ctx.random, factors.device)
+            return None, None, None, *ctx.head.run(ctx.saved_tensors, ctx.needs_input_grad[3:], factors)[1]
+
+
+@dataclass
+class _Head:
+    """Runs a head on plain tensors: the ranks have different numbers of chunks, so no hook may see them."""
+
+    module: nn.Module
+    finish: Sequence[Operation]
+    targets: torch.Tensor
+    autocast: torch.dtype | None
+
+    @property
+    def is_linear(self) -> bool:
+        return type(self.module) is nn.Linear
+
+    def run(
+        self, inputs: Sequence[torch.Tensor], wanted: Sequence[bool], factors: torch.Tensor | None
+    ) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
+        """The log-probabilities, and the wanted gradients of their sum with these `factors`, if there are any."""
+        hidden, *weights = (tensor.detach() for tensor in inputs)
+        wanted = [each and factors is not None for each in wanted]
+        if self.is_linear:
+            weights = [weight.to(self.autocast or weight.dtype) for weight in weights]
+            hidden = hidden.to(weights[0].dtype)
+        else:
+            weights = [nn.Parameter(weight, needs) for weight, needs in zip(weights, wanted[1:], strict=True)]
+        chunk = self._linear_chunk if self.is_linear else self._any_chunk
+        rows = max(hidden.shape[1] // 2, _FEWEST_ROWS)  # the logits of a chunk are half the size of the weight
+        values, sums = [], list[Any]([torch.empty_like(hidden) if wanted[0] else None, *(None for _ in weights)])
+        with torch.autocast(hidden.device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
+            for start in range(0, max(len(hidden), 1), rows):
+                part = slice(start, start + rows)
+                own = None if factors is None or not any(wanted) else factors.expand(len(hidden))[part]
+                values.append(chunk(hidden, weights, part, own, wanted, sums))
+        return torch.cat(values), sums
+
+    def _linear_chunk(
+        self, hidden: torch.Tensor, weights: Any, part: slice, factors: Any, wanted: Sequence[bool], sums: list[Any]
+    ) -> torch.Tensor:
+        """By hand, so that the weight's gradient is added in place, where autograd would make one for each chunk."""
+        own, dtype, traced = hidden[part], hidden.dtype, factors is not None and bool(self.finish)
+        raw = nn.functional.linear(own, *weights).requires_grad_(traced)
+        with torch.set_grad_enabled(traced):
+            logits = self._finished(raw.clone() if traced else raw)
+        values, slope = _picked(logits.detach(), self.targets[part], factors)
+        if slope is None:
+            return values
+        slope = torch.autograd.grad(logits, raw, slope)[0] if traced else slope.to(dtype)
+        del raw, logits
+        if wanted[0]:
+            sums[0][part] = slope @ weights[0]
+        if wanted[1] and sums[1] is not None and dtype == torch.float32:
+            sums[1].addmm_(slope.T, own)
+        elif wanted[1]:
+            sums[1] = _added(sums[1], slope.T @ own)
+        if any(wanted[2:]):
+            sums[2] = _added(sums[2], slope.sum(0))
+        return values
+
+    def _any_chunk(
+        self, hidden: torch.Tensor, weights: Any, part: slice, factors: Any, wanted: Sequence[bool], sums: list[Any]
+    ) -> torch.Tensor:
+        module = twin(self.module, dict(zip(self.module.parameters(), weights, strict=True)).__getitem__)
+        inputs = [hidden[part].requires_grad_(wanted[0]), *weights]
+        with torch.set_grad_enabled(factors is not None):
+            logits = self._finished(module.forward(inputs[0][None])[0])
+        values, slope = _picked(logits.detach(), self.targets[part], factors)
+        if slope is not None and logits.requires_grad:
+            places = [at for at, needs in enumerate(wanted) if needs]
+            found = torch.autograd.grad(logits, [inputs[at] for at in places], slope, allow_unused=True)
+            for at, gradient in zip(places, found, strict=True):
+                if at == 0:
+                    sums[0][part] = gradient
+                elif gradient is not None:
+                    sums[at] = _added(sums[at], gradient)
+        return values
+
+    def _finished(self, logits: torch.Tensor) -> torch.Tensor:
+        logits = logits[None] if self.finish else logits
+        for operation in self.finish:
+            logits = operation(logits)
+        return logits.squeeze(0) if self.finish else logits
+
+
+def _picked(logits: torch.Tensor, targets: torch.Tensor, factors: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The targets' log-probabilities, and the gradient by the logits of their sum with these factors."""
+    table = logits.log_softmax(-1, dtype=torch.float32)
+    values = table.gather(1, targets[:, None])[:, 0]
+    if factors is None:
+        return values, None
+    return values, table.exp_().mul_(-factors[:, None]).scatter_add_(1, targets[:, None], factors[:, None])
+
+
+def _added(total: torch.Tensor | None, more: torch.Tensor) -> torch.Tensor:
+    """In fp32 from the second term on."""
+    return more if total is None else total.float().add_(more)

@@ -1,0 +1,223 @@
+"""Models for a Trainer that fine-tune a causal language model: on labelled tokens, or on preferences."""
+
+import copy
+import dataclasses
+import math
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import messages
+from ..zero.parameters import is_gathered_in_step
+from . import trial
+from .packing import Batch
+from .scoring import Route, Scores, padding_token, score
+
+_NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class CausalLM(nn.Module):
+    """Trains a Transformers causal model, with or without peft, on the mean loss of all labelled tokens.
+
+    Batches come from `pack`, or are padded and have an `attention_mask`. The head runs only where there is a label,
+    and in chunks, and a prefix that packed rows share runs once. Before the first batch, a trial checks these
+    shortcuts against the model's own forward.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model: Any = _checked(model, "model")
+        self._routes: dict[tuple[Any, ...], Route] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_routes": {}}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own forward."""
+        return self.model(*args, **kwargs)
+
+    def train_step(self, input_ids: torch.Tensor, labels: torch.Tensor, **inputs: Any) -> dict[str, Any]:
+        """The `loss`, and as `loss_weight` the number of labels."""
+        scores = self._score(self.model, self._batch(input_ids, labels, inputs), summed=True)
+        count = len(scores.places)
+        return {"loss": scores.added_loss - scores.values / max(count, 1), "loss_weight": count}
+
+    def evaluate_step(
+        self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, **inputs: Any
+    ) -> dict[str, Any]:
+        """Each row's `log_likelihood` and `num_labels`, and the batch's `loss` and `loss_weight`.
+
+        Rows without labels are prompts. For them it returns the `generated` tokens, by the model's generation_config.
+        """
+        batch = self._batch(input_ids, labels, inputs)
+        if labels is None:
+            return {"generated": self._generate(batch)}
+        scores = self._score(self.model, batch)
+        sums, counts = scores.by_document()
+        count = len(scores.places)
+        return {"loss": -sums.sum() / max(count, 1), "loss_weight": count, "log_likelihood": sums, "num_labels": counts}
+
+    def _batch(self, input_ids: torch.Tensor, labels: torch.Tensor | None, fields: dict[str, Any]) -> Batch:
+        known = (trial.arguments_of(self.model) | {"position_ids", "attention_mask"}) - {"use_cache", "return_dict"}
+        return Batch.of(input_ids, labels, {name: v for name, v in fields.items() if name in known and v is not None})
+
+    def _score(self, model: Any, batch: Batch, *, summed: bool = False) -> Scores:
+        # Training has a trial of its own, which all ranks reach together. Evaluation may leave a rank without a batch.
+        training, config = torch.is_grad_enabled(), model.config.get_text_config()
+        settings = config._attn_implementation, getattr(config, "output_router_logits", None)
+        key = id(model), id(model.get_output_embeddings()), training, model.training, *settings
+        if key not in self._routes:
+            self._routes[key] = trial.find_route(model, batch.input_ids.device, training=training)
+        route = self._routes[key]
+        if route.shares and any(module.training and _noise_rates(module) for module in model.modules()):
+            route = dataclasses.replace(route, shares=False)  # dropout has been switched on since the trial
+        return score(model, batch, route, summed=summed)
+
+    def _generate(self, batch: Batch) -> list[list[int]]:
+        config = self.model.generation_config
+        ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
+        if batch.lengths is not None or batch.inputs.keys() <= {"attention_mask"}:
+            batch = batch.padded(padding_token(self.model), "left")
+        rooms: list[int | None] = [None] * len(batch)
+        limit = {}
+        if config.max_new_tokens is None and config.max_length is not None:  # which would count the padding
+            left = [max(config.max_length - len(prompt), 0) for prompt in batch.documents()[0]]
+            rooms, limit = [*left], {"max_length": batch.input_ids.shape[1] + max(*left, 1)}
+        sequences = self.model.generate(
+            input_ids=batch.input_ids,
+            **batch.inputs,
+            **limit,
+            pad_token_id=ends[0] if ends and config.pad_token_id is None else config.pad_token_id,
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            synced_gpus=is_gathered_in_step(self.model),
+        )
+        answers = [
+            each[:room] for each, room in zip(sequences[:, batch.input_ids.shape[1] :].tolist(), rooms, strict=True)
+        ]
+        return [each[: next((at + 1 for at, token in enumerate(each) if token in ends), None)] for each in answers]
+
+
+class DPO(CausalLM):
+    """Trains a causal model on preference pairs, by direct preference optimisation. It switches the dropout off.
+
+    :param reference: a model that is frozen here and kept in evaluation mode. By default it is `model` with its
+        adapter off, or without an adapter a copy of `model` as it is now.
+    :param beta: the larger, the closer the model stays to the reference.
+    """
+
+    _saved_part = "model"  # what `fastnlp-ds export` takes for the model
+
+    def __init__(self, model: nn.Module, reference: nn.Module | None = None, beta: float = 0.1) -> None:
+        super().__init__(model)
+        if not 0 < beta < math.inf:
+            raise ValueError(f"beta must be a positive number, not {beta!r}.")
+        if reference is not None and not set(_checked(reference, "reference").parameters()).isdisjoint(
+            model.parameters()
+        ):
+            raise ValueError("The reference shares weights with the model. Load it anew, or pass reference=None.")
+        if reference is None and (adapters := getattr(model, "peft_config", None)):
+            _check_base_is_reference(model, adapters)
+        elif reference is None:
+            reference = copy.deepcopy(model)
+        self.beta, self.reference = beta, reference and reference.requires_grad_(False).eval()
+        for module in model.modules():
+            vars(module).update(dict.fromkeys(_noise_rates(module), 0.0))
+
+    def train(self, mode: bool = True) -> "DPO":
+        super().train(mode)
+        if self.reference is not None:
+            self.reference.eval()
+        return self
+
+    def train_step(self, input_ids: torch.Tensor, labels: torch.Tensor, **inputs: Any) -> dict[str, Any]:
+        """The `loss`, and as `loss_weight` the number of pairs."""
+        outputs = self._compare(input_ids, labels, inputs)
+        return {"loss": outputs["loss"], "loss_weight": outputs["loss_weight"]}
+
+    def evaluate_step(
+        self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, **inputs: Any
+    ) -> dict[str, Any]:
+        """Each pair's `chosen_reward` and `rejected_reward`, beside what CausalLM returns for the chosen answers."""
+        if labels is None:
+            return super().evaluate_step(input_ids, **inputs)
+        return self._compare(input_ids, labels, inputs)
+
+    def _compare(self, input_ids: torch.Tensor, labels: torch.Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+        other = {name.removeprefix("rejected_"): v for name, v in inputs.items() if name.startswith("rejected_")}
+        if not {"input_ids", "labels"} <= other.keys():
+            raise ValueError(
+                "DPO needs pairs, and this batch has no rejected_input_ids and rejected_labels. Give ChatDataset "
+                "records with 'chosen' and 'rejected', or train on these with CausalLM."
+            )
+        chosen, rejected = (
+            self._batch(input_ids, labels, inputs),
+            self._batch(other.pop("input_ids"), other.pop("labels"), other),
+        )
+        if len(chosen) != len(rejected) or chosen.inputs.keys() - {"attention_mask", "position_ids"}:
+            raise ValueError("DPO takes as many rejected rows as chosen ones, and text alone. Use collate_fn=pack.")
+        batch, pairs = chosen.followed_by(rejected), len(chosen)
+        with torch.no_grad(), self._referring() as reference:
+            before = self._score(reference, batch).by_document()[0]
+        scores = self._score(self.model, batch)
+        sums, counts = scores.by_document()
+        rewards = self.beta * (sums - before)
+        return {
+            "loss": scores.added_loss - nn.functional.logsigmoid(rewards[:pairs] - rewards[pairs:]).mean(),
+            "loss_weight": pairs,
+            "chosen_reward": rewards[:pairs],
+            "rejected_reward": rewards[pairs:],
+            "log_likelihood": sums[:pairs],
+            "num_labels": counts[:pairs],
+        }
+
+    @contextmanager
+    def _referring(self) -> Iterator[Any]:
+        with ExitStack() as stack:
+            if self.reference is None:
+                for parameter in self.model.parameters():  # peft unfreezes the whole adapter as it comes back on
+                    stack.callback(parameter.requires_grad_, parameter.requires_grad)
+                stack.enter_context(trial.evaluating(self.model))
+                if hasattr(self.model, "disable_adapter"):
+                    stack.enter_context(self.model.disable_adapter())
+                else:
+                    self.model.disable_adapters()
+                    stack.callback(self.model.enable_adapters)
+            yield self.reference or self.model
+
+
+def _noise_rates(module: nn.Module) -> list[str]:
+    """The names of a module's own rates of dropout and the like that are not zero."""
+    if isinstance(module, nn.Dropout):
+        return ["p"] if module.p else []
+    return [name for name, value in vars(module).items() if type(value) is float and value and _NOISE.search(name)]
+
+
+def _check_base_is_reference(model: nn.Module, adapters: dict[str, Any]) -> None:
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    if outside := [name for name in trained if adapters.keys().isdisjoint(name.split("."))]:
+        raise ValueError(
+            f"{messages.some(outside, 3)} are trained outside the adapter, so the model with its adapter off "
+            f"would not stay the same. Freeze them, or pass a reference."
+        )
+    for config in adapters.values():
+        if (start := str(getattr(config, "init_lora_weights", None))).lower().startswith(_CHANGE_THE_BASE):
+            raise ValueError(
+                f"init_lora_weights={start!r} moves part of the weights into the adapter, so with its adapter off this "
+                f"is another model. Load the model anew, and pass it as the reference."
+            )
+
+
+def _checked(model: Any, name: str) -> nn.Module:
+    is_model = isinstance(model, nn.Module) and hasattr(model, "config") and hasattr(model, "can_generate")
+    if not (is_model and model.can_generate()) or model.config.is_encoder_decoder:
+        raise TypeError(
+            f"The {name} must be a causal language model, as from AutoModelForCausalLM.from_pretrained, and not a "
+            f"{type(model).__name__}."
+        )
+    return model  # type: ignore[no-any-return]

@@ -1,0 +1,112 @@
+"""Batches of documents, joined end to end or padded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+IGNORED = -100
+
+
+def pack(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Collate rows into one sequence without padding, in which `position_ids` start at 0 with each row.
+
+    A row has `input_ids`, and unless it is a prompt `labels` of the same length, unshifted and -100 where there is no
+    loss. A preference pair also has `rejected_input_ids` and `rejected_labels`. Other fields become lists.
+    """
+    if not rows or not all(isinstance(row, Mapping) or hasattr(row, "keys") for row in rows):
+        raise TypeError("pack takes rows that are dicts with input_ids and labels, such as those of a ChatDataset.")
+    names = list(rows[0].keys())
+    if "input_ids" not in names or any(set(row.keys()) != set(names) for row in rows):
+        found = sorted({tuple(row.keys()) for row in rows})
+        raise ValueError(f"For pack, all rows need the same fields, with input_ids among them. They have {found}.")
+    batch: dict[str, Any] = {name: [row[name] for row in rows] for name in names}
+    for prefix in ("", "rejected_") if "rejected_input_ids" in batch else ("",):
+        fields = (batch.pop(prefix + name, None) for name in ("input_ids", "labels", "attention_mask"))
+        batch |= {prefix + name: tensor[None] for name, tensor in _joined(*fields).items()}
+    return batch | {"use_cache": False}  # with a cache, a bare Transformers model overlooks where documents end
+
+
+def _joined(input_ids: Any, labels: Any, masks: Any) -> dict[str, torch.Tensor]:
+    documents, targets = [], []
+    for number, given in enumerate(input_ids):
+        ids = torch.as_tensor(given, dtype=torch.long)
+        own = ids if labels is None else torch.as_tensor(labels[number], dtype=torch.long)
+        if ids.dim() != 1 or own.shape != ids.shape:
+            raise ValueError(
+                f"A row has input_ids of shape {list(ids.shape)} and labels of shape {list(own.shape)}. For pack, "
+                f"each is one sequence, and there is a label for each token: -100 where there is no loss."
+            )
+        if masks is not None:
+            kept = torch.as_tensor(masks[number]).bool()
+            ids, own = ids[kept], own[kept]
+        if not len(ids):
+            raise ValueError("A row has no tokens. Leave it out of the dataset.")
+        documents.append(ids)
+        targets += [own.new_full((1,), IGNORED), own[1:]]  # nothing predicts a document's first token
+    joined = {"input_ids": torch.cat(documents), "position_ids": torch.cat([torch.arange(len(d)) for d in documents])}
+    return joined if labels is None else joined | {"labels": torch.cat(targets)}
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Documents: packed into one row if it has `lengths`, and otherwise one to a row."""
+
+    input_ids: torch.Tensor
+    labels: torch.Tensor
+    lengths: list[int] | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)  # the model's other arguments, such as attention_mask
+
+    @staticmethod
+    def of(input_ids: torch.Tensor, labels: torch.Tensor | None, inputs: dict[str, Any]) -> "Batch":
+        """What a collate function gave. Without an attention mask, `position_ids` tell where documents begin."""
+        labels = torch.full_like(input_ids, IGNORED) if labels is None else labels
+        if getattr(input_ids, "ndim", None) != 2 or getattr(labels, "shape", None) != input_ids.shape:
+            raise ValueError("input_ids and labels must be tensors of one shape, [rows, tokens]. Use collate_fn=pack.")
+        if "position_ids" not in inputs or "attention_mask" in inputs:
+            return Batch(input_ids, labels.long(), None, inputs)
+        if others := inputs.keys() - {"position_ids"}:
+            raise ValueError(f"A packed batch cannot have {', '.join(others)}. Use a collate function that pads.")
+        positions = inputs["position_ids"].expand_as(input_ids)
+        begins = (positions.diff(prepend=positions[:, :1]) != 1).flatten()
+        lengths = [stop - start for start, stop in pairwise([*begins.nonzero()[:, 0].tolist(), len(begins)])]
+        return Batch(input_ids.reshape(1, -1), labels.long().reshape(1, -1).masked_fill(begins, IGNORED), lengths)
+
+    def __len__(self) -> int:
+        return len(self.input_ids if self.lengths is None else self.lengths)
+
+    def followed_by(self, other: "Batch") -> "Batch":
+        """The documents of both, packed."""
+        first, second = self.documents(), other.documents()
+        ids, labels = ([*one, *another] for one, another in zip(first, second, strict=True))
+        return Batch(torch.cat(ids)[None], torch.cat(labels)[None], [len(each) for each in ids])
+
+    def documents(self) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        """The tokens and the labels of each document, without padding."""
+        if self.lengths is not None:
+            return self.input_ids[0].split(self.lengths), self.labels[0].split(self.lengths)
+        kept = self.inputs.get("attention_mask", torch.ones_like(self.input_ids)).bool()
+        lengths = kept.sum(1).tolist()
+        labels = self.labels.masked_fill(kept.cumsum(1) == 1, IGNORED)
+        return self.input_ids[kept].split(lengths), labels[kept].split(lengths)
+
+    def padded(self, token: int, side: str = "right") -> "Batch":
+        """The same documents, one to a row."""
+        ids, labels = self.documents()
+        columns = (ids, token), (labels, IGNORED), ([torch.ones_like(each) for each in ids], 0)
+        input_ids, targets, mask = (pad_sequence(list(each), True, value, side) for each, value in columns)
+        return Batch(input_ids, targets, None, {"attention_mask": mask})
+
+    def numbers(self) -> torch.Tensor:
+        """For each token, which document it belongs to."""
+        lengths = self.lengths or [self.input_ids.shape[1]] * len(self)
+        return torch.arange(len(self)).repeat_interleave(torch.tensor(lengths)).to(self.input_ids.device)
+
+    def targets(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The places, in the flattened batch, of the tokens that a label follows, and those labels."""
+        following = torch.nn.functional.pad(self.labels[:, 1:], (0, 1), value=IGNORED).flatten()
+        places = (following != IGNORED).nonzero()[:, 0]
+        return places, following[places]

@@ -1,0 +1,97 @@
+"""A causal model's log-probabilities for the labels of a batch, by the fastest route that is right for it."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import overrides
+from . import activations, attention, head, prefixes
+from .packing import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Route:
+    """How a model is run. The default is the plain way: padded, with its whole logits."""
+
+    packs: bool = False
+    finish: Sequence[head.Operation] | None = None  # what follows its head, if that can run in chunks
+    shares: bool = False  # whether a prefix that packed documents have in common runs once. It needs both of the above
+    adds_loss: bool = False  # whether its loss is more than the cross-entropy
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The labels' log-probabilities, or their sum."""
+
+    values: torch.Tensor
+    batch: Batch
+    places: torch.Tensor
+    added_loss: torch.Tensor | float = 0.0
+
+    def by_document(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each document's log-likelihood, and its number of labels."""
+        numbers, zeros = self.batch.numbers()[self.places], self.values.new_zeros(len(self.batch))
+        counts = zeros.index_add(0, numbers, torch.ones_like(self.values))
+        return zeros.index_add(0, numbers, self.values), counts.long()
+
+
+def padding_token(model: Any) -> int:
+    """Any token would do, as it is masked, but some models count positions by this one."""
+    token = getattr(model.config.get_text_config(), "pad_token_id", None)
+    return token if isinstance(token, int) and token >= 0 else 0
+
+
+def score(model: Any, batch: Batch, route: Route, *, summed: bool = False) -> Scores:
+    """Run the model once."""
+    if batch.lengths is not None and not route.packs:
+        batch = batch.padded(padding_token(model))
+    places, targets = batch.targets()
+    sharing = prefixes.find(batch.input_ids, batch.lengths) if route.shares and batch.lengths else None
+    with ExitStack() as stack:
+        inputs = {"input_ids": batch.input_ids, "use_cache": False, "return_dict": True, **batch.inputs}
+        if batch.lengths is not None:
+            inputs |= stack.enter_context(attention.packed(model.config, batch.input_ids, batch.lengths, sharing))
+        if route.packs:
+            stack.enter_context(activations.fewer_kept())
+        if route.finish is not None:
+            run = sharing.sources[places] if sharing else places
+            return Scores(_in_chunks(model, inputs, route.finish, run, targets, summed), batch, places)
+        outputs = model(**inputs, **({"labels": batch.labels} if route.adds_loss else {}))
+    values = of_logits(outputs.logits, batch, places, targets)
+    added = outputs.loss + values.mean() if route.adds_loss and len(values) else 0.0
+    return Scores(values.sum() if summed else values, batch, places, added)
+
+
+def of_logits(logits: torch.Tensor, batch: Batch, places: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    """The targets' log-probabilities. Any tokens that prompt tuning has put in front are passed over."""
+    rows = logits[:, -batch.input_ids.shape[1] :].flatten(0, 1)[places]
+    return -torch.nn.functional.cross_entropy(rows.float(), targets, reduction="none")
+
+
+def _in_chunks(
+    model: Any,
+    inputs: dict[str, Any],
+    finish: Sequence[head.Operation],
+    places: torch.Tensor,
+    targets: torch.Tensor,
+    summed: bool,
+) -> torch.Tensor:
+    """The chunks run within the model's one call of its head, so stage 3 gathers and frees its weight as usual."""
+    module, found = model.get_output_embeddings(), list[torch.Tensor]()
+
+    def forward(hidden: torch.Tensor) -> torch.Tensor:
+        if hidden.shape[:-1] != inputs["input_ids"].shape:
+            raise ValueError("The model's head does not get one state for each token.")
+        return head.log_probabilities(module, finish, hidden.flatten(0, 1)[places], targets, summed=summed)
+
+    def take(_: Any, arguments: tuple[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
+        found.append(values)
+        return arguments[0].new_zeros(1, 1, 1)  # for the model to finish in place of logits
+
+    with overrides.own_attribute(module, "forward", forward), module.register_forward_hook(take):
+        model(**inputs)
+    (values,) = found
+    return values

@@ -1,0 +1,185 @@
+"""Finding out, on a few tokens, whether a model may be packed, share prefixes, and run its head in chunks."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from .. import messages
+from ..accelerator import Accelerator, generator_states
+from ..data import randomness
+from ..tensors import tensors_in
+from . import attention
+from .head import Operation
+from .packing import IGNORED, Batch
+from .scoring import Route, of_logits, score
+
+_LENGTH, _NEIGHBOUR = 16, 7  # of the trial's document, and of those around it
+
+
+def arguments_of(model: Any) -> set[str]:
+    """The names that the forward of a Transformers model takes, also under peft."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return set(inspect.signature(base.forward).parameters) - {"kwargs"}
+
+
+def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
+    """Compare each shortcut with the model's own forward, and say which ones it cannot take. It leaves no trace."""
+    ids = (5 + 3 * torch.arange(_LENGTH, device=device)[None]) % model.config.get_text_config().vocab_size
+    alone = Batch(ids, ids.masked_fill(torch.arange(_LENGTH, device=device) == 0, IGNORED))
+    name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
+    with torch.no_grad(), randomness.preserved(device):
+        with evaluating(model):
+            logits, finish = _own_logits(model, ids)
+            expected = of_logits(logits, alone, *alone.targets())
+            agrees = functools.partial(_agrees, expected, _tolerance(model, logits))
+            if finish is not None and not agrees(lambda: score(model, alone, Route(finish=finish)).values):
+                finish = None
+            packs = _follows_positions(model) and agrees(lambda: _between_nans(model, alone, finish))
+        if training and _adds_loss(model, alone, logits):
+            messages.warn_once(
+                f"{name} adds a term of its own to the loss, such as a router's, so it trains on padded batches with "
+                f"whole logits, in more time and memory. A term that mixes rows changes with the rows that share a "
+                f"micro-batch, so with the batch size of a rank and with rebalancing."
+            )
+            return Route(adds_loss=True)
+        can_share = packs and finish is not None and attention.is_split(model.config)
+        can_share &= not any(getattr(module, "scale_grad_by_freq", False) for module in model.modules())
+        shares = can_share and agrees(lambda: _after_a_sibling(model, alone, finish))
+    if not packs:
+        messages.warn_once(
+            f"{name} does not keep packed documents apart, as with a recurrent layer or an older kind of attention, "
+            f"so its batches are padded. That is right, and takes more time and memory."
+        )
+    if finish is None:
+        messages.warn_once(
+            f"The head of {name} gives other results in chunks, so its whole logits are computed. That is right, and "
+            f"takes more memory."
+        )
+    return Route(packs=packs, finish=finish, shares=shares)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put a model in evaluation mode for a block."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def _follows_positions(model: Any) -> bool:
+    """Two things go by the place in the row, and a trial's few tokens would not show them.
+
+    Llama 4 scales its attention far into a row. An activated LoRA begins at a row's last invocation tokens.
+    """
+    by_place = getattr(model.config.get_text_config(), "attn_temperature_tuning", False) or any(
+        getattr(config, "alora_invocation_tokens", None) for config in getattr(model, "peft_config", {}).values()
+    )
+    return "position_ids" in arguments_of(model) and not by_place
+
+
+def _tolerance(model: nn.Module, logits: torch.Tensor) -> torch.Tensor:
+    """What rounding may do to a log-probability."""
+    types = {logits.dtype, *(parameter.dtype for parameter in model.parameters())}
+    is_narrow = not types.isdisjoint((torch.float16, torch.bfloat16)) or torch.is_autocast_enabled(logits.device.type)
+    is_narrow |= Accelerator(logits.device.type).rounds_fp32_products()
+    return (0.03 if is_narrow else 5e-5) * logits.float().amax(-1).abs().max() + 5e-6
+
+
+def _agrees(expected: torch.Tensor, tolerance: torch.Tensor, attempt: Callable[[], torch.Tensor]) -> bool:
+    try:
+        return bool(((attempt() - expected).abs() <= tolerance).all())
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        return False
+
+
+def _between_nans(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:
+    """Score a document that is packed between two of NaN. Any leak then shows, whatever the weights and precision."""
+    around = (_NEIGHBOUR, _NEIGHBOUR)
+    ids, labels = (
+        nn.functional.pad(alone.input_ids, around, value=4),
+        nn.functional.pad(alone.labels, around, value=IGNORED),
+    )
+    outside = nn.functional.pad(torch.zeros_like(alone.input_ids), around, value=1).bool()[..., None]
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.masked_fill(outside, math.nan)):
+        batch = Batch(ids, labels, [_NEIGHBOUR, _LENGTH, _NEIGHBOUR])
+        return score(model, batch, Route(packs=True, finish=finish)).values
+
+
+def _after_a_sibling(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:
+    """Score a document whose first half is run as part of another, in the model's present mode."""
+    device, ids = alone.input_ids.device, alone.input_ids
+    sibling = nn.functional.pad(ids[:, : _LENGTH // 2], (0, _NEIGHBOUR), value=1)  # which sorts first
+    labels = nn.functional.pad(alone.labels, (sibling.shape[1], 0), value=IGNORED)
+    batch = Batch(torch.cat([sibling, ids], dim=1), labels, [sibling.shape[1], _LENGTH])
+    before = generator_states(device)
+    values = score(model, batch, Route(packs=True, finish=finish, shares=True)).values
+    if not all(torch.equal(before[name], state) for name, state in generator_states(device).items()):
+        raise ValueError("Each document needs dropout of its own.")
+    return values
+
+
+def _adds_loss(model: Any, alone: Batch, earlier_logits: torch.Tensor) -> bool:
+    """Whether the model's loss is more than a cross-entropy. Some older decoders take labels as already shifted."""
+    outputs = model(input_ids=alone.input_ids, labels=alone.labels, use_cache=False, return_dict=True)
+    logits = (earlier_logits if outputs.logits is None else outputs.logits)[0, -_LENGTH:].float()
+    plain = [nn.functional.cross_entropy(rows, alone.labels[0, 1:]) for rows in (logits[:-1], logits[1:])]
+    rounding = 4 * torch.finfo(outputs.loss.dtype).eps
+    return not any(torch.isclose(outputs.loss.float(), each, rtol=rounding, atol=0, equal_nan=True) for each in plain)
+
+
+def _own_logits(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, list[Operation] | None]:
+    """The model's logits, and the operations that lead to them from its head's output, if those can be replayed."""
+    module, recorder = model.get_output_embeddings() or nn.Identity(), _Recorder()
+    with module.register_forward_hook(lambda _, __, output: recorder.note(output, [])), recorder:
+        logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
+    return logits, recorder.leading_to(logits)
+
+
+class _Recorder(TorchFunctionMode):
+    """Follows noted tensors through the operations that take no other tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._known: list[tuple[torch.Tensor, list[Operation] | None]] = []
+
+    def note(self, tensor: Any, operations: list[Operation] | None) -> None:
+        if isinstance(tensor, torch.Tensor):
+            self._known.append((tensor, operations))
+
+    def leading_to(self, tensor: Any) -> list[Operation] | None:
+        """Tensors are known by their memory, since an engine's hooks pass on aliases."""
+        if not self._known or not isinstance(tensor, torch.Tensor) or isinstance(tensor, nn.Parameter):
+            return None
+        same = (found for known, found in reversed(self._known) if _place(known) == _place(tensor))
+        return next(same, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if args and (before := self.leading_to(args[0])) is not None and func is not torch.Tensor.detach:
+            if func is torch.Tensor.__setitem__:
+                self.note(args[0], None)
+            elif isinstance(result, torch.Tensor):
+                operation = functools.partial(_replay, func, args[1:], kwargs)
+                self.note(result, None if tensors_in([args[1:], kwargs]) else [*before, operation])
+        return result
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr(), tensor.shape, tensor.dtype
+
+
+def _replay(func: Operation, args: Any, kwargs: Any, tensor: torch.Tensor) -> torch.Tensor:
+    return func(tensor, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Spreading experts and embedding tables over the ranks of a Trainer."""

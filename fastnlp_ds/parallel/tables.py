@@ -1,0 +1,226 @@
+"""Training sharded tables beside ZeRO: only the rows that got a gradient are stepped, by the user's own optimizer."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from ..accelerator import CPU
+from ..distributed import collectives
+from ..distributed.job import Job
+from ..nn import rows
+from ..nn.embedding import EDITED, ShardedEmbedding
+from ..nn.exchange import Peers
+from ..tensors import map_tensors, moved
+from ..zero import optimizer_traits
+from ..zero.block_state import Sliceable, split_state
+from ..zero.user_optimizer import Optimizers, has_fused_kernel
+
+_ROW_WISE = (optim.SGD, optim.Adagrad, optim.Adam, optim.AdamW)
+
+
+def layers(model: nn.Module) -> dict[str, ShardedEmbedding]:
+    """The model's sharded tables, by path."""
+    return {path or "the model": m for path, m in model.named_modules() if isinstance(m, ShardedEmbedding)}
+
+
+def check(model: nn.Module, optimizers: Optimizers | None) -> None:
+    """Raise unless the model's tables can be trained by these optimizers."""
+    held = optimizers.by_parameter() if optimizers else {}
+    for path, layer in layers(model).items():
+        weight = layer._parameters["weight"]
+        assert weight is not None
+        if sum(weight is other for module in model.modules() for other in module._parameters.values()) > 1:
+            raise ValueError(f"The weight of {path} is tied to another layer, and no rank has it whole. Untie it.")
+        layer._check_untouched()
+        if weight in held and weight.requires_grad and type(optimizer := held[weight]) not in _ROW_WISE:
+            raise ValueError(
+                f"{path} is updated row by row, and {type(optimizer).__name__} has no such form here. Use torch's "
+                f"{', '.join(kind.__name__ for kind in _ROW_WISE)}, or freeze the table."
+            )
+
+
+class Table:
+    """Holds this rank's rows in fp32, their gradient since the last step, and their optimizer state.
+
+    The layer's weight becomes a placeholder of one row, which is all that ZeRO sees.
+    """
+
+    def __init__(self, layer: ShardedEmbedding, optimizers: Optimizers | None, dtype: torch.dtype, job: Job) -> None:
+        self.layer, self.placeholder, self.peers = layer, layer.weight, Peers.of(None)
+        self.shape = (layer.num_embeddings, layer.embedding_dim)
+        self.rows = layer._join_trainer(self._rows_of_rank_zero(job), dtype)
+        self._unaccumulated = 0
+        trains = self.placeholder.requires_grad
+        self._handles = [
+            self.placeholder.requires_grad_().register_hook(self._on_gradient),  # it may be unfrozen later
+            self.placeholder.register_post_accumulate_grad_hook(self._on_accumulated),
+        ]
+        self.placeholder.requires_grad_(trains)
+        self._optimizers = optimizers
+        earlier = optimizer.state.get(self.placeholder, {}) if (optimizer := self._optimizer) else {}
+        scalars, tensors = split_state(earlier)
+        self.state = copy.deepcopy(scalars) | {key: self._own_part(value) for key, value in tensors.items()}
+        # The placeholder keeps a state, since Adagrad in torch 2.9 makes one only as it is built.
+        earlier.update({key: value.new_zeros(self.placeholder.shape) for key, value in tensors.items()})
+        self._gradient = self._no_gradient()
+
+    @property
+    def _optimizer(self) -> optim.Optimizer | None:
+        return self._optimizers.by_parameter().get(self.placeholder) if self._optimizers else None
+
+    def _rows_of_rank_zero(self, job: Job) -> torch.Tensor:
+        """As with every other weight, rank 0's count."""
+        layer = self.layer
+        split = collectives.gather(layer._peers == self.peers)
+        if all(split):
+            return layer.weight.detach().to(job.device, torch.float32)
+        if split[0]:
+            raise ValueError(
+                "Rank 0 alone has used or loaded a ShardedEmbedding since the ranks started, and kept only its own "
+                "rows. Do the same on every rank, or do it before they start."
+            )
+        source = collectives.together(lambda: layer._reader() if job.mesh.rank == 0 else None)
+
+        def read(low: int, high: int) -> torch.Tensor:
+            values = source(low, high).detach().float() if source else torch.empty(high - low, self.shape[1])
+            return collectives.from_rank_zero(values, job.device)
+
+        return layer._own_part(read, self.peers, job.device, torch.float32)
+
+    def _on_gradient(self, gradient: torch.Tensor) -> None:
+        """The layer itself gives the placeholder a gradient of zero."""
+        self._unaccumulated += 1
+        if gradient.any():
+            raise RuntimeError(
+                "The loss uses the weight of a ShardedEmbedding outside the layer, as a penalty on model.parameters() "
+                "does, and that weight holds no rows. Leave the table out, or penalise the layer's output."
+            )
+
+    def _on_accumulated(self, _: torch.Tensor) -> None:
+        self._unaccumulated -= 1
+
+    def check_use(self, *, edited: bool) -> None:
+        """Raise if the placeholder was used as if it held the rows."""
+        if edited:
+            raise RuntimeError(EDITED)
+        if self._unaccumulated:
+            raise RuntimeError(
+                "torch.autograd.grad was asked for the gradient of a ShardedEmbedding, which it cannot return. Leave "
+                "the table out, or ask for the gradient of the layer's output."
+            )
+
+    def _own_part(self, state: torch.Tensor) -> torch.Tensor:
+        """Of state that the optimizer made for the whole table, for these rows, or for the placeholder."""
+        own = state[self.peers.rank :: self.peers.size] if len(state) == self.shape[0] else state
+        return own.to(self.rows).expand_as(self.rows).contiguous()
+
+    def _no_gradient(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.rows.new_empty(0, dtype=torch.int64), self.rows.new_empty(0, self.shape[1])
+
+    def gradient(self, loss_scale: float) -> torch.Tensor:
+        """The unscaled gradient of this rank's rows that were used. Edits to it are kept. Collective."""
+        if new := self.layer._lookup.take_gradient(self.peers):
+            new = new if loss_scale == 1 else (new[0], new[1].div_(loss_scale))
+            earlier = len(self._gradient[0])
+            self._gradient = rows.merged(*map(torch.cat, zip(self._gradient, new, strict=True))) if earlier else new
+        return self._gradient[1]
+
+    def scale(self, factor: float | torch.Tensor) -> None:
+        """Multiply the gradient."""
+        self.layer._lookup.scale_held(factor)
+        self._gradient[1].mul_(factor)
+
+    def whole_gradient(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The used rows of all ranks in the order of their ids, and where this rank's lie among them."""
+        (index, values), peers = self._gradient, self.peers
+        counts, each = collectives.gather(len(index)), [len(index)] * peers.size
+        own = index * peers.size + peers.rank
+        ids, whole = rows.merged(
+            peers.exchange(own.repeat(peers.size), each, counts),
+            peers.exchange(values.repeat(peers.size, 1), each, counts),
+        )
+        return whole, torch.searchsorted(ids, own)
+
+    def dense_gradient(self) -> torch.Tensor:
+        """The gradient of all this rank's rows, once `gradient` has been called."""
+        return torch.zeros_like(self.rows).index_copy_(0, *self._gradient)
+
+    def set_gradient(self, whole: torch.Tensor, loss_scale: float) -> None:
+        """Take this rank's rows of a dense gradient. Those that are not zero count as used. Collective."""
+        self.gradient(loss_scale)
+        own = whole[self.peers.rank :: self.peers.size].to(self.rows)
+        index = own.any(1).index_fill_(0, self._gradient[0], True).nonzero().view(-1)
+        self._gradient = index, own[index]
+
+    def gathered(self, own: torch.Tensor) -> torch.Tensor:
+        """A whole tensor on the CPU, from each rank's values for its rows. Collective."""
+        return rows.gather(own, self.shape[0], self.peers)
+
+    def discard(self) -> None:
+        """Drop the gradient. Collective."""
+        self.layer._lookup.take_gradient(self.peers)
+        self._gradient = self._no_gradient()
+
+    def settings(self) -> dict[str, Any]:
+        """The optimizer's current settings for this table."""
+        groups = self._optimizers.param_groups if self._optimizers else []
+        group = next(group for group in groups if any(p is self.placeholder for p in group["params"]))
+        settings = optimizer_traits.settings(group) | {"foreach": False, "capturable": False}
+        if self._optimizer and group.get("fused"):  # which may have been chosen for the CPU, under offload
+            settings["fused"] = has_fused_kernel(self._optimizer, group, self.rows.device)
+        return settings
+
+    def step(self, settings: dict[str, Any]) -> None:
+        """Step the rows that were used."""
+        assert self._optimizer is not None
+        index, gradient = self._gradient
+
+        def used(tensor: torch.Tensor) -> torch.Tensor:
+            """With none, a row that is thrown away, so that the step is still counted."""
+            return tensor.index_select(0, index) if len(index) else tensor.new_zeros(1, self.shape[1])
+
+        part = nn.Parameter(used(self.rows))
+        part.grad = gradient if len(index) else used(gradient)
+        optimizer = optimizer_traits.clone(self._optimizer, [settings], [[part]])
+        scalars, tensors = split_state(self.state)
+        own = moved(scalars, part.device if settings.get("fused") else CPU)
+        optimizer.state[part] = own | {key: used(value) for key, value in tensors.items()}
+        optimizer.step()
+        self.rows.index_copy_(0, index, part.detach()[: len(index)])
+        scalars, tensors = split_state(optimizer.state[part])
+        self.state.update(scalars)
+        for key, value in tensors.items():
+            if key not in self.state:
+                self.state[key] = torch.full_like(self.rows, settings.get("initial_accumulator_value", 0))
+            self.state[key].index_copy_(0, index, value[: len(index)])
+
+    def whole(self, *, keep: bool) -> torch.Tensor:
+        """The whole table on the CPU, for a rank that will `keep` it. Collective."""
+        return rows.gather(self.rows, self.shape[0], self.peers, keep=keep)
+
+    def fill(self, target: torch.Tensor, source: Sliceable) -> torch.Tensor:
+        """Copy this rank's rows of `source` into `target`, and return that."""
+        width = self.shape[1]
+        rows.fill(
+            target, self.shape[0], self.peers, lambda low, high: source.read(low * width, high * width).view(-1, width)
+        )
+        return target
+
+    def set_state(self, scalars: Mapping[str, Any], tensors: Mapping[str, Sliceable]) -> None:
+        """Replace the optimizer state by this rank's rows of a saved one."""
+        spare, self.state = self.state, map_tensors(dict(scalars), torch.clone)
+        for key, source in tensors.items():
+            self.state[key] = self.fill(spare[key] if key in spare else torch.empty_like(self.rows), source)
+
+    def release(self, *, keep_optimizer_state: bool) -> None:
+        """Give the rows back to the layer, and the state to the optimizer."""
+        for handle in self._handles:
+            handle.remove()
+        self.layer._leave_trainer()
+        if self._optimizer is not None:
+            self._optimizer.state.pop(self.placeholder, None)
+            if keep_optimizer_state and self.state:
+                self._optimizer.state[self.placeholder] = moved(self.state, CPU)

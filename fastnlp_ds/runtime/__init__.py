@@ -1,1 +1,0 @@
-"""Ranks, the engine, and evaluation. DeepSpeed's private API is touched here and nowhere else."""

@@ -1,0 +1,1 @@
+"""Setting training up, and taking its steps."""

@@ -1,0 +1,144 @@
+"""Activation checkpointing for any model: chosen blocks keep only their inputs, and run again during backward."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+from .. import messages
+from ..data import randomness
+
+_LARGEST_CHANGING_BUFFER = 2**16  # statistics are vectors; larger buffers are masks and tables, too costly to copy
+
+
+def find_blocks(model: nn.Module, wanted: bool | Sequence[type | str]) -> list[nn.Module]:
+    """The outermost modules of the wanted classes. For True, the model's repeated layers."""
+    if not wanted:
+        return []
+    if wanted is True:
+        blocks = list(_repeated_layers(model))
+        if not blocks:
+            raise ValueError(
+                "activation_checkpointing=True looks for layers of one class in a ModuleList or Sequential, and this "
+                "model has none. Name the classes to recompute: activation_checkpointing=[MyBlock]."
+            )
+        return list(dict.fromkeys(blocks))
+    for kind in wanted:
+        if not any(_is(module, kind) for module in model.modules()):
+            name = getattr(kind, "__name__", kind)
+            hint = messages.suggestion(name, sorted({type(module).__name__ for module in model.modules()}))
+            raise ValueError(f"activation_checkpointing names {name}, and the model has no such module. {hint}")
+    return list(dict.fromkeys(_outermost(model, wanted)))
+
+
+def _is(module: nn.Module, kind: type | str) -> bool:
+    return type(module).__name__ == kind if isinstance(kind, str) else isinstance(module, kind)
+
+
+def _outermost(module: nn.Module, kinds: Sequence[type | str]) -> Iterator[nn.Module]:
+    if any(_is(module, kind) for kind in kinds):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child, kinds)
+
+
+def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """A layer has modules inside. Recomputing a lone Linear would save nothing, as its input is all that it keeps."""
+    children = list(module.children())
+    layers = [
+        c for c in children if any(True for _ in c.children()) and not isinstance(c, nn.ModuleList | nn.ModuleDict)
+    ]
+    kinds = [type(layer) for layer in layers] if isinstance(module, nn.ModuleList | nn.Sequential) else []
+    for child in children:
+        if child in layers and (kinds.count(type(child)) > 1 or (kinds and len(children) == 1)):
+            yield child
+        else:
+            yield from _repeated_layers(child)
+
+
+def apply(block: nn.Module, device: torch.device) -> Callable[[], None]:
+    """Have a block recomputed, and return the function that undoes that. Its class and state dict stay the same."""
+    own = {key: value for key, value in vars(block).items() if key == "forward"}
+    vars(block)["forward"] = _Recomputed(block, block.forward, device)
+
+    def undo() -> None:
+        del vars(block)["forward"]
+        vars(block).update(own)
+
+    return undo
+
+
+def leave_out(attributes: dict[str, Any]) -> None:
+    """Undo `apply` in a copy of a module's attributes."""
+    if isinstance(recomputed := attributes.get("forward"), _Recomputed):
+        attributes["forward"] = own = recomputed.__wrapped__
+        if getattr(own, "__func__", None) is type(recomputed._block).forward:
+            del attributes["forward"]
+
+
+class _Recomputed:
+    """A block's checkpointed forward. It is no closure, so that a copy of the model calls its own block."""
+
+    def __init__(self, block: nn.Module, forward: Callable[..., Any], device: torch.device) -> None:
+        self._block, self.__wrapped__, self._device = block, forward, device
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        caches = [value for value in (*args, *kwargs.values()) if _is_cache(value)]
+        if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
+            return self.__wrapped__(*args, **kwargs)
+        # A Transformers model makes an empty cache even in training, and a second run would add to it again.
+        args = tuple(None if _is_cache(value) else value for value in args)
+        kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
+        run = _Run(self._block, self.__wrapped__, args, kwargs, self._device)
+        return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+
+
+def _is_cache(value: Any) -> bool:
+    return type(value).__module__.startswith("transformers.") and hasattr(value, "get_seq_length")
+
+
+class _Run:
+    """One call of a block. Run again, it sees the inputs, buffers and random state that it saw, and leaves no trace."""
+
+    def __init__(
+        self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, device: torch.device
+    ) -> None:
+        self._block, self._forward, self._device = block, forward, device
+        self._given: Any = args, kwargs
+        self._leaves, self._structure = tree_flatten(self._given)  # the caller may go on to change a list
+        self._versions = self._count_edits()
+        self._random = randomness.capture(device)
+        self._buffers = [
+            (module._buffers, name, buffer.clone())
+            for module in block.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+            if buffer.numel() <= _LARGEST_CHANGING_BUFFER
+        ]
+
+    def _count_edits(self) -> list[int]:
+        return [leaf._version for leaf in self._leaves if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]
+
+    def __call__(self) -> Any:
+        if self._given is not None:
+            (args, kwargs), self._given = self._given, None
+            return self._forward(*args, **kwargs)
+        if self._count_edits() != self._versions:
+            raise RuntimeError(
+                f"An input of {type(self._block).__name__} was changed in place, so activation_checkpointing cannot "
+                f"run it again. Write `h = h + block(h)` for `h += block(h)`, and begin the block with inplace=False."
+            )
+        args, kwargs = tree_unflatten(self._leaves, self._structure)
+        current = [table[name] for table, name, _ in self._buffers]
+        try:
+            for table, name, earlier in self._buffers:
+                table[name] = earlier.clone()
+            with randomness.preserved(self._device):
+                randomness.restore(self._random, self._device)
+                return self._forward(*args, **kwargs)
+        finally:
+            for (table, name, _), buffer in zip(self._buffers, current, strict=True):
+                table[name] = buffer

@@ -1,0 +1,29 @@
+"""`driver.close()`: handing the model and its optimizers back to plain PyTorch."""
+
+from .. import messages
+from ..accelerator import CPU
+from ..distributed import collectives
+from ..tensors import tensors_in
+from ..zero import user_optimizer
+from .runtime import Runtime
+
+
+def close(runtime: Runtime) -> None:
+    """Release the model with its gradients and the optimizer's state, and onto the device if it fits there."""
+    step, device, accelerator = runtime.step, runtime.job.device, runtime.job.placement.accelerator
+    runtime.check_edits()
+    trained = [m for p in runtime.zero.layout.pieces for m in runtime.zero.layout.members(p)] if step else []
+    wholes = ((p, step.gradients.whole(p)) for p in trained if step and p not in runtime.layers.tables)
+    gradients = {parameter: values.to(CPU) for parameter, values in wholes if values is not None}
+    runtime.release(keep_optimizer_state=True)
+    runtime.zero.forget_engine()
+    for parameter, gradient in gradients.items():
+        parameter.grad = gradient if gradient.shape == parameter.shape else None
+    states = [state for optimizer in runtime.optimizer or () for state in optimizer.state.values()]
+    num_bytes = sum(t.nbytes for t in tensors_in([list(runtime.model.parameters()), list(gradients.values()), states]))
+    if collectives.maximum([not accelerator.on_cpu and num_bytes > accelerator.free_bytes(1)]) == [1]:
+        messages.info(f"The model and its optimizer's state do not fit {device}, so they are left on the CPU.")
+    else:
+        runtime.model.to(device)
+    for optimizer in runtime.optimizer or ():
+        user_optimizer.move_state(optimizer)

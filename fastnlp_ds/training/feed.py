@@ -1,0 +1,146 @@
+"""Giving a Trainer's loop its batches, in step with the other ranks, whenever each rank's data ends."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
+from torch import nn
+
+from .. import messages
+from ..accelerator import CPU
+from ..data import loaders, position, streams
+from ..data.reading import Batches, Fetched, Reader, Start
+from ..distributed import collectives, consistency
+from ..tensors import moved
+from .micro_batch import MicroBatch
+from .runtime import Runtime
+
+_MOST_READ_AHEAD = 16  # by a loop of the user's
+
+
+class Feed:
+    """Stands in for the dataloader in the loop. A rank that has run out repeats a batch, which weighs nothing."""
+
+    def __init__(self, trainer: Any, runtime: Runtime) -> None:
+        self._trainer, self._runtime = trainer, runtime
+        self._loader: Any = None
+        self._source: Any = None
+        self._reader: Reader | None = None
+        self._recent = deque[tuple[int, Fetched]](maxlen=_MOST_READ_AHEAD)
+        self.seed = collectives.share(loaders.seed_of(position.bare(trainer.dataloader)))
+        self.fetched = Fetched()  # of the batch in hand
+        self.place: streams.Place | None = None  # of a stream, after the batches that the loop has taken
+        self.stops_at: float | None = None  # a count of batches, where the epochs cannot be relied on to end
+        self.stopped = False  # whether that has cut an epoch short
+
+    def over(self, loader: Any) -> "Feed":
+        """Choose the dataloader of the next pass."""
+        self._loader = loader
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "get_batch_indices" and hasattr(self._loader, name):
+            return lambda: self._reader and self._reader.loader.get_batch_indices()
+        return getattr(vars(self).get("_loader"), name)
+
+    def __iter__(self) -> Iterator[Any]:
+        trainer, loader = self._trainer, position.bare(self._loader)
+        own = loaders.length_of(self._loader)
+        most, fewest = collectives.maximum([own or 0, -(own or 0)])
+        if own is not None:  # a sampler may cut each epoch into another number of batches
+            trainer.num_batches_per_epoch = most
+        is_regular = own is not None and most == -fewest and not streams.is_stream(loader)
+        limit = most if isinstance(self._loader, _TruncatedDataLoader) else None
+        accumulation, done = trainer.accumulation_steps, trainer.global_forward_batches
+        start = Start(
+            epoch=trainer.cur_epoch_idx,
+            seed=self.seed,
+            accumulation=accumulation,
+            pending=done % accumulation,
+            stop=limit,
+        )
+        start = position.take_start(self._loader, start)
+        self.place, self.stopped = start.place or self.place, False
+        batches = self._reader_of(loader).open(start)
+        self._recent.clear()
+        return self._in_step(batches, limit, num_certain=most if is_regular else 0)
+
+    def _reader_of(self, loader: Any) -> Reader:
+        """A new one for each epoch follows changes to the loader, but would lose its workers or its stream's state."""
+        lasts = getattr(loader, "persistent_workers", False) or streams.is_stream(loader)
+        if self._reader is None or not lasts or loader is not self._source:
+            has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self._runtime.model.modules())
+            smallest = 2 if has_batch_norm and self._runtime.mesh.data.size > 1 else 1
+            self._source = loader
+            self._reader = loaders.reader_of(loader, self._runtime.mesh.data.rank, smallest)
+        return self._reader
+
+    def _in_step(self, batches: Batches, limit: int | None, num_certain: int) -> Iterator[Any]:
+        """Within an accumulation, ranks that know their number of batches do not wait for each other."""
+        trainer, first, spare = self._trainer, self._trainer.batch_idx_in_epoch, None
+        before = trainer.global_forward_batches - first
+        for number in itertools.count(first) if limit is None else range(first, limit):
+            if self.stops_at is not None and before + number >= self.stops_at:
+                self.stopped = True
+                return
+            item = next(batches, None)
+            if item is None and number < num_certain and (number == first or self._recent[-1][1].count):
+                messages.alert(
+                    f"The dataloader ended after {number} of its {num_certain} batches, so this rank misses the rest. "
+                    f"A StopIteration that is raised in __getitem__ or the collate function does that."
+                )
+            if number == first or number >= num_certain or (before + number) % trainer.accumulation_steps == 0:
+                item = self._meet(item)
+            elif item is None:
+                item = _own_copy(spare), Fetched(count=0)
+            if item is None:
+                self.place = self._reader and self._reader.place  # type: ignore[assignment]
+                return self._check_had_data(number)
+            batch, fetched = item
+            spare, self.place = _own_copy(batch) if number + 1 < num_certain else None, fetched.place or self.place
+            self._recent.append((number, fetched))
+            self.take(fetched)
+            yield batch
+
+    def _meet(self, item: tuple[Any, Fetched] | None) -> tuple[Any, Fetched] | None:
+        """This rank's batch, or another's as a repeat, or None if all have run out."""
+        rank = self._runtime.mesh.rank
+        read = (item[1].digest if item else "the end") if streams.ways_of(self._source) > 1 else None
+        differing, (source, any_idle) = consistency.compare(
+            "the fetching of a batch", read, rank if item else -1, not item
+        )
+        if differing:
+            raise ValueError(loaders.STREAMS_DIFFER)
+        if source < 0 or not any_idle:
+            return item
+        borrowed = collectives.share(moved(item[0], CPU) if item and rank == source else None, source)
+        return item or (borrowed, Fetched(count=0))
+
+    def _check_had_data(self, number: int) -> None:
+        if number:
+            return
+        if self.stops_at is not None or not self._trainer.global_forward_batches:
+            raise ValueError(
+                f"The training data gave no batch in epoch {self._trainer.cur_epoch_idx}. Check that it is not empty, "
+                f"that drop_last leaves a batch, and that a stream's __iter__ starts it anew."
+            )
+        messages.warn_once(
+            "The training data gave no batch in a later epoch. A stream's __iter__ should start it anew."
+        )
+
+    def take(self, fetched: Fetched | None = None) -> None:
+        """Tell the step what a batch weighs: by default the Trainer's current one, as a loop may read ahead."""
+        self.fetched = fetched or dict(self._recent).get(self._trainer.batch_idx_in_epoch, self.fetched)
+        assert self._runtime.step is not None
+        self._runtime.step.begin_batch(MicroBatch(count=self.fetched.count, size=self.fetched.size))
+
+
+def _own_copy(batch: Any) -> Any:
+    """A mapping or a callback may take fields out of the batch that it gets."""
+    return copy.copy(batch) if isinstance(batch, MutableMapping) else batch

@@ -1,0 +1,105 @@
+"""Weighing the losses of a step's micro-batches, on all ranks, so that its gradient is that of one big batch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import messages
+from ..distributed import collectives, consistency
+from ..distributed.job import Job
+
+Weight = float | torch.Tensor
+"""A tensor lies on a card, and the host does not wait for its value."""
+
+
+class LossWeights:
+    """Keeps the accumulated gradient at sum(weight x gradient) / unit, and makes the unit the mean weight when asked.
+
+    The mean is known only after the last micro-batch, so until then the first one's stands in for it. With `narrow`
+    gradients, which could overflow, the unit follows the mean at every micro-batch.
+
+    :param scale: multiplies what has accumulated.
+    :param collective: whether a backward pass joins the ranks' gradients, so that all must have one unit. Otherwise
+        each rank has its own until they are reduced, and no rank waits for another.
+    """
+
+    def __init__(self, job: Job, scale: Callable[[Weight], None], *, collective: bool, narrow: bool) -> None:
+        self._job, self.scale, self._collective, self._narrow = job, scale, collective, narrow
+        self.ignores_labels = False  # whether this rank has seen labels of -100 in a batch that stated no weight
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin a new accumulation."""
+        self._own: tuple[Weight, int] = 0.0, 0  # a sum and a count that the other ranks have not been told
+        self._all: tuple[Weight, int] = 0.0, 0
+        self._unit: Weight | None = None
+        self._shared, self._exact = self._collective, True
+        self._total: Callable[[], float] = lambda: 1.0
+
+    def factor(self, weight: Weight, *, counts: bool) -> Weight:
+        """What to multiply a loss by. `counts` is False for a micro-batch's further backward passes."""
+        if counts:
+            self._own, self._exact = (self._own[0] + weight, self._own[1] + 1), False
+        if self._shared:
+            self._exchange()
+        if self._unit is None or self._narrow:
+            self._follow_mean()
+        assert self._unit is not None
+        return weight / self._unit
+
+    def settle(self) -> None:
+        """Scale the gradient to the weighted mean over all ranks. Collective, and the host waits for no card."""
+        if not self._shared:
+            self._exchange()
+            self._shared = True
+        if self._all[1]:  # or the user has set the gradients, and no batch has been weighed yet
+            self._follow_mean()
+
+    def calls_off(self) -> bool:
+        """Whether the settled weights are all 0, or bad. After any other wait for a card, this needs none."""
+        return not 0 < self._total() < math.inf
+
+    def check(self) -> None:
+        """Raise if any rank's settled weights held a bad value."""
+        if not math.isfinite(self._total()):
+            raise ValueError("A loss_weight was negative, NaN or infinite. It counts what the loss is a mean over.")
+
+    def _follow_mean(self) -> None:
+        if self._exact and self._unit is not None:
+            return
+        total, count = self._all if self._shared else self._own
+        mean = total / max(count, 1)
+        before, self._exact = self._unit, True
+        self._unit = torch.where(mean > 0, mean, 1.0) if isinstance(mean, torch.Tensor) else mean if mean > 0 else 1.0
+        if before is not None and not is_one(factor := before / self._unit):
+            self.scale(factor)
+
+    def _exchange(self) -> None:
+        (total, count), self._own, job = self._own, (0.0, 0), self._job
+        on_card = isinstance(total, torch.Tensor)
+        digest = consistency.digest((None if on_card else total, count))
+        flags = consistency.compare("the weighing of a loss", None, on_card, self.ignores_labels, digest, -digest)
+        any_on_card, ignores_labels, highest, lowest = flags.maxima
+        numbers = [0.0 if any_on_card else float(total), count]
+        summed, all_count = [job.mesh.size * n for n in numbers] if highest == -lowest else collectives.total(numbers)
+        joined: Any = summed
+        if any_on_card:
+            joined = torch.zeros((), device=job.device) + total
+            dist.all_reduce(joined, group=job.mesh.data.group)
+        if all_count:
+            self._all, self._exact = (self._all[0] + joined, self._all[1] + int(all_count)), False
+            self._total = job.placement.accelerator.read_later(self._all[0])
+        if ignores_labels:
+            messages.warn_once(
+                "The labels hold -100, so the loss is probably a mean over the other tokens, while ranks and "
+                "micro-batches are weighed by their samples. For the result of one big batch, have train_step return "
+                "'loss_weight': (labels != -100).sum() beside the loss, counting the labels that it is a mean over."
+            )
+
+
+def is_one(factor: Weight) -> bool:
+    """Whether the host knows that multiplying by this changes nothing."""
+    return not isinstance(factor, torch.Tensor) and factor == 1

@@ -1,0 +1,184 @@
+"""Everything that a driver runs with: the engine, the spread layers, the precision and the step."""
+
+import functools
+import gc
+import os
+import weakref
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..accelerator import CPU
+from ..config.presets import Config
+from ..distributed import collectives
+from ..distributed.job import Job
+from ..parallel.layers import SpreadLayers
+from ..zero import build, copies, engine
+from ..zero.forward import Call
+from ..zero.parameters import raw
+from ..zero.stages import stage_of
+from ..zero.user_optimizer import Optimizers
+from . import partial_copies, state_dicts, torch_patches
+from .access.sources import Kind, runtime_of
+from .access.user_code import Access, aliases_of
+from .freezing import Freezing
+from .precision import Precision
+from .step import Step
+
+_ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit_model")
+
+
+class Runtime:
+    """A model in an engine. Without an optimizer it has no `step`. Use `build` or `adopt` to make one."""
+
+    def __init__(self, zero: engine.Zero, layers: SpreadLayers, config: Config, job: Job) -> None:
+        self.zero, self.layers, self.config, self.job = zero, layers, config, job
+        self.model, self.mesh, self.access = zero.model, job.mesh, Access.of(job)
+        self.optimizer = zero.optimizers
+        self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
+        self.step = Step(zero, layers, self.precision, job) if zero.inner else None
+        self.on_release = [self.precision.mark_buffers(self.model)]
+        self.on_release += (
+            [self.model.register_state_dict_pre_hook(partial_copies.before_state_dict).remove] if layers else []
+        )
+        self._unhook_optimizers, self._unguard_optimizers = state_dicts.install(self)
+        self.freezing = Freezing(self)
+        self.released = False
+        self.fault: str | None = None  # why the model can no longer be trained or saved
+        self.resumed_from: tuple[Path, dict[str, Any]] | None = None  # a checkpoint and its files, until the next save
+        self.damaged: set[Path] = set()  # the checkpoints that a resume has fallen back from
+        self.frozen_files: dict[str, list[Path]] = {}  # that a later checkpoint may link to, by checksum
+        self._reached: set[torch.Tensor] = set()
+        self._drivers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._show_to_user()
+        torch_patches.install()
+        job.runtimes[id(self)] = self
+
+    def _show_to_user(self) -> None:
+        self.access.sources.add(self)
+        copies.install(self.model, partial_copies.leave_out_ours)
+        for name in _ENGINE_METHODS:  # which a callback may call
+            method = getattr(self.engine, name)
+            vars(self.engine)[name] = functools.partial(self.access.call_paused, f"engine.{name}", method)
+
+    @property
+    def engine(self) -> Any:
+        """DeepSpeed's engine. Another takes its place when more parameters are to be trained."""
+        return self.zero.engine
+
+    @property
+    def reached(self) -> set[torch.Tensor]:
+        """The parameters that in PyTorch would have a `.grad` between steps."""
+        return self.step.gradients.present if self.step else self._reached
+
+    @classmethod
+    def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job) -> "Runtime":
+        """Spread the model's layers, and put it into a new engine. Collective."""
+        precision, aliases = Precision.of(config), aliases_of(model.parameters(), job.device)
+        layers = SpreadLayers(model, optimizer, stage_of(config), precision.dtype, job)
+        if "buffer_dtype" not in config.get("data_types", {}):
+            precision.cast_buffers(model)
+        for buffer in model.buffers():  # the engine only broadcasts parameters
+            buffer.data = collectives.from_rank_zero(buffer.data, job.device)
+        start = build.prepare_model(model, optimizer, config, job, layers.experts.sets)
+        zero = build.build(model, optimizer, config, job, layers.experts.sets, layers.order, start)
+        runtime = cls(zero, layers, config, job)
+        runtime.configure(config)
+        runtime.access.follow_aliases(aliases, runtime)
+        return runtime
+
+    @classmethod
+    def adopt(cls, given: Any, job: Job) -> "Runtime":
+        """Take over an engine that the user initialised."""
+        zero, config = build.adopt(given, job)
+        return cls(zero, SpreadLayers(nn.Module(), None, zero.stage, torch.float32, job), config, job)
+
+    @staticmethod
+    def holding(model: nn.Module) -> list["Runtime"]:
+        """The runtimes that hold any of the model's parameters."""
+        return list(filter(None, dict.fromkeys(map(runtime_of, model.parameters()))))
+
+    def rebuild(self, enrolled: set[nn.Parameter]) -> None:
+        """Move into an engine that also trains the newly trainable parameters, and `enrolled`. Collective."""
+        assert self.step is not None
+        give_gradients, start = self.step.gradients.hand_over(), build.take_apart(self.zero)
+        start.enrolled |= enrolled
+        self.zero = build.build(
+            self.model, self.optimizer, self.config, self.job, self.layers.experts.sets, self.layers.order, start
+        )
+        self.step.attach(self.zero, self.layers)
+        give_gradients(self.step.gradients)
+        self._show_to_user()
+        gc.collect()  # the old engine's tensors
+
+    def configure(self, config: Config) -> None:
+        """Apply the keys that a Trainer can still change once the engine exists."""
+        self.config = config
+        self.zero.set_batch(config)
+        if self.step is not None:
+            self.step.max_norm = config["gradient_clipping"]
+
+    def forward(self, call: Call, batch: Any) -> Any:
+        """Run `call(batch)` in the engine, in step with the other ranks."""
+        if self.fault:
+            raise RuntimeError(self.fault)
+        is_local = self.zero.layout.is_whole and not self.layers
+        with (
+            self.access.paused(None if is_local and self.access.in_user_code else "a forward pass", [Kind.WEIGHT]),
+            nullcontext() if is_local else self.job.supervisor.exchanging("a forward pass"),
+        ):
+            if self.step and torch.is_grad_enabled() and not collectives.alone():
+                with raw():
+                    self.freezing.follow()
+            outputs = self.zero.forward(self.precision.applied(call, self.job.device), batch)
+            if self.layers.order:
+                self.layers.order.end()
+        return outputs
+
+    def check_edits(self) -> None:
+        """Raise unless the ranks hold the same model. Collective."""
+        if self.fault:
+            raise RuntimeError(self.fault)
+        if collectives.maximum([bool(self.zero.state.edited())]) == [1]:
+            self.zero.state.check_edits(self.layers.tables)
+
+    def trained_groups(self) -> list[list[nn.Parameter]]:
+        """For each of the optimizer's groups, the model's parameters that it steps."""
+        layout, groups = self.zero.layout, self.optimizer.param_groups if self.optimizer else []
+        return [[p for p in group["params"] if layout.holder(p) in layout.pieces] for group in groups]
+
+    def release(self, *, keep_optimizer_state: bool) -> None:
+        """Give back an ordinary model on the CPU with its fp32 weights, and an ordinary optimizer. Collective."""
+        self._reached, self.step = self.reached, None
+        self.zero.destroy(keep_optimizer_state=keep_optimizer_state)
+        Precision(torch.float32).cast_buffers(self.model.to(CPU))
+        self.layers.release(keep_optimizer_state=keep_optimizer_state)
+        for callback in (*self.on_release, *self._unhook_optimizers, *self._unguard_optimizers):
+            callback()
+        self.released = True
+        del self.job.runtimes[id(self)]
+
+    def belong_to(self, driver: Any) -> None:
+        """Free the engine by itself once this driver, and any other that was named, has gone."""
+        if driver not in self._drivers:
+            self._drivers.add(driver)
+            weakref.finalize(driver, _on_driver_gone, weakref.ref(self), os.getpid()).atexit = False
+
+    def retire(self) -> None:
+        """Keep only the weights, and the optimizer's state for as long as the user keeps that. No rank takes part."""
+        reached = self.reached
+        with torch._C.DisableTorchFunction():
+            if not self.released and self.zero.retire():
+                self._reached, self.step = reached, None
+                while self._unguard_optimizers:
+                    self._unguard_optimizers.pop()()
+                if self.optimizer:
+                    self.optimizer.let_go()
+
+
+def _on_driver_gone(reference: "weakref.ref[Runtime]", pid: int) -> None:
+    if (runtime := reference()) and os.getpid() == pid and not list(runtime._drivers):
+        runtime.retire()

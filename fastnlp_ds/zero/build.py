@@ -1,0 +1,190 @@
+"""Making an engine: a new one, a successor that trains more parameters, or out of one that the user initialised."""
+
+import argparse
+import copy
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from fastNLP.core.drivers.torch_driver.utils import _DeepSpeedWrappingModel
+from torch import nn
+
+from .. import messages
+from ..accelerator import CPU
+from ..config.presets import Config
+from ..config.resolve import AUTOCAST, DTYPES, precision_of
+from ..config.schedule import scheduler_class
+from ..distributed import collectives
+from ..distributed.job import Job
+from ..nn.spread import SpreadLayer
+from . import attributes, cpu_collectives, nvme, partitioning, user_optimizer, workarounds
+from .block_state import InMemory, Sliceable
+from .engine import Experts, Zero
+from .inner_optimizer import Group, InnerOptimizer, groups_for
+from .layouts import Layout, Piece
+from .loss_scale import scaler_for
+from .ordering import Gate
+from .stages import stage_of
+from .state import precise, saved_state
+from .user_optimizer import Optimizers
+
+
+@dataclass
+class Inheritance:
+    """What a new engine starts from, besides the model. It trains `enrolled` even if they are frozen now."""
+
+    weights: dict[nn.Parameter, Sliceable] = field(default_factory=dict)
+    state: dict[nn.Parameter, Any] = field(default_factory=dict)
+    enrolled: set[nn.Parameter] = field(default_factory=set)
+    owners: dict[nn.Parameter, int] = field(default_factory=dict)
+    scheduler: Any = None
+    counters: dict[str, Any] | None = None
+    on_destroy: list[Any] = field(default_factory=list)
+
+
+def prepare_model(model: nn.Module, user: Optimizers | None, config: Config, job: Job, experts: Experts) -> Inheritance:
+    """Round the weights, and at stage 3 partition them. Collective."""
+    stepped = set(user.by_parameter() if user else ()) - {p for p, expert in experts.items() if expert.own is not p}
+    zero_config, stage = config["zero_optimization"], stage_of(config)
+    for key in ("contiguous_gradients", "reduce_scatter") if experts and stage.number else ():
+        if not zero_config.get(key, True):
+            zero_config[key] = True
+            messages.info(f"zero_optimization.{key} is switched on, since experts are reduced wrongly without it.")
+    removers = nvme.make_folders(config)
+    job.supervisor.cleanups += removers
+    model.zero_grad()
+    dtype = DTYPES[precision_of(config)]
+    if stage.layout.shards_weights:
+        unrounded = partitioning.hand_over(model, config, dtype, job, stepped)
+    else:
+        unrounded = _round(model, dtype, job, stepped, experts)
+    for optimizer in user or ():
+        user_optimizer.fuse(optimizer, CPU if "offload_optimizer" in zero_config else job.device)
+    return Inheritance(weights=unrounded, on_destroy=removers)
+
+
+def _round(
+    model: nn.Module, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter], experts: Experts
+) -> dict[nn.Parameter, Sliceable]:
+    """Cast the weights, and return them as they were, since the engine makes its fp32 masters from rounded ones."""
+    unrounded: dict[nn.Parameter, Sliceable] = {}
+    for parameter in model.parameters():
+        if parameter in stepped and parameter.requires_grad and dtype not in (torch.float32, parameter.dtype):
+            values = parameter.data if parameter in experts else collectives.from_rank_zero(parameter.data, job.device)
+            unrounded[parameter] = InMemory(values.to(CPU))
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    return unrounded
+
+
+def build(
+    model: nn.Module,
+    user: Optimizers | None,
+    config: Config,
+    job: Job,
+    experts: Experts,
+    gate: Gate | None,
+    start: Inheritance,
+) -> Zero:
+    """Put a prepared model into a new engine. Collective."""
+    held, inner, scheduler = user.by_parameter() if user else {}, None, start.scheduler
+    flags = {p: p in held and (p.requires_grad or p in start.enrolled) for p in model.parameters()}
+    has_experts = any(flags[parameter] for parameter in experts)
+    recognised = workarounds.recognising_our_experts() if has_experts else nullcontext()
+    with attributes.requiring_grad(flags), workarounds.device_as_local_rank(job), recognised:
+        if user is not None:
+            earlier = {p: optimizer.state.pop(p, {}) for p, optimizer in held.items() if flags[p]}
+            start.state = {**saved_state(earlier), **start.state}
+            inner = InnerOptimizer(user, groups_for(user, experts), start.owners)
+            if scheduler is None and (schedule := config.get("scheduler")):
+                # A list in its params has a value for each group that is trained, and experts have groups of their own.
+                optimizer, *others = user
+                scheduler = scheduler_class(schedule)(
+                    optimizer if experts and not others else inner, **schedule["params"]
+                )
+        engine, *_ = deepspeed.initialize(
+            args=argparse.Namespace(device_rank=job.device.index or 0),
+            model=_DeepSpeedWrappingModel(model, fp16=False),
+            optimizer=inner,
+            lr_scheduler=scheduler,
+            config={key: value for key, value in config.items() if key != AUTOCAST},  # it would round the gradients
+            dist_init_required=False,
+        )
+        engine.has_moe_layers = has_experts or bool(experts and not user)
+        zero = Zero(engine, inner, job, experts, gate)
+    if any(config.get("activation_checkpointing", {}).values()):
+        deepspeed.checkpointing.configure(None, deepspeed_config=config)
+    zero.idle, zero.on_destroy = [parameter for parameter in flags if parameter not in held], start.on_destroy
+    zero.own_scaler = scaler_for(config) if inner and precision_of(config) == "fp16-mixed" else None
+    zero.layout.share_masters()
+    zero.layout.track()
+    if start.weights or start.state:
+        zero.state.write(start.weights, start.state)
+    if start.counters:
+        zero.set_counters(start.counters)
+    if job.placement.accelerator.on_cpu:
+        cpu_collectives.tune_engine(zero.layout)
+    return zero
+
+
+def for_successor(layout: Layout, piece: Piece, values: torch.Tensor) -> Sliceable:
+    """Keep a piece's values for the next engine: at stage 3 this rank's alone, since it will hold the same elements."""
+    if layout.shards_weights:
+        return InMemory(values.to(CPU, copy=True), piece.start)
+    return InMemory(dict(layout.assemble(piece, values))[piece.parameter].to(CPU, copy=True))
+
+
+def take_apart(zero: Zero) -> Inheritance:
+    """Shut an engine down, leaving its model rounded and sharded, and return what its successor needs. Collective."""
+    assert zero.inner is not None
+    layout, described = zero.layout, zero.state.scalars()
+    layout.release_weights()
+    left = Inheritance(enrolled=set(layout.pieces), owners=zero.inner.owners, on_destroy=zero.on_destroy)
+    left.scheduler, left.counters = zero.engine.lr_scheduler, zero.counters()
+    for piece, values, tensors, sliced in zero.state.trained():
+        scalars, dtypes = described[piece.parameter]
+        left.weights[piece.parameter] = for_successor(
+            layout, piece, precise(values.detach().flatten(), layout.live(piece))
+        )
+        state: dict[str, Sliceable] = {key: InMemory(tensor) for key, tensor in tensors.items()}
+        for key, dtype in dtypes.items() if sliced else ():
+            state[key] = for_successor(layout, piece, tensors.get(key, values.new_empty(0, dtype=dtype)))
+        left.state[piece.parameter] = scalars, state
+    zero.shut_down()
+    attributes.strip(zero.engine.module, keep_shards=True)
+    return left
+
+
+def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
+    """Take over an engine that the user initialised, and return it with its config."""
+    if vars(engine).get("_destroyed"):
+        raise ValueError("This engine has ended with its Trainer. Pass the model itself.")
+    wrapper, optimizer, inner = engine.optimizer, engine.basic_optimizer, None
+    if engine.has_moe_layers or any(isinstance(module, SpreadLayer) for module in engine.module.modules()):
+        raise ValueError("Experts and sharded tables need an engine that is built here. Pass the model itself.")
+    if isinstance(wrapper, BF16_Optimizer) and optimizer is not None:
+        raise ValueError("An engine with data_types.grad_accum_dtype 'fp32' needs ZeRO stage 2 or 3 here. Raise it.")
+    if hasattr(wrapper, "fp16_groups_flat") and not engine.zero_optimization():
+        raise ValueError("A 16-bit engine with FusedAdam needs ZeRO stage 1 or higher here. Raise it.")
+    stated = engine._config._param_dict
+    if optimizer is not None:
+        optimizer = optimizer if wrapper is optimizer else wrapper.optimizer  # ZeRO swaps Adagrad for a new instance
+        user = Optimizers([optimizer])
+        user_optimizer.check_together(user, nvme.OBSTACLE if getattr(wrapper, "swap_optimizer", False) else None)
+        inner = InnerOptimizer(user, [Group({"params": g["params"]}, g) for g in optimizer.param_groups], {})
+        workarounds.replace_optimizer(engine, inner)
+        if "gradient_clipping" not in stated:
+            messages.info("The engine's config has no gradient_clipping, so DeepSpeed's hidden default of 1.0 is off.")
+    engine._config.managed_gradient_accumulation, engine._is_gradient_accumulation_boundary = False, None
+    if engine.zero_optimization_stage() == 1:
+        wrapper.overlap_comm = False
+    zero = Zero(engine, inner, job, {}, None)
+    zero.adopted = True
+    zero.layout.track()
+    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+        group["params"] = [piece.parameter for b in zero.layout.blocks if b.group == index for piece in b.pieces]
+    config = {"zero_optimization": {"stage": 0}, "gradient_clipping": 0.0, **copy.deepcopy(stated)}
+    return zero, config | ({"bf16": {"enabled": engine.bfloat16_enabled()}} if "bfloat16" in stated else {})

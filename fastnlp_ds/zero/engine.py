@@ -1,0 +1,212 @@
+"""A DeepSpeed engine behind an interface that is the same at every stage: building or adopting one, and stepping it."""
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import deepspeed
+from torch import nn
+
+from .. import overrides
+from ..accelerator import CPU
+from ..config.presets import Config
+from ..distributed import launch
+from ..distributed.job import Job
+from ..distributed.placement import Placement
+from . import attributes, cpu_collectives, retirement, workarounds
+from .experts import ExpertSet
+from .forward import Call, call_through, user_model
+from .inner_optimizer import InnerOptimizer
+from .layouts import ParameterLayout
+from .lockstep import Lockstep
+from .ordering import Gate
+from .parameters import raw
+from .stages import STAGES
+from .state import EngineState
+
+Experts = Mapping[nn.Parameter, ExpertSet]
+_LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+def join(placement: Placement, timeout: float, output: str) -> Job:
+    """Start or join the ranks, and set DeepSpeed up on them."""
+    is_new, job = Job.current() is None, launch.join(placement, timeout, output)
+    if is_new:
+        workarounds.patch_process(job)
+        deepspeed.init_distributed(placement.accelerator.backend, dist_init_required=False)
+        if placement.accelerator.on_cpu:
+            cpu_collectives.tune_process()
+    return job
+
+
+class Zero:
+    """An engine, with the objects that read and steer it. Without an optimizer it has no `inner` and no `reducer`."""
+
+    def __init__(
+        self, engine: Any, inner: InnerOptimizer | None, job: Job, experts: Experts, gate: Gate | None
+    ) -> None:
+        self.engine, self.inner, self.model = engine, inner, user_model(engine)
+        self.stage = STAGES[engine.zero_optimization_stage()]
+        self.layout = layout = self.stage.layout(engine, experts)
+        self.state = EngineState(layout, inner, self.model)
+        self.lockstep = None
+        if isinstance(layout, ParameterLayout) and job.mesh.size > 1:
+            self.lockstep = Lockstep(layout.zero, layout.hooks, engine.module, job)
+        self.reducer = self.stage.reducer(layout, self.model, gate) if inner else None
+        if self.lockstep and isinstance(layout, ParameterLayout):
+            layout.gathering.announce = self.lockstep.note_gathering
+        self._is_differentiating = False
+        workarounds.mute_backward_hooks(engine, lambda: self._is_differentiating)
+        self.idle: list[nn.Parameter] = []  # trainable, but in no optimizer
+        self.on_destroy: list[Callable[[], None]] = []
+        self.adopted = self.is_retired = False
+        self.optimizers = inner.user if inner else None
+        self.own_scaler: Any = None  # for fp16 autocast. The engine does not know of it, and so does not unscale
+        self._step: Any = engine.step
+        if inner:
+            inner.bind(layout)
+            engine._config.gradient_clipping = layout.zero.clip_grad = 0.0  # `Gradients` does all the clipping
+
+    def set_batch(self, config: Config) -> None:
+        """Follow the accumulation and the global batch, which a Trainer can change once the engine exists."""
+        self.engine._config.gradient_accumulation_steps = config["gradient_accumulation_steps"]
+        self.engine._config.train_batch_size = config["train_batch_size"]
+
+    def forward(self, call: Call, batch: Any) -> Any:
+        """Run `call(batch)` under the engine's hooks."""
+        with without_gradients(self.idle), self.layout.running("forward"):
+            outputs = call_through(self.engine, call, batch)
+        if self.lockstep:
+            self.lockstep.end_of_forward()
+        return outputs
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """Surround torch.autograd.grad on the outputs of a forward pass."""
+        with overrides.attribute(self, "_is_differentiating", True), self.layout.running("backward", again=True):
+            yield
+
+    @property
+    def checks_overflow(self) -> bool:
+        """Whether the engine itself skips a step on gradients that are not finite. At stage 0 in fp32 it does not."""
+        return self.engine.optimizer is not self.inner
+
+    def update(self, active: Container[nn.Parameter], unless: Callable[[], bool], lr_kwargs: Any = None) -> bool:
+        """Step the `active` parameters, and return False on an overflow. `unless` is asked after the check for one."""
+        assert self.inner is not None
+        try:
+            with (
+                raw(),
+                self.inner.stepping(active, unless),
+                overrides.attribute(self.engine, "enable_backward_allreduce", False),
+            ):
+                self._step(lr_kwargs)
+        finally:
+            self.engine._running_engine_step = False
+        applied = bool(self.engine.was_step_applied())
+        if self.own_scaler:
+            self.own_scaler.update_scale(not applied)
+        return applied
+
+    @property
+    def _scaler(self) -> Any:
+        zero = self.layout.zero
+        return self.own_scaler or getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether gradients are computed in fp16, where skipped steps are the usual way to find the loss scale."""
+        return bool(self.own_scaler or self.engine.fp16_enabled())
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor by which fp16 training multiplies the loss, and otherwise 1."""
+        return float(self._scaler.cur_scale) if self.scales_loss else 1.0
+
+    @property
+    def gradient_scale(self) -> float:
+        """The factor that is in the gradients. The user's own engine may have a scaler for autocast instead."""
+        scaler = self.engine.torch_autocast_z0_gradscaler or getattr(
+            self.layout.zero, "torch_autocast_gradscaler", None
+        )
+        return float(scaler.get_scale()) if scaler else self.loss_scale
+
+    def counters(self) -> dict[str, Any]:
+        """The engine's own state, apart from tensors."""
+        engine, own = self.engine, self.own_scaler
+        dynamic = own.dynamic if own else engine.fp16_enabled() and engine.dynamic_loss_scale()
+        return {
+            "counts": {name: getattr(engine, name) for name in ("global_steps", "global_samples", "skipped_steps")},
+            "loss_scale": {name: getattr(self._scaler, name) for name in _LOSS_SCALE_FIELDS} if dynamic else None,
+            "scheduler": engine.lr_scheduler.state_dict() if engine.lr_scheduler else None,
+        }
+
+    def set_counters(self, saved: dict[str, Any]) -> None:
+        """Restore those of the saved counters that this engine has."""
+        now = self.counters()
+        vars(self.engine).update(saved["counts"])
+        if saved["loss_scale"] and now["loss_scale"]:
+            vars(self._scaler).update(saved["loss_scale"])
+        if saved["scheduler"] and now["scheduler"]:
+            self.engine.lr_scheduler.load_state_dict(saved["scheduler"])
+
+    def destroy(self, *, keep_optimizer_state: bool) -> None:
+        """Give back an ordinary model with the trained fp32 weights, and an ordinary optimizer. Collective."""
+        weights = {p: whole.to(CPU, copy=True) for p, whole in self.state.whole_weights(lambda _: True)}
+        state = self.state.whole_optimizer_state() if self.optimizers and keep_optimizer_state else {}
+        self.shut_down()
+        for parameter, values in weights.items():
+            parameter.data = values.float() if values.is_floating_point() else values
+            attributes.strip_parameter(parameter)
+        attributes.strip(self.layout.engine.module)
+        for parameter, optimizer in self.optimizers.by_parameter().items() if self.optimizers else ():
+            optimizer.state.update({parameter: state[parameter]} if state.get(parameter) else {})
+        self._drop_engine()
+        self.layout.blocks, self.layout.block_of = [], {}
+        for callback in self.on_destroy:
+            callback()
+
+    def shut_down(self) -> None:
+        """Take the engine's hooks off the model, and drop the gradients and the optimizer state of its blocks."""
+        self.layout.untrack()
+        self._unhook()
+        if isinstance(self.layout, ParameterLayout):
+            self.layout.gathering.hooks.destroy()
+        for parameter, optimizer in self.optimizers.by_parameter().items() if self.optimizers else ():
+            if parameter in self.layout.pieces:
+                optimizer.state.pop(parameter, None)
+
+    def _unhook(self) -> None:
+        for handle in self.reducer.handles if self.reducer else ():
+            handle.remove()
+        if not self.is_retired:
+            retirement.destroy_engine(self.engine)
+        with raw():
+            for parameter in self.layout.parameters:
+                parameter.grad = None
+                attributes.forget_optimizer(parameter)
+
+    def retire(self) -> bool:
+        """Free the engine, and keep what `destroy` needs. No other rank takes part. Returns False if it cannot be."""
+        if self.inner is None or self.adopted or any(map(self.layout.on_disk, self.layout.blocks)):
+            return False
+        self._unhook()
+        self._drop_engine()
+        self.forget_engine()
+        return True
+
+    def forget_engine(self) -> None:
+        """Let go of what is left of an engine that was destroyed or retired."""
+        if self.engine is not None:
+            retirement.empty(self.engine)
+        self.engine = None
+
+    def _drop_engine(self) -> None:
+        if not self.is_retired:
+            self.state.go_without_engine(retirement.leave(self.layout, self.inner, self.reducer))
+        self.is_retired, self.inner, self.reducer, self._step = True, None, None, None
+
+
+def without_gradients(parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
+    """Freeze parameters for a block. Those that no optimizer steps would pile up gradients."""
+    return attributes.requiring_grad(dict.fromkeys(parameters, False))

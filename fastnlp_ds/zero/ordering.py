@@ -1,0 +1,95 @@
+"""Reducing stage 2's gradients in one order on all ranks, whatever paths their batches take through the model.
+
+DeepSpeed pairs buffers by the order in which they turn up. If two ranks use different heads of the same size, it adds
+one head's gradient to the other's, and says nothing.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from ..distributed import collectives
+from . import workarounds
+
+
+class Gate(Protocol):
+    """Has the ranks meet before they reduce, where backward holds other collectives. It then calls `send`."""
+
+    order: "FixedOrder | None"
+
+    def offer_gradients(self) -> None:
+        """Announce a bucket of gradients."""
+
+    def end(self) -> None:
+        """Announce the end of a pass."""
+
+
+class FixedOrder:
+    """Reduces every gradient on every rank, in one agreed order, with zeros for those that a rank did not get."""
+
+    def __init__(self, zero: Any, gate: Gate | None) -> None:
+        self._groups = {parameter: index for index, group in enumerate(zero.bit16_groups) for parameter in group}
+        self._parameters = list(self._groups)
+        self._gate, self._bucket_numel, self._unoffered_numel = gate, zero.reduce_bucket_size, 0
+        self._order = self._parameters[::-1] if gate else []
+        self._learnt = False
+        self._next = 0
+        self._arrived: dict[nn.Parameter, None] = {}
+        self._sent: set[nn.Parameter] = set()
+        self._reduce = workarounds.divert_gradients(zero, self._on_gradient, self._finish)
+
+    def postpone(self, parameters: set[nn.Parameter]) -> None:
+        """Move parameters that may get no gradient to the end. Others would wait in memory for them."""
+        self._order.sort(key=parameters.__contains__)
+
+    def _on_gradient(self, parameter: nn.Parameter, _group: int) -> None:
+        if parameter in self._sent:
+            raise RuntimeError(
+                "A parameter got two gradients in one backward pass, which ZeRO stage 2 cannot reduce. Reentrant "
+                "activation checkpointing of a shared parameter does that: pass use_reentrant=False. To train on "
+                "without the Trainer, call trainer.driver.close() first."
+            )
+        if not self._order:
+            will_run = torch._C._will_engine_execute_node
+            edge = torch.autograd.graph.get_gradient_edge
+            with torch.enable_grad():
+                self._agree([p for p in reversed(self._parameters) if p.requires_grad and will_run(edge(p).node)])
+        self._arrived[parameter] = None
+        self._unoffered_numel += parameter.numel()
+        if self._gate is None:
+            self.send(self.num_ready())
+        elif self._unoffered_numel >= self._bucket_numel:
+            self._gate.offer_gradients()
+
+    def num_ready(self) -> int:
+        """How many of the next gradients in the order this rank has."""
+        missing = (at for at in range(self._next, len(self._order)) if self._order[at] not in self._arrived)
+        return next(missing, len(self._order)) - self._next
+
+    def send(self, count: int) -> None:
+        """Reduce the next `count` gradients. Collective."""
+        self._unoffered_numel = 0
+        for parameter in self._order[self._next : self._next + count]:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            self._next += 1
+            self._sent.add(parameter)
+            self._reduce(parameter, self._groups[parameter])
+
+    def _finish(self) -> None:
+        if self._gate:
+            self._gate.end()
+        if not self._order:
+            self._agree([])
+        self.send(len(self._order))
+        if not self._learnt:
+            self._agree(list(self._arrived))
+        self._learnt, self._next = True, 0
+        self._arrived.clear()
+        self._sent.clear()
+
+    def _agree(self, first: list[nn.Parameter]) -> None:
+        numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
+        order = [numbers[parameter] for parameter in dict.fromkeys([*first, *reversed(self._parameters)])]
+        self._order = [self._parameters[number] for number in collectives.share(order)]

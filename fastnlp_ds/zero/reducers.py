@@ -1,0 +1,204 @@
+"""Running backward passes and averaging their gradients over the ranks, in the way that each stage needs."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
+from torch import nn
+
+from .. import messages, overrides
+from ..tensors import is_aliased
+from . import workarounds
+from .layouts import Layout
+from .ordering import FixedOrder, Gate
+
+
+class Reducer:
+    """Accumulates gradients on each rank, and averages them when they are needed: stage 0.
+
+    The engine runs with `managed_gradient_accumulation` off, so it accumulates until it is told to step.
+    """
+
+    DROPS_FROZEN = "allreduce_gradients"  # the method of the engine, or at a higher stage of its optimizer, that does
+    during_backward = False
+
+    def __init__(self, layout: Layout, model: nn.Module, gate: Gate | None) -> None:
+        self._layout, self._engine, self._zero, self._model = layout, layout.engine, layout.zero, model
+        self._gate, self._reduced = gate, False
+        self.arrivals: Counter[torch.Tensor] = Counter()  # how many gradients each parameter got since the last step
+        self.reached: set[torch.Tensor] = set()  # the same parameters, but a pass that was discarded counts too
+        self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in layout.pieces]
+        owner = self._engine if layout.replicated else self._zero
+        workarounds.keep_gradients_of_frozen(owner, self.DROPS_FROZEN, layout.pieces)
+        self._set_up()
+
+    def _set_up(self) -> None:
+        pass
+
+    @property
+    def pending(self) -> bool:
+        """Whether gradients are waiting for a step."""
+        return bool(self.arrivals) or self._engine._unmanaged_backward_count > 0
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self.arrivals[parameter] += 1
+        self.reached.add(parameter)
+        self._reopen()
+
+    def _reopen(self) -> None:
+        """Allow another backward pass after a reduction. Expert gradients would be divided twice: scale them back."""
+        for expert in dict.fromkeys(self._layout.experts.values()) if self._reduced and self._layout.replicated else ():
+            if expert.own.grad is not None:
+                expert.own.grad.mul_(expert.peers.size)
+        self._reduced = False
+
+    def backward(self, loss: torch.Tensor, loss_scale: float, *, retain_graph: bool = False) -> None:
+        """Add a loss's gradients to those since the last step."""
+        if isinstance(self._zero, ZeROOptimizer):
+            # The engine only does this when the loss came straight out of its own forward.
+            self._zero.set_gradient_accumulation_boundary(False)
+        # At stage 0 DeepSpeed 0.20 divides by the scale and never multiplies.
+        if loss_scale != 1 and not (isinstance(self._zero, ZeROOptimizer) and self._engine.fp16_enabled()):
+            loss = loss * loss_scale
+        self._reopen()
+        with self._layout.running("backward", again=retain_graph):
+            self._run_backward(functools.partial(self._engine.backward, loss, retain_graph, scale_wrt_gas=False))
+
+    def _run_backward(self, run: Callable[[], Any]) -> None:
+        run()
+        if self._gate:
+            self._gate.end()
+
+    def _fill_missing(self) -> None:
+        for parameter in self._layout.pieces:
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def check(self) -> None:
+        """Raise if this rank's gradients cannot be completed. No other rank takes part."""
+
+    def finish(self) -> None:
+        """Complete the averaging, so that the layout's gradients can be read. Collective."""
+        if self._layout.replicated and self._engine.world_size == 1:  # DeepSpeed would still copy each gradient twice
+            self._fill_missing()
+        elif not self._reduced:
+            with overrides.attribute(self._engine, "_running_engine_step", True):
+                self._engine.allreduce_gradients(self._engine.zero_reduce_bucket_size())
+            self._reduced = True
+
+    def scale(self, factor: float | torch.Tensor) -> None:
+        """Multiply what has accumulated. Once any of it has been reduced, all ranks must give the same factor."""
+        for parameter in self._layout.pieces:
+            if (gradient := parameter.grad) is not None:  # autograd may have given another the same memory
+                parameter.grad = gradient * factor if is_aliased(gradient) else gradient.mul_(factor)
+
+    def _scale_shard(self, factor: float | torch.Tensor) -> None:
+        self.finish()
+        for piece in self._layout.pieces.values():
+            gradient = self._layout.gradient(piece)
+            if isinstance(factor, torch.Tensor) and gradient.device != factor.device and gradient.numel():
+                factor = factor.item()  # the gradients are offloaded, and reading them has waited for the card
+            if gradient.numel():
+                gradient.mul_(factor)
+                self._layout.gradient_changed(piece)
+
+    def expect_late(self, parameters: set[nn.Parameter]) -> None:
+        """Note the parameters that some rank's backward passes missed."""
+
+    def reset(self) -> None:
+        """Start the next step's count, once the gradients are stepped or discarded."""
+        self.arrivals.clear()
+        self._engine._unmanaged_backward_count, self._reduced = 0, False
+
+
+class FlatReducer(Reducer):
+    """Accumulates like stage 0, and averages into each rank's flat shard: stage 1."""
+
+    DROPS_FROZEN = "_finalize_cpu_offload_gradient_accumulation"
+
+    def _set_up(self) -> None:
+        workarounds.copy_shared_gradients(self._zero)
+        workarounds.fill_before_reducing(self._zero, self._fill_missing)
+        self._in_shard = False
+
+    def finish(self) -> None:
+        super().finish()
+        self._in_shard = True
+
+    def scale(self, factor: float | torch.Tensor) -> None:
+        (self._scale_shard if self._in_shard else super().scale)(factor)
+
+    def reset(self) -> None:
+        super().reset()
+        self._in_shard = False
+
+
+class _DuringBackward(Reducer):
+    """Averages within each backward pass, which cannot be undone halfway."""
+
+    during_backward, _interrupted = True, False
+
+    def scale(self, factor: float | torch.Tensor) -> None:
+        self._scale_shard(factor)
+
+    def _run_backward(self, run: Callable[[], Any]) -> None:
+        self.check()
+        self._interrupted = True
+        run()
+        self._interrupted = False
+
+    def finish(self) -> None:
+        self.check()
+
+    def check(self) -> None:
+        if self._interrupted:
+            raise RuntimeError(
+                f"A backward pass ended in an error, and ZeRO stage {self._engine.zero_optimization_stage()} cannot "
+                f"undo the half that it had reduced. Restart from a checkpoint. To catch such errors and go on, use "
+                f"'deepspeed_stage_1'."
+            )
+
+
+class OrderedReducer(_DuringBackward):
+    """Averages during backward, in an order that all ranks share: stage 2."""
+
+    DROPS_FROZEN = FlatReducer.DROPS_FROZEN
+
+    def _set_up(self) -> None:
+        workarounds.copy_shared_gradients(self._zero)
+        if self._zero.cpu_offload:
+            workarounds.offload_gradients_once(self._zero)
+        self._order = FixedOrder(self._zero, self._gate)
+        if self._gate:
+            self._gate.order = self._order
+
+    def expect_late(self, parameters: set[nn.Parameter]) -> None:
+        self._order.postpone(parameters)
+
+
+class LockstepReducer(_DuringBackward):
+    """Averages during backward, which `Lockstep` holds to the same path on all ranks: stage 3."""
+
+    DROPS_FROZEN = "independent_gradient_partition_epilogue"
+
+    def _set_up(self) -> None:
+        workarounds.keep_for_backward(self._zero.parameter_offload.get_param_coordinator())
+        workarounds.index_reuses(self._zero.parameter_offload.get_param_coordinator())
+        workarounds.reduce_leaves_last(self._zero)
+        workarounds.reduce_rnns_in_order(self._zero, self._model)
+        self.handles += workarounds.reduce_before_second_gradient(self._zero, self._layout.pieces)
+        for name in ("reduce_ready_partitions_and_remove_grads", self.DROPS_FROZEN):
+            setattr(self._zero, name, workarounds.on_plain_tensors(getattr(self._zero, name)))
+
+    def _run_backward(self, run: Callable[[], Any]) -> None:
+        super()._run_backward(run)
+        if late := {p for held in self._zero.leaf_parameters.values() for p in held if p.grad is not None}:
+            self._interrupted = True
+            raise RuntimeError(
+                f"{messages.some(name for name, p in self._model.named_parameters() if p in late)} got a gradient from "
+                f"outside its leaf module or its MoE layer, which ZeRO stage 3 would miss. Untie it, make a module "
+                f"that holds all its uses the leaf, or use 'deepspeed_stage_2'."
+            )

@@ -1,0 +1,65 @@
+"""Freeing an engine whose model lives on. Gathering takes all ranks, so the shards stay until a Trainer wants them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from .. import overrides
+from .inner_optimizer import InnerOptimizer
+from .layouts import Block, Layout, ParameterLayout
+
+
+def destroy_engine(engine: Any) -> None:
+    """Have DeepSpeed take its hooks off the model, apart from those that gather stage 3's weights."""
+    hooks = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    is_gathering = hasattr(hooks, "partition_all_parameters")
+    with overrides.own_attribute(hooks if is_gathering else SimpleNamespace(), "destroy", lambda: None):
+        engine.destroy()
+
+
+def leave(layout: Layout, inner: InnerOptimizer | None, reducer: object) -> "Remainder | None":
+    """Cut a layout off from its engine, free that engine's buffers, and return what stands for its `inner`."""
+    engine, zero, remainder = layout.engine, layout.zero, Remainder(inner) if inner else None
+    for block in (block for block in layout.blocks if not layout.is_own_master(block)):
+        block.master.grad = None
+        if all(piece.parameter.dtype == torch.float32 for piece in block.pieces):  # the model has all its digits
+            block.master.data = block.master.new_empty(0)
+    layout.engine = SimpleNamespace(device=engine.device, world_size=engine.world_size, module=engine.module)
+    layout.zero = layout.gathering.hooks if isinstance(layout, ParameterLayout) else None
+    for owner in (inner, reducer, zero if zero is not layout.zero else None):
+        if owner is not None:
+            vars(owner).clear()
+    return remainder
+
+
+def empty(engine: Any) -> None:
+    """Leave an engine only its counts and its module. Its cycles would keep the rest until the next collection."""
+    for name, value in list(vars(engine).items()):
+        if not isinstance(value, int | float | str | None) and name not in vars(torch.nn.Module()) | {"module": None}:
+            del vars(engine)[name]
+
+
+class Remainder:
+    """Stands for the inner optimizer. This rank's part of the state lasts as long as the user keeps the optimizers."""
+
+    def __init__(self, inner: InnerOptimizer) -> None:
+        self._optimizers = inner.user
+        self._blocks = {state.block: (state.pieces, state.sliced) for state in inner.states.values()}
+
+    @property
+    def states(self) -> dict[Block, Any]:
+        """What the inner optimizer's `states` tell of each block."""
+        held, gone = self._optimizers.by_parameter(), SimpleNamespace(state=defaultdict(dict))
+        return {
+            block: SimpleNamespace(pieces=pieces, sliced=sliced, user=held.get(block.pieces[0].parameter, gone))
+            for block, (pieces, sliced) in self._blocks.items()
+        }
+
+    @contextmanager
+    def opened(self, block: Block, *, write: bool = False) -> Iterator[Any]:
+        """The block's entry in `states`."""
+        yield self.states[block]

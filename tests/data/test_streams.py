@@ -1,0 +1,307 @@
+"""IterableDatasets, with and without a length, against one process on the same stream."""
+
+import itertools
+import os
+import random
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from fastNLP import Callback, TorchWarmupCallback
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils import data
+
+from fastnlp_ds.data import loaders
+from fastnlp_ds.data.reading import Start
+from fastnlp_ds.data.stream_state import digest
+from fastnlp_ds.data.streams import Place
+from tests.checkpoint.test_resume import run, whole_run
+from tests.support import toy
+from tests.support.pool import reusable
+from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, Job, chunks
+
+FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, items, endless=False):
+        self.items, self.endless = items, endless
+
+    def own(self):
+        info = data.get_worker_info()
+        return self.items[info.id :: info.num_workers] if info else self.items
+
+    def __iter__(self):
+        return itertools.cycle(self.own()) if self.endless else iter(self.own())
+
+
+class Sized(Stream):
+    def __len__(self):
+        return len(self.items)
+
+
+class Shuffled(Stream):
+    """It draws from every global generator as it goes."""
+
+    def __iter__(self):
+        left = list(self.own())
+        while left:
+            yield left.pop((random.randrange(99) + np.random.randint(99) + int(torch.randint(99, ()))) % len(left))
+
+
+class Stateful(Stream):
+    """Each epoch starts one item further on. A state that is loaded holds for one pass."""
+
+    def __init__(self, items):
+        super().__init__(items)
+        self.state, self.start, self.reads = {"epoch": -1, "at": 0}, None, 0
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.start = state
+
+    def __iter__(self):
+        self.state, self.start = self.start or {"epoch": self.state["epoch"] + 1, "at": 0}, None
+        while self.state["at"] < len(own := self.own()):
+            self.state["at"] += 1
+            self.reads += 1
+            yield own[(self.state["at"] + self.state["epoch"] - 1) % len(own)]
+
+
+class Sticky(Stateful):
+    """As in Hugging Face's datasets, a state that is loaded holds for every later pass."""
+
+    def __iter__(self):
+        self.state = {"at": (self.start or {"at": 0})["at"]}
+        for item in self.own()[self.state["at"] :]:
+            self.state["at"] += 1
+            self.reads += 1
+            yield item
+
+
+def streamed(samples, kind=Stream, batch_size=2, endless=False, **options):
+    return data.DataLoader(kind(samples, True) if endless else kind(samples), batch_size, **options)
+
+
+def reader_for(kind, count, size, rank, ways, **options):
+    whole = streamed(list(range(count)), kind, size, **options)
+    return loaders.reader_of(loaders.shard_for_training(whole, rank, ways, lambda _: 5), rank)
+
+
+def read(reader, epoch=0, place=None):
+    return [(batch.tolist()[: known.count], known) for batch, known in reader.open(Start(epoch=epoch, place=place))]
+
+
+@given(count=st.integers(1, 20), size=st.integers(1, 4), ways=st.integers(1, 3), drop_last=st.booleans())
+def test_the_ranks_shares_make_up_one_processs_batches(count, size, ways, drop_last):
+    shares = [read(reader_for(Stream, count, size, rank, ways, drop_last=drop_last)) for rank in range(ways)]
+    joined = [sorted(at for batch, _ in step for at in batch) for step in zip(*shares, strict=True)]
+    assert joined == [b.tolist() for b in streamed(list(range(count)), Stream, size * ways, drop_last=drop_last)]
+
+
+@given(count=st.integers(2, 20), ways=st.integers(2, 3))
+def test_a_stream_that_shuffles_from_the_global_generators_is_split_rightly(count, ways):
+    orders = []
+    for epoch in (0, 1):
+        shares = [read(reader_for(Shuffled, count, 1, rank, ways), epoch) for rank in range(ways)]
+        orders.append([at for step in zip(*shares, strict=True) for batch, _ in step for at in batch])
+        assert sorted(orders[-1]) == list(range(count))
+        assert orders[-1] == [batch[0] for batch, _ in read(reader_for(Shuffled, count, 1, 0, 1), epoch)]
+    assert count < 8 or orders[0] != orders[1]
+
+
+@pytest.mark.parametrize("kind", [Stream, Shuffled, Stateful, Sticky])
+@given(count=st.integers(1, 12), size=st.integers(1, 3), stop=st.integers(0, 6), epoch=st.integers(0, 1))
+def test_a_stream_carries_on_from_any_place_and_its_later_epochs_are_whole(kind, count, size, stop, epoch):
+    first, passes, ends = reader_for(kind, count, size, 0, 2), [], []
+    for each in range(epoch + 3):
+        passes.append(read(first, each))
+        ends.append(first.place)
+    inside = stop < len(passes[epoch])
+    place = Place.from_plain((passes[epoch][stop][1].place if inside else ends[epoch]).to_plain())
+    second, begin = reader_for(kind, count, size, 0, 2), epoch + (not inside)
+    rest = read(second, begin, place)
+    if inside and issubclass(kind, Stateful):
+        assert second.loader.dataset.reads == max(count - 2 * size * (stop + 1), 0)
+    expected = [passes[begin][stop + 1 if inside else 0 :], passes[begin + 1]]
+    assert [[b for b, _ in own] for own in (rest, read(second, begin + 1))] == [[b for b, _ in own] for own in expected]
+
+
+class Continuing(Stateful):
+    """Each iterator goes on where the last one stopped."""
+
+    def __iter__(self):
+        self.start = self.start or (self.state if self.state["epoch"] >= 0 else None)
+        return super().__iter__()
+
+
+@pytest.mark.parametrize("kind", [Stateful, Sticky, Continuing])
+@given(stop=st.integers(1, 3))
+def test_a_stream_whose_epochs_are_cut_short_resumes_between_them(kind, stop):
+    def cut(reader, epoch, place=None):
+        return list(itertools.islice(reader.open(Start(epoch=epoch, place=place)), stop))
+
+    first, second = (reader_for(kind, 40, 2, 0, 2) for _ in range(2))
+    place = cut(first, 0)[-1][1].place
+    for epoch in (1, 2):
+        resumed = cut(second, epoch, place if epoch == 1 else None)
+        assert [batch.tolist() for batch, _ in resumed] == [batch.tolist() for batch, _ in cut(first, epoch)]
+
+
+def test_samples_that_are_objects_are_told_apart():
+    one, same, other = (SimpleNamespace(words=[1, at]) for at in (2, 2, 3))
+    assert digest(one) == digest(same) != digest(other)
+
+
+def ready(samples, kind):
+    batches = [toy.collate(samples, range(*span)) for span in itertools.pairwise([0, 3, 4, 9, 11, 12])]
+    return data.DataLoader(kind(batches), None)
+
+
+@pytest.mark.parametrize("kind", [Stream, list])
+def test_ready_batches_weigh_by_their_rows(ranks, kind):
+    job = Job(loader=partial(ready, kind=kind))
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, [[0, 1, 2, 3], list(range(4, 11)), [11]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "kind", "options"),
+    [(STAGE_0, Stream, FORK), (STAGE_1, Sized, {}), (STAGE_2, Stream, {"drop_last": True}), (STAGE_3, Stream, {})],
+)
+@pytest.mark.core("strategy", [STAGE_0, STAGE_3])
+def test_a_stream_trains_by_epochs_as_in_one_process(ranks, strategy, kind, options):
+    job = Job(strategy=strategy, loader=partial(streamed, kind=kind, **options), num_samples=17)
+    steps = [batch.tolist() for batch in streamed(list(range(17)), kind, 4, **options)]
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, steps * 2)
+
+
+def warm_up(optimizer):
+    return [TorchWarmupCallback(0.5)]
+
+
+@pytest.mark.parametrize("endless", [True, False])
+@pytest.mark.parametrize("bar", ["rich", "raw"])
+@pytest.mark.core(("endless", "bar"), [(True, "rich"), (False, "raw")])
+def test_a_stream_stops_at_exactly_n_batches(ranks, endless, bar):
+    trainer = {"n_batches": 7, "progress_bar": bar}
+    job = Job(loader=partial(streamed, endless=endless), num_samples=12, trainer=trainer, callbacks=warm_up)
+    steps = chunks(itertools.islice(itertools.cycle(range(12)), 28), 4)
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, steps)
+
+
+def own_share(samples, kind=Stream, cut=15):
+    own = samples[cut:] if os.environ["RANK"] == "1" else samples[:cut]
+    return streamed(own, kind) if kind else data.DataLoader(own, 2)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "kind", "cut"),
+    [(STAGE_0, Stream, 15), (STAGE_1, None, 15), (STAGE_2, Sized, 15), (STAGE_3, Stream, 0)],
+)
+@pytest.mark.core("strategy", [STAGE_1, STAGE_3])
+def test_when_one_ranks_share_ends_the_others_finish_theirs(ranks, strategy, kind, cut):
+    trainer = {"use_dist_sampler": False, "accumulation_steps": 2}
+    job = Job(strategy=strategy, loader=partial(own_share, kind=kind, cut=cut), num_samples=20, trainer=trainer)
+    pairs = itertools.zip_longest(chunks(range(cut), 2), chunks(range(cut, 20), 2), fillvalue=[])
+    steps = toy.steps_of([one + other for one, other in pairs] * 2, 2)
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, steps)
+
+
+class Stops(list):
+    def __getitem__(self, index):
+        if index == 7:
+            raise StopIteration
+        return super().__getitem__(index)
+
+
+def stopping(samples):
+    return data.DataLoader(Stops(samples), 2)
+
+
+def test_stop_iteration_from_getitem_does_not_hang_the_other_ranks(ranks):
+    job = Job(loader=stopping, num_samples=16, n_epochs=1, trainer={"accumulation_steps": 2})
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, [[0, 1, 2, 3, 4, 6], [8, 10, 12, 14]])
+    assert ranks.outputs[1].count("ended after 1 of its 4 batches") == 1
+
+
+@reusable
+def refused(job, message, error=ValueError):
+    with pytest.raises(error, match=message):
+        job.new_trainer().run()
+
+
+def test_a_stream_that_splits_itself_is_not_split_again(ranks):
+    ranks.run(2, refused, Job(loader=own_share), "use_dist_sampler=False")
+
+
+class OwnWarmUp(Callback):
+    def on_train_batch_begin(self, trainer, batch, indices):
+        trainer.optimizers.param_groups[0]["lr"] = trainer.global_forward_batches / trainer.n_batches
+
+
+def own_warm_up(optimizer):
+    return [OwnWarmUp()]
+
+
+def test_a_share_of_an_unknown_total_is_refused(ranks):
+    ranks.run(2, refused, Job(loader=streamed, callbacks=warm_up), "TorchWarmupCallback needs the run's total")
+    ranks.run(2, refused, Job(loader=streamed, callbacks=own_warm_up), "has no length", TypeError)
+
+
+def constant_warm_up(optimizer):
+    return [TorchWarmupCallback(5, "constant")]
+
+
+def test_a_warm_up_in_batches_needs_no_total(ranks):
+    job = Job(loader=streamed, callbacks=constant_warm_up)
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, chunks(range(24), 4) * 2)
+
+
+def noisy_collate(samples):
+    batch = data.default_collate(samples)
+    return batch | {"x": batch["x"] + torch.rand(batch["x"].shape) + random.random() + np.random.rand()}
+
+
+def noisy_indices(samples, **options):
+    return data.DataLoader(samples, 2, shuffle=True, collate_fn=noisy_collate, **options)
+
+
+RESUMED = {
+    "shuffled": partial(streamed, kind=Shuffled, collate_fn=noisy_collate),
+    "shuffled, in workers": partial(streamed, kind=Shuffled, collate_fn=noisy_collate, **FORK),
+    "stateful": partial(streamed, kind=Stateful),
+    "stateful, in workers": partial(streamed, kind=Stateful, collate_fn=noisy_collate, **FORK),
+    "stateful, persistent": partial(streamed, kind=Stateful, collate_fn=noisy_collate, persistent_workers=True, **FORK),
+    "sticky, persistent": partial(streamed, kind=Sticky, persistent_workers=True, **FORK),
+    "own share": partial(own_share, kind=Shuffled),
+    "own share, stateful": partial(own_share, kind=Sticky),
+    "indices, in workers": partial(noisy_indices, **FORK),
+    "indices, persistent": partial(noisy_indices, persistent_workers=True, **FORK),
+}
+
+
+@pytest.mark.parametrize("kind", RESUMED)
+@pytest.mark.exhaustive
+def test_a_resume_is_exact_with_dropout_and_random_transforms(ranks, tmp_path, kind):
+    trainer = {"accumulation_steps": 3, "use_dist_sampler": "own share" not in kind}
+    strategy = STAGES[list(RESUMED).index(kind) % 4]
+    job = Job(strategy=strategy, loader=RESUMED[kind], model_kwargs={"dropout": 0.2}, trainer=trainer, n_epochs=3)
+    for stop in (4, 10):
+        ranks.run(2, run, job, tmp_path, stop=stop)
+    toy.assert_close(ranks.run(2, run, replace(job, seed=3), tmp_path)[0][0], ranks.run(2, whole_run, job)[0][0], 0)
+
+
+@pytest.mark.parametrize("kind", [Stream, Sticky])
+@pytest.mark.core("kind", [Sticky])
+def test_a_finished_run_goes_on_under_a_larger_n_batches_and_another_layout(ranks, tmp_path, kind):
+    job = Job(loader=partial(streamed, kind=kind), trainer={"n_batches": 4})
+    ranks.run(2, run, job, tmp_path, saver={"last": True})
+    longer = replace(job, strategy=STAGE_3, trainer={"n_batches": 18, "accumulation_steps": 2})
+    steps = chunks(itertools.islice(itertools.cycle(range(24)), 36), 4)
+    toy.assert_like_big_batches(ranks.run(1, run, longer, tmp_path, saver={}), job, steps)

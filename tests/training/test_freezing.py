@@ -1,0 +1,138 @@
+"""Freezing, unfreezing and adding parameters during a run."""
+
+import pytest
+import torch
+from fastNLP import Callback, TorchGradClipCallback
+from torch.utils._pytree import tree_leaves
+
+from tests.support import spread, toy
+from tests.support.pool import reusable
+from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, Toy, assert_like_script
+from tests.training.test_optimizers import refused, resumed, without_the_head
+
+
+def frozen_backbone(kind=Toy, **kwargs):
+    model = kind(**kwargs).requires_grad_(False)
+    model.head.requires_grad_()
+    return model
+
+
+def without_the_embedding(model):
+    return torch.optim.AdamW([p for name, p in model.named_parameters() if "embedding" not in name], 0.02, eps=1e-4)
+
+
+class Thaw(Callback):
+    """The hidden layer thaws inside an accumulation, the embedding joins in epoch 1, and then the head freezes."""
+
+    def on_train_epoch_begin(self, trainer):
+        if trainer.cur_epoch_idx == 1:
+            trainer.model.embedding.requires_grad_()
+            trainer.optimizers.add_param_group({"params": trainer.model.embedding.parameters(), "lr": 0.05})
+
+    def on_train_batch_end(self, trainer):
+        if trainer.global_forward_batches == 1:
+            trainer.model.hidden.requires_grad_()
+        if trainer.global_forward_batches == 6:
+            trainer.model.head.requires_grad_(False)
+
+
+def thaw(optimizer):
+    return [Thaw(), TorchGradClipCallback(0.8)]
+
+
+def job_for(strategy, **changes):
+    settings = {"model": frozen_backbone, "optimizer": without_the_embedding, "callbacks": thaw, "n_epochs": 3}
+    return Job(strategy=strategy, num_samples=12, trainer={"accumulation_steps": 2}, **settings | changes)
+
+
+@reusable
+def train_and_watch(job):
+    recorder = toy.Recorder()
+    trainer = job.new_trainer(recorder)
+    model = trainer.model
+    enrolled = len(trainer.driver.runtime.zero.layout.pieces)
+    trainer.run()
+    assert enrolled == 2 and model.norm.weight not in trainer.optimizers.state
+    assert trainer.driver.model is trainer.driver.runtime.engine and trainer.driver.model.global_steps == 4
+    return toy.weights_of(model), recorder.batches
+
+
+@pytest.mark.parametrize("to_none", [False, True])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core(("strategy", "to_none"), [(STAGE_0, True), (STAGE_2, False), (STAGE_3, True), (toy.NVME, False)])
+def test_a_backbone_thaws_layer_by_layer(ranks, strategy, to_none):
+    job = job_for(strategy, options={"set_grad_to_none": to_none})
+    assert_like_script(ranks.run(2, train_and_watch, job), job)
+    assert ranks.outputs[0].count("pass torch_kwargs={'set_grad_to_none': True}") == (not to_none)
+
+
+@pytest.mark.parametrize(("first", "second"), [(STAGE_1, STAGE_3), (STAGE_3, STAGE_0)])
+def test_a_resume_thaws_and_adds_what_the_run_had(ranks, tmp_path, first, second):
+    weights, batches = resumed(ranks, tmp_path, job := job_for(first), second)
+    toy.assert_close(weights, toy.same_script(job, batches))
+
+
+@pytest.mark.parametrize(("strategy", "precision", "tolerance"), [(STAGE_2, "fp16", 4e-3), (STAGE_3, "bf16", 2e-2)])
+def test_in_16_bits(ranks, strategy, precision, tolerance):
+    job = job_for(strategy, options={"precision": precision, "config": {"fp16": {"initial_scale_power": 8}}})
+    assert_like_script(ranks.run(2, toy.train, job), job, tolerance)
+
+
+def messages_while_thawing():
+    def deep():
+        model = frozen_backbone()
+        model.layers = torch.nn.ModuleList(torch.nn.Linear(300, 300).requires_grad_(False) for _ in range(16))
+        return model
+
+    trainer = Job(strategy=STAGE_3, model=deep, n_epochs=1, num_samples=4).new_trainer()
+    trainer.model.layers.requires_grad_()
+    model, world, sizes = trainer.model, torch.distributed.group.WORLD, []
+    send = world.run
+
+    def watch(*args, **kwargs):
+        largest = max((leaf.numel() for leaf in tree_leaves(args) if torch.is_tensor(leaf)), default=0)
+        sizes.append(largest + toy.num_held(model.parameters()))
+        return send(*args, **kwargs)
+
+    world.run = watch
+    trainer.driver.runtime.freezing.follow()
+    assert len(trainer.driver.runtime.zero.layout.pieces) == 34
+    return max(sizes), toy.num_held(model.parameters())
+
+
+def test_at_stage_3_thawing_gathers_one_weight_at_a_time(npu_ranks):
+    for most_at_once, left_whole in npu_ranks.run(2, messages_while_thawing):
+        assert most_at_once <= 300 * 300 and left_whole == 0
+
+
+class ThawAll(Callback):
+    def on_train_batch_end(self, trainer):
+        trainer.model.requires_grad_()
+
+
+def thaw_all(optimizer):
+    return [ThawAll()]
+
+
+@pytest.mark.parametrize("kind", [spread.WithExperts, spread.WithTable])
+def test_experts_and_tables_thaw(ranks, kind):
+    job = Job(model=frozen_backbone, model_kwargs={"kind": kind}, optimizer=spread.plain_sgd, callbacks=thaw_all)
+    model = spread.in_one_process(job)
+    results = ranks.run(2, spread.train, job)
+    expected = toy.plain(job, [result[1] for result in results], model=model, after_step=lambda _: model.requires_grad_)
+    toy.assert_close(results[1][0], expected)
+
+
+class AddsTheHead(Callback):
+    def on_train_batch_end(self, trainer):
+        trainer.optimizers.add_param_group({"params": trainer.model.head.parameters()})
+
+
+class ThawsInForward(Callback):
+    def on_train_begin(self, trainer):
+        trainer.model.hidden.register_forward_pre_hook(lambda module, _: module.requires_grad_() and None)
+
+
+def test_what_cannot_be_followed_is_refused(ranks):
+    ranks.run(2, refused, Job(optimizer=without_the_head), AddsTheHead(), "gradients that have piled up")
+    ranks.run(2, refused, Job(model=frozen_backbone), ThawsInForward(), "Unfreeze it before the batch")
