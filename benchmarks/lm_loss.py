@@ -18,7 +18,7 @@ def whole(head, hidden, targets):
 
 
 def in_chunks(head, hidden, targets):
-    return -log_probabilities(head, [], hidden, targets, summed=True) / len(targets)
+    return -log_probabilities(head, [], hidden, slice(None), targets, summed=True) / len(targets)
 
 
 def contender(turn, args, loss_of):

@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import math
 import os
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -148,6 +149,16 @@ class Accelerator:
         if self.kind == "npu":
             return bool(getattr(getattr(getattr(torch, self.kind), "matmul", None), "allow_hf32", False))
         return self.kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+    def compile_backend(self) -> str:
+        """torch.compile's backend. Without Triton for Ascend, an NPU runs the traced graph operator by operator."""
+        return "aot_eager" if self.kind == "npu" and importlib.util.find_spec("triton") is None else "inductor"
+
+    def missing_compiler(self) -> str | None:
+        """What that backend needs and this host lacks."""
+        if self.on_cpu:
+            return None if shutil.which(os.environ.get("CXX", "g++")) else "a C++ compiler, such as g++"
+        return "the package triton" if self.kind == "cuda" and importlib.util.find_spec("triton") is None else None
 
     def free_bytes(self, local_world_size: int) -> int:
         """The device memory that this rank can still take. Host ranks share theirs."""

@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     plan.add_argument("--accelerator", choices=KINDS, default=KINDS[0], help="(default: a GPU or NPU)")
     plan.add_argument("--async-save", action="store_true", help="count the copy that a background save keeps")
+    plan.add_argument("--sequence-parallel", type=int, default=1, help="the ranks that share a sequence (default: 1)")
+    plan.add_argument("--tensor-parallel", type=int, default=1, help="the ranks that share a weight (default: 1)")
     plan.set_defaults(run=_plan)
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify every byte of it")
@@ -164,11 +166,17 @@ def _plan(arguments: argparse.Namespace) -> None:
 
     count = re.fullmatch(r"(-?[\d_,]+\.?\d*(?:E\d+)?) *([KMBT]?)", arguments.model.strip().upper())
     scale = 1000 ** " KMBT".index(count[2] or " ") if count else 1
-    size = memory.measure(float(count[1].replace(",", "")) * scale if count else arguments.model)
+    model = float(count[1].replace(",", "")) * scale if count else arguments.model
+    split = {name: getattr(arguments, name) for name in ("sequence_parallel", "tensor_parallel")}
+    size = memory.measure(model, None, max(arguments.tensor_parallel, 1))
     settings = {name: getattr(arguments, name) for name in ("devices", "precision", "optimizer", "accelerator")}
-    estimates = memory.estimate_memory(size, **settings, async_save=arguments.async_save)
+    estimates = memory.estimate_memory(size, **settings, **split, async_save=arguments.async_save)
     del estimates["deepspeed"]
     print(f"{size.numel:,} parameters, {arguments.optimizer}, {arguments.precision}, {arguments.devices} rank(s).")
+    for name, ranks in split.items():
+        if ranks > 1:
+            effect = ", each with a part of the activations" * (name == "sequence_parallel")
+            print(f"With {name}={ranks} they are {arguments.devices // ranks} replica(s) of {ranks} ranks{effect}.")
     print(f"Memory of one rank, before activations:\n\n{'strategy':<32}{'device':>14}{'host':>14}{'disk':>14}")
     for name, need in estimates.items():
         cells = "".join(f"{memory.gib(value) if value else '-':>14}" for value in vars(need).values())

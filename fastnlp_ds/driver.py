@@ -28,7 +28,7 @@ from .checkpoint import load, models, pretrained, training
 from .checkpoint.background import Background
 from .config.options import parse_options
 from .config.presets import Config, name_of, strategy_of
-from .config.resolve import Run
+from .config.resolve import Run, with_config_keys
 from .data import batches, loaders, orders
 from .distributed import collectives, consistency, launch
 from .distributed.job import Job
@@ -164,6 +164,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         """Check everything, start or join the ranks, and build the engine."""
         if self._runtime is not None and not self._trainer_is_new:
             return
+        self._options = with_config_keys(self._options, self.world_size)
         run = self._run()
         join = functools.partial(engine.join, self._placement, self._options.timeout, self.output_from_new_proc)
         with job.access.paused(None, EVERYTHING) if (job := Job.current()) and job.access else contextlib.nullcontext():
@@ -206,17 +207,30 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             return run
         self.check_dataloader_legality(loader)
         split = stated.get("use_dist_sampler", True)
-        per_epoch = loaders.num_batches_per_rank(loader, self.world_size) if split else loaders.length_of(loader)
+        per_epoch = loaders.num_batches_per_rank(loader, self._replica()[1]) if split else loaders.length_of(loader)
         num_batches = stated.get("n_batches", -1)
         return replace(
             run, num_batches=num_batches if num_batches != -1 else (per_epoch or 0) * stated.get("n_epochs", 0) or None
         )
+
+    def _replica(self) -> tuple[int, int]:
+        """Which share of the data this rank reads, and of how many."""
+        size = self._runtime.group.size if self._runtime else self._options.ranks_per_batch
+        return self.global_rank // size, self.world_size // size
+
+    def _share_batches(self, controller: Any, *, in_step: bool) -> None:
+        """Have a Trainer or Evaluator, whose data this driver deals, give the ranks of a group the same batches."""
+        if self.runtime.group.size > 1:
+            move = controller.move_data_to_device
+            controller.move_data_to_device = lambda batch: move(self.runtime.share_batch(batch, in_step=in_step))
 
     def _attach(self, trainer: Any) -> None:
         """Called as a Trainer finishes its construction, before its callbacks hear of it."""
         trainer.accumulation_steps, trainer.fp16 = self.accumulation_steps, self.fp16
         if trainer.optimizers is None:
             trainer.optimizers = self.optimizers if len(self.optimizers) > 1 else self.optimizers[0]
+        if trainer.kwargs.get("use_dist_sampler", True):
+            self._share_batches(trainer, in_step=True)
         UserEvents(trainer, self.runtime)
         setup_checks.follow(trainer)
         adapters.adapt(trainer, self.runtime, self._stated.get("callbacks"))
@@ -342,19 +356,22 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             self._evaluation.finish_pass(
                 call, evaluator.dataloaders.get(getattr(evaluator, "cur_dataloader_name", None))
             )
+        if not (self.runtime.group.leads or collectives.alone()):
+            metrics.forget(evaluator.metrics_wrapper._metrics)
         with metrics.combined(evaluator.metrics_wrapper._metrics, self.model_device):
             return get_metric()
 
     def set_dist_repro_dataloader(self, dataloader: Any, dist: Any = None, reproducible: bool = False) -> Any:
+        rank, num_replicas = self._replica()
         if isinstance(dist, ReproducibleSampler | ReproducibleBatchSampler):
-            dist.set_distributed(num_replicas=self.world_size, rank=self.global_rank, pad=True)
+            dist.set_distributed(num_replicas=num_replicas, rank=rank, pad=True)
             return orders.with_sampler(dataloader, dist)
         if dist is None:
             return loaders.unsplit(dataloader)
         if dist not in ("dist", "unrepeatdist"):
             raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
         shard = loaders.shard_for_training if dist == "dist" else loaders.shard_for_evaluation
-        return shard(dataloader, self.global_rank, self.world_size, collectives.share)
+        return shard(dataloader, rank, num_replicas, collectives.share)
 
     def set_sampler_epoch(self, dataloader: Any, cur_epoch_idx: int) -> None:
         loaders.set_epoch(dataloader, cur_epoch_idx)

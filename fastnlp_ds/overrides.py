@@ -1,4 +1,4 @@
-"""Changing an attribute or an environment variable for the length of a block."""
+"""Changing an attribute or an environment variable for the length of a block, and a module's forward for longer."""
 
 import os
 from collections.abc import Iterator
@@ -38,3 +38,19 @@ def variable(name: str, value: str) -> Iterator[None]:
     finally:
         os.environ.pop(name, None)
         os.environ.update({} if before is None else {name: before})
+
+
+class Forward:
+    """Takes the place of a module's forward as it is made. It is no closure, so that copies can leave it out."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self.__wrapped__ = module, module.forward
+        vars(module)["forward"] = self
+
+
+def remove_forwards(attributes: dict[str, Any]) -> None:
+    """Take each `Forward` out of a module's attributes, or out of a copy of them."""
+    while isinstance(wrapper := attributes.get("forward"), Forward):
+        attributes["forward"] = own = wrapper.__wrapped__
+        if getattr(own, "__func__", None) is type(wrapper.module).forward:
+            del attributes["forward"]

@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _WIDTH = 512
 
@@ -85,3 +87,36 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 def _weights(count: int, device: torch.device) -> torch.Tensor:
     return torch.arange(1, count + 1, dtype=torch.float32, device=device).sin_()
+
+
+def is_cache(value: Any) -> bool:
+    """Whether this is a Transformers model's cache of keys and values."""
+    return type(value).__module__.startswith("transformers.") and hasattr(value, "get_seq_length")
+
+
+def without_caches(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """A block's arguments without the cache that a Transformers model makes even in training, unless it is in use."""
+    if any(is_cache(value) and value.get_seq_length() for value in (*args, *kwargs.values())):
+        return None
+    return tuple(None if is_cache(v) else v for v in args), {k: None if is_cache(v) else v for k, v in kwargs.items()}
+
+
+def uncompiled(function: F) -> F:
+    """Keep a function, and all that it calls, out of torch.compile's graphs."""
+    return torch.compiler.disable(function)  # type: ignore[no-any-return]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Kept:
+    """A tensor that is kept for backward, with the version at which it was saved."""
+
+    tensor: torch.Tensor
+    version: int
+
+    def value(self) -> torch.Tensor:
+        if self.tensor._version != self.version:  # autograd leaves this check to whoever hooks its saved tensors
+            raise RuntimeError(
+                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been modified by an inplace "
+                f"operation since the forward pass. Change a copy, or change it after backward."
+            )
+        return self.tensor

@@ -42,7 +42,7 @@ class Progress:
         self.trainer, self._runtime, self._step = trainer, runtime, runtime.step
         state = trainer.trainer_state  # and not the Trainer, which the model must not keep alive
         self._step.batch_number = lambda: state.global_forward_batches
-        self._device, self._feed = runtime.job.device, feed
+        self._device, self._feed, self._replicas = runtime.job.device, feed, runtime.group.replicas
         self._batches_done: int | None = None
         self._statistics = running_statistics(runtime.model)
         self._mark: Mark | None = None
@@ -155,7 +155,7 @@ class Progress:
             "streams": self._places(mark),
             "accumulation": trainer.accumulation_steps,
             "first": self._first,
-            "data": position.describe(position.bare(trainer.dataloader), mesh.data.size),
+            "data": position.describe(position.bare(trainer.dataloader), self._replicas.size),
             "callbacks": builtin_state.collect(trainer) if mesh.rank == 0 else None,
         }
 
@@ -165,10 +165,11 @@ class Progress:
         if not streams.is_stream(loader):
             return None
         own = mark.stream.to_plain() if mark.stream else None
-        return [own] if streams.ways_of(loader) == self._runtime.mesh.data.size else collectives.gather(own)
+        is_dealt = streams.ways_of(loader) == self._replicas.size
+        return [own] if is_dealt else collectives.gather(own)[:: self._runtime.group.size]
 
     def _own_place(self, saved: dict[str, Any]) -> streams.Place | None:
-        loader, peers, places = position.bare(self.trainer.dataloader), self._runtime.mesh.data, saved.get("streams")
+        loader, peers, places = position.bare(self.trainer.dataloader), self._replicas, saved.get("streams")
         if not (places and streams.is_stream(loader)):
             return None
         count = 1 if streams.ways_of(loader) == peers.size else peers.size
@@ -189,19 +190,19 @@ class Progress:
         """How many batches of the saved epoch are done, in this Trainer's batches. Changes nothing."""
         loader = position.bare(self.trainer.dataloader)
         self._own_place(saved)
-        return position.batches_now(saved["data"], saved["batch"], loader, self._runtime.mesh.data.size)
+        return position.batches_now(saved["data"], saved["batch"], loader, self._replicas.size)
 
     def resume(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]:
         """The dataloader to go on with, and its count of finished batches. `random` is None for a new rank."""
-        trainer, mesh, batch = self.trainer, self._runtime.mesh, self.plan(saved)
+        trainer, batch = self.trainer, self.plan(saved)
         loader = position.in_saved_order(
-            position.bare(trainer.dataloader), saved["data"], mesh.data.rank, mesh.data.size
+            position.bare(trainer.dataloader), saved["data"], self._replicas.rank, self._replicas.size
         )
         steps, unfinished = trainer.accumulation_steps, saved["unfinished"]
         self._feed.seed, self._feed.place = saved.get("seed", self._feed.seed), self._own_place(saved)
         self._feed.stopped, self._batches_done = False, None
         if "global_batch" in saved and not position.has_steady_length(loader):
-            before, now = position.samples_per_batch(saved["data"], loader, mesh.data.size)
+            before, now = position.samples_per_batch(saved["data"], loader, self._replicas.size)
             done = saved["global_batch"] * before // now
             self._batches_done = done if steps == saved["accumulation"] and before == now else done - done % steps
         self._compare_layouts(saved, loader, batch)
@@ -241,7 +242,7 @@ class Progress:
     def _compare_layouts(self, saved: dict[str, Any], loader: Any, batch: int) -> None:
         trainer, first = self.trainer, saved["first"]
         (old_size, old_ranks), size = saved["data"]["layout"], batch_size_of(loader)
-        steps, ranks = trainer.accumulation_steps, self._runtime.mesh.data.size
+        steps, ranks = trainer.accumulation_steps, self._replicas.size
         before, now = (old_size or 1) * old_ranks * saved["accumulation"], (size or 1) * ranks * steps
         steady = position.has_steady_length(loader)
         if before != now:

@@ -103,7 +103,7 @@ class RunLength:
     def _check(self, per_epoch: Any, *, is_new: bool) -> None:
         trainer, steps = self._trainer, self._trainer.accumulation_steps
         if per_epoch == 0:
-            loader, ranks = position.bare(trainer.dataloader), trainer.driver.world_size
+            loader, ranks = position.bare(trainer.dataloader), trainer.driver.runtime.group.replicas.size
             size = loaders.length_of(getattr(loader, "dataset", ()))
             cause = "Give it data, and num_train_batch_per_epoch at least 1."
             if size and loaders.length_of(loader) == 0:

@@ -82,7 +82,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         self._data_seconds += time.perf_counter() - self._fetch_began
 
     def on_train_batch_begin(self, trainer: Any, batch: Any, indices: Any) -> None:
-        if trainer.driver._feed.fetched.count:  # or it is a repeat
+        if trainer.driver._feed.fetched.count and self._runtime.group.leads:  # or it is a repeat
             self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
             self._tokens = self._tokens + self.count_tokens(batch)
         self._forward_began = self._began

@@ -9,7 +9,7 @@ from torch import nn
 
 from .. import messages
 from ..training.runtime import Runtime
-from ..zero.attributes import shape_of
+from ..zero.attributes import shape_of, whole_shape_of
 from ..zero.block_state import InMemory, SavedState
 from .manifest import CheckpointError
 
@@ -47,7 +47,7 @@ class Contents:
 
     def check(self, source: Mapping[str, Any], origin: object, *, strict: bool = True) -> None:
         """Raise, before anything is changed, unless `source` fits."""
-        shapes = {name: tuple(shape_of(parameter)) for parameter, name in self.names.items()}
+        shapes = {name: tuple(whole_shape_of(parameter)) for parameter, name in self.names.items()}
         shapes |= {self.names[placeholder]: table.shape for placeholder, table in self.tables.items()}
         shapes |= {alias: shapes[name] for alias, name in self.aliases.items()}
         shapes |= {key: tuple(v.shape) for key, v in self.others.items() if hasattr(v, "shape")}

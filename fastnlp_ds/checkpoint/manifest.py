@@ -14,7 +14,7 @@ import xxhash
 
 NAME = "manifest.json"
 FORMAT = "fastnlp_ds"
-VERSION = 1
+VERSION = 2  # it adds pieces that are columns, and a checkpoint without any is written as version 1
 MODEL_FILE = "fastnlp_model.pkl.tar"
 STOCK_CHECKPOINT = "fastnlp_checkpoint.pkl.tar"
 DATA_FOLDER = "data-" + "[0-9a-f]" * 12
@@ -46,7 +46,8 @@ def _checksum(manifest: Manifest) -> str:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Write the manifest, which turns the files that it lists into a checkpoint."""
-    manifest = {"format": FORMAT, "version": VERSION, **content}
+    has_columns = any("columns" in entry["pieces"][0] for entry in content["tensors"].values())
+    manifest = {"format": FORMAT, "version": VERSION if has_columns else 1, **content}
     with replacing(folder / NAME) as file:
         file.write(json.dumps(manifest | {"checksum": _checksum(manifest)}).encode())
 

@@ -14,7 +14,7 @@ from torch import nn
 from .. import messages
 from ..distributed import collectives
 from ..training.runtime import Runtime
-from ..zero.attributes import shape_of
+from ..zero.attributes import whole_shape_of
 from ..zero.copies import twin
 from . import adapters, manifest
 from .manifest import CheckpointError
@@ -60,7 +60,7 @@ class Pretrained:
     def _placeholder(self, parameter: nn.Parameter) -> nn.Parameter:
         table = self._runtime.layers.tables.get(parameter)
         dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
-        empty = torch.empty(table.shape if table else shape_of(parameter), dtype=dtype, device="meta")
+        empty = torch.empty(table.shape if table else whole_shape_of(parameter), dtype=dtype, device="meta")
         self._originals[placeholder := nn.Parameter(empty, parameter.requires_grad)] = parameter
         return placeholder
 

@@ -13,7 +13,7 @@ from .. import messages
 from ..parallel.tables import Table
 from ..tensors import tensors_in
 from ..training.runtime import Runtime
-from ..zero.attributes import shape_of
+from ..zero.attributes import whole_shape_of
 from ..zero.block_state import split_state
 from ..zero.layouts import Piece
 from ..zero.optimizer_traits import keeps_state_elsewhere, shared_state
@@ -54,10 +54,12 @@ class Share:
         layout, size, total = self._layout, self._world_size, 0.0
         for parameter in self._contents.names:
             if piece := layout.pieces.get(parameter):
-                own = (piece.stop - piece.start) / (size if layout.replicated else 1)
+                own = (piece.stop - piece.start) / (
+                    layout.num_copies(parameter) if parameter in layout.slices else size if layout.replicated else 1
+                )
                 total += own * (4 + sum(dtype.itemsize for dtype in self._scalars[parameter][1].values()))
             elif layout.holder(parameter) is parameter:
-                total += shape_of(parameter).numel() * parameter.element_size() / size
+                total += whole_shape_of(parameter).numel() * parameter.element_size() / size
         tables = [(table.rows, table.state) for table in self._contents.tables.values()]
         return int(total) + sum(tensor.nbytes for tensor in tensors_in([tables, self._contents.others]))
 
@@ -90,7 +92,7 @@ class Share:
             for prefix, tensor in (
                 _by_prefix(weights, state) if not layout.replicated or self._is_my_turn(piece) else []
             ):
-                if layout.replicated or not (sliced or prefix == "model"):
+                if piece.parameter not in layout.slices and (layout.replicated or not (sliced or prefix == "model")):
                     self._add_whole(f"{prefix}/{names[piece.parameter]}", tensor)
                 else:
                     self._add_piece(f"{prefix}/{names[piece.parameter]}", piece, Lazy.of(tensor))
@@ -134,10 +136,10 @@ class Share:
             piece = layout.local_piece(parameter)
             if table := self._contents.tables.get(parameter):
                 self._add_rows(f"model/{name}", table, table.rows)
-            elif layout.is_sharded(parameter):
+            elif layout.is_sharded(parameter) or (parameter in layout.slices and self._is_my_turn(piece)):
                 lazy = Lazy(parameter.dtype, (piece.stop - piece.start,), functools.partial(layout.live, piece))
                 self._add_piece(f"model/{name}", piece, lazy)
-            elif self._is_my_turn(piece):
+            elif parameter not in layout.slices and self._is_my_turn(piece):
                 self._add_whole(f"model/{name}", parameter)
             if sum(math.prod(each.shape) * each.dtype.itemsize for each in self._queue.values()) > _FROZEN_FILE_BYTES:
                 self._flush("frozen-")
@@ -145,22 +147,24 @@ class Share:
 
     def _is_my_turn(self, piece: Piece) -> bool:
         """Of what every rank holds, each writes an equal share."""
-        if expert := self._layout.experts.get(piece.parameter):
-            return expert.replicas.rank == 0
+        if spread := self._layout.experts.get(piece.parameter) or self._layout.slices.get(piece.parameter):
+            return spread.replicas.rank == 0
         rank = self._loads.index(min(self._loads))
         self._loads[rank] += piece.stop - piece.start
         return rank == self._rank
 
     def _add_piece(self, key: str, piece: Piece, lazy: Lazy) -> None:
-        shape = tuple(shape_of(piece.parameter))
+        shape, part = tuple(whole_shape_of(piece.parameter)), self._layout.slices.get(piece.parameter)
+        first = part.bounds[0] * math.prod(shape[1:]) if part and part.dim == 0 else 0
+        columns = {"columns": list(part.bounds)} if part and part.dim == 1 else {}
         if piece.start < piece.stop or (0 in shape and self._rank == 0):
-            self._add(key, shape, lazy, start=piece.start, stop=piece.stop)
+            self._add(key, shape, lazy, start=first + piece.start, stop=first + piece.stop, **columns)
 
     def _add_whole(self, key: str, tensor: torch.Tensor) -> str:
         self._add(key, tuple(tensor.shape), Lazy.of(tensor), start=0, stop=tensor.numel())
         return key
 
-    def _add(self, key: str, shape: tuple[int, ...], lazy: Lazy, **place: int) -> None:
+    def _add(self, key: str, shape: tuple[int, ...], lazy: Lazy, **place: Any) -> None:
         self._queue[key] = lazy
         self.tensors[key] = {"dtype": DTYPE_NAMES[lazy.dtype], "shape": list(shape), "pieces": [place]}
 

@@ -119,12 +119,28 @@ class Stored:
             return torch.empty(0, dtype=self.dtype)
         if "first_row" in pieces[0]:
             return self._read_rows(pieces, start, stop)
+        if "columns" in pieces[0]:
+            return self._read_columns(pieces, start, stop)
         parts = [
             self.store.piece(piece["file"], self.key).view(-1)[max(start - piece["start"], 0) : stop - piece["start"]]
             for piece in sorted(pieces, key=lambda piece: piece["start"])
             if piece["start"] < stop and start < piece["stop"]
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _read_columns(self, pieces: list[dict[str, Any]], start: int, stop: int) -> torch.Tensor:
+        width = self.shape[1]
+        low, high = start // width, -(-stop // width)
+        bands: dict[tuple[int, int], torch.Tensor] = {}
+        for piece in pieces:
+            left, right = piece["columns"]
+            band = bands.setdefault((left, right), torch.empty((high - low) * (right - left), dtype=self.dtype))
+            begin, end = max(piece["start"], low * (right - left)), min(piece["stop"], high * (right - left))
+            if begin < end:
+                held = self.store.piece(piece["file"], self.key).view(-1)[begin - piece["start"] : end - piece["start"]]
+                band[begin - low * (right - left) :][: len(held)] = held
+        rows = torch.cat([bands[columns].view(high - low, -1) for columns in sorted(bands)], 1)
+        return rows.view(-1)[start - low * width : stop - low * width]
 
     def _read_rows(self, pieces: list[dict[str, Any]], start: int, stop: int) -> torch.Tensor:
         width = math.prod(self.shape[1:])

@@ -10,6 +10,7 @@ from typing import Any
 from .. import accelerator as accelerators
 from .. import messages
 from ..accelerator import Accelerator
+from . import tensor_plan
 from .options import parse_options
 from .presets import STRATEGIES, ExpertLayer, ModelSize, Strategy, expert_parallel_size, sized_values, strategy_named
 
@@ -60,6 +61,8 @@ def footprint(
         parts = expert_parallel_size(layer.parallel_size, layer.num_experts, world_size, strategy.stage)
         numel -= layer.numel - layer.numel // parts
         trained -= layer.trained_numel - layer.trained_numel // parts
+    numel -= size.sliced_numel - size.sliced_numel // size.tensor_parallel
+    trained -= size.trained_sliced_numel - size.trained_sliced_numel // size.tensor_parallel
     share = share if strategy.stage else trained
     states, masters = 4 * num_states * share, 4 * share * (width == 2 or bool(strategy.offload_optimizer))
     bucket = min(zero["reduce_bucket_size"], trained)
@@ -89,7 +92,7 @@ def footprint(
         shards, group = width * size.numel / world_size, min(zero["sub_group_size"] + largest / world_size, share)
         live = max(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"] / 2)
         at_once = max([largest, *(2 * layer.numel for layer in size.expert_layers)])  # with their gradients
-        gathered = width * min(size.numel, live + zero["stage3_prefetch_bucket_size"] + at_once)
+        gathered = width * min(numel, live + zero["stage3_prefetch_bucket_size"] + at_once)
         device, host, holes = gathered + in_flight, 0.0, gathered + in_flight
         if strategy.offload_optimizer == "nvme":
             disk, host = masters + states + 4 * share, held(width, share) + 6 * held(4, group)
@@ -180,6 +183,8 @@ def estimate_memory(
     optimizer: str = "adam",
     accelerator: str = "auto",
     async_save: bool = False,
+    sequence_parallel: int = 1,
+    tensor_parallel: int = 1,
 ) -> dict[str, Estimate]:
     """For each strategy, the bytes that one rank needs on its device, on the host and on disk, without activations.
 
@@ -189,14 +194,20 @@ def estimate_memory(
     :param optimizer: adam, adamw, sgd, sgd_momentum, adagrad, rmsprop, adafactor, muon or lamb.
     :param accelerator: the kind of device to plan for, by default this host's.
     :param async_save: count the copy of its share of a checkpoint that a rank then keeps on the host.
+    :param sequence_parallel: it divides the activations, and leaves all that is counted here as it is.
+    :param tensor_parallel: a model is cut by its own plan. Of a bare number of parameters, all are taken to be cut.
     """
-    parse_options({"precision": precision, "accelerator": accelerator, "async_save": async_save})
+    split = {"sequence_parallel": sequence_parallel, "tensor_parallel": tensor_parallel}
+    options = parse_options({"precision": precision, "accelerator": accelerator, "async_save": async_save, **split})
     if not isinstance(devices, int) or devices < 1:
         raise ValueError(f"devices is the number of ranks, from 1 up, not {devices!r}.")
+    options.check_split(devices)
     if optimizer not in _OPTIMIZERS:
         raise ValueError(f"Unknown optimizer {optimizer!r}. {messages.suggestion(optimizer, _OPTIMIZERS)}")
     chosen = accelerators.detect() if accelerator == "auto" else Accelerator(accelerator)
-    size, cost = measure(model), _OPTIMIZERS[optimizer]
+    size, cost = measure(model, None, tensor_parallel), _OPTIMIZERS[optimizer]
+    if tensor_parallel > 1 and cost.whole:
+        raise ValueError(f"{optimizer} needs whole tensors, and cannot train with tensor_parallel. Plan for adam.")
     estimates = {}
     for name in STRATEGIES:
         strategy = strategy_named(name)
@@ -214,18 +225,19 @@ def estimate_memory(
     return estimates
 
 
-def measure(model: Any, groups: list[dict[str, Any]] | None = None) -> ModelSize:
+def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_parallel: int = 1) -> ModelSize:
     """Count a model's parameters. With an optimizer's `groups`, only theirs count as trained."""
     if isinstance(model, ModelSize):
         return model
     if isinstance(model, int | float) and 1 <= model < 1e18:
         largest = min(model, 100 * model ** (2 / 3))  # about the embedding of a language model of that size
-        return ModelSize(numel=int(model), trained_numel=int(model), largest_numel=int(largest))
+        sliced = dict.fromkeys(["numel", "trained_numel", "sliced_numel", "trained_sliced_numel"], int(model))
+        return ModelSize(largest_numel=int(largest / tensor_parallel), tensor_parallel=tensor_parallel, **sliced)  # type: ignore[arg-type]
     if isinstance(model, str | os.PathLike):
         model = _without_weights(os.fspath(model))
     if not hasattr(model, "parameters"):
         raise ValueError(f"The model must be a module, a number of parameters or a Hugging Face name, not {model!r}.")
-    numels = {parameter: getattr(parameter, "ds_numel", parameter.numel()) for parameter in model.parameters()}
+    numels = {parameter: _whole_numel(parameter) for parameter in model.parameters()}
     if not numels:
         raise ValueError("The model has no parameters, so DeepSpeed has nothing to work on. Use the plain driver.")
     stepped = numels if groups is None else [parameter for group in groups for parameter in group["params"]]
@@ -249,16 +261,25 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None) -> ModelSize
             )
             experts.append(layer)
         most = max(most, len(together))
+    sliced = tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else {}
     return ModelSize(
         numel=sum(numels.values()),
         trained_numel=sum(numels[parameter] for parameter in trained),
-        largest_numel=max(numels.values()),
+        largest_numel=max(numel // tensor_parallel if p in sliced else numel for p, numel in numels.items()),
+        tensor_parallel=tensor_parallel,
+        sliced_numel=sum(numels[parameter] for parameter in sliced),
+        trained_sliced_numel=sum(numels[parameter] for parameter in trained.intersection(sliced)),
         most_parameters_in_a_module=most,
         expert_layers=tuple(experts),
         table_numel=sum(tables.values()),
         trained_table_numel=sum(tables[parameter] for parameter in trained.intersection(tables)),
         group_shares=tuple(numel / sum(in_groups) for numel in in_groups if numel) or (1.0,),
     )
+
+
+def _whole_numel(parameter: Any) -> int:
+    part = vars(parameter).get("ds_slice")
+    return int(part.shape.numel() if part else getattr(parameter, "ds_numel", parameter.numel()))
 
 
 def _without_weights(name: str) -> Any:

@@ -21,6 +21,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "config": (Mapping | str | os.PathLike, "a dict, or the path of a JSON or YAML file"),
     "offload_dir": (str | os.PathLike, "the path of a folder"),
     "async_save": (bool, "True or False"),
+    "compile": (bool, "True or False"),
     "non_blocking": (bool, "True or False"),
     "set_grad_to_none": (bool, "True or False"),
 }
@@ -41,6 +42,25 @@ class Options:
     non_blocking: bool = True
     set_grad_to_none: bool | None = None
     async_save: bool = False
+    sequence_parallel: int = 1
+    tensor_parallel: int = 1
+    compile: bool = False
+
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many ranks work on one batch."""
+        return self.sequence_parallel * self.tensor_parallel
+
+    def check_split(self, world_size: int) -> None:
+        """Raise unless this number of ranks can be split as asked."""
+        if min(self.sequence_parallel, self.tensor_parallel) > 1:
+            raise ValueError("DeepSpeed cannot run sequence_parallel and tensor_parallel at once. Keep one.")
+        if world_size % self.ranks_per_batch:
+            name = "sequence_parallel" if self.sequence_parallel > 1 else "tensor_parallel"
+            raise ValueError(
+                f"{name}={self.ranks_per_batch} does not divide the {world_size} rank(s). Choose a number that does, "
+                f"or run on a multiple of {self.ranks_per_batch} devices."
+            )
 
 
 def parse_options(deepspeed_kwargs: object) -> Options:
@@ -82,6 +102,8 @@ def _problem(key: str, value: Any) -> str | None:
         isinstance(value, bool) or all(isinstance(kind, type | str) for kind in _as_tuple(value))
     ):
         return f"{key} must be True, or the classes of the modules to recompute, not {value!r}."
+    if key.endswith("_parallel") and (type(value) is not int or value < 1):
+        return f"{key} must be a number of ranks, from 1 up, not {value!r}."
     if key == "timeout" and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf):
         return f"timeout must be a finite, positive number of seconds, not {value!r}."
     if key == "logging_level" and not (isinstance(value, int) or isinstance(logging.getLevelName(str(value)), int)):

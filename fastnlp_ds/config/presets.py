@@ -121,6 +121,9 @@ class ModelSize:
     expert_layers: tuple[ExpertLayer, ...] = ()
     table_numel: int = 0
     trained_table_numel: int = 0
+    tensor_parallel: int = 1
+    sliced_numel: int = 0  # of the weights that are cut over so many ranks
+    trained_sliced_numel: int = 0
     group_shares: tuple[float, ...] = (1.0,)  # of the trained elements, for each of the optimizers' groups
 
 

@@ -13,7 +13,7 @@ from .files import read_config
 from .options import AUTO_STRATEGY, Options
 from .presets import AUTO, Config, ModelSize, Strategy, preset, sized_values, strategy_named
 from .schedule import fill_optimizer, fill_scheduler, optimizer_recipe
-from .schema import checked_copy
+from .schema import AS_OPTIONS, checked_copy
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 AUTOCAST = "torch_autocast"
@@ -51,6 +51,25 @@ def _given(options: Options) -> Config:
     return checked_copy(source if isinstance(source, Mapping) else read_config(source))
 
 
+def with_config_keys(options: Options, world_size: int) -> Options:
+    """The options, with the split and the compilation that their config asks for. Raises if the ranks cannot split."""
+    given = _given(options)
+    sizes = {
+        "sequence_parallel": ("sequence_parallel_size", given.get("sequence_parallel_size")),
+        "tensor_parallel": ("tensor_parallel.autotp_size", given.get("tensor_parallel", {}).get("autotp_size")),
+    }
+    for name, (key, size) in sizes.items():
+        if size in (None, 0, 1, AUTO):
+            continue
+        if type(size) is not int or size < 1:
+            raise ValueError(f"The config key {key!r} must be a number of ranks, not {size!r}.")
+        if getattr(options, name) not in (1, size):
+            raise ValueError(f"{name} is {getattr(options, name)}, and the config's {key} {size}. Keep one.")
+        options = replace(options, **dict[str, Any]({name: size}))
+    options.check_split(world_size)
+    return replace(options, compile=options.compile or "compile" in given)
+
+
 def stated_stage(options: Options) -> int | None:
     """The stage that the options name, or None if strategy="auto" is to choose."""
     given = _given(options)
@@ -61,7 +80,7 @@ def stated_stage(options: Options) -> int | None:
 
 def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> tuple[Config, list[str]]:
     """The config, and log lines on what was changed. Only `nvme_path` may still be "auto"."""
-    given = _given(options)
+    given = {key: value for key, value in _given(options).items() if key not in AS_OPTIONS}
     notes: list[str] = []
     strategy = _strategy(options.strategy, given, notes)
     if run.training is None:
@@ -78,7 +97,7 @@ def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> 
             zero.pop(section, None)
 
     conflicts = _settle_precision(config, options.precision, run.fp16)
-    conflicts += _settle_batch(config, run, hardware.world_size)
+    conflicts += _settle_batch(config, run, hardware.world_size // options.ranks_per_batch)
     conflicts += _settle_clipping(config, run.max_grad_norm)
     conflicts += _settle_schedule(config, run)
     conflicts += _settle_offload_dir(zero, options, notes)
@@ -87,7 +106,7 @@ def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> 
 
     sized = sized_values(size, strategy, world_size=hardware.world_size, accelerator=hardware.accelerator)
     _fill(config, {f"{_ZERO}.{path}": value for path, value in sized.items()})
-    _make_exact(config, sized, notes)
+    _make_exact(config, options, sized, notes)
     _check(config)
     return config, notes
 
@@ -290,7 +309,7 @@ def _fill(section: Config, values: dict[str, Any], prefix: str = "") -> None:
             del section[key]
 
 
-def _make_exact(config: Config, sized: dict[str, Any], notes: list[str]) -> None:
+def _make_exact(config: Config, options: Options, sized: dict[str, Any], notes: list[str]) -> None:
     zero, precision = config[_ZERO], _weights_of(config)
 
     def force(section: Config, key: str, value: Any, reason: str, *, always: bool = False) -> None:
@@ -308,6 +327,8 @@ def _make_exact(config: Config, sized: dict[str, Any], notes: list[str]) -> None
         force(zero, "overlap_comm", False, "exact accumulation needs that below stage 2")
     if config["gradient_clipping"] or "offload_optimizer" in zero or zero["stage"] not in (1, 2):
         force(zero, "compute_grad_norm", True, "this set-up needs the norm")
+    if options.tensor_parallel > 1:
+        force(zero, "zero_hpz_partition_size", 1, "slices are sharded over their own ranks")
     for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
         force(zero, key, False, "quantisation changes the result")
     if config.get("communication_data_type", "fp32").lower() != "fp32":

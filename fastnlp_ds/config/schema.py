@@ -58,12 +58,16 @@ _KEYS: dict[str, Any] = {
         "recompute_fwd_factor": float,
         "output_file": str,
     },
+    "sequence_parallel_size": int,
+    "tensor_parallel": dict,
+    "compile": dict,
     "timers": {"throughput": {"enabled": bool, "synchronized": bool}},
 }
 _MODELLED = ("zero_optimization", "fp16", "bf16", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet")
 
+AS_OPTIONS = ("sequence_parallel_size", "tensor_parallel", "compile")  # which DeepSpeed itself does not get
 _REMOVED = "DeepSpeed has removed it"
-_OTHER_PARALLELISM = "the Trainer runs data parallelism with ZeRO only"
+_OTHER_PARALLELISM = "the Trainer runs ZeRO, sequence_parallel and tensor_parallel only"
 _OWN_CHECKPOINTS = "fastnlp_ds writes its own checkpoints"
 _USE_PRECISION = "use deepspeed_kwargs={'precision': 'bf16-mixed'} or 'fp16-mixed' for mixed precision"
 _INEXACT = "it would not compute what PyTorch computes"
@@ -73,11 +77,10 @@ UNSUPPORTED = {
     **dict.fromkeys(["nebula", "compression_training", "quantize_training", "sparse_gradients"], _REMOVED),
     **dict.fromkeys(["eigenvalue", "sparse_attention", "elasticity", "graph_harvesting"], _REMOVED),
     **dict.fromkeys(["curriculum_learning", "progressive_layer_drop"], _REMOVED),
-    **dict.fromkeys(["pipeline", "tensor_parallel", "expert_parallel", "hybrid_engine"], _OTHER_PARALLELISM),
-    **dict.fromkeys(["sequence_parallel_size", "data_parallel_size"], _OTHER_PARALLELISM),
+    **dict.fromkeys(["pipeline", "expert_parallel", "hybrid_engine", "data_parallel_size"], _OTHER_PARALLELISM),
     **dict.fromkeys(["checkpoint", "datastates_ckpt"], _OWN_CHECKPOINTS),
     **dict.fromkeys(["quantization", "weight_quantization", "data_efficiency"], _INEXACT),
-    **dict.fromkeys(["autotuning", "compile"], "it takes the training loop away from the Trainer"),
+    "autotuning": "it takes the training loop away from the Trainer",
     **dict.fromkeys(["zero_optimization.zenflow", "zero_optimization.reflow"], _INEXACT),
     **dict.fromkeys(["fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads"], _INEXACT),
     "bf16.bf16_optimizer_states": _INEXACT,
@@ -131,6 +134,8 @@ def _section(
     for spelling, value in given.items():
         key = aliases.get(f"{prefix}{spelling}", spelling)
         path = f"{prefix}{key}"
+        if path in AS_OPTIONS and not _switched_on(value):
+            continue
         if path in UNSUPPORTED:
             if _switched_on(value):
                 problems.append(f"The config key {path!r} is not supported: {UNSUPPORTED[path]}. Remove it.")

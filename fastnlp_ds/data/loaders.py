@@ -223,7 +223,7 @@ def _split_by_user(order: Any, world_size: int) -> bool:
         if shares > 1 and not isinstance(sampler, _FASTNLP_SAMPLERS):
             if shares != world_size:
                 raise ValueError(
-                    f"The {type(sampler).__name__} is split {shares} ways, but {world_size} rank(s) are running. "
+                    f"The {type(sampler).__name__} is split {shares} ways, but {world_size} rank(s) split the data. "
                     f"Use shuffle=True in its place, and the driver splits the data."
                 )
             return True

@@ -87,7 +87,7 @@ def join(placement: Placement, timeout: float, output: str) -> Job:
     with warnings.catch_warnings(record=True) as refusals:
         warnings.simplefilter("always")
         warnings.simplefilter("ignore", FutureWarning)  # torch 2.14 deprecates the name, and still sets the timeout
-        for group in (job.mesh.data.group, job.mesh.side):
+        for group in job.mesh.groups():
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
     if refusals and job.supervisor.timeout not in (0, timeout):
         messages.warn(f"The timeout stays {job.supervisor.timeout:g} s: this backend cannot change it once set.")

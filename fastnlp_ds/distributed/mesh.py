@@ -16,13 +16,13 @@ from ..nn.exchange import Peers
 class Mesh:
     """Says which ranks share what. Making one is collective.
 
-    `data` are the ranks that split a batch among them. `side` is a gloo group of all ranks, for small messages that a
-    card should neither carry nor wait for.
+    `world` is all ranks, over which ZeRO averages and shards. `side` is a gloo group of the same, for small messages
+    that a card should neither carry nor wait for.
     """
 
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.data = Peers.of(dist.group.WORLD)
+        self.world = Peers.of(dist.group.WORLD)
         try:
             with connecting_quietly():
                 self.side: Any = dist.new_group(backend="gloo", timeout=timeout)
@@ -31,6 +31,15 @@ class Mesh:
                 "The ranks could not connect over gloo. Set GLOO_SOCKET_IFNAME to the interface that joins the hosts."
             ) from error
         self._splits: dict[int, tuple[Peers, Peers]] = {}
+        self._sides: dict[int, Any] = {self.size: self.side}
+
+    def groups(self) -> list[Any]:
+        """All that this rank is in."""
+        return [
+            self.world.group,
+            *self._sides.values(),
+            *(peers.group for pair in self._splits.values() for peers in pair),
+        ]
 
     def split(self, size: int, timeout: timedelta) -> tuple[Peers, Peers]:
         """Lay the ranks out in rows of `size`, and return this rank's row and column. Collective.
@@ -45,6 +54,14 @@ class Mesh:
                 row, column = (dist.new_subgroups_by_enumeration(each, timeout)[0] for each in (rows, columns))
             self._splits[size] = Peers.of(row), Peers.of(column)
         return self._splits[size]
+
+    def side_of_row(self, size: int, timeout: timedelta) -> Any:
+        """A gloo group of this rank's row. Collective."""
+        if size not in self._sides:
+            rows = [list(range(at, at + size)) for at in range(0, self.size, size)]
+            with connecting_quietly():
+                self._sides[size] = dist.new_subgroups_by_enumeration(rows, timeout, "gloo")[0]
+        return self._sides[size]
 
 
 @contextmanager

@@ -94,7 +94,7 @@ class Evaluation:
         if self._keep_step:
             self._next_round(batch, busy=True)
             return precision.cast_outputs(self._runtime.forward(call, batch))
-        return precision.cast_outputs(precision.applied(call, self._runtime.job.device)(batch))
+        return precision.cast_outputs(self._runtime.prepared(call)(batch))
 
     def finish_pass(self, call: Call, loader: Any) -> None:
         """Wait for the other ranks' batches. If they keep step, run a busy rank's meanwhile, unseen by any metric."""

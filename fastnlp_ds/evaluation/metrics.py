@@ -27,6 +27,18 @@ def combined(metrics: list[Any], device: torch.device) -> Iterator[None]:
         yield
 
 
+def forget(metrics: list[Any]) -> None:
+    """Empty the metrics that add up over ranks, on a rank whose batches another has counted."""
+    for metric in metrics:
+        if isinstance(metric, Metric):
+            if metric.aggregate_when_get_metric:
+                metric.reset()
+        elif "torchmetrics" in sys.modules and isinstance(metric, torch.nn.Module):
+            for part in metric.modules():
+                if isinstance(part, sys.modules["torchmetrics"].Metric) and part.sync_on_compute:
+                    part.reset()
+
+
 def _wake(metric: Any) -> None:
     """A fastNLP metric that was never updated has no backend, and refuses to take part in the aggregation."""
     if metric.aggregate_when_get_metric and any(collectives.gather(metric._updated)) and not metric._updated:

@@ -40,7 +40,8 @@ def predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict
         for module, mode in modes.items():
             module.training = mode
     numbered = collectives.together(lambda: list(zip(_places(loader, len(own)), own, strict=True)))
-    batches = sorted((batch for each in collectives.gather(numbered) for batch in each), key=lambda batch: batch[0][0])
+    found = collectives.gather(numbered if driver.runtime.group.leads or collectives.alone() else [])
+    batches = sorted((batch for each in found for batch in each), key=lambda batch: batch[0][0])
     return [sample for (_, size), outputs in batches for sample in _samples(outputs, size)]
 
 

@@ -8,25 +8,10 @@ from typing import Any
 
 import torch
 
+from ..tensors import Kept
+
 _CHEAP: dict[str, Callable[..., torch.Tensor]] = {"MulBackward0": torch.mul, "SiluBackward0": torch.nn.functional.silu}
 _DEEPEST = 2  # enough for a normalisation and a gated MLP
-
-
-@dataclass(frozen=True, slots=True)
-class _Kept:
-    """A tensor that is kept for backward, with the version at which it was saved."""
-
-    tensor: torch.Tensor
-    version: int
-    depth: int = 0
-
-    def value(self) -> torch.Tensor:
-        if self.tensor._version != self.version:  # autograd leaves this check to whoever hooks its saved tensors
-            raise RuntimeError(
-                f"A tensor of shape {list(self.tensor.shape)} that backward needs has been modified by an inplace "
-                f"operation since the forward pass. Change a copy, or change it after backward."
-            )
-        return self.tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +19,7 @@ class _Recipe:
     """How backward computes a tensor again. `depth` counts the operations back to kept tensors."""
 
     operation: Callable[..., torch.Tensor]
-    operands: "list[_Kept | _Recipe]"
+    operands: "list[Kept | _Recipe]"
     shape: torch.Size
     depth: int
 
@@ -42,7 +27,7 @@ class _Recipe:
         return self.operation(*(operand.value() for operand in self.operands)).reshape(self.shape)
 
 
-_Saved = dict[Any, _Kept | _Recipe]
+_Saved = dict[Any, Kept | _Recipe]
 """What stands for each saved tensor, by its edge in the graph."""
 
 
@@ -63,12 +48,12 @@ def fewer_kept() -> Iterator[None]:
         saved.clear()  # the graph holds the hooks, and this would hold the graph
 
 
-def _pack(saved: _Saved, tensor: torch.Tensor) -> _Kept | _Recipe:
+def _pack(saved: _Saved, tensor: torch.Tensor) -> Kept | _Recipe:
     if tensor.grad_fn is None:
         if tensor.requires_grad and tensor.dim() == 1:  # stage 3 may have freed a norm's weight when a recipe needs it
-            saved[id(tensor)] = _Kept(tensor.detach().clone(), 0)
-        return _Kept(tensor, tensor._version)  # itself, since stage 3 gives a parameter new data
-    packed = _recipe(saved, tensor) or _Kept(tensor.detach(), tensor._version)
+            saved[id(tensor)] = Kept(tensor.detach().clone(), 0)
+        return Kept(tensor, tensor._version)  # itself, since stage 3 gives a parameter new data
+    packed = _recipe(saved, tensor) or Kept(tensor.detach(), tensor._version)
     saved[tensor.grad_fn, tensor.output_nr] = packed
     return packed
 
@@ -84,5 +69,5 @@ def _recipe(saved: _Saved, tensor: torch.Tensor) -> _Recipe | None:
     if not all(edge in saved for edge in edges):
         return None
     operands = [saved[edge] for edge in edges]
-    depth = 1 + max(operand.depth for operand in operands)
+    depth = 1 + max(operand.depth if isinstance(operand, _Recipe) else 0 for operand in operands)
     return _Recipe(operation, operands, tensor.shape, depth) if depth <= _DEEPEST else None

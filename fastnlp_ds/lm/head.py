@@ -1,33 +1,69 @@
 """The log-probabilities of labels from a model's head, a chunk of tokens at a time, without the whole logits."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from ..data import randomness
+from ..parallel import batch_group
+from ..parallel.tensor import belongs_to_others
+from ..zero import autotp
+from ..zero.attributes import slice_of
 from ..zero.copies import twin
+from ..zero.parameters import raw
+from ..zero.tensor_slices import TensorSlice
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 _FEWEST_ROWS = 128
 
 
 def log_probabilities(
-    head: nn.Module, finish: Sequence[Operation], hidden: torch.Tensor, targets: torch.Tensor, *, summed: bool
+    head: nn.Module,
+    finish: Sequence[Operation],
+    hidden: torch.Tensor,
+    places: torch.Tensor,
+    targets: torch.Tensor,
+    *,
+    summed: bool,
 ) -> torch.Tensor:
     """Each target's log-probability, in fp32, or their sum.
 
     :param finish: what the model does to the head's output, such as scaling or capping it.
-    :param hidden: a row for each target.
+    :param places: for each target, its row of `hidden`.
     """
-    weights = [weight.view_as(weight) for weight in head.parameters()]  # touching one gathers it at stage 3
+    peers = batch_group.running()
+    if peers is None:
+        return _of_rows(head, finish, hidden[places], targets, None, summed=summed)
+    hidden = autotp.enter(hidden, peers)
+    if part := slice_of(next(head.parameters())):  # each rank has a part of the vocabulary, and finds the same values
+        values = _of_rows(head, finish, hidden[places], targets, part, summed=summed)
+        return autotp.scaling_gradient(values, peers.size)
+    own = torch.arange(len(places), device=places.device).tensor_split(peers.size)[peers.rank]
+    values = _of_rows(head, finish, hidden[places[own]], targets[own], None, summed=summed)
+    return autotp.leave_as_sum(values if summed else values.new_zeros(len(places)).index_copy(0, own, values), peers)
+
+
+def _of_rows(
+    head: nn.Module,
+    finish: Sequence[Operation],
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    part: TensorSlice | None,
+    *,
+    summed: bool,
+) -> torch.Tensor:
+    with raw() if part else nullcontext():
+        weights = [weight.view_as(weight) for weight in head.parameters()]  # touching one gathers it at stage 3
     kind = hidden.device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     # A sum's gradients are known up to a factor, which saves running the head again. fp16 needs the loss scale first.
     at_once = summed and torch.is_grad_enabled() and torch.float16 not in (autocast, *(w.dtype for w in weights))
-    runner = _Head(head, finish, targets, autocast)
+    runner = _Head(head, finish, targets, autocast, part)
     result: torch.Tensor = _Chunked.apply(runner, summed, at_once, hidden, *weights)  # type: ignore[no-untyped-call]
     return result
 
@@ -64,6 +100,7 @@ class _Head:
     finish: Sequence[Operation]
     targets: torch.Tensor
     autocast: torch.dtype | None
+    part: TensorSlice | None  # of the vocabulary
 
     @property
     def is_linear(self) -> bool:
@@ -95,14 +132,14 @@ class _Head:
     ) -> torch.Tensor:
         """By hand, so that the weight's gradient is added in place, where autograd would make one for each chunk."""
         own, dtype, traced = hidden[part], hidden.dtype, factors is not None and bool(self.finish)
-        raw = nn.functional.linear(own, *weights).requires_grad_(traced)
+        output = nn.functional.linear(own, *weights).requires_grad_(traced)
         with torch.set_grad_enabled(traced):
-            logits = self._finished(raw.clone() if traced else raw)
-        values, slope = _picked(logits.detach(), self.targets[part], factors)
+            logits = self._finished(output.clone() if traced else output)
+        values, slope = _picked(logits.detach(), self.targets[part], factors, self.part)
         if slope is None:
             return values
-        slope = torch.autograd.grad(logits, raw, slope)[0] if traced else slope.to(dtype)
-        del raw, logits
+        slope = torch.autograd.grad(logits, output, slope)[0] if traced else slope.to(dtype)
+        del output, logits
         if wanted[0]:
             sums[0][part] = slope @ weights[0]
         if wanted[1] and sums[1] is not None and dtype == torch.float32:
@@ -138,13 +175,31 @@ class _Head:
         return logits.squeeze(0) if self.finish else logits
 
 
-def _picked(logits: torch.Tensor, targets: torch.Tensor, factors: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _picked(
+    logits: torch.Tensor, targets: torch.Tensor, factors: Any, part: TensorSlice | None = None
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The targets' log-probabilities, and the gradient by the logits of their sum with these factors."""
-    table = logits.log_softmax(-1, dtype=torch.float32)
-    values = table.gather(1, targets[:, None])[:, 0]
+    if part is None:
+        table, hits = logits.log_softmax(-1, dtype=torch.float32), factors
+        values = table.gather(1, targets[:, None])[:, 0]
+    else:
+        table, targets, is_own, values = _over_slices(logits.float(), targets, part)
+        hits = None if factors is None else factors * is_own
     if factors is None:
         return values, None
-    return values, table.exp_().mul_(-factors[:, None]).scatter_add_(1, targets[:, None], factors[:, None])
+    return values, table.exp_().mul_(-factors[:, None]).scatter_add_(1, targets[:, None], hits[:, None])
+
+
+def _over_slices(logits: torch.Tensor, targets: torch.Tensor, part: TensorSlice) -> tuple[torch.Tensor, ...]:
+    """This rank's log-probabilities, the targets' places among them, whether they lie there, and the targets' own."""
+    foreign = belongs_to_others(targets, part)
+    targets = (targets - part.bounds[0]).masked_fill(foreign, 0)
+    own = torch.stack([logits.logsumexp(-1), logits.gather(1, targets[:, None])[:, 0].masked_fill(foreign, 0)])
+    each = own.new_empty(part.peers.size * 2, len(targets))
+    if len(targets):
+        dist.all_gather_into_tensor(each, own, part.peers.group)
+    total = each[0::2].logsumexp(0)
+    return logits - total[:, None], targets, ~foreign, each[1::2].sum(0) - total
 
 
 def _added(total: torch.Tensor | None, more: torch.Tensor) -> torch.Tensor:

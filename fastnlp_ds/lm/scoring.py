@@ -85,7 +85,7 @@ def _in_chunks(
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         if hidden.shape[:-1] != inputs["input_ids"].shape:
             raise ValueError("The model's head does not get one state for each token.")
-        return head.log_probabilities(module, finish, hidden.flatten(0, 1)[places], targets, summed=summed)
+        return head.log_probabilities(module, finish, hidden.flatten(0, 1), places, targets, summed=summed)
 
     def take(_: Any, arguments: tuple[torch.Tensor], values: torch.Tensor) -> torch.Tensor:
         found.append(values)

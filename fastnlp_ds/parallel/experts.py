@@ -79,7 +79,7 @@ class Experts:
         self.peers: dict[MoE, Peers] = {}
         self._device = job.device
         for _, layer, size in _layers(model, job.mesh.size, stage):
-            gather_as_one(layer.experts)
+            gather_as_one(layer.experts)  # since the data decides which of them run
             if size > 1:
                 self._spread(layer, *job.mesh.split(size, job.group_timeout))
         self._absent = [parameter for parameter, expert in self.sets.items() if expert.own is not parameter]

@@ -8,9 +8,11 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from .. import messages
+from .. import messages, overrides
 from ..data import randomness
+from ..tensors import uncompiled, without_caches
 
+_NUM_TILES = 4
 _LARGEST_CHANGING_BUFFER = 2**16  # statistics are vectors; larger buffers are masks and tables, too costly to copy
 
 
@@ -19,7 +21,7 @@ def find_blocks(model: nn.Module, wanted: bool | Sequence[type | str]) -> list[n
     if not wanted:
         return []
     if wanted is True:
-        blocks = list(_repeated_layers(model))
+        blocks = list(repeated_layers(model))
         if not blocks:
             raise ValueError(
                 "activation_checkpointing=True looks for layers of one class in a ModuleList or Sequential, and this "
@@ -46,8 +48,11 @@ def _outermost(module: nn.Module, kinds: Sequence[type | str]) -> Iterator[nn.Mo
             yield from _outermost(child, kinds)
 
 
-def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
-    """A layer has modules inside. Recomputing a lone Linear would save nothing, as its input is all that it keeps."""
+def repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost layers that stand in a list with others of their class.
+
+    A layer has modules inside. Recomputing a lone Linear would save nothing, as its input is all that it keeps.
+    """
     children = list(module.children())
     layers = [
         c for c in children if any(True for _ in c.children()) and not isinstance(c, nn.ModuleList | nn.ModuleDict)
@@ -57,48 +62,46 @@ def _repeated_layers(module: nn.Module) -> Iterator[nn.Module]:
         if child in layers and (kinds.count(type(child)) > 1 or (kinds and len(children) == 1)):
             yield child
         else:
-            yield from _repeated_layers(child)
+            yield from repeated_layers(child)
 
 
-def apply(block: nn.Module, device: torch.device) -> Callable[[], None]:
-    """Have a block recomputed, and return the function that undoes that. Its class and state dict stay the same."""
-    own = {key: value for key, value in vars(block).items() if key == "forward"}
-    vars(block)["forward"] = _Recomputed(block, block.forward, device)
-
-    def undo() -> None:
-        del vars(block)["forward"]
-        vars(block).update(own)
-
-    return undo
+def apply(block: nn.Module, device: torch.device) -> None:
+    """Have a block recomputed. Its class and state dict stay the same."""
+    _Recomputed(block, device)
 
 
-def leave_out(attributes: dict[str, Any]) -> None:
-    """Undo `apply` in a copy of a module's attributes."""
-    if isinstance(recomputed := attributes.get("forward"), _Recomputed):
-        attributes["forward"] = own = recomputed.__wrapped__
-        if getattr(own, "__func__", None) is type(recomputed._block).forward:
-            del attributes["forward"]
+def tile_mlp(layer: nn.Module, device: torch.device) -> None:
+    """Have a Transformers layer's dense MLP run, and run again, on a part of the tokens at a time."""
+    mlp = getattr(layer, "mlp", None)
+    if mlp is not None and type(mlp).__name__.endswith("MLP") and not hasattr(mlp, "experts"):
+        _Recomputed(mlp, device)
+        _Tiled(mlp)
 
 
-class _Recomputed:
-    """A block's checkpointed forward. It is no closure, so that a copy of the model calls its own block."""
+class _Recomputed(overrides.Forward):
+    """A block's checkpointed forward."""
 
-    def __init__(self, block: nn.Module, forward: Callable[..., Any], device: torch.device) -> None:
-        self._block, self.__wrapped__, self._device = block, forward, device
+    def __init__(self, block: nn.Module, device: torch.device) -> None:
+        super().__init__(block)
+        self._device = device
 
+    @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        caches = [value for value in (*args, *kwargs.values()) if _is_cache(value)]
-        if not torch.is_grad_enabled() or any(cache.get_seq_length() for cache in caches):
+        # A second run would add to a cache again.
+        if not torch.is_grad_enabled() or (given := without_caches(args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
-        # A Transformers model makes an empty cache even in training, and a second run would add to it again.
-        args = tuple(None if _is_cache(value) else value for value in args)
-        kwargs = {key: None if _is_cache(value) else value for key, value in kwargs.items()}
-        run = _Run(self._block, self.__wrapped__, args, kwargs, self._device)
+        run = _Run(self.module, self.__wrapped__, *given, self._device)
         return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
 
-def _is_cache(value: Any) -> bool:
-    return type(value).__module__.startswith("transformers.") and hasattr(value, "get_seq_length")
+class _Tiled(overrides.Forward):
+    """A forward that takes the tokens in tiles. Their number is fixed, since at stage 3 all ranks must keep step."""
+
+    @uncompiled
+    def __call__(self, states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not torch.is_grad_enabled():
+            return self.__wrapped__(states, *args, **kwargs)
+        return torch.cat([self.__wrapped__(tile) for tile in states.tensor_split(_NUM_TILES, -2)], -2)
 
 
 class _Run:

@@ -61,7 +61,9 @@ def unpinned(config: Config) -> Config:
     return config | {"zero_optimization": zero | {key: zero[key] | {"pin_memory": False} for key in in_memory}}
 
 
-def pick(model: nn.Module, optimizer: Optimizers | None, configs: dict[str, Config], job: Job) -> tuple[str, bool]:
+def pick(
+    model: nn.Module, optimizer: Optimizers | None, configs: dict[str, Config], job: Job, tensor_parallel: int
+) -> tuple[str, bool]:
     """Choose among the configs, by the memory of the rank that has the least, and say whether to pin. Collective."""
     accelerator, local_size = job.placement.accelerator, len(job.placement.devices)
     tensors = [attributes.shard_of(parameter) for parameter in model.parameters()]
@@ -73,7 +75,7 @@ def pick(model: nn.Module, optimizer: Optimizers | None, configs: dict[str, Conf
         host_bytes=free_host_bytes() // local_size + held[CPU],
         disk_bytes=0,
     )
-    size = memory.measure(model, optimizer.param_groups if optimizer else [])
+    size = memory.measure(model, optimizer.param_groups if optimizer else [], tensor_parallel)
     estimates = {name: estimate(size, optimizer, config, job) for name, config in configs.items()}
     least = [-value for value in collectives.maximum([-value for value in astuple(own)])]
     free = Estimate(device_bytes=least[0], host_bytes=least[1], disk_bytes=0)

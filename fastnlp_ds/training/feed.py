@@ -76,9 +76,10 @@ class Feed:
         lasts = getattr(loader, "persistent_workers", False) or streams.is_stream(loader)
         if self._reader is None or not lasts or loader is not self._source:
             has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self._runtime.model.modules())
-            smallest = 2 if has_batch_norm and self._runtime.mesh.data.size > 1 else 1
+            replicas = self._runtime.group.replicas
+            smallest = 2 if has_batch_norm and replicas.size > 1 else 1
             self._source = loader
-            self._reader = loaders.reader_of(loader, self._runtime.mesh.data.rank, smallest)
+            self._reader = loaders.reader_of(loader, replicas.rank, smallest)
         return self._reader
 
     def _in_step(self, batches: Batches, limit: int | None, num_certain: int) -> Iterator[Any]:

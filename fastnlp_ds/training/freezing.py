@@ -7,7 +7,7 @@ from torch import nn
 
 from .. import messages
 from ..distributed import consistency
-from ..parallel import tables
+from ..parallel import tables, tensor
 from ..zero import user_optimizer
 
 
@@ -50,6 +50,7 @@ class Freezing:
             raise RuntimeError("The ranks have unfrozen or added different parameters. Do the same on every rank.")
         user_optimizer.check(runtime.optimizer, self._model)
         tables.check(self._model, runtime.optimizer)
+        tensor.check_optimizers(self._model, runtime.split.plan, runtime.optimizer)
         if piled := [name for name, p in self._model.named_parameters() if p in held and p in runtime.step.left_out]:
             raise RuntimeError(
                 f"{messages.some(piled)} joined an optimizer after being trainable outside it, so PyTorch would step "

@@ -13,8 +13,8 @@ from ..accelerator import CPU
 from ..distributed import collectives
 from ..distributed.job import Job
 from ..parallel.layers import SpreadLayers
-from ..zero.attributes import shape_of
-from ..zero.block_state import Sliceable
+from ..zero.attributes import own_part, whole_shape_of
+from ..zero.block_state import Sliceable, for_this_rank
 from ..zero.build import for_successor
 from ..zero.engine import Zero
 from ..zero.layouts import Piece
@@ -31,7 +31,7 @@ class Gradients:
         assert zero.reducer is not None
         self._zero, self._layout, self._reducer = zero, zero.layout, zero.reducer
         self._names = {parameter: name for name, parameter in zero.model.named_parameters()}
-        self._same_everywhere = self._layout.replicated and not layers
+        self._same_everywhere = self._layout.replicated and not (layers or self._layout.slices)
         self.tables = {p: table for p, table in layers.tables.items() if p in self._layout.pieces}
         self.present: set[torch.Tensor] = set()  # the parameters whose `.grad` was not None at the end of the last step
         self._inherited: dict[nn.Parameter, Sliceable] = {}
@@ -53,7 +53,8 @@ class Gradients:
         while self._inherited:
             parameter, source = self._inherited.popitem()
             gradient, scale = self._stored(piece := self._layout.pieces[parameter])
-            values = source.read(piece.start, piece.stop).view(gradient.shape).to(gradient.device)
+            values = for_this_rank(parameter, source).read(piece.start, piece.stop)
+            values = values.view(gradient.shape).to(gradient.device)
             gradient.add_(values, alpha=scale * float(self._inherited_factor))
             self._layout.gradient_changed(piece)
 
@@ -152,6 +153,7 @@ class Gradients:
         yield shown
         for piece, gradient, scale, own in stored:
             values = shown[self._names[piece.parameter]]
+            values = own_part(piece.parameter, values) if whole else values
             self._store(piece, gradient, scale, (values if piece.parameter in self.tables else values.reshape(-1))[own])
 
     def _store(self, piece: Piece, gradient: torch.Tensor, scale: float, values: torch.Tensor) -> None:
@@ -178,7 +180,7 @@ class Gradients:
         elif collectives.maximum([stepped is not None])[0]:
             values = (torch.zeros(piece.stop - piece.start) if stepped is None else stepped).clone()
         else:
-            return torch.zeros(table.shape if table else shape_of(parameter), device=device)
+            return torch.zeros(table.shape if table else whole_shape_of(parameter), device=device)
         if table:
             return table.gathered(values).to(device)
         return dict(self._layout.assemble(piece, values.to(device)))[parameter]
@@ -191,7 +193,8 @@ class Gradients:
             if table := self.tables.get(piece.parameter):
                 table.set_gradient(values, self._zero.gradient_scale)
             else:
-                self._store(piece, *self._stored(piece), values.reshape(-1)[piece.start : piece.stop])
+                own = own_part(piece.parameter, values).reshape(-1)[piece.start : piece.stop]
+                self._store(piece, *self._stored(piece), own)
 
     def spread_overflow(self) -> None:
         """Make all gradients NaN if a table's is not finite. The engine sees no tables, and must skip the step."""

@@ -88,7 +88,7 @@ class LossWeights:
         joined: Any = summed
         if any_on_card:
             joined = torch.zeros((), device=job.device) + total
-            dist.all_reduce(joined, group=job.mesh.data.group)
+            dist.all_reduce(joined, group=job.mesh.world.group)
         if all_count:
             self._all, self._exact = (self._all[0] + joined, self._all[1] + int(all_count)), False
             self._total = job.placement.accelerator.read_later(self._all[0])

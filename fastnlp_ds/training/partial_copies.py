@@ -4,16 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from .. import messages
+from .. import messages, overrides
 from ..distributed.job import in_user_code
 from ..nn import MoE, ShardedEmbedding
 from ..nn.spread import SpreadLayer
-from . import activation_checkpointing
 
 
 def leave_out_ours(module: nn.Module, attributes: dict[str, Any]) -> None:
     """Take what this package has attached to a module out of the attributes that a copy of it will get."""
-    activation_checkpointing.leave_out(attributes)
+    overrides.remove_forwards(attributes)
     if isinstance(module, MoE) and in_user_code():  # where all experts read whole
         attributes.pop("_link", None)
     elif attributes.get("_link"):

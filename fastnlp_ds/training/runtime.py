@@ -11,10 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import overrides
 from ..accelerator import CPU
 from ..config.presets import Config
 from ..distributed import collectives
 from ..distributed.job import Job
+from ..parallel import tensor
+from ..parallel.batch_group import BatchGroup
 from ..parallel.layers import SpreadLayers
 from ..zero import build, copies, engine
 from ..zero.forward import Call
@@ -26,6 +29,7 @@ from .access.sources import Kind, runtime_of
 from .access.user_code import Access, aliases_of
 from .freezing import Freezing
 from .precision import Precision
+from .splitting import Split
 from .step import Step
 
 _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit_model")
@@ -34,12 +38,13 @@ _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit
 class Runtime:
     """A model in an engine. Without an optimizer it has no `step`. Use `build` or `adopt` to make one."""
 
-    def __init__(self, zero: engine.Zero, layers: SpreadLayers, config: Config, job: Job) -> None:
+    def __init__(self, zero: engine.Zero, layers: SpreadLayers, config: Config, job: Job, split: Split) -> None:
         self.zero, self.layers, self.config, self.job = zero, layers, config, job
+        self.split, self.group = split, BatchGroup(job, split.size)
         self.model, self.mesh, self.access = zero.model, job.mesh, Access.of(job)
         self.optimizer = zero.optimizers
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
-        self.step = Step(zero, layers, self.precision, job) if zero.inner else None
+        self.step = Step(zero, layers, self.precision, job, self.group) if zero.inner else None
         self.on_release = [self.precision.mark_buffers(self.model)]
         self.on_release += (
             [self.model.register_state_dict_pre_hook(partial_copies.before_state_dict).remove] if layers else []
@@ -63,6 +68,8 @@ class Runtime:
         for name in _ENGINE_METHODS:  # which a callback may call
             method = getattr(self.engine, name)
             vars(self.engine)[name] = functools.partial(self.access.call_paused, f"engine.{name}", method)
+        if self.split.plan:
+            vars(self.engine).update(dict.fromkeys(_ENGINE_METHODS[1:], _refuse_engines_files))
 
     @property
     def engine(self) -> Any:
@@ -75,7 +82,7 @@ class Runtime:
         return self.step.gradients.present if self.step else self._reached
 
     @classmethod
-    def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job) -> "Runtime":
+    def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job, split: Split) -> "Runtime":
         """Spread the model's layers, and put it into a new engine. Collective."""
         precision, aliases = Precision.of(config), aliases_of(model.parameters(), job.device)
         layers = SpreadLayers(model, optimizer, stage_of(config), precision.dtype, job)
@@ -83,9 +90,10 @@ class Runtime:
             precision.cast_buffers(model)
         for buffer in model.buffers():  # the engine only broadcasts parameters
             buffer.data = collectives.from_rank_zero(buffer.data, job.device)
-        start = build.prepare_model(model, optimizer, config, job, layers.experts.sets)
+        slices = tensor.slices_for(split.plan, BatchGroup(job, split.size))
+        start = build.prepare_model(model, optimizer, config, job, layers.experts.sets, slices)
         zero = build.build(model, optimizer, config, job, layers.experts.sets, layers.order, start)
-        runtime = cls(zero, layers, config, job)
+        runtime = cls(zero, layers, config, job, split)
         runtime.configure(config)
         runtime.access.follow_aliases(aliases, runtime)
         return runtime
@@ -94,7 +102,7 @@ class Runtime:
     def adopt(cls, given: Any, job: Job) -> "Runtime":
         """Take over an engine that the user initialised."""
         zero, config = build.adopt(given, job)
-        return cls(zero, SpreadLayers(nn.Module(), None, zero.stage, torch.float32, job), config, job)
+        return cls(zero, SpreadLayers(nn.Module(), None, zero.stage, torch.float32, job), config, job, Split())
 
     @staticmethod
     def holding(model: nn.Module) -> list["Runtime"]:
@@ -121,11 +129,37 @@ class Runtime:
         if self.step is not None:
             self.step.max_norm = config["gradient_clipping"]
 
+    @property
+    def runs_alone(self) -> bool:
+        """Whether a pass now needs no other rank."""
+        return self.zero.layout.is_whole and not self.layers and self.group.size == 1
+
+    def prepared(self, call: Call) -> Call:
+        """`call`, made to run in this precision, and together with the ranks that share its batch."""
+        applied = self.precision.applied(call, self.job.device)
+        if self.split.plan and collectives.alone():
+            raise RuntimeError("With tensor_parallel no rank can run the model alone. Run it on every rank.")
+        if self.group.size == 1 or collectives.alone():
+            return applied
+
+        def together(batch: Any) -> Any:
+            with self.group.in_pass(batch):
+                return applied(batch)
+
+        return together
+
+    def share_batch(self, batch: Any, *, in_step: bool) -> Any:
+        """The batch of this rank's group, as its leader has collated it. `in_step` says that all ranks are here."""
+        if self.group.size == 1 or collectives.alone() or self.access.in_user_code:
+            return batch
+        with self.access.paused("the fetching of a batch" if in_step else None):
+            return self.group.share(batch)
+
     def forward(self, call: Call, batch: Any) -> Any:
         """Run `call(batch)` in the engine, in step with the other ranks."""
         if self.fault:
             raise RuntimeError(self.fault)
-        is_local = self.zero.layout.is_whole and not self.layers
+        is_local = self.runs_alone
         with (
             self.access.paused(None if is_local and self.access.in_user_code else "a forward pass", [Kind.WEIGHT]),
             nullcontext() if is_local else self.job.supervisor.exchanging("a forward pass"),
@@ -133,7 +167,7 @@ class Runtime:
             if self.step and torch.is_grad_enabled() and not collectives.alone():
                 with raw():
                     self.freezing.follow()
-            outputs = self.zero.forward(self.precision.applied(call, self.job.device), batch)
+            outputs = self.zero.forward(self.prepared(call), batch)
             if self.layers.order:
                 self.layers.order.end()
         return outputs
@@ -156,6 +190,8 @@ class Runtime:
         self.zero.destroy(keep_optimizer_state=keep_optimizer_state)
         Precision(torch.float32).cast_buffers(self.model.to(CPU))
         self.layers.release(keep_optimizer_state=keep_optimizer_state)
+        for module in self.model.modules():
+            overrides.remove_forwards(vars(module))
         for callback in (*self.on_release, *self._unhook_optimizers, *self._unguard_optimizers):
             callback()
         self.released = True
@@ -177,6 +213,10 @@ class Runtime:
                     self._unguard_optimizers.pop()()
                 if self.optimizer:
                     self.optimizer.let_go()
+
+
+def _refuse_engines_files(*_: Any, **__: Any) -> None:
+    raise RuntimeError("With tensor_parallel, DeepSpeed's own files would hold slices. Use trainer.save_checkpoint.")
 
 
 def _on_driver_gone(reference: "weakref.ref[Runtime]", pid: int) -> None:

@@ -11,7 +11,7 @@ from .. import messages
 from ..config.presets import Config
 from ..distributed import consistency
 from ..parallel import tables
-from ..zero.attributes import shape_of
+from ..zero.attributes import whole_shape_of
 from ..zero.user_optimizer import Optimizers
 
 _MAY_DIFFER = ("nvme_path", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
@@ -21,7 +21,7 @@ _SAME_FILES = "Start every rank with the same script, arguments and files."
 def check_set_up(model: nn.Module, optimizer: Optimizers | None, config: Config) -> None:
     """Raise on all ranks unless they have the same model, config and optimizer."""
     names = {parameter: name for name, parameter in model.named_parameters()}
-    tensors: dict[str, Any] = {name: (tuple(shape_of(p)), p.requires_grad) for p, name in names.items()}
+    tensors: dict[str, Any] = {name: (tuple(whole_shape_of(p)), p.requires_grad) for p, name in names.items()}
     for layer in tables.layers(model).values():  # each rank's share of the rows may differ
         tensors[names[layer.weight]] = (layer.num_embeddings, layer.embedding_dim), layer.weight.requires_grad
     tensors |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in model.named_buffers()}

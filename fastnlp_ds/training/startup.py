@@ -17,14 +17,16 @@ from ..config.schedule import new_optimizers
 from ..distributed import collectives, launch
 from ..distributed.job import Job
 from ..distributed.placement import Placement
-from ..parallel import experts, tables
+from ..parallel import experts, sequence, tables, tensor
 from ..zero import nvme, partitioning, user_optimizer
+from ..zero.experts import gather_as_one
 from ..zero.forward import user_model
 from ..zero.stages import stage_of
 from ..zero.user_optimizer import Optimizers
-from . import activation_checkpointing, auto_strategy, error_hints, setup_checks
+from . import activation_checkpointing, auto_strategy, compiling, error_hints, setup_checks
 from .precision import Precision
 from .runtime import Runtime
+from .splitting import Split
 
 
 def start(
@@ -51,6 +53,10 @@ def start(
     blocks = activation_checkpointing.find_blocks(model, options.activation_checkpointing)
     given = members_of(run.optimizer) or (new_optimizers(config["optimizer"], model) if training else [])
     optimizer = Optimizers(given) if given else None
+    split = Split.of(model, optimizer, options)
+    if split.plan and not holders and partitioning.is_partitioned_by_user(model):
+        raise ValueError("zero.Init has sharded this model, and tensor_parallel cannot cut it. Use sharded_init.")
+    compiled = compiling.find_blocks(model, accelerator) if options.compile and training else []
 
     def checked(config: Config) -> Config:
         stage = stage_of(config)
@@ -60,6 +66,8 @@ def start(
             user_optimizer.check_together(optimizer, nvme.OBSTACLE if on_disk else None)
         experts.check(model, optimizer, stage, world_size)
         tables.check(model, optimizer)
+        if stage.layout.shards_weights:
+            compiling.check_users(model)
         if not holders and not stage.layout.shards_weights and partitioning.is_partitioned(model):
             raise ValueError("The model was partitioned as it was built, so it needs a stage 3 strategy.")
         return config
@@ -71,7 +79,7 @@ def start(
         configs = auto_strategy.possible(model, accelerator, world_size, lambda name: checked(resolved(name)[0]))
         job = join()
         _release(holders, optimizer, config)
-        chosen, may_pin = auto_strategy.pick(model, optimizer, configs, job)
+        chosen, may_pin = auto_strategy.pick(model, optimizer, configs, job, options.tensor_parallel)
         config, notes = resolved(chosen)
         config = config if may_pin else auto_strategy.unpinned(config)
     nvme.prepare(checked(config), accelerator)
@@ -80,15 +88,38 @@ def start(
     for note in notes:
         messages.info(note)
     _release(holders, optimizer, config)
-    setup_checks.check_set_up(model, optimizer, config)
+    setup_checks.check_set_up(model, optimizer, config | {"split": split.name, "compile": bool(compiled)})
+    shards_weights = stage_of(config).layout.shards_weights
+    undo = [gather_as_one(block) for block in compiled if shards_weights]
     with error_hints.explained(config):
-        runtime = Runtime.build(model, optimizer, config, job)
+        runtime = Runtime.build(model, optimizer, config, job, split)
+    runtime.on_release += undo
+    _wrap_forwards(runtime, blocks, compiled)
     if runtime.step:
         runtime.step.gradients.present.update(reached)
-    runtime.on_release += [activation_checkpointing.apply(block, job.device) for block in blocks]
     for parameter in model.parameters():  # from here on, a later Trainer may change any option
         job.built_under.pop(parameter, None)
     return runtime
+
+
+def _wrap_forwards(runtime: Runtime, recomputed: list[nn.Module], compiled: list[nn.Module]) -> None:
+    """From the inside out: sliced layers, tiles, compilation, recomputation, and the cutting of the sequence."""
+    split, device, shards_weights = runtime.split, runtime.job.device, runtime.zero.layout.shards_weights
+    if shards_weights or split.size > 1 or compiled:
+        runtime.on_release += compiling.switch_off_users(runtime.model, warn=not compiled)
+    tensor.apply(split.plan)
+    split.tile(recomputed, device)
+    for block in compiled:
+        compiling.apply(block, runtime.job.placement.accelerator.compile_backend(), shards_weights=shards_weights)
+    for block in recomputed:
+        activation_checkpointing.apply(block, device)
+    for stack in split.stacks:
+        sequence.apply(stack)
+    try:
+        split.check_by_trial(runtime)
+    except ValueError:
+        runtime.release(keep_optimizer_state=True)
+        raise
 
 
 def _free_dropped_engines() -> None:
@@ -103,14 +134,17 @@ def start_on_engine(engine: Any, run: Run, options: Options, join: Callable[[], 
     """Use an engine that exists: the user's, or `again` that of a driver which a second Trainer was handed."""
     if not again and (options.strategy or options.config):
         messages.warn("The model is already an engine, so its own config holds, not `strategy` or `config`.")
+    if not again and (options.ranks_per_batch > 1 or options.compile):
+        raise ValueError("An engine that exists cannot be split or compiled. Pass the model itself.")
     holders = [holder for holder in Runtime.holding(user_model(engine)) if holder.engine is engine]
     runtime = holders[0] if holders else Runtime.adopt(engine, join())
     check_same_optimizer(runtime, members_of(run.optimizer))
     if run.training and runtime.step is None:
         raise ValueError("This engine has no optimizer. Pass the model itself, or give the engine an optimizer.")
     blocks = activation_checkpointing.find_blocks(runtime.model, not again and options.activation_checkpointing)
-    runtime.on_release += [activation_checkpointing.apply(block, runtime.job.device) for block in blocks]
-    runtime.configure(reconcile(runtime.config, options, run, runtime.mesh.data.size))
+    for block in blocks:
+        activation_checkpointing.apply(block, runtime.job.device)
+    runtime.configure(reconcile(runtime.config, options, run, runtime.group.replicas.size))
     return runtime
 
 

@@ -37,7 +37,7 @@ def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[Any, int]:
 def _make_whole(runtime: Any, optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Gathering from other ranks is no option, since a script often calls this on rank 0 alone."""
     numbers, layers = _numbered(optimizer, saved), runtime.layers
-    spread = not numbers.keys().isdisjoint([*layers.tables, *layers.experts.sets])
+    spread = not numbers.keys().isdisjoint([*layers.tables, *layers.experts.sets, *runtime.zero.layout.slices])
     if spread or (runtime.mesh.size > 1 and not runtime.zero.layout.replicated):
         raise RuntimeError(f"optimizer.state_dict() would hold only this rank's part of the state. {_FIX}")
     if not runtime.zero.layout.replicated:

@@ -12,8 +12,9 @@ from torch import nn
 from .. import messages
 from ..distributed import collectives, consistency
 from ..distributed.job import Job
+from ..parallel.batch_group import BatchGroup
 from ..parallel.layers import SpreadLayers
-from ..zero.attributes import requiring_grad, shape_of
+from ..zero.attributes import requiring_grad, whole_shape_of
 from ..zero.engine import Zero, without_gradients
 from ..zero.parameters import raw
 from . import stated_weights
@@ -34,7 +35,8 @@ _NUM_LOOKS_ON_A_CARD = 8  # for labels of -100, since each waits for the card
 class Step:
     """Takes backward passes until it is run, and then updates the weights."""
 
-    def __init__(self, zero: Zero, layers: SpreadLayers, precision: Precision, job: Job) -> None:
+    def __init__(self, zero: Zero, layers: SpreadLayers, precision: Precision, job: Job, group: BatchGroup) -> None:
+        self._shares_batches = group.size > 1
         self._precision, self._job, self._access = precision, job, Access.of(job)
         self._batch, self._is_fed, self._num_looks = MicroBatch(), False, 0
         self._ignores_labels = False
@@ -89,7 +91,8 @@ class Step:
         """Add a loss's gradients, by its micro-batch's weight, to those since the last step."""
         with self._access.paused("a backward pass", [Kind.GRADIENT]):
             self._reducer.check()
-            self.gradients.stepped, is_local = {}, not (self._reducer.during_backward or self._layers)
+            self.gradients.stepped = {}
+            is_local = not (self._reducer.during_backward or self._layers or self._shares_batches)
             with nullcontext() if is_local else self._job.supervisor.exchanging("a backward pass"):
                 self._backward(loss, retain_graph=retain_graph)
 
@@ -137,7 +140,7 @@ class Step:
         layout, reached, self.gradients.stepped = self._zero.layout, set(self._reducer.reached), {}
         parameter = next(p for p in self._trained if p not in self.gradients.tables and p not in layout.experts)
         with torch.enable_grad(), requiring_grad({parameter: True}):
-            zeros = parameter.new_zeros(()).expand(shape_of(parameter))
+            zeros = parameter.new_zeros(()).expand(whole_shape_of(parameter))
             self._reducer.backward(attached(parameter, zeros).sum().float() * 0, self._zero.loss_scale)
         self._reducer.reached = reached
 

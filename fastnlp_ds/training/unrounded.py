@@ -20,6 +20,7 @@ from ..zero.parameters import Idle
 LOW = (torch.float16, torch.bfloat16)
 WIDE = (torch.float32, torch.float64)
 _LOSS = re.compile("loss|entropy|kl_div")
+_HOOK = -1  # always the same key, since a compiled block is compiled anew for each other one
 
 
 class Unrounded(torch.Tensor):
@@ -99,7 +100,9 @@ def _mark(value: Any) -> Any:
 def rounding_for_layers(rnns: list[nn.RNNBase]) -> Iterator[None]:
     """Round the inputs of torch's layers and ours in a block. They check types themselves, or run code unseen here."""
     with ExitStack() as stack:
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(_round_inputs))
+        if _HOOK not in (hooks := nn.modules.module._global_forward_pre_hooks):
+            hooks[_HOOK] = _round_inputs
+            stack.callback(hooks.pop, _HOOK)
         for rnn in rnns:  # only a module's own hook sees keywords
             hook = rnn.register_forward_pre_hook(lambda m, *given: _round_inputs(m, given), with_kwargs=True)
             stack.enter_context(hook)

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from ..distributed import collectives
-from .access.sources import runtime_of
+from .access.sources import Kind, key_of, runtime_of
 from .runtime import Runtime
 
 
@@ -22,6 +22,9 @@ def whole_model(runtime: Runtime, parameters: Iterable[Any] | None = None, *, wr
         raise ValueError(f"{strangers} of these are no parameters of the driver's model.")
     needs_layers = not runtime.layers.is_whole and any(map(runtime.layers.is_spread, wanted))
     is_collective = (write or needs_layers or not layout.is_whole) and not collectives.alone()
+    if layout.slices:
+        yield from _as_user_code(runtime, wanted, write=write)
+        return
     with ExitStack() as stack:
         with access.paused("the gathering of weights" if is_collective else None):
             if not layout.is_whole:
@@ -42,3 +45,19 @@ def whole_model(runtime: Runtime, parameters: Iterable[Any] | None = None, *, wr
             stack.close()
             if is_collective and not runtime.fault:
                 runtime.check_edits()
+
+
+def _as_user_code(runtime: Runtime, wanted: list[Any], *, write: bool) -> Iterator[None]:
+    """Slices stay as they are, and read whole as in a callback. All are fetched first, for any rank to use alone."""
+    access = runtime.access
+    with access.paused("the gathering of weights"):
+        pass
+    with access.user_code(runtime):
+        with access.meetings.in_session():
+            held = [access.wholes.get(key_of(Kind.WEIGHT, p), may_move=True) for p in wanted if runtime_of(p)]
+        yield
+        if write:
+            access.keep_edits_of(0, wanted)
+        del held
+    with access.paused("the end of a block with whole weights"):
+        pass

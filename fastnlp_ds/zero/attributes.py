@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from .tensor_slices import TensorSlice
+
 _FOR_COPIES = ("__deepcopy__", "__reduce_ex__")
 _MODULE_MARKS = {"pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "all_parameters", *_FOR_COPIES}
 _MODULE_MARKS |= {"_external_params", "_original_parameters"}
@@ -15,9 +17,24 @@ _PARAMETER_MARKS |= set(_OF_OPTIMIZER)
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
-    """The shape of the whole parameter, however little of it this rank holds."""
-    shape = vars(parameter).get("ds_shape")
+    """The shape of a parameter before ZeRO shards it. Under tensor parallelism that is the shape of its slice."""
+    shape = part.own_shape if (part := slice_of(parameter)) else vars(parameter).get("ds_shape")
     return parameter.shape if shape is None else shape
+
+
+def slice_of(parameter: torch.Tensor) -> TensorSlice | None:
+    """Which part of a weight this rank has, if tensor parallelism has cut it."""
+    return vars(parameter).get("ds_slice")
+
+
+def whole_shape_of(parameter: torch.Tensor) -> torch.Size:
+    """The shape that a parameter has in one process."""
+    return part.shape if (part := slice_of(parameter)) else shape_of(parameter)
+
+
+def own_part(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """Of a tensor in the parameter's whole shape, what belongs to this rank's slice."""
+    return part.own(whole) if (part := slice_of(parameter)) else whole
 
 
 def shard_of(parameter: torch.Tensor) -> torch.Tensor:

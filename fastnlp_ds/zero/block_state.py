@@ -4,6 +4,7 @@ DeepSpeed swaps and saves only tensors that lie directly under a master. So for 
 of the master's size, and what the user's optimizer holds for a parameter is views into those.
 """
 
+import math
 from collections.abc import Callable, Container, Mapping
 from typing import Any, Protocol
 
@@ -12,7 +13,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..accelerator import CPU
+from .attributes import slice_of
 from .layouts import Block, Piece
+from .tensor_slices import TensorSlice
 
 Stepped = dict[nn.Parameter, tuple[torch.Tensor, torch.Tensor | None]]
 """For the parameters that this rank steps, their fp32 values and their gradient."""
@@ -38,6 +41,29 @@ class InMemory:
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         return self._tensor.reshape(-1)[start - self._first : stop - self._first]
+
+
+class _OwnPart:
+    """A Sliceable of this rank's part of another that is whole."""
+
+    def __init__(self, whole: Sliceable, part: TensorSlice) -> None:
+        self._whole, self._part, self.shape = whole, part, tuple(part.own_shape)
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        part, (low, high) = self._part, self._part.bounds
+        if part.dim == 0:
+            first = low * math.prod(part.shape[1:])
+            return self._whole.read(first + start, first + stop)
+        width = high - low
+        top, bottom = start // width, -(-stop // width)
+        rows = self._whole.read(top * part.shape[1], bottom * part.shape[1]).view(bottom - top, part.shape[1])
+        return rows[:, low:high].reshape(-1)[start - top * width : stop - top * width]
+
+
+def for_this_rank(parameter: nn.Parameter, source: Sliceable) -> Sliceable:
+    """A source of the parameter's elements, which under tensor parallelism may be whole or this rank's slice."""
+    part = slice_of(parameter)
+    return _OwnPart(source, part) if part and source.shape == part.shape else source
 
 
 SavedState = Mapping[nn.Parameter, tuple[Mapping[str, Any], Mapping[str, Sliceable]]]

@@ -29,6 +29,7 @@ from .loss_scale import scaler_for
 from .ordering import Gate
 from .stages import stage_of
 from .state import precise, saved_state
+from .tensor_slices import Slices
 from .user_optimizer import Optimizers
 
 
@@ -45,25 +46,36 @@ class Inheritance:
     on_destroy: list[Any] = field(default_factory=list)
 
 
-def prepare_model(model: nn.Module, user: Optimizers | None, config: Config, job: Job, experts: Experts) -> Inheritance:
-    """Round the weights, and at stage 3 partition them. Collective."""
+def prepare_model(
+    model: nn.Module, user: Optimizers | None, config: Config, job: Job, experts: Experts, slices: Slices
+) -> Inheritance:
+    """Cut and round the weights, and at stage 3 partition them. Collective."""
     stepped = set(user.by_parameter() if user else ()) - {p for p, expert in experts.items() if expert.own is not p}
     zero_config, stage = config["zero_optimization"], stage_of(config)
-    for key in ("contiguous_gradients", "reduce_scatter") if experts and stage.number else ():
+    for key in ("contiguous_gradients", "reduce_scatter") if (experts or slices) and stage.number in (1, 2) else ():
         if not zero_config.get(key, True):
             zero_config[key] = True
-            messages.info(f"zero_optimization.{key} is switched on, since experts are reduced wrongly without it.")
+            messages.info(
+                f"zero_optimization.{key} is switched on, since experts and slices are reduced wrongly without it."
+            )
     removers = nvme.make_folders(config)
     job.supervisor.cleanups += removers
     model.zero_grad()
     dtype = DTYPES[precision_of(config)]
     if stage.layout.shards_weights:
-        unrounded = partitioning.hand_over(model, config, dtype, job, stepped)
+        unrounded = partitioning.hand_over(model, _for_deepspeed(config), dtype, job, stepped, slices)
     else:
+        for parameter, part in slices.items():
+            part.cut(parameter, collectives.from_rank_zero(parameter.data, job.device), shards_weights=False)
         unrounded = _round(model, dtype, job, stepped, experts)
     for optimizer in user or ():
         user_optimizer.fuse(optimizer, CPU if "offload_optimizer" in zero_config else job.device)
     return Inheritance(weights=unrounded, on_destroy=removers)
+
+
+def _for_deepspeed(config: Config) -> Config:
+    """Its autocast would round the gradients, and it takes the global batch to grow with every rank."""
+    return {key: value for key, value in config.items() if key not in (AUTOCAST, "train_batch_size")}
 
 
 def _round(
@@ -73,7 +85,8 @@ def _round(
     unrounded: dict[nn.Parameter, Sliceable] = {}
     for parameter in model.parameters():
         if parameter in stepped and parameter.requires_grad and dtype not in (torch.float32, parameter.dtype):
-            values = parameter.data if parameter in experts else collectives.from_rank_zero(parameter.data, job.device)
+            is_own = parameter in experts or attributes.slice_of(parameter)
+            values = parameter.data if is_own else collectives.from_rank_zero(parameter.data, job.device)
             unrounded[parameter] = InMemory(values.to(CPU))
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(dtype)
@@ -92,7 +105,9 @@ def build(
     """Put a prepared model into a new engine. Collective."""
     held, inner, scheduler = user.by_parameter() if user else {}, None, start.scheduler
     flags = {p: p in held and (p.requires_grad or p in start.enrolled) for p in model.parameters()}
-    has_experts = any(flags[parameter] for parameter in experts)
+    sliced = [parameter for parameter in flags if attributes.slice_of(parameter)]
+    has_slices = not stage_of(config).layout.shards_weights and any(flags[parameter] for parameter in sliced)
+    has_experts = has_slices or any(flags[parameter] for parameter in experts)
     recognised = workarounds.recognising_our_experts() if has_experts else nullcontext()
     with attributes.requiring_grad(flags), workarounds.device_as_local_rank(job), recognised:
         if user is not None:
@@ -103,20 +118,21 @@ def build(
                 # A list in its params has a value for each group that is trained, and experts have groups of their own.
                 optimizer, *others = user
                 scheduler = scheduler_class(schedule)(
-                    optimizer if experts and not others else inner, **schedule["params"]
+                    optimizer if (experts or sliced) and not others else inner, **schedule["params"]
                 )
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=job.device.index or 0),
-            model=_DeepSpeedWrappingModel(model, fp16=False),
+            model=(workarounds.HoldingSlices if has_slices else _DeepSpeedWrappingModel)(model, fp16=False),
             optimizer=inner,
             lr_scheduler=scheduler,
-            config={key: value for key, value in config.items() if key != AUTOCAST},  # it would round the gradients
+            config=_for_deepspeed(config),
             dist_init_required=False,
         )
         engine.has_moe_layers = has_experts or bool(experts and not user)
         zero = Zero(engine, inner, job, experts, gate)
+    zero.set_batch(config)
     if any(config.get("activation_checkpointing", {}).values()):
-        deepspeed.checkpointing.configure(None, deepspeed_config=config)
+        deepspeed.checkpointing.configure(None, deepspeed_config=_for_deepspeed(config))
     zero.idle, zero.on_destroy = [parameter for parameter in flags if parameter not in held], start.on_destroy
     zero.own_scaler = scaler_for(config) if inner and precision_of(config) == "fp16-mixed" else None
     zero.layout.share_masters()

@@ -16,7 +16,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ..distributed import collectives
-from .block_state import FlatState, SavedState, Stepped, WholeState
+from .attributes import slice_of
+from .block_state import FlatState, SavedState, Stepped, WholeState, for_this_rank
 from .experts import ExpertSet
 from .layouts import Block, Layout
 from .optimizer_guards import hooks_only_read
@@ -39,14 +40,15 @@ class Group(ChainMap[str, Any]):
 
 
 def groups_for(user: Optimizers, experts: Mapping[nn.Parameter, ExpertSet]) -> list[Group]:
-    """The groups that the engine needs: no frozen parameters, no empty group, and this rank's experts apart."""
+    """The groups that the engine needs: no frozen parameters, no empty group, and experts and slices apart."""
     dense, sparse = [], []
     for group in user.param_groups:
         trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-        dense.append(Group({"params": [parameter for parameter in trained if parameter not in experts]}, group))
-        own = [parameter for parameter in trained if parameter in experts and experts[parameter].own is parameter]
-        for name in dict.fromkeys(experts[parameter].group_name for parameter in own):
-            members = [parameter for parameter in own if experts[parameter].group_name == name]
+        apart = {p: spread.group_name for p in trained if (spread := experts.get(p) or slice_of(p))}
+        dense.append(Group({"params": [parameter for parameter in trained if parameter not in apart]}, group))
+        own = [parameter for parameter in apart if parameter not in experts or experts[parameter].own is parameter]
+        for name in dict.fromkeys(map(apart.get, own)):
+            members = [parameter for parameter in own if apart[parameter] == name]
             sparse.append(Group({"params": members, "moe": True, "name": name}, group))
     return [group for group in dense + sparse if group["params"]]
 
@@ -179,7 +181,11 @@ class InnerOptimizer(Optimizer):
     def write_state(self, block: Block, saved: SavedState) -> None:
         """Replace the state of a block that is opened for writing."""
         on_device = any(self._groups[block.group].get(key) for key in ("fused", "capturable"))
-        self.states[block.master].write(saved, on_device=on_device, forget=lambda: self._layout.forget_state(block))
+        own = {piece.parameter: saved[piece.parameter] for piece in block.pieces if piece.parameter in saved}
+        own = {
+            p: (scalars, {k: for_this_rank(p, t) for k, t in tensors.items()}) for p, (scalars, tensors) in own.items()
+        }
+        self.states[block.master].write(own, on_device=on_device, forget=lambda: self._layout.forget_state(block))
 
     def state_dict(self) -> dict[str, Any]:
         """What DeepSpeed's own checkpoint holds."""

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..nn.exchange import Peers
 from . import parameters
-from .attributes import shape_of
+from .attributes import shape_of, slice_of
 from .experts import ExpertSet
 from .forward import user_model
 from .gathering import Gathering
@@ -54,6 +54,7 @@ class Layout:
         self.pieces = {piece.parameter: piece for block in self.blocks for piece in block.pieces}
         self.block_of = {piece.parameter: block for block in self.blocks for piece in block.pieces}
         self._shapes = {parameter: shape_of(parameter) for parameter in self.pieces}
+        self.slices = {parameter: part for parameter in self.parameters if (part := slice_of(parameter))}
 
     def _find_blocks(self) -> list[Block]:
         blocks: list[Block] = []
@@ -83,11 +84,12 @@ class Layout:
 
     def holders(self, parameter: nn.Parameter) -> Peers:
         """The ranks that hold a part or a copy of a parameter."""
-        return self.experts[parameter].replicas if parameter in self.experts else Peers.of(None)
+        spread = self.experts.get(parameter) or self.slices.get(parameter)
+        return spread.replicas if spread else Peers.of(None)
 
     def num_copies(self, parameter: nn.Parameter) -> int:
         """How many ranks hold each element of its gradient."""
-        return self.engine.world_size // len(self.members(parameter)) if self.replicated else 1
+        return self.holders(parameter).size if self.replicated else 1
 
     def on_disk(self, block: Block) -> bool:
         """Whether the block's master and optimizer state are empty except while it is opened or stepped."""
@@ -152,7 +154,7 @@ class Layout:
 
     def is_present(self, parameter: nn.Parameter) -> bool:
         """Whether this rank has all of a weight now."""
-        return self.holder(parameter) is parameter
+        return self.holder(parameter) is parameter and parameter not in self.slices
 
     def is_sharded(self, parameter: nn.Parameter) -> bool:
         """Whether `live` has only a part of it."""
@@ -191,6 +193,8 @@ class Layout:
         for block in self.blocks:
             for piece in block.pieces if not self.is_own_master(block) else ():
                 parameters.set_class(piece.parameter, parameters.Tracked)
+        for parameter in self.slices:
+            parameters.set_class(parameter, parameters.Idle)
 
     def untrack(self) -> None:
         """Give the parameters their own classes back."""
@@ -209,8 +213,9 @@ class Layout:
         if not self.replicated and sliced:
             own, values = values, torch.zeros(shape.numel(), dtype=values.dtype, device=self.engine.device)
             values[piece.start : piece.stop] = own
-            dist.all_reduce(values, group=expert and expert.replicas.group)
+            dist.all_reduce(values, group=self.holders(piece.parameter).group)
         whole = values.reshape(shape) if values.numel() == shape.numel() else values  # as Adafactor's state is not
+        whole = part.gathered(whole.to(self.engine.device)) if (part := self.slices.get(piece.parameter)) else whole
         yield from expert.share(whole) if expert else [(piece.parameter, whole)]
 
 
@@ -376,7 +381,8 @@ class ParameterLayout(Layout):
         return self.gathering.evaluating()
 
     def is_present(self, parameter: nn.Parameter) -> bool:
-        return not self.is_sharded(parameter) or vars(parameter)["ds_status"].name == "AVAILABLE"
+        is_gathered = not self.is_sharded(parameter) or vars(parameter)["ds_status"].name == "AVAILABLE"
+        return is_gathered and parameter not in self.slices
 
     def is_sharded(self, parameter: nn.Parameter) -> bool:
         return "ds_gathering" in vars(parameter)  # one that was added since is whole

@@ -13,7 +13,7 @@ from torch import nn
 from ..accelerator import KINDS
 from ..distributed.job import in_user_code
 from ..tensors import checksum
-from .attributes import shape_of
+from .attributes import shape_of, slice_of, whole_shape_of
 
 raw = torch._C.DisableTorchFunctionSubclass
 """A block in which a parameter is whatever tensor DeepSpeed has left in it."""
@@ -139,21 +139,24 @@ def accept(parameter: nn.Parameter) -> None:
 
 
 class Idle(Tracked):
-    """A stage 3 parameter that no running module holds. A pass that touches it gathers it. Other code is refused."""
+    """A parameter of which this rank has only a part: at stage 3 while no running module holds it, or a slice.
+
+    A pass that touches one of the first kind gathers it. Other code is refused.
+    """
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
         if name not in NEEDS_NOTHING and name != "grad" and not is_called_by_engine():
             if (
-                given := without_values(name, args, lambda t: shape_of(t) if isinstance(t, Idle) else None)
+                given := without_values(name, args, lambda t: whole_shape_of(t) if isinstance(t, Idle) else None)
             ) is not None:
                 return func(*given, **kwargs)
             idle: list[Any] = [tensor for tensor in tensors_among((args, kwargs)) if isinstance(tensor, Idle)]
-            if idle and all(parameter.ds_gathering.gather_for_pass(parameter) for parameter in idle):
+            if idle and all(not slice_of(p) and p.ds_gathering.gather_for_pass(p) for p in idle):
                 return func(*args, **kwargs)
             with raw():
-                if absent := [parameter for parameter in idle if parameter.numel() < shape_of(parameter).numel()]:
+                if absent := [parameter for parameter in idle if parameter.numel() < whole_shape_of(parameter).numel()]:
                     return _on_absent(absent[0], name, func, args, kwargs)
         with raw():
             return func(*args, **kwargs)
@@ -161,16 +164,24 @@ class Idle(Tracked):
 
 def is_gathered_in_step(model: nn.Module) -> bool:
     """Whether a pass now gathers weights as it goes, so that all ranks must make equally many."""
-    return not in_user_code() and any(isinstance(parameter, Idle) for parameter in model.parameters())
+    return not in_user_code() and any(isinstance(p, Idle) and "ds_gathering" in vars(p) for p in model.parameters())
 
 
 def _on_absent(parameter: Any, name: str, func: Any, args: Any, kwargs: Any) -> Any:
     if name == "__repr__":
-        return f"sharded by ZeRO stage 3, size={tuple(shape_of(parameter))}, dtype={parameter.dtype}"
+        how = "tensor_parallel" if slice_of(parameter) else "ZeRO stage 3"
+        return f"sharded by {how}, size={tuple(whole_shape_of(parameter))}, dtype={parameter.dtype}"
     if name in ("to", "float", *KINDS) and func(*args, **kwargs) is parameter:
         return parameter
     if name == "data" and len(args) == 2 and args[1] is parameter:  # as `Module.to` ends, when nothing moves
         return None
+    if slice_of(parameter):
+        raise RuntimeError(
+            f"tensor_parallel leaves each rank a slice of this {list(whole_shape_of(parameter))} weight, so only its "
+            f"layer and callbacks can use it. For a penalty on weights, use the optimizer's weight_decay. Outside "
+            f"training, use it under `with trainer.driver.weights():` on every rank, or call trainer.driver.close() "
+            f"first for an ordinary model."
+        )
     raise RuntimeError(
         f"{parameter.ds_gathering.name_of(parameter)} is sharded over the ranks at ZeRO stage 3, and this is outside "
         f"the Trainer's passes and callbacks. On every rank, use it under `with trainer.driver.weights():`, or call "

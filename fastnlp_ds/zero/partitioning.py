@@ -28,6 +28,7 @@ from ..nn.embedding import TableWeight
 from ..tensors import is_aliased
 from . import attributes
 from .block_state import InMemory, Sliceable
+from .tensor_slices import Slices
 from .workarounds import device_as_local_rank
 
 _WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
@@ -170,15 +171,20 @@ def is_partitioned(model: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
 
+def is_partitioned_by_user(model: nn.Module) -> bool:
+    """Whether that was not `sharded_init`."""
+    return any(hasattr(parameter, "ds_id") and not is_waiting(parameter) for parameter in model.parameters())
+
+
 def hand_over(
-    model: nn.Module, config: Config, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter]
+    model: nn.Module, config: Config, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter], slices: Slices
 ) -> dict[nn.Parameter, Sliceable]:
     """Partition a model for stage 3. The engine would first move all of it to the device; this moves one parameter.
 
     Returns the shards of the stepped parameters as they were before any rounding.
     """
-    if any(hasattr(parameter, "ds_id") and not is_waiting(parameter) for parameter in model.parameters()):
-        return {}  # the user's own zero.Init has done it
+    if is_partitioned_by_user(model):
+        return {}
     with device_as_local_rank(job):
         init = Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
     for hooks in (module._forward_pre_hooks for module in model.modules()):
@@ -190,11 +196,14 @@ def hand_over(
     for name, parameter in model.named_parameters():
         if is_waiting(parameter):
             _make_whole(parameter)
+        if part := slices.get(parameter):
+            part.cut(parameter, collectives.from_rank_zero(parameter.data, job.device), shards_weights=True)
         wanted = torch.float32 if in_fp32 and in_fp32.search(name) else dtype
         if parameter in stepped and parameter.requires_grad and wanted != torch.float32 and parameter.dtype != wanted:
-            parameter.data = collectives.from_rank_zero(parameter.data, job.device)
-            count = -(-parameter.numel() // job.mesh.data.size)
-            first = min(job.mesh.data.rank * count, parameter.numel())
+            parameter.data = parameter.data if part else collectives.from_rank_zero(parameter.data, job.device)
+            holders = part.replicas if part else job.mesh.world
+            count = -(-parameter.numel() // holders.size)
+            first = min(holders.rank * count, parameter.numel())
             unrounded[parameter] = InMemory(parameter.data.reshape(-1)[first : first + count].to(CPU, copy=True), first)
         if parameter.is_floating_point():
             parameter.data = parameter.data.to(wanted).contiguous()

@@ -49,10 +49,12 @@ class Reducer:
         self._reopen()
 
     def _reopen(self) -> None:
-        """Allow another backward pass after a reduction. Expert gradients would be divided twice: scale them back."""
-        for expert in dict.fromkeys(self._layout.experts.values()) if self._reduced and self._layout.replicated else ():
-            if expert.own.grad is not None:
-                expert.own.grad.mul_(expert.peers.size)
+        """Allow another backward pass after a reduction. Experts and slices would be divided twice: scale them back."""
+        if self._reduced and self._layout.replicated:
+            spread = {expert.own: expert.peers for expert in self._layout.experts.values()}
+            for parameter, peers in (spread | {p: part.peers for p, part in self._layout.slices.items()}).items():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(peers.size)
         self._reduced = False
 
     def backward(self, loss: torch.Tensor, loss_scale: float, *, retain_graph: bool = False) -> None:

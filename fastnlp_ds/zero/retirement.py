@@ -28,7 +28,7 @@ def leave(layout: Layout, inner: InnerOptimizer | None, reducer: object) -> "Rem
         block.master.grad = None
         if all(piece.parameter.dtype == torch.float32 for piece in block.pieces):  # the model has all its digits
             block.master.data = block.master.new_empty(0)
-    layout.engine = SimpleNamespace(device=engine.device, world_size=engine.world_size, module=engine.module)
+    layout.engine = SimpleNamespace(device=engine.device, module=engine.module)
     layout.zero = layout.gathering.hooks if isinstance(layout, ParameterLayout) else None
     for owner in (inner, reducer, zero if zero is not layout.zero else None):
         if owner is not None:

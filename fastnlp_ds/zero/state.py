@@ -9,8 +9,8 @@ from torch import nn
 from ..accelerator import CPU
 from ..distributed import collectives
 from ..tensors import checksum, map_tensors, moved
-from .attributes import shape_of
-from .block_state import InMemory, SavedState, Sliceable, split_state
+from .attributes import own_part, shape_of
+from .block_state import InMemory, SavedState, Sliceable, for_this_rank, split_state
 from .inner_optimizer import InnerOptimizer
 from .layouts import Block, Layout, Piece
 from .parameters import raw
@@ -60,7 +60,9 @@ class EngineState:
         layout, edits = self._layout, self._layout.edits()
         own = [number for number, p in enumerate(layout.parameters) if p in edits and p not in exempt]
         edited = [layout.parameters[number] for number in sorted(set().union(*collectives.gather(own)))]
-        edited = [parameter for parameter in edited if parameter not in layout.experts]
+        edited = [
+            parameter for parameter in edited if parameter not in layout.experts and parameter not in layout.slices
+        ]
         sums = [edits.get(p) if layout.shards_weights else checksum(p) for p in edited]
         found = collectives.gather([None if each is None else each.tolist() for each in sums]) if edited else []
         names = {parameter: name for name, parameter in self._model.named_parameters()}
@@ -119,7 +121,7 @@ class EngineState:
 
     def set_weight(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
         """Set one weight and its master, which all ranks must do alike. It takes no exchange."""
-        layout = self._layout
+        layout, whole = self._layout, own_part(parameter, whole)
         layout.set_live(parameter, whole)
         piece, block = layout.local_piece(parameter), layout.block_of.get(parameter)
         own = whole.reshape(-1)[piece.start : piece.stop]
@@ -145,7 +147,7 @@ class EngineState:
         self, weights: Mapping[nn.Parameter, Sliceable], state: SavedState | None = None, *, keep_edits: bool = False
     ) -> None:
         """Set weights and optimizer state. With `keep_edits`, `weights` only restores digits that the model's lack."""
-        layout = self._layout
+        layout, weights = self._layout, {p: for_this_rank(p, source) for p, source in weights.items()}
         with layout.writing(), torch.no_grad():
             for block in layout.blocks:
                 with self._inner.opened(block, write=True):
@@ -179,7 +181,7 @@ class EngineState:
         for block in layout.blocks:
             with self._inner.opened(block) as state:
                 for piece in block.pieces:
-                    values = block.master if layout.replicated else piece.of(block.master)
+                    values = block.master.detach() if layout.replicated else piece.of(block.master)
                     if piece.parameter in edited and values.numel() and not layout.is_resized(piece.parameter):
                         values = precise(values.detach(), layout.live(piece).view(values.shape))
                     yield piece, values, split_state(state.user.state.get(piece.parameter, {}))[1], state.sliced

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -22,6 +23,7 @@ from deepspeed.runtime.zero import (
 )
 from deepspeed.runtime.zero import utils as zero_utils
 from deepspeed.utils import groups, z3_leaf_module
+from fastNLP.core.drivers.torch_driver.utils import _DeepSpeedWrappingModel
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
@@ -47,7 +49,7 @@ def patch_process(job: Job) -> None:
     # On the CPU it would compile a shared-memory operator, which needs a compiler and gains nothing.
     vars(sys.modules["deepspeed.comm.torch"])["build_shm_op"] = lambda: None
     # It would make a second group of all ranks, with a timeout and buffers of its own.
-    groups._WORLD_GROUP = groups._WORLD_GROUP or job.mesh.data.group
+    groups._WORLD_GROUP = groups._WORLD_GROUP or job.mesh.world.group
     for name in ("assert_lst_len_same_as_other_ranks", "get_lst_from_rank0"):  # these run during training
         setattr(zero_utils, name, device_as_local_rank(job)(getattr(zero_utils, name)))
     _see_into_dataclasses()
@@ -116,6 +118,8 @@ def _limit_own_linear() -> None:
     own = partition_parameters.zero3_linear_wrap
 
     def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+        if torch.compiler.is_compiling():
+            return torch._C._nn.linear(input, weight, bias)
         is_held = "ds_id" in vars(weight) and not (isinstance(weight, Idle) or isinstance(bias, Idle) or in_user_code())
         return (own if is_held else torch._C._nn.linear)(input, weight, bias)
 
@@ -178,9 +182,22 @@ def mute_backward_hooks(engine: Any, is_muted: Callable[[], bool]) -> None:
         setattr(engine, name, lambda *args, hook=hook: None if is_muted() else hook(*args))
 
 
+class HoldingSlices(_DeepSpeedWrappingModel):  # type: ignore[misc]
+    """The engine's module under tensor parallelism, where its slices pass for the weights of one expert."""
+
+    num_experts = 1
+
+
 def recognising_our_experts() -> AbstractContextManager[None]:
     """Let a new engine take our MoE for its own. It honours expert groups only if it finds such a layer."""
-    return overrides.attribute(deepspeed_engine, "MoE", (deepspeed_engine.MoE, MoE))
+    return overrides.attribute(deepspeed_engine, "MoE", (deepspeed_engine.MoE, MoE, HoldingSlices))
+
+
+def stop_watching_parameters(block: nn.Module) -> None:
+    """Take stage 3's own dicts of parameters out of a block, as a graph would break at each. `Idle` does their job."""
+    if isinstance(block._parameters, parameter_offload.ZeROOrderedDict):
+        for module in block.modules():
+            module._parameters = OrderedDict(module._parameters.items())  # the engine sets an attribute on it
 
 
 def replace_optimizer(engine: Any, inner: torch.optim.Optimizer) -> None:

@@ -101,8 +101,8 @@ def test_another_runs_checkpoint_is_refused(ranks, job, message):
 
 def test_a_newer_format_is_refused_and_never_skipped(tmp_path):
     folder = shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / "run" / "trainer-last")
-    (folder / "manifest.json").write_text(json.dumps({"format": "fastnlp_ds", "version": 2}))
-    with pytest.raises(CheckpointError, match="format version 2.*Upgrade"):
+    (folder / "manifest.json").write_text(json.dumps({"format": "fastnlp_ds", "version": 3}))
+    with pytest.raises(CheckpointError, match="format version 3.*Upgrade"):
         latest_checkpoint(tmp_path)
 
 

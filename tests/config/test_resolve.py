@@ -149,7 +149,7 @@ def test_speed_keys_in_the_way_are_overridden_with_a_line_each():
         ({"gradient_accumulation_steps": 0}, "at least 1"),
         ({"train_batch_size": 12}, "4 samples x 1 accumulation step.* x 2 rank.* make 8"),
         ({"amp": {"enabled": True}}, "not supported.*precision"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "not supported"),
+        ({"pipeline": {"stages": 2}}, "not supported"),
         ({"gradient_allreduce_op": "sum"}, "must be 'mean'"),
         ({"optimizer": {"type": "OneBitAdam"}}, "not Lamb or one of torch's"),
         ({"optimizer": {"type": "AdamW", "params": {"weight_decy": 0}}}, "Did you mean 'weight_decay'"),

@@ -29,7 +29,7 @@ def test_ranks_learn_together_of_other_values_and_other_places_without_their_car
 def split():
     job = Job().new_trainer().driver.runtime.job
     row, column = job.mesh.split(2, job.group_timeout)
-    assert job.mesh.split(2, job.group_timeout) == (row, column) and job.mesh.data.rank == int(os.environ["RANK"])
+    assert job.mesh.split(2, job.group_timeout) == (row, column) and job.mesh.world.rank == int(os.environ["RANK"])
     return [dist.get_process_group_ranks(peers.group) for peers in (row, column)]
 
 

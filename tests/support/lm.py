@@ -79,9 +79,26 @@ def with_router_loss():
     return experts(output_router_logits=True, router_aux_loss_coef=0.05)
 
 
+def with_head_norms():
+    """Its norms meet only a rank's heads. The MLP's width is odd."""
+    return _built("qwen3", head_dim=4, attention_bias=True, **_ATTENTION | {"intermediate_size": 23})
+
+
+def one_key_head():
+    return _built("llama", **_ATTENTION | {"num_key_value_heads": 1})
+
+
+def fused():
+    return _built("phi3", **_ATTENTION)
+
+
 def lora(targets=("q_proj", "v_proj"), base=tied, **settings):
     config = peft.LoraConfig(r=2, target_modules=list(targets), **{"init_lora_weights": False} | settings)
     return peft.get_peft_model(base(), config)
+
+
+def lora_everywhere():
+    return lora(["q_proj", "o_proj", "up_proj", "down_proj"])
 
 
 def lora_on_head():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from fastnlp_ds import overrides
 from fastnlp_ds.training import activation_checkpointing as recompute
 from tests import test_transformers as hf
 from tests.support import toy
@@ -97,13 +98,14 @@ def kept_bytes(model):
 def test_it_keeps_less_can_be_copied_and_can_be_undone():
     model = Deep()
     before = kept_bytes(model)
-    undo = [recompute.apply(block, torch.device("cpu")) for block in recompute.find_blocks(model, True)]
+    for block in recompute.find_blocks(model, True):
+        recompute.apply(block, torch.device("cpu"))
     assert kept_bytes(model) < before / 4
     twin = copy.deepcopy(model)
     toy.toy_loss(twin, toy.collate(toy.samples(4), range(4))).backward()
     assert twin.blocks[0].gain.grad is not None and model.blocks[0].gain.grad is None
-    for function in undo:
-        function()
+    for module in model.modules():
+        overrides.remove_forwards(vars(module))
     assert kept_bytes(model) == before
 
 

@@ -12,20 +12,25 @@ from tests.support.pool import ROOT
 NAMES = {
     "comm/torch.py": "build_shm_op all_gather_function",
     "utils/groups.py": "_WORLD_GROUP _EXPERT_PARALLEL_GROUP _EXPERT_DATA_PARALLEL_GROUP",
+    "module_inject/layers.py": """ColumnParallel RowParallel ScatterToTensorParallelRegion
+        GatherFromTensorParallelRegion""",
     "runtime/config.py": "_param_dict",
     "runtime/engine.py": """_config _is_gradient_accumulation_boundary _running_engine_step _unmanaged_backward_count
         enable_backward_allreduce has_moe_layers basic_optimizer torch_autocast_z0_gradscaler ds_optim_param
-        _backward_prologue _backward_prologue_per_tensor _destroyed""",
+        _backward_prologue _backward_prologue_per_tensor _destroyed ds_zero_placement_family autoep_expert
+        ds_zero_partition_group_name""",
     "runtime/fp16/unfused_optimizer.py": "loss_scale_config",
     "runtime/fp16/loss_scaler.py": "cur_scale cur_iter last_overflow_iter cur_hysteresis",
     "runtime/swap_tensor/optimizer_utils.py": "_get_param_swap_info has_state_tensors",
     "runtime/zero/utils.py": "apply_to_tensors_only assert_lst_len_same_as_other_ranks get_lst_from_rank0",
     "runtime/zero/partition_parameters.py": """_convert_to_zero_parameters ds_id ds_tensor ds_shape ds_status
+        ds_zero_partition_process_group
         ds_process_group nvme_swapper partition_numel keep_in_fp32_modules _partition _all_gather ds_active_sub_modules
         ds_persist ds_secondary_tensor ds_zero_partition_rank ds_external_parameters zero3_linear_wrap src_rank""",
     "runtime/zero/parameter_offload.py": """pre_sub_module_forward_function pre_sub_module_backward_function
         forward_hooks backward_hooks fwd_pre_hook partition_all_parameters get_param_coordinator FWD_MODULE_STACK
-        post_sub_module_forward_function post_sub_module_backward_function ds_inflight_param_registry""",
+        post_sub_module_forward_function post_sub_module_backward_function ds_inflight_param_registry
+        ZeROOrderedDict""",
     "runtime/zero/partitioned_param_coordinator.py": """_PartitionedParameterCoordinator__active_backward_submodules
         _PartitionedParameterCoordinator__all_gather_params_ release_sub_module get_all_parameters
         _PartitionedParameterCoordinator__params_to_release _PartitionedParameterCoordinator__submodule_order

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...zero import parameters
+from ...zero.attributes import slice_of
 from .sources import runtime_of
 
 FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -35,7 +36,8 @@ class _ToParameter(torch.autograd.Function):
                 "penalty on model.parameters() does. Leave them out, or use the optimizer's weight_decay."
             )
         parameters.give_shape(ctx.parameter)
-        return gradient, None
+        part = slice_of(ctx.parameter)  # each of its peers has the whole gradient, and ZeRO's mean counts them
+        return part.own(gradient) * part.peers.size if part else gradient, None
 
 
 def run(access: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -45,7 +47,7 @@ def run(access: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not runtimes:
         return func(*args, **kwargs)
     if func is torch.autograd.grad:
-        is_collective = any(not runtime.zero.layout.is_whole or runtime.layers for runtime in runtimes)
+        is_collective = not all(runtime.runs_alone for runtime in runtimes)
         with access.paused("torch.autograd.grad" if is_collective else None), ExitStack() as stack:
             for runtime in runtimes:
                 stack.enter_context(runtime.zero.differentiating())

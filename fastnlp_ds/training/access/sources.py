@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...zero.attributes import shape_of
+from ...zero.attributes import whole_shape_of
 from ...zero.block_state import InMemory
 
 _RUNTIME, _NUMBER = "ds_runtime", "ds_number"
@@ -55,7 +55,7 @@ def whole_shape(tensor: torch.Tensor) -> torch.Size | None:
     if (runtime := runtime_of(tensor)) is None:
         return None
     with torch._C.DisableTorchFunction():
-        return torch.Size(table.shape) if (table := runtime.layers.tables.get(tensor)) else shape_of(tensor)
+        return torch.Size(table.shape) if (table := runtime.layers.tables.get(tensor)) else whole_shape_of(tensor)
 
 
 class Sources:

@@ -12,6 +12,7 @@ from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 from torch.utils.hooks import RemovableHandle
 
 from ... import overrides
+from ...config.tensor_plan import transformers_models
 from ...distributed import collectives, consistency
 from ...distributed.job import Job
 from ...distributed.meetings import FAILED, Meetings, is_drivers, mark_as_drivers
@@ -233,22 +234,29 @@ class Access:
             return None
         stack, layout = ExitStack(), runtime.zero.layout
         is_spread = bool(runtime.layers) and any(isinstance(m, SpreadLayer) and m._link for m in module.modules())
-        is_collective = is_spread or (not layout.is_whole and (module is runtime.engine or self._all_train(first)))
+        is_whole = layout.is_whole and not layout.slices
+        # Of a model in slices, an inner part would take or give a slice of the states.
+        can_run = not layout.slices or any(True for _ in transformers_models(module))
+        is_collective = is_spread or (not is_whole and can_run and (module is runtime.engine or self._all_train(first)))
+        is_shared = is_collective and bool(layout.slices)
         if is_collective:
             self._job.supervisor.check()
-        if is_collective or layout.is_whole:
+        if is_collective or is_whole:
             stack.enter_context(self.paused("a call of the model" if is_collective else None))
             stack.enter_context(layout.running("forward"))
+            stack.enter_context(runtime.group.in_pass(args) if is_shared else nullcontext())
         else:
             stack.enter_context(overrides.attribute(self._mode, "module_depth", 1))
 
         handled = sys.exc_info()[1]
 
-        def after(*_: Any) -> None:
-            if is_collective and (error := sys.exc_info()[1]) is not None and error is not handled:
-                self._job.supervisor.fail_exchange(error, "a call of the model")
-            stack.close()
+        def after(*given: Any) -> None:
             self._hooks.append(handle)  # torch is going through the hooks now
+            with stack:
+                if is_collective and (error := sys.exc_info()[1]) is not None and error is not handled:
+                    self._job.supervisor.fail_exchange(error, "a call of the model")
+                elif is_shared:  # only this hook sees the keywords
+                    runtime.group.agree(given[2])
 
-        handle = module.register_forward_hook(after, always_call=True)
+        handle = module.register_forward_hook(after, with_kwargs=True, always_call=True)
         return map_tensors(args, unrounded.marked) if runtime.precision.dtype in unrounded.LOW else None

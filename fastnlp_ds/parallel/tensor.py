@@ -1,0 +1,87 @@
+"""Tensor parallelism: the layers of a model's plan, each run by a group of ranks on their slices of its weight."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import messages, overrides
+from ..config.tensor_plan import Plan, Style, dims_of
+from ..distributed.job import in_user_code
+from ..tensors import uncompiled
+from ..zero import autotp
+from ..zero.attributes import shape_of, slice_of
+from ..zero.optimizer_traits import Needs
+from ..zero.parameters import raw
+from ..zero.tensor_slices import TensorSlice
+from ..zero.user_optimizer import Optimizers
+from . import batch_group
+
+
+def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None) -> None:
+    """Raise if an optimizer that needs whole tensors holds a weight that is trained in slices."""
+    held, names = optimizers.by_parameter() if optimizers else {}, {p: name for name, p in model.named_parameters()}
+    for optimizer, needs in optimizers.needs.items() if optimizers else ():
+        sliced = [names[p] for p in dims_of(plan) if held.get(p) is optimizer and p.requires_grad]
+        if sliced and needs is not Needs.ELEMENTS:
+            raise ValueError(
+                f"{type(optimizer).__name__} needs whole tensors, and tensor_parallel leaves each rank a slice of "
+                f"{messages.some(sliced, 3)}. Use one of torch's elementwise optimizers, such as AdamW, or strategy "
+                f"'deepspeed_stage_3' in place of tensor_parallel."
+            )
+
+
+def slices_for(plan: Plan, group: batch_group.BatchGroup) -> dict[nn.Parameter, TensorSlice]:
+    """This rank's slice of each weight that the plan cuts."""
+    return {p: TensorSlice(shape_of(p), dim, group.peers, group.replicas) for p, dim in dims_of(plan).items()}
+
+
+def apply(plan: Plan) -> None:
+    """Have the layers compute with slices. They keep their classes and their parameters."""
+    for module, style in plan.items():
+        _Sliced(module, style)
+
+
+class _Sliced(overrides.Forward):
+    """The forward of a layer that holds a slice. In the user's code its weight reads whole, and it runs as usual."""
+
+    def __init__(self, module: nn.Module, style: Style) -> None:
+        super().__init__(module)
+        self._style = style
+
+    @uncompiled  # a traced exchange would lose its gradient
+    def __call__(self, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if in_user_code():
+            return self.__wrapped__(input, *args, **kwargs)
+        if batch_group.running() is None and torch._C._current_graph_task_id() < 0:  # backward may run it again
+            raise RuntimeError(
+                "With tensor_parallel this rank holds only slices of the model, and this is outside the Trainer's "
+                "passes and callbacks. On every rank, call it under `with trainer.driver.weights():`, or call "
+                "trainer.driver.close() first for an ordinary model."
+            )
+        module, style = self.module, self._style
+        part = slice_of(module.weight)
+        assert part is not None
+        with raw():
+            if style is Style.VOCABULARY:
+                return self._look_up(input, part)
+            if not style.dim:
+                own = self.__wrapped__(autotp.enter(input, part.peers))
+                return own if style is Style.COLUMNS else autotp.leave_as_columns(own, part.peers, part.sizes)
+            own = input if style is Style.ROWS else autotp.enter_in_columns(input, part.peers, part.sizes)
+            output = autotp.leave_as_sum(nn.functional.linear(own, module.weight), part.peers)
+            return output if module.bias is None else output + module.bias.to(output.dtype)
+
+    def _look_up(self, ids: torch.Tensor, part: TensorSlice) -> torch.Tensor:
+        (low, high), padding = part.bounds, self.module.padding_idx
+        own_padding = padding - low if padding is not None and low <= padding < high else None
+        foreign = belongs_to_others(ids, part)
+        with overrides.attribute(self.module, "padding_idx", own_padding):
+            rows = self.__wrapped__((ids - low).masked_fill(foreign, 0))
+        return autotp.leave_as_sum(rows.masked_fill(foreign[..., None], 0), part.peers)
+
+
+def belongs_to_others(ids: torch.Tensor, part: TensorSlice) -> torch.Tensor:
+    """Which tokens lie in another rank's slice of the vocabulary. One outside it is left for torch to refuse."""
+    low, high = part.bounds
+    return ((ids < low) & (ids >= 0)) | ((ids >= high) & (ids < part.shape[0]))
