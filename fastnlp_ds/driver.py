@@ -356,9 +356,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             self._evaluation.finish_pass(
                 call, evaluator.dataloaders.get(getattr(evaluator, "cur_dataloader_name", None))
             )
-        if not (self.runtime.group.leads or collectives.alone()):
-            metrics.forget(evaluator.metrics_wrapper._metrics)
-        with metrics.combined(evaluator.metrics_wrapper._metrics, self.model_device):
+        with metrics.combined(evaluator.metrics_wrapper._metrics, self.runtime.job, self.runtime.group.size):
             return get_metric()
 
     def set_dist_repro_dataloader(self, dataloader: Any, dist: Any = None, reproducible: bool = False) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+_SKIPPED_BY = "fastnlp_ds_skipped_by"
 F = TypeVar("F", bound=Callable[..., Any])
 
 _WIDTH = 512
@@ -94,11 +95,21 @@ def is_cache(value: Any) -> bool:
     return type(value).__module__.startswith("transformers.") and hasattr(value, "get_seq_length")
 
 
-def without_caches(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+def without_caches(block: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     """A block's arguments without the cache that a Transformers model makes even in training, unless it is in use."""
-    if any(is_cache(value) and value.get_seq_length() for value in (*args, *kwargs.values())):
+    caches = [value for value in (*args, *kwargs.values()) if is_cache(value)]
+    if any(cache.get_seq_length() for cache in caches):
         return None
+    for cache in caches:
+        vars(cache).setdefault(_SKIPPED_BY, set()).add(id(block))
     return tuple(None if is_cache(v) else v for v in args), {k: None if is_cache(v) else v for k, v in kwargs.items()}
+
+
+def check_caches(block: object, args: Any, kwargs: dict[str, Any], fix: str) -> None:
+    """Raise if a later pass brings a block the cache that it has left empty. Backward may run it again."""
+    skipped = (vars(value).get(_SKIPPED_BY, ()) for value in (*args, *kwargs.values()) if is_cache(value))
+    if any(id(block) in each for each in skipped) and torch._C._current_graph_task_id() < 0:
+        raise RuntimeError(f"This cache is empty, since the pass that returned it kept no keys and values. {fix}")
 
 
 def uncompiled(function: F) -> F:

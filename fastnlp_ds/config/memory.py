@@ -10,7 +10,6 @@ from typing import Any
 from .. import accelerator as accelerators
 from .. import messages
 from ..accelerator import Accelerator
-from . import tensor_plan
 from .options import parse_options
 from .presets import STRATEGIES, ExpertLayer, ModelSize, Strategy, expert_parallel_size, sized_values, strategy_named
 
@@ -261,6 +260,8 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
             )
             experts.append(layer)
         most = max(most, len(together))
+    from . import tensor_plan  # which imports torch
+
     sliced = tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else {}
     return ModelSize(
         numel=sum(numels.values()),

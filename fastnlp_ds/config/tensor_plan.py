@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from torch import nn
+
 from .. import messages
 
 INSTEAD = "Leave tensor_parallel out: strategy 'deepspeed_stage_3' shards the weights of any model."
@@ -42,6 +44,9 @@ def transformers_models(module: Any) -> Iterator[Any]:
 
 def plan_for(model: Any, size: int) -> Plan:
     """The layers to split over `size` ranks. Raises if the model cannot be split so."""
+    adapters = (config for module in model.modules() for config in (vars(module).get("_peft_config") or {}).values())
+    if any(config.peft_type == "PREFIX_TUNING" for config in adapters):
+        raise ValueError(f"A tuned prefix holds keys for all heads, and tensor_parallel cannot cut it. {INSTEAD}")
     plan: Plan = {}
     for part in transformers_models(model):
         own = _own_plan(part)
@@ -82,9 +87,8 @@ def _own_plan(model: Any) -> Plan:
 
 
 def _is_linear(module: Any) -> bool:
-    return getattr(type(module).forward, "__qualname__", "") == "Linear.forward" and (
-        type(module).forward.__module__ == "torch.nn.modules.linear"
-    )
+    """Whether it is torch's linear layer, with a weight that neither pruning nor a parametrization computes."""
+    return type(module).forward is nn.Linear.forward and "weight" in module._parameters
 
 
 def _plain_only(module: Any, style: Style) -> Plan:
@@ -107,7 +111,7 @@ def _with_adapters(path: str, module: Any, style: Style) -> Plan:
     is_lora = type(module).__module__ == "peft.tuners.lora.layer" and _is_linear(module.base_layer)
     if not is_lora or module.lora_variant or any(getattr(module, "lora_bias", {}).values()):
         raise ValueError(
-            f"tensor_parallel splits linear layers, with or without plain LoRA, and {path} is a "
+            f"tensor_parallel splits linear layers, neither pruned nor with another adapter than LoRA, and {path} is a "
             f"{type(module).__module__}.{type(module).__name__}{' with a variant such as DoRA' * is_lora}. {INSTEAD}"
         )
     return dict.fromkeys([module.base_layer, *(module.lora_A if style.dim else module.lora_B).values()], style)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from .. import accelerator
 
@@ -33,6 +34,21 @@ def preserved(device: torch.device | None) -> Iterator[None]:
         yield
     finally:
         restore(state, device)
+
+
+@contextmanager
+def apart(device: torch.device, rank: int) -> Iterator[None]:
+    """Give ranks that share torch's generators draws of their own in a block. Afterwards they share them again."""
+    shared = accelerator.generator_states(device)
+    torch.manual_seed(xxhash.xxh3_64_intdigest(shared[accelerator.CPU].numpy().data, seed=rank) >> 1)
+    seeded = accelerator.generator_states(device)
+    try:
+        yield
+    finally:
+        has_drawn = not all(map(torch.equal, seeded.values(), accelerator.generator_states(device).values()))
+        accelerator.set_generator_states(shared, device)
+        if has_drawn:  # so that the next block gets another seed
+            torch.rand((), device=accelerator.CPU)
 
 
 def seed_from(*numbers: int) -> None:

@@ -6,16 +6,23 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from fastNLP import Metric
+from fastNLP.core.drivers.torch_driver import ddp
+from fastNLP.core.metrics.backend.torch_backend import backend as torch_backend
 
+from .. import messages, overrides
 from ..accelerator import CPU
 from ..distributed import collectives
-from ..tensors import moved
+from ..distributed.job import Job
+from ..tensors import moved, tensors_in
+
+_GATHER = "fastnlp_torch_all_gather"
 
 
 @contextmanager
-def combined(metrics: list[Any], device: torch.device) -> Iterator[None]:
-    """Let every rank ask every metric for its result within a block."""
+def combined(metrics: list[Any], job: Job, group_size: int) -> Iterator[None]:
+    """Let every rank ask every metric for its result within a block. Of ranks that share batches, one counts."""
     with ExitStack() as stack:
         for metric in metrics:
             if isinstance(metric, Metric):
@@ -23,20 +30,27 @@ def combined(metrics: list[Any], device: torch.device) -> Iterator[None]:
             elif "torchmetrics" in sys.modules and isinstance(metric, torch.nn.Module):
                 for part in metric.modules():
                     if isinstance(part, sys.modules["torchmetrics"].Metric) and part.sync_on_compute:
-                        stack.enter_context(_merged(part, device))
+                        stack.enter_context(_merged(part, job.device, group_size))
+        if group_size > 1:
+            stack.enter_context(_gathering_from_leaders(job, group_size))
         yield
 
 
-def forget(metrics: list[Any]) -> None:
-    """Empty the metrics that add up over ranks, on a rank whose batches another has counted."""
-    for metric in metrics:
-        if isinstance(metric, Metric):
-            if metric.aggregate_when_get_metric:
-                metric.reset()
-        elif "torchmetrics" in sys.modules and isinstance(metric, torch.nn.Module):
-            for part in metric.modules():
-                if isinstance(part, sys.modules["torchmetrics"].Metric) and part.sync_on_compute:
-                    part.reset()
+@contextmanager
+def _gathering_from_leaders(job: Job, group_size: int) -> Iterator[None]:
+    def gather(value: Any, *_: Any, **__: Any) -> list[Any]:
+        found: list[Any] = collectives.gather(moved(value, CPU))[::group_size]
+        return moved(found, next((tensor.device for tensor in tensors_in(value)), CPU))  # type: ignore[no-any-return]
+
+    counts, world = getattr(job.supervisor.stalls, "counts", {}), dist.group.WORLD.group_name  # type: ignore[union-attr]
+    before = counts.get(world)
+    with overrides.attribute(torch_backend, _GATHER, gather), overrides.attribute(ddp, _GATHER, gather):
+        yield
+    if counts.get(world) != before:
+        messages.warn_once(
+            f"A metric calls torch.distributed itself, and so counts each sample {group_size} times: that many ranks "
+            f"share a batch. Have it use self.all_gather_object, which counts one of them."
+        )
 
 
 def _wake(metric: Any) -> None:
@@ -49,11 +63,11 @@ def _wake(metric: Any) -> None:
 
 
 @contextmanager
-def _merged(metric: Any, device: torch.device) -> Iterator[None]:
+def _merged(metric: Any, device: torch.device, group_size: int) -> Iterator[None]:
     """torchmetrics gathers tensor by tensor, and hangs when the ranks' lists differ in length or type."""
     own = {name: getattr(metric, name) for name in metric._defaults}
     report = moved(own, CPU) if metric._update_count else None
-    reports = [report for report in collectives.gather(report) if report is not None] or [own]
+    reports = [report for report in collectives.gather(report)[::group_size] if report is not None] or [own]
     for name, reduce in metric._reductions.items():
         values = moved([report[name] for report in reports], device)
         if isinstance(own[name], list):

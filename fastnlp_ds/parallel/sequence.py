@@ -16,16 +16,17 @@ from torch import nn
 
 from .. import messages, overrides
 from ..config.tensor_plan import transformers_models
+from ..data import randomness
 from ..nn.exchange import Peers
-from ..tensors import is_cache, map_tensors
+from ..tensors import check_caches, is_cache, map_tensors, without_caches
 from ..zero import ulysses
 from . import attention, batch_group
+from .inner_states import asks_for, have_users_hook
 
 INSTEAD = "Leave sequence_parallel out. activation_checkpointing saves memory on any model."
 _KEY = "fastnlp_ds_sequence"
 _BY_TOKEN = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1}  # arguments, and their dimension
 _MIXING = (nn.Conv1d, nn.Conv2d, nn.RNNBase, nn.modules.batchnorm._BatchNorm)
-_KNOWN_HOOKS = ("deepspeed.", "fastnlp_ds.", "transformers.", "peft.")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def _stack_of(model: Any) -> Stack | None:
     if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
         return None
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = ((owner, child) for owner in model.get_decoder().modules() for child in owner.children())
+    owners = (*model.get_decoder().modules(), *model.base_model.modules())
+    lists = ((owner, child) for owner in owners for child in owner.children())
     return next(
         (Stack(model, *each) for each in lists if type(each[1]) is nn.ModuleList and len(each[1]) == count), None
     )
@@ -90,12 +92,8 @@ def _why_not_by_token(stack: Stack) -> str | None:
 
 
 def _inner_outputs(config: Any, kwargs: dict[str, Any]) -> str | None:
-    names = [name for name in ("output_attentions", "output_router_logits") if _asks(config, kwargs, name)]
+    names = [name for name in ("output_attentions", "output_router_logits") if asks_for(name, config, kwargs)]
     return f"{names[0]} would cover only one rank's part, so switch it off" if names else None
-
-
-def _asks(config: Any, kwargs: dict[str, Any], name: str) -> bool:
-    return bool(getattr(config, name, False) if kwargs.get(name) is None else kwargs[name])
 
 
 def apply(stack: Stack) -> None:
@@ -177,29 +175,24 @@ class _Owner(overrides.Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         peers, config = batch_group.running(), self._stack.model.config.get_text_config()
-        may_cache = not torch.is_grad_enabled() and self._stack.model.can_generate()  # training makes one in vain
-        if (
-            peers is None
-            or any(map(is_cache, (*args, *kwargs.values())))
-            or (may_cache and _asks(config, kwargs, "use_cache"))
-        ):
+        keeps_cache = kwargs.get("use_cache") or any(map(is_cache, (*args, *kwargs.values())))
+        if peers and keeps_cache and torch.is_grad_enabled():
+            messages.warn_once(
+                "A pass with use_cache=True, a cache or a tuned prefix is not split by sequence_parallel."
+            )
+        if peers is None or keeps_cache:
             return self.__wrapped__(*args, **kwargs)
         if reason := _inner_outputs(config, kwargs):
             raise ValueError(f"With sequence_parallel, {reason}.")
         layers = self._stack.layers
-        if any(_has_users_hook(inner) for layer in layers for inner in layer.modules() if inner is not layer):
+        if have_users_hook(inner for layer in layers for inner in layer.modules() if inner is not layer):
             messages.warn_once("With sequence_parallel, a hook inside a layer sees only this rank's tokens.")
-        is_watched = _asks(config, kwargs, "output_hidden_states") or any(map(_has_users_hook, layers))
+        is_watched = asks_for("output_hidden_states", config, kwargs) or have_users_hook(layers)
         sequence = self.last = _Sequence(peers, joins_always=is_watched or bool(getattr(config, "layerdrop", 0)))
         outputs = self.__wrapped__(*args, **kwargs, **{_KEY: sequence})
         if sequence.is_cut:
             raise RuntimeError("With sequence_parallel a pass must reach the model's last layer, and this one did not.")
         return outputs
-
-
-def _has_users_hook(module: nn.Module) -> bool:
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(not str(getattr(getattr(h, "func", h), "__module__", "")).startswith(_KNOWN_HOOKS) for h in hooks)
 
 
 def has_split_each_layer(stack: Stack) -> bool:
@@ -217,20 +210,21 @@ class _Layer(overrides.Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         sequence: _Sequence | None = kwargs.pop(_KEY, None)
-        given = dict(zip(self._names, args, strict=False)) | kwargs
+        check_caches(self.module, args, kwargs, "With sequence_parallel, pass it use_cache=True.")
         if sequence is not None:
-            sequence.length = sequence.length or given[self._names[0]].shape[1]
-        if sequence is None or sequence.length < 2:
+            sequence.length = sequence.length or (args[0] if args else kwargs[self._names[0]]).shape[1]
+        if sequence is None or sequence.length < 2 or (given := without_caches(self.module, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
 
-        own: dict[str, Any] = {name: None if is_cache(value) else value for name, value in given.items()}
-        own["attention_mask"] = _WholeMask(sequence, given.get("attention_mask"), given.get("position_ids"))
+        own = dict(zip(self._names, given[0], strict=False)) | given[1]
+        own["attention_mask"] = _WholeMask(sequence, own.get("attention_mask"), own.get("position_ids"))
         for name in own.keys() & _BY_TOKEN.keys():
             own[name] = map_tensors(own[name], lambda whole, dim=_BY_TOKEN[name]: sequence.own(whole, dim))  # type: ignore[misc]
         if (states := own[self._names[0]]).shape[1] == sequence.length:
             own[self._names[0]] = _Cut.apply(states, sequence)  # type: ignore[no-untyped-call]
         positional = [own.pop(name) for name in self._names[: len(args)]]
-        outputs = self.__wrapped__(*positional, **own)
+        with randomness.apart(states.device, sequence.peers.rank):  # or each rank's tokens would get the same dropout
+            outputs = self.__wrapped__(*positional, **own)
 
         sequence.is_cut = not (self._is_last or sequence.joins_always)
         if sequence.is_cut:
@@ -254,10 +248,12 @@ class _WholeMask(attention.Attending):
         sequence.num_attentions += 1
         kwargs |= {"position_ids": self.positions} if "position_ids" in kwargs else {}
 
+        mask = attention.for_own_heads(self.mask, sequence.peers)
+
         def on_whole(*own_heads: torch.Tensor) -> torch.Tensor:
             query, key, value = (each[:, :, : sequence.length] for each in own_heads)
             with overrides.own_attribute(module, "num_key_value_groups", query.shape[1] // key.shape[1]):
-                output, _ = attention.dispatch(function, module, query, key, value, self.mask, *args, **kwargs)
+                output, _ = attention.dispatch(function, module, query, key, value, mask, *args, **kwargs)
             return sequence.padded(output)
 
         return ulysses.attend(on_whole, sequence.peers, *states)

@@ -1,12 +1,16 @@
 """Tensor parallelism: the layers of a model's plan, each run by a group of ranks on their slices of its weight."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from .. import messages, overrides
-from ..config.tensor_plan import Plan, Style, dims_of
+from ..config.tensor_plan import Plan, Style, dims_of, transformers_models
+from ..data import randomness
 from ..distributed.job import in_user_code
 from ..tensors import uncompiled
 from ..zero import autotp
@@ -15,7 +19,8 @@ from ..zero.optimizer_traits import Needs
 from ..zero.parameters import raw
 from ..zero.tensor_slices import TensorSlice
 from ..zero.user_optimizer import Optimizers
-from . import batch_group
+from . import attention, batch_group
+from .inner_states import asks_for, have_users_hook, is_users
 
 
 def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None) -> None:
@@ -36,10 +41,67 @@ def slices_for(plan: Plan, group: batch_group.BatchGroup) -> dict[nn.Parameter, 
     return {p: TensorSlice(shape_of(p), dim, group.peers, group.replicas) for p, dim in dims_of(plan).items()}
 
 
-def apply(plan: Plan) -> None:
+def apply(model: nn.Module, plan: Plan) -> None:
     """Have the layers compute with slices. They keep their classes and their parameters."""
     for module, style in plan.items():
         _Sliced(module, style)
+    for adapter in (
+        module for module in model.modules() if plan.get(getattr(module, "base_layer", None)) is Style.ROWS
+    ):
+        for dropout in (each for each in adapter.modules() if isinstance(each, nn.Dropout)):
+            _Apart(dropout)
+    for part in transformers_models(model):
+        if not plan.keys().isdisjoint(part.modules()):
+            attention.install()
+            _Model(part, plan)
+
+
+class _Model(overrides.Forward):
+    """The forward of a model's body, which looks for whatever would take a slice for the whole."""
+
+    def __init__(self, model: Any, plan: Plan) -> None:
+        super().__init__(model.base_model)
+        self._config = model.config.get_text_config()
+        self._sliced = [parameter for parameter in model.parameters() if slice_of(parameter)]
+        self._regions = [m for m in model.modules() if {Style.COLUMNS, Style.ROWS} <= _styles_of_children(m, plan)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if peers := batch_group.running():
+            if asks_for("output_attentions", self._config, kwargs):
+                raise ValueError("With tensor_parallel, output_attentions would cover only one rank's heads.")
+            for region in self._regions:
+                vars(region)[attention.HEADS_AMONG] = peers
+            if have_users_hook(inner for region in self._regions for inner in region.children()):
+                messages.warn_once(
+                    "With tensor_parallel, a hook inside attention or an MLP sees only this rank's columns."
+                )
+            for parameter in self._sliced:
+                hooks = parameter._backward_hooks or {}
+                hooks.update(
+                    {key: partial(_on_whole, parameter, hook) for key, hook in hooks.items() if is_users(hook)}
+                )
+        return self.__wrapped__(*args, **kwargs)
+
+
+def _styles_of_children(module: nn.Module, plan: Plan) -> set[Style | None]:
+    return {plan.get(getattr(child, "base_layer", child)) for child in module.children()}
+
+
+def _on_whole(parameter: nn.Parameter, hook: Callable[..., Any], gradient: torch.Tensor) -> Any:
+    """Run a gradient hook of the user's on the replica's whole gradient."""
+    if (part := slice_of(parameter)) is None:
+        return hook(gradient)
+    edited = hook(whole := part.gathered(gradient / part.peers.size))
+    return part.own(whole if edited is None else edited) * part.peers.size
+
+
+class _Apart(overrides.Forward):
+    """The forward of a dropout that meets a slice of the states."""
+
+    @uncompiled
+    def __call__(self, states: torch.Tensor) -> Any:
+        with randomness.apart(states.device, 0 if in_user_code() else dist.get_rank()):
+            return self.__wrapped__(states)
 
 
 class _Sliced(overrides.Forward):

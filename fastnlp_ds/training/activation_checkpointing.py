@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from .. import messages, overrides
 from ..data import randomness
-from ..tensors import uncompiled, without_caches
+from ..tensors import check_caches, uncompiled, without_caches
 
 _NUM_TILES = 4
 _LARGEST_CHANGING_BUFFER = 2**16  # statistics are vectors; larger buffers are masks and tables, too costly to copy
@@ -87,8 +87,9 @@ class _Recomputed(overrides.Forward):
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        check_caches(self.module, args, kwargs, "Run it under torch.no_grad(), or without activation_checkpointing.")
         # A second run would add to a cache again.
-        if not torch.is_grad_enabled() or (given := without_caches(args, kwargs)) is None:
+        if not torch.is_grad_enabled() or (given := without_caches(self.module, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
         run = _Run(self.module, self.__wrapped__, *given, self._device)
         return checkpoint(run, use_reentrant=False, preserve_rng_state=False)

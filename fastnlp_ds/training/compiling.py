@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
+from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as shapes
 
 from .. import messages, overrides
 from ..accelerator import Accelerator
 from ..distributed.job import in_user_code
 from ..nn.spread import SpreadLayer
-from ..tensors import Kept, uncompiled, without_caches
+from ..tensors import Kept, check_caches, uncompiled, without_caches
 from ..zero import workarounds
 from ..zero.parameters import raw
 from .activation_checkpointing import repeated_layers
@@ -55,6 +56,8 @@ def apply(block: nn.Module, backend: str, *, shards_weights: bool) -> None:
     for module in block.modules():
         if isinstance(module, SpreadLayer):
             _Eager(module)
+    # A graph that overwrites what it has saved cannot be run backward twice. Backward reads this too, so it stays off.
+    autograd_config.donated_buffer = False
     _Compiled(block, backend, shards_weights=shards_weights)
 
 
@@ -75,13 +78,21 @@ class _Compiled(overrides.Forward):
         self._shards_weights = shards_weights
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        check_caches(self.module, args, kwargs, "Run it under torch.no_grad(), or leave compile out.")
         # Each layer's place in a cache would be compiled in.
-        if not torch.is_grad_enabled() or in_user_code() or (given := without_caches(args, kwargs)) is None:
+        if (
+            not torch.is_grad_enabled()
+            or in_user_code()
+            or (given := without_caches(self.module, args, kwargs)) is None
+        ):
             return self.__wrapped__(*args, **kwargs)
         with ExitStack() as stack:
             # Or sizes that are equal by chance would count as one.
             stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
-            stack.enter_context(torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS))
+            # Blocks share their graphs, and one may have a hook that another lacks.
+            stack.enter_context(
+                torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, skip_nnmodule_hook_guards=False)
+            )
             if self._shards_weights:
                 workarounds.stop_watching_parameters(self.module)
                 stack.enter_context(_saving_no_weights(self.module))

@@ -39,6 +39,8 @@ def explain(error: BaseException, config: Config) -> None:
             f"With 16-bit weights, float inputs and buffers stay in fp32, and this operation met both types. Cast the "
             f"fp32 one with .to(weight.dtype), or use precision '{precision_of(config)}-mixed'."
         )
+    elif "aot_autograd does not currently support double backward" in text:
+        note = "A compiled block has no second derivative, which create_graph=True asks for. Leave compile out."
     elif "Direct calls to tensor.backward()" in text or "backward() was called directly" in text:
         note = "Call trainer.backward(outputs) in place of loss.backward()."
     if note:

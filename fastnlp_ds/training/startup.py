@@ -107,7 +107,7 @@ def _wrap_forwards(runtime: Runtime, recomputed: list[nn.Module], compiled: list
     split, device, shards_weights = runtime.split, runtime.job.device, runtime.zero.layout.shards_weights
     if shards_weights or split.size > 1 or compiled:
         runtime.on_release += compiling.switch_off_users(runtime.model, warn=not compiled)
-    tensor.apply(split.plan)
+    tensor.apply(runtime.model, split.plan)
     split.tile(recomputed, device)
     for block in compiled:
         compiling.apply(block, runtime.job.placement.accelerator.compile_backend(), shards_weights=shards_weights)

@@ -5,6 +5,7 @@ where each rank has only its share of the gradient, that is multiplied by the si
 there, sliced or whole, then gets the right mean without an exchange of its own.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,9 +17,16 @@ from ..nn.exchange import Peers
 
 def scaling_gradient(tensor: Any, factor: float) -> torch.Tensor:
     """The tensor, whose gradient will be multiplied."""
-    if tensor.requires_grad:  # AutoTP reduces a gradient in place, so it must be contiguous and nobody else's
-        tensor.register_hook(lambda gradient: None if gradient is None else (gradient * factor).contiguous())
+    if tensor.requires_grad:
+        tensor.register_hook(functools.partial(_scaled, factor))
     return tensor  # type: ignore[no-any-return]
+
+
+def _scaled(factor: float, gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if torch.is_grad_enabled():
+        raise RuntimeError("A split model has no second derivative, which create_graph=True asks for. Use ZeRO alone.")
+    # AutoTP reduces a gradient in place, so it must be contiguous and nobody else's.
+    return None if gradient is None else (gradient * factor).contiguous()
 
 
 def enter(whole: torch.Tensor, peers: Peers) -> torch.Tensor:

@@ -259,3 +259,42 @@ def report(options):
 @pytest.mark.exhaustive
 def test_throughput_counts_a_shared_batch_once(ranks):
     assert ranks.run(2, report, SEQUENCE) == [11, 11]
+
+
+class Spread(Metric):
+    def __init__(self):
+        super().__init__()
+        for name in ("mean", "min"):
+            self.register_element(name, aggregate_method=name)
+        self.sum = self.count = 0
+
+    def reset(self):
+        self.sum = self.count = 0
+
+    def update(self, num_labels):
+        self.sum, self.count = self.sum + num_labels.sum().item(), self.count + len(num_labels)
+        self.mean.fill_value(self.sum / self.count)
+        self.min.fill_value(self.count)
+
+    def get_metric(self):
+        return {"mean": self.mean.get_scalar(), "min": self.min.get_scalar(), "own": self.sum / self.count}
+
+
+class Raw(Spread):
+    def get_metric(self):
+        torch.distributed.all_reduce(count := torch.tensor(self.count, device=self.mean.value.device))
+        return {"count": count.item()}
+
+
+def evaluate_with(metric):
+    model, loader = lm.CausalLM(tiny.tied()), DataLoader(tiny.rows(3), 2, collate_fn=lm.pack)
+    return Evaluator(model, loader, {"m": metric()}, driver="torch", progress_bar=None, deepspeed_kwargs=SEQUENCE).run()
+
+
+@pytest.mark.exhaustive
+def test_a_metric_is_aggregated_over_replicas_in_any_way(cpu_ranks):
+    mean = (tiny.padded(tiny.rows(3))["labels"] != -100).sum().item() / 3
+    assert cpu_ranks.run(2, evaluate_with, Spread) == [pytest.approx({"mean#m": mean, "min#m": 3, "own#m": mean})] * 2
+    assert "itself" not in cpu_ranks.outputs[0]
+    cpu_ranks.run(2, evaluate_with, Raw)
+    assert "itself" in cpu_ranks.outputs[0]

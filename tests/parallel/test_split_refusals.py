@@ -2,10 +2,12 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from fastNLP import Callback, Evaluator
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 import fastnlp_ds
@@ -46,6 +48,15 @@ def with_unknown_style():
     return model
 
 
+def pruned():
+    prune.l1_unstructured((model := tiny.tied()).model.layers[0].mlp.up_proj, "weight", 0.5)
+    return model
+
+
+def prefix_tuned():
+    return peft.get_peft_model(tiny.tied(), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+
+
 def with_moe():
     return nn.ModuleList([tiny.tied(), MoE(4, 4, num_experts=2)])
 
@@ -60,6 +71,8 @@ def with_moe():
         (TENSOR, toy.Toy, "Toy has none"),
         (TENSOR, with_unknown_style, "AutoTP cannot"),
         (TENSOR, tiny.dora, "such as DoRA"),
+        (TENSOR, pruned, "neither pruned"),
+        (TENSOR, prefix_tuned, "A tuned prefix"),
         (TENSOR, with_moe, "spreads itself"),
         (SEQUENCE, toy.Toy, "Toy holds none"),
         (SEQUENCE, tiny.convolving, "mix tokens outside attention, in Conv1d"),

@@ -1,6 +1,9 @@
 """Sequence and tensor parallelism train as one process does."""
 
 import random
+import re
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -266,3 +269,105 @@ def train_by_config(config):
 )
 def test_a_config_can_ask_for_the_split(ranks, config, name):
     assert ranks.run(2, train_by_config, config) == [(name, 2)] * 2
+
+
+class Unusual(nn.Module):
+    """A loss that uses the model in one of several less usual ways."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.model = how, tiny.seeded(tiny.tied)
+        if how == "gradient hook":
+            self.model.lm_head.weight.register_hook(
+                lambda g: g * (torch.arange(len(g), device=g.device) >= 40)[:, None]
+            )
+        if how == "attentions":
+            self.model.set_attn_implementation("eager")
+
+    def train_step(self, ids):
+        inputs, length = {"output_attentions": self.how == "attentions"}, ids.shape[1]
+        if self.how.endswith("cache"):
+            past = self.model(ids[:, :5], **{"use_cache": True} if self.how == "cache" else {}).past_key_values
+            return {"loss": self.model(ids[:, 5:], past_key_values=past).logits.sin().mean()}
+        if self.how == "mask by head":
+            band = torch.ones(length, length, dtype=torch.bool, device=ids.device).tril()
+            inputs["attention_mask"] = torch.stack([band.triu(-head) for head in range(4)]).expand(len(ids), -1, -1, -1)
+        loss = self.model(ids, labels=ids, **inputs).loss
+        if self.how == "second derivative":
+            loss = (
+                loss
+                + torch.autograd.grad(loss, self.model.model.layers[0].input_layernorm.weight, create_graph=True)[
+                    0
+                ].norm()
+            )
+        return {"loss": loss}
+
+
+def same_lengths():
+    return DataLoader([{"ids": ids} for ids in tiny.rows(5)[4]["input_ids"][:88].view(8, 11)], 4)
+
+
+@reusable
+def train_unusually(how, options):
+    model, arguments = Unusual(how), {"driver": "torch", "n_epochs": 1, "progress_bar": None}
+    trainer = Trainer(model, same_lengths(), tiny.sgd(model), deepspeed_kwargs=options, **arguments)
+    trainer.run()
+    return splits.whole_weights(trainer)
+
+
+@pytest.mark.parametrize("how", ["gradient hook", "cache", "mask by head"])
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.exhaustive
+def test_less_usual_passes_are_exact(ranks, split, how):
+    reference.run(model := Unusual(how), tiny.sgd(model), same_lengths(), [], n_epochs=1)
+    toy.assert_close(ranks.run(2, train_unusually, how, SPLITS[split])[1], toy.weights_of(model.model), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("how", "options", "message"),
+    [
+        ("attentions", TENSOR, "output_attentions would cover only"),
+        ("attentions", SEQUENCE, "output_attentions would cover only"),
+        ("second derivative", TENSOR, "no second derivative"),
+        ("second derivative", SEQUENCE, "no second derivative"),
+        ("unasked cache", SEQUENCE, "This cache is empty.*use_cache=True"),
+        ("cache", {"activation_checkpointing": True}, "This cache is empty.*activation_checkpointing"),
+    ],
+)
+@pytest.mark.exhaustive
+def test_or_they_are_refused(cpu_ranks, how, options, message):
+    assert all(re.search(message, outcome.error) for outcome in cpu_ranks.attempt(2, train_unusually, how, options))
+
+
+def dropping():
+    return tiny.lora(
+        ["down_proj"], partial(tiny._built, "llama", attention_dropout=0.5, **tiny._ATTENTION), lora_dropout=0.5
+    )
+
+
+@reusable
+def draws_inside(options):
+    """A number from the generator as it is at each of the dropouts."""
+    trainer, seen = Script(dropping).trainer_for(options), []
+
+    def peeking(function):
+        def call(*args, **kwargs):
+            with torch.random.fork_rng([]):
+                seen.append(torch.rand(()).item()) if torch.is_grad_enabled() else None
+            return function(*args, **kwargs)
+
+        return call
+
+    with mock.patch.multiple(
+        nn.functional,
+        **{name: peeking(getattr(nn.functional, name)) for name in ("dropout", "scaled_dot_product_attention")},
+    ):
+        trainer.run()
+    return seen
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.exhaustive
+def test_each_ranks_part_gets_dropout_of_its_own(cpu_ranks, split):
+    first, second = cpu_ranks.run(2, draws_inside, SPLITS[split])
+    assert len({*first, *second}) == 2 * len(first) > 0

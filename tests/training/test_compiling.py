@@ -198,3 +198,28 @@ def test_a_model_without_blocks_or_a_host_without_a_compiler_is_refused(monkeypa
 @pytest.mark.parametrize(("section", "is_on"), [({"enabled": True}, True), ({"enabled": False}, False), ({}, False)])
 def test_a_configs_section_switches_it_on(section, is_on):
     assert with_config_keys(parse_options({"config": {"compile": section}}), 1).compile == is_on
+
+
+class Twice(Stack):
+    """One block has a hook that the other lacks, and the graph is run backward twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].mlp.register_forward_hook(lambda _, __, output: output * 3)
+
+    def forward(self, x):
+        loss = self.blocks(states := self.first(x)).square().sum() / 32
+        (slope,) = torch.autograd.grad(loss, states, retain_graph=True)
+        return {"loss": self.blocks(states + slope).square().mean() + loss * 4 / len(x)}
+
+
+def train_twice():
+    trace_only()
+    trainer_for(model := Twice(), COMPILE).run()
+    return toy.weights_of(model)
+
+
+@pytest.mark.exhaustive
+def test_a_hook_in_one_block_and_a_second_backward_pass(ranks):
+    reference.run(model := Twice(), tiny.sgd(model), loader(4), [], n_epochs=1)
+    toy.assert_close(ranks.run(2, train_twice)[0], toy.weights_of(model), 1e-4)
