@@ -24,7 +24,7 @@ from tests.data.test_streams import streamed
 from tests.evaluation.test_prediction import Ragged, predict_and_count
 from tests.lm import test_objectives
 from tests.nn.test_swiglu import assert_rounded_once
-from tests.support import callbacks, cards, lm, spread, toy
+from tests.support import callbacks, cards, lm, splits, spread, toy
 from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, Toy
 from tests.training import test_closing
 from tests.training.access import test_callbacks
@@ -283,3 +283,9 @@ def test_a_language_model_trains_on_packed_rows_and_is_saved(ranks, size, tmp_pa
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     found, expected = (test_objectives.perplexity_of(model, lm.rows(3)) for model in (saved, plain))
     assert found == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("split", splits.SPLITS)
+@pytest.mark.exhaustive
+def test_two_ranks_share_a_batch(ranks, split):
+    splits.Script().assert_ends_at(ranks.run(2, splits.train, splits.Script(), splits.SPLITS[split]), 1e-4)

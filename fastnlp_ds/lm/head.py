@@ -36,10 +36,9 @@ def log_probabilities(
     :param finish: what the model does to the head's output, such as scaling or capping it.
     :param places: for each target, its row of `hidden`.
     """
-    peers = batch_group.running()
-    if peers is None:
+    if (group := batch_group.running()) is None:
         return _of_rows(head, finish, hidden[places], targets, None, summed=summed)
-    hidden = autotp.enter(hidden, peers)
+    peers, hidden = group.peers, autotp.enter(hidden, group.peers)
     if part := slice_of(next(head.parameters())):  # each rank has a part of the vocabulary, and finds the same values
         values = _of_rows(head, finish, hidden[places], targets, part, summed=summed)
         return autotp.scaling_gradient(values, peers.size)

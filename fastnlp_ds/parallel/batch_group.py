@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
@@ -15,10 +16,10 @@ from ..distributed.job import Job, in_user_code
 from ..nn.exchange import Peers
 from ..tensors import checksum, moved, tensors_in
 
-_running: ContextVar[Peers | None] = ContextVar("running", default=None)
+_running: ContextVar["BatchGroup | None"] = ContextVar("running", default=None)
 
 
-def running() -> Peers | None:
+def running() -> "BatchGroup | None":
     """The ranks that are in this forward pass with the same inputs, if there are several."""
     return None if in_user_code() else _running.get()
 
@@ -58,11 +59,17 @@ class BatchGroup:
             )
         randomness.restore(reports[0][1], self._device)
 
+    def maximum(self, *values: int) -> list[int]:
+        """The largest that any rank of the group has of each integer."""
+        tensor = torch.tensor(values, dtype=torch.int64, device=CPU)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self._side)
+        return tensor.tolist()
+
     @contextmanager
     def in_pass(self, inputs: Any) -> Iterator[None]:
         """A block in which the group runs the model together on these inputs."""
         self.agree(inputs)
-        token = _running.set(self.peers)
+        token = _running.set(self)
         try:
             yield
         finally:

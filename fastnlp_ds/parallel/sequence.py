@@ -174,21 +174,22 @@ class _Owner(overrides.Forward):
         self.last: _Sequence | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        peers, config = batch_group.running(), self._stack.model.config.get_text_config()
-        keeps_cache = kwargs.get("use_cache") or any(map(is_cache, (*args, *kwargs.values())))
-        if peers and keeps_cache and torch.is_grad_enabled():
-            messages.warn_once(
-                "A pass with use_cache=True, a cache or a tuned prefix is not split by sequence_parallel."
-            )
-        if peers is None or keeps_cache:
+        group, config, layers = batch_group.running(), self._stack.model.config.get_text_config(), self._stack.layers
+        if group is None:
+            return self.__wrapped__(*args, **kwargs)
+        if kwargs.get("use_cache") or any(map(is_cache, (*args, *kwargs.values()))):
+            if torch.is_grad_enabled():
+                messages.warn_once("sequence_parallel does not split a pass with use_cache=True, a cache or a prefix.")
+            return self.__wrapped__(*args, **kwargs)
+        inside = (inner for layer in layers for inner in layer.modules() if inner is not layer)
+        is_hooked_inside, is_hooked = group.maximum(have_users_hook(inside), have_users_hook(layers))
+        if is_hooked_inside and self.last:  # the first pass is the trial
+            messages.warn_once("sequence_parallel does not split a pass while a hook looks inside one of the layers.")
             return self.__wrapped__(*args, **kwargs)
         if reason := _inner_outputs(config, kwargs):
             raise ValueError(f"With sequence_parallel, {reason}.")
-        layers = self._stack.layers
-        if have_users_hook(inner for layer in layers for inner in layer.modules() if inner is not layer):
-            messages.warn_once("With sequence_parallel, a hook inside a layer sees only this rank's tokens.")
-        is_watched = asks_for("output_hidden_states", config, kwargs) or have_users_hook(layers)
-        sequence = self.last = _Sequence(peers, joins_always=is_watched or bool(getattr(config, "layerdrop", 0)))
+        is_watched = is_hooked or asks_for("output_hidden_states", config, kwargs) or getattr(config, "layerdrop", 0)
+        sequence = self.last = _Sequence(group.peers, joins_always=bool(is_watched))
         outputs = self.__wrapped__(*args, **kwargs, **{_KEY: sequence})
         if sequence.is_cut:
             raise RuntimeError("With sequence_parallel a pass must reach the model's last layer, and this one did not.")

@@ -11,6 +11,7 @@ from torch import nn
 from .. import messages, overrides
 from ..config.tensor_plan import Plan, Style, dims_of, transformers_models
 from ..data import randomness
+from ..distributed import consistency
 from ..distributed.job import in_user_code
 from ..tensors import uncompiled
 from ..zero import autotp
@@ -66,21 +67,28 @@ class _Model(overrides.Forward):
         self._regions = [m for m in model.modules() if {Style.COLUMNS, Style.ROWS} <= _styles_of_children(m, plan)]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if peers := batch_group.running():
+        if group := batch_group.running():
             if asks_for("output_attentions", self._config, kwargs):
                 raise ValueError("With tensor_parallel, output_attentions would cover only one rank's heads.")
             for region in self._regions:
-                vars(region)[attention.HEADS_AMONG] = peers
-            if have_users_hook(inner for region in self._regions for inner in region.children()):
-                messages.warn_once(
-                    "With tensor_parallel, a hook inside attention or an MLP sees only this rank's columns."
-                )
-            for parameter in self._sliced:
-                hooks = parameter._backward_hooks or {}
-                hooks.update(
-                    {key: partial(_on_whole, parameter, hook) for key, hook in hooks.items() if is_users(hook)}
-                )
+                vars(region)[attention.HEADS_AMONG] = group.peers
+            self._check_hooks(group)
         return self.__wrapped__(*args, **kwargs)
+
+    def _check_hooks(self, group: batch_group.BatchGroup) -> None:
+        tables = [(parameter, parameter._backward_hooks or {}) for parameter in self._sliced]
+        for parameter, hooks in tables:
+            hooks.update({key: partial(_on_whole, parameter, hook) for key, hook in hooks.items() if is_users(hook)})
+        own = consistency.digest([len(hooks) for _, hooks in tables])
+        inside = [inner for region in self._regions for inner in region.children()]
+        is_hooked, highest, lowest = group.maximum(have_users_hook(inside), own, -own)
+        if is_hooked:
+            raise ValueError(
+                "With tensor_parallel, a forward hook inside attention or an MLP would see only one rank's columns. "
+                "Hook the attention, the MLP or the layer as a whole, or use 'deepspeed_stage_3' in its place."
+            )
+        if highest != -lowest:
+            raise ValueError("With tensor_parallel a gradient hook gathers the gradient. Register it on every rank.")
 
 
 def _styles_of_children(module: nn.Module, plan: Plan) -> set[Style | None]:

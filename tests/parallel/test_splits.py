@@ -1,8 +1,10 @@
 """Sequence and tensor parallelism train as one process does."""
 
+import os
 import random
 import re
 from functools import partial
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -281,6 +283,10 @@ class Unusual(nn.Module):
             self.model.lm_head.weight.register_hook(
                 lambda g: g * (torch.arange(len(g), device=g.device) >= 40)[:, None]
             )
+        if how == "inner hook":
+            self.model.model.layers[0].mlp.act_fn.register_forward_hook(lambda *given: setattr(self, "inner", given[2]))
+        if how == "rank 0's hook" and os.environ.get("RANK") == "0":
+            self.model.model.layers[0].register_forward_hook(lambda *_: None)
         if how == "attentions":
             self.model.set_attn_implementation("eager")
 
@@ -293,6 +299,8 @@ class Unusual(nn.Module):
             band = torch.ones(length, length, dtype=torch.bool, device=ids.device).tril()
             inputs["attention_mask"] = torch.stack([band.triu(-head) for head in range(4)]).expand(len(ids), -1, -1, -1)
         loss = self.model(ids, labels=ids, **inputs).loss
+        if self.how == "inner hook":
+            loss = loss + self.inner.square().mean()
         if self.how == "second derivative":
             loss = (
                 loss
@@ -315,8 +323,10 @@ def train_unusually(how, options):
     return splits.whole_weights(trainer)
 
 
-@pytest.mark.parametrize("how", ["gradient hook", "cache", "mask by head"])
-@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize(
+    ("split", "how"),
+    [*product(SPLITS, ["gradient hook", "cache", "mask by head", "rank 0's hook"]), ("sequence", "inner hook")],
+)
 @pytest.mark.exhaustive
 def test_less_usual_passes_are_exact(ranks, split, how):
     reference.run(model := Unusual(how), tiny.sgd(model), same_lengths(), [], n_epochs=1)
@@ -328,6 +338,7 @@ def test_less_usual_passes_are_exact(ranks, split, how):
     [
         ("attentions", TENSOR, "output_attentions would cover only"),
         ("attentions", SEQUENCE, "output_attentions would cover only"),
+        ("inner hook", TENSOR, "only one rank's columns"),
         ("second derivative", TENSOR, "no second derivative"),
         ("second derivative", SEQUENCE, "no second derivative"),
         ("unasked cache", SEQUENCE, "This cache is empty.*use_cache=True"),
