@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import fastnlp_ds
 from fastnlp_ds.cli import main
-from fastnlp_ds.config.lamb import Lamb
+from fastnlp_ds.config.optimizers import Lamb
 from fastnlp_ds.nn import SwiGLU
 from tests.checkpoint import test_background
 from tests.checkpoint.test_resume import run

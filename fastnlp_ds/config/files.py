@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,35 @@ import yaml
 from ..messages import suggestion
 from .presets import Config
 
+_MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**18, 20_000, 20
+
+
+def check_size(config: Any, name: str) -> None:
+    """Raise unless a config, or its YAML nodes, has a bounded size. What an alias repeats counts each time."""
+    waiting, count = [(config, 0)], 0
+    while waiting:
+        value, depth = waiting.pop()
+        value = value.value if isinstance(value, yaml.CollectionNode) else value
+        inner = list(value.values()) if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        count += len(inner)
+        if count > _MOST_VALUES or depth > _DEEPEST:
+            raise ValueError(_too_large(name))
+        waiting += [(each, depth + 1) for each in inner]
+
+
+def _too_large(name: str) -> str:
+    return (
+        f"{name} is too large: the limits are {_MOST_BYTES // 1024} KiB, {_MOST_VALUES:,} values and {_DEEPEST} "
+        f"levels. Check that it is the right one."
+    )
+
 
 class _Loader(yaml.SafeLoader):
-    """A YAML loader that refuses duplicate keys."""
+    """A YAML loader that refuses duplicate keys, and aliases that multiply."""
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        check_size(node, "The config file")
+        return super().construct_document(node)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -39,11 +66,16 @@ def read_config(file: str | os.PathLike[str]) -> Config:
         siblings = [p.name for p in path.parent.glob("*") if p.suffix.lower() in (".json", ".yaml", ".yml")]
         hint = suggestion(path.name, siblings) if siblings else "`fastnlp-ds config STRATEGY` prints one to start from."
         raise FileNotFoundError(f"There is no config file at {path.absolute()}. {hint}")
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(_too_large(f"The config file {path}"))
     data = path.read_bytes()
     # Bytes that are not Unicode do no harm in a comment. Elsewhere they are refused below.
     text = data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
     text = text.replace("\N{NO-BREAK SPACE}", " ")
-    config = _parse_yaml(text, path) if path.suffix.lower() in (".yaml", ".yml") else _parse_json(text, path)
+    try:
+        config = _parse_yaml(text, path) if path.suffix.lower() in (".yaml", ".yml") else _parse_json(text, path)
+    except RecursionError:
+        raise ValueError(_too_large(f"The config file {path}")) from None
     if not isinstance(config, dict):
         raise ValueError(f"The config file {path} must hold keys and values, such as {{'gradient_clipping': 1.0}}.")
     if "\N{REPLACEMENT CHARACTER}" in repr(config):

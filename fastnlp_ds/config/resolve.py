@@ -323,6 +323,10 @@ def _make_exact(config: Config, options: Options, sized: dict[str, Any], notes: 
     force(config, "zero_force_ds_cpu_optimizer", False, "your optimizer is never replaced", always=True)
     force(config, "dataloader_drop_last", False, "your dataloader's drop_last decides")
     force(zero, "ignore_unused_parameters", True, "unused parameters get a warning")
+    recomputing = config.get("activation_checkpointing", {})
+    force(recomputing, "contiguous_memory_optimization", False, "it is for Megatron's partitioned activations")
+    if not config["fp16"]["enabled"]:
+        config["fp16"].pop("auto_cast", None)  # DeepSpeed would round the inputs all the same
     if zero["stage"] < 2:
         force(zero, "overlap_comm", False, "exact accumulation needs that below stage 2")
     if config["gradient_clipping"] or "offload_optimizer" in zero or zero["stage"] not in (1, 2):

@@ -1,14 +1,17 @@
 """The `optimizer` and `scheduler` sections of a config, reconciled with the Trainer's own."""
 
 import inspect
+import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from deepspeed.runtime import lr_schedules
 
-from ..messages import suggestion
-from .lamb import Lamb
+from .. import overrides
+from ..messages import suggestion, warn_once
+from .optimizers import Lamb, UncorrectedAdam
 from .presets import AUTO, Config
 
 _OPTIMIZERS = {
@@ -21,27 +24,44 @@ _SCHEDULERS = {
     **{name: getattr(lr_schedules, name) for name in lr_schedules.VALID_LR_SCHEDULES},
 }
 _BESIDE_MUON = ("muon_lr", "adam_lr", "betas")
-_DEEPSPEED_ADAM_KEYS = ("adam_w_mode", "torch_adam", "bias_correction")
+_OTHER_ADAMS = ("fusedadam", "cpuadam", "cpu_adam", "deepspeedcpuadam")
+_COMPRESSED_ADAMS = ("onebitadam", "zerooneadam")
+_COMPRESSION_KEYS = re.compile(r"cuda_aware|comm_backend_name|(var_)?freeze_step|var_update_scaler|local_step_\w+")
+_DEEPSPEED_ADAM_KEYS = (
+    "adam_w_mode",
+    "adamw_mode",
+    "bias_correction",
+    "torch_adam",
+    "set_grad_none",
+    "fp32_optimizer_states",
+)
 
 
 def optimizer_recipe(section: Config) -> tuple[Callable[..., torch.optim.Optimizer], dict[str, Any]]:
     """The torch class and arguments that compute what DeepSpeed would for this section, with no compiler."""
     name = str(section.get("type")).lower()
+    params = {key: value for key, value in section.get("params", {}).items() if value != AUTO}
+    if name in _COMPRESSED_ADAMS:
+        warn_once(f"The config's {section['type']} runs as Adam, since compressing gradients changes the result.")
+        params = {key: value for key, value in params.items() if not _COMPRESSION_KEYS.fullmatch(key)}
+    name = "adam" if name in (*_OTHER_ADAMS, *_COMPRESSED_ADAMS) else name
     if name not in _OPTIMIZERS:
         raise ValueError(
             f"The config's optimizer type {section.get('type')!r} is not Lamb or one of torch's. "
             f"{suggestion(name, _OPTIMIZERS)} For any other, build it and pass it as `optimizers`."
         )
-    params = {key: value for key, value in section.get("params", {}).items() if value != AUTO}
+    kind: Any = _OPTIMIZERS[name]
     if name in ("adam", "adamw"):
-        decoupled, _, corrected = (params.pop(key, True) for key in _DEEPSPEED_ADAM_KEYS)
-        if not corrected:
-            raise ValueError("torch's Adam has no bias_correction=false. Remove it, or pass your own `optimizers`.")
-        name = "adamw" if decoupled else name  # DeepSpeed's "Adam" is AdamW unless told otherwise
+        own = {key: params.pop(key) for key in _DEEPSPEED_ADAM_KEYS if key in params}
+        # DeepSpeed's "Adam" is AdamW unless told otherwise.
+        decoupled = name == "adamw" or bool(own.get("adam_w_mode", own.get("adamw_mode", True)))
+        kind = torch.optim.AdamW if decoupled else torch.optim.Adam
         params.setdefault("weight_decay", 0.0)
+        if not own.get("bias_correction", True):
+            kind, params["adam_w_mode"] = UncorrectedAdam, decoupled
     beside_muon = _BESIDE_MUON if name == "muon" else ()
-    _check_arguments("optimizer", _OPTIMIZERS[name], {key: v for key, v in params.items() if key not in beside_muon})
-    return _OPTIMIZERS[name], {key: tuple(v) if isinstance(v, list) else v for key, v in params.items()}
+    _check_arguments("optimizer", kind, {key: v for key, v in params.items() if key not in beside_muon})
+    return kind, {key: tuple(v) if isinstance(v, list) else v for key, v in params.items()}
 
 
 def new_optimizers(section: Config, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
@@ -92,7 +112,30 @@ def fill_optimizer(section: Config, optimizer: Any) -> list[str]:
     return conflicts
 
 
-def scheduler_class(section: Config) -> Callable[..., Any]:
+def new_scheduler(section: Config, optimizer: Any) -> Any:
+    """Build what a `scheduler` section names."""
+    kind: Any = _scheduler_class(section)
+    if section["params"].get("warmup_num_steps") != 0:
+        return kind(optimizer, **section["params"])
+    return type(kind.__name__, (_WithoutWarmUp, kind), {})(optimizer, **section["params"] | {"warmup_num_steps": 1})
+
+
+class _WithoutWarmUp:
+    """Starts one of DeepSpeed's schedules at its full rate. By itself it would warm up for two steps or more."""
+
+    def get_lr(self: Any) -> Any:
+        step, rates = self.last_batch_iteration + 1, super().get_lr  # type: ignore[misc]
+        is_cosine = isinstance(self, lr_schedules.WarmupCosineLR)  # which counts a step further than the others
+        if is_cosine and not step:
+            return list(self.org_lrs)
+        with (
+            overrides.attribute(self, "warmup_num_steps", 0),
+            overrides.attribute(self, "last_batch_iteration", step - is_cosine),
+        ):
+            return rates()
+
+
+def _scheduler_class(section: Config) -> Callable[..., Any]:
     """The class that a `scheduler` section names."""
     if section.get("type") not in _SCHEDULERS:
         kind = section.get("type")
@@ -104,11 +147,11 @@ def scheduler_class(section: Config) -> Callable[..., Any]:
 def fill_scheduler(section: Config, rates: list[float], num_steps: int | None) -> list[str]:
     """Fill the section's "auto" values in place, and return the keys that nothing can fill."""
     params = section.setdefault("params", {})
-    _check_arguments("scheduler", scheduler_class(section), params, complete=True)
+    _check_arguments("scheduler", _scheduler_class(section), params, complete=True)
     known = {
         "warmup_min_lr": 0.0,
         "warmup_max_lr": rates[0] if len(set(rates)) == 1 else rates,
-        "warmup_num_steps": 1,  # the Trainer has no warm-up of its own, and DeepSpeed refuses 0
+        "warmup_num_steps": 0,  # the Trainer has no warm-up of its own
         "total_num_steps": num_steps,
     }
     problems = []
@@ -123,13 +166,14 @@ def fill_scheduler(section: Config, rates: list[float], num_steps: int | None) -
 
 
 def _check_arguments(section: str, kind: Callable[..., Any], params: Config, *, complete: bool = False) -> None:
-    accepted = list(inspect.signature(kind).parameters.values())[1:]
-    names = [parameter.name for parameter in accepted]
-    for key in params:
-        if key == "max_grad_norm":
-            raise ValueError(f"Unknown config key '{section}.params.{key}'. Use the top-level 'gradient_clipping'.")
-        if key not in names:
-            raise ValueError(f"Unknown config key '{section}.params.{key}'. {suggestion(key, names)}")
-    for parameter in accepted:
-        if complete and parameter.default is parameter.empty and parameter.name not in params:
-            raise ValueError(f"The config's {section} needs '{section}.params.{parameter.name}'. Add it.")
+    accepted = dict(list(inspect.signature(kind).parameters.items())[1:])
+    for key, value in params.items():
+        if key not in accepted:
+            raise ValueError(f"Unknown config key '{section}.params.{key}'. {suggestion(key, accepted)}")
+        default = accepted[key].default
+        is_missing = value is None and section == "optimizer"  # a scheduler may then take the optimizer's
+        if type(default) in (int, float, tuple) and (is_missing or (isinstance(value, str) and value != AUTO)):
+            raise ValueError(f"The config key '{section}.params.{key}' cannot be {json.dumps(value)}. Write its value.")
+    for name, parameter in accepted.items():
+        if complete and parameter.default is parameter.empty and name not in params:
+            raise ValueError(f"The config's {section} needs '{section}.params.{name}'. Add it.")

@@ -1,12 +1,15 @@
-"""Which keys a DeepSpeed config may hold. DeepSpeed itself ignores most misspelt ones."""
+"""Which keys a DeepSpeed config may hold. DeepSpeed itself ignores misspelt ones."""
 
+import re
 import typing
 from collections.abc import Mapping
 from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-from ..messages import listed, suggestion
+from ..messages import listed, warn_once
+from . import unknown_keys
+from .files import check_size
 from .presets import AUTO, Config
 
 # A type stands for a value, and a dict for a section.
@@ -95,10 +98,14 @@ _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 
 def checked_copy(config: Mapping[str, Any]) -> Config:
     """A deep copy with one spelling for each key and value. Raises one error that lists all that is wrong."""
+    check_size(config, "The DeepSpeed config")
     schema, aliases = _schema()
     problems: list[str] = []
     copy = _section(config, schema, "", aliases, problems)
     _modernise_offload(copy.get("zero_optimization", {}))
+    for section in (copy.get(name, {}) for name in ("optimizer", "scheduler")):
+        section.update({"params": _with_numbers(section["params"])} if "params" in section else {})
+    problems += _lift_clipping(copy)
     if problems:
         raise ValueError(listed("The DeepSpeed config has several problems:", problems))
     return copy
@@ -140,7 +147,11 @@ def _section(
             if _switched_on(value):
                 problems.append(f"The config key {path!r} is not supported: {UNSUPPORTED[path]}. Remove it.")
         elif key not in schema:
-            problems.append(f"Unknown config key {path!r}. {_hint(key, schema)}")
+            matters, hint = unknown_keys.judge(prefix, str(key), schema, _schema()[0])
+            if matters and _switched_on(value):
+                problems.append(f"Unknown config key {path!r}. {hint}")
+            else:
+                warn_once(f"The config key {path!r} is unknown, and is ignored. {hint}".rstrip())
         elif key in result:
             problems.append(f"The config gives {path!r} under two spellings. Keep one.")
         elif value is None:
@@ -154,14 +165,6 @@ def _section(
             except (ValueError, TypeError, OverflowError):
                 problems.append(f"The config key {path!r} must be {_WORDS[kind]}, not {value!r}.")
     return result
-
-
-def _hint(key: str, schema: dict[str, Any]) -> str:
-    root = _schema()[0]
-    homes = [name for name, section in root.items() if isinstance(section, dict) and key in section]
-    if key in root:
-        return "It belongs at the top level."
-    return f"It belongs under {homes[0]!r}." if len(homes) == 1 else suggestion(key, schema)
 
 
 def _switched_on(value: Any) -> bool:
@@ -195,6 +198,33 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     return str(value) if isinstance(value, PurePath) else value
+
+
+def _with_numbers(value: Any) -> Any:
+    """Parameters in which a number that was written as a string, such as "0.0002", is a number."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    if isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value.strip()):
+        return int(value) if value.strip().isdigit() else float(value)
+    return value
+
+
+def _lift_clipping(config: Config) -> list[str]:
+    """Older configs clip by the optimizer's `max_grad_norm`."""
+    norm, stated = (
+        config.get("optimizer", {}).get("params", {}).pop("max_grad_norm", None),
+        config.get("gradient_clipping"),
+    )
+    if norm in (None, 0, AUTO):
+        return []
+    if type(norm) not in (int, float):
+        return [f"The config key 'optimizer.params.max_grad_norm' must be a number, not {norm!r}."]
+    if stated not in (None, 0, AUTO, norm):
+        return [f"The config has gradient_clipping {stated}, and optimizer.params.max_grad_norm {norm}. Keep one."]
+    config["gradient_clipping"] = float(norm)
+    return []
 
 
 def _modernise_offload(zero: Config) -> None:

@@ -16,7 +16,7 @@ from .. import messages
 from ..accelerator import CPU
 from ..config.presets import Config
 from ..config.resolve import AUTOCAST, DTYPES, precision_of
-from ..config.schedule import scheduler_class
+from ..config.schedule import new_scheduler
 from ..distributed import collectives
 from ..distributed.job import Job
 from ..nn.spread import SpreadLayer
@@ -117,9 +117,7 @@ def build(
             if scheduler is None and (schedule := config.get("scheduler")):
                 # A list in its params has a value for each group that is trained, and experts have groups of their own.
                 optimizer, *others = user
-                scheduler = scheduler_class(schedule)(
-                    optimizer if (experts or sliced) and not others else inner, **schedule["params"]
-                )
+                scheduler = new_scheduler(schedule, optimizer if (experts or sliced) and not others else inner)
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=job.device.index or 0),
             model=(workarounds.HoldingSlices if has_slices else _DeepSpeedWrappingModel)(model, fp16=False),

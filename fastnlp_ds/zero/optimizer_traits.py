@@ -11,12 +11,13 @@ import torch
 from torch import nn, optim
 from torch.utils._pytree import tree_leaves
 
+from ..config.optimizers import UncorrectedAdam
 from ..data import randomness
 from .attributes import shape_of
 
 ELEMENTWISE = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
-    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD),
+    *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, UncorrectedAdam),
 }
 _DEEPSPEED_ELEMENTWISE = re.compile(r"deepspeed\.ops\..*\.(Fused|DeepSpeedCPU)(Adam|Lion|Adagrad)")
 _TRIAL_STEPS = 12

@@ -11,7 +11,7 @@ from fastNLP import Callback, LRSchedCallback, TorchGradClipCallback, TorchWarmu
 from torch import nn
 from torch.nn import functional
 
-from fastnlp_ds.config.lamb import Lamb
+from fastnlp_ds.config.optimizers import Lamb
 from tests.checkpoint.test_resume import run
 from tests.data.test_streams import Shuffled, Stateful, streamed
 from tests.support import callbacks, toy

@@ -11,7 +11,7 @@ from fastNLP import Callback, LRSchedCallback, TorchGradClipCallback, TorchWarmu
 from torch.utils.data import DataLoader
 
 import fastnlp_ds
-from fastnlp_ds.config.lamb import Lamb
+from fastnlp_ds.config.optimizers import Lamb
 from tests.support import spread, toy
 from tests.support.optimizers import GlobalNorm, Lars, Lookahead, Positional, VectorNorm
 from tests.support.pool import reusable

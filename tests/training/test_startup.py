@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from fastnlp_ds.accelerator import Accelerator
-from fastnlp_ds.config.lamb import Lamb
+from fastnlp_ds.config.optimizers import Lamb
 from fastnlp_ds.zero import nvme, user_optimizer
 from fastnlp_ds.zero.optimizer_traits import Needs, needs_of
 from tests.support import toy
