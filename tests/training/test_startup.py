@@ -43,7 +43,7 @@ def build(optimizer=toy.sgd, model=Toy, **kwargs):
         ({"precision": "BF16", "timeout": 0}, "(?s)Did you mean 'bf16'.*timeout must be"),
         ({"gradient_clipping": 1}, "is a key of DeepSpeed's config"),
         ({"config": 3}, "config must be a dict"),
-        ({"config": {"fp61": {}}}, "Did you mean 'fp16'"),
+        ({"config": {"fp61": {"enabled": True}}}, "Did you mean 'fp16'"),
         ({"accelerator": "npu"}, "No npu device"),
         ("deepspeed_stage_2", "must be a dict"),
     ],
