@@ -21,6 +21,9 @@ from fastNLP.envs import FASTNLP_NO_SYNC
 
 from . import messages, overrides
 from .callbacks import adapters
+from .callbacks.display import Display
+from .callbacks.ending import Ending
+from .callbacks.means import Means
 from .callbacks.resume import Progress
 from .callbacks.run_length import RunLength
 from .callbacks.user_events import UserEvents
@@ -237,6 +240,9 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self._feed = Feed(trainer, self.runtime)
         self._progress = Progress(trainer, self.runtime, self._feed)
         RunLength(trainer, self.runtime, self._feed, self._progress)
+        self._means = Means(self.runtime)
+        Display(trainer, self.runtime, self._means, self._stated.get("callbacks"))
+        Ending(trainer, self.runtime)
         own = {key: trainer.kwargs.get(f"evaluate_{key}") for key in ("input_mapping", "output_mapping")}
         shared = {key: getattr(trainer, key) for key in own if trainer.kwargs.get(f"train_{key}") is None}
         self._prediction = {"evaluate_fn": trainer.evaluate_fn} | {key: own[key] or shared.get(key) for key in own}

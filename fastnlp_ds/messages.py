@@ -1,16 +1,22 @@
 """What the package tells its user: log lines, which only rank 0 prints, and the pieces of error messages."""
 
+import datetime
 import difflib
 import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 def info(message: str) -> None:
     """Log a line on rank 0."""
     _log("info", message)
+
+
+def table(lines: Mapping[str, str]) -> None:
+    """Log lines on rank 0, each after its title."""
+    _log("info", "\n".join(f"{title:<14}{text}" for title, text in lines.items()))
 
 
 def warn(message: str) -> None:
@@ -65,6 +71,11 @@ def some(names: Iterable[object], limit: int = 8) -> str:
     words = [str(name) for name in names]
     rest = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + rest
+
+
+def duration(seconds: float) -> str:
+    """A length of time as text."""
+    return f"{seconds:.1f} s" if seconds < 60 else str(datetime.timedelta(seconds=round(seconds)))
 
 
 def listed(title: str, problems: list[str]) -> str:

@@ -124,6 +124,8 @@ def _remember_how_to_evaluate() -> None:
     @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.__init__")
     def construct(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> None:
         original(*args, **kwargs)
+        if _is_ours(evaluator.driver) and evaluator.progress_bar == "raw" and evaluator.verbose <= 1:
+            evaluator.progress_bar = None  # all that it would print is a row of stars
         if _is_ours(evaluator.driver) and evaluator._dist_sampler:
             evaluator.driver._share_batches(evaluator, in_step=False)
         if _is_ours(evaluator.driver) and evaluator.driver._progress is None:  # or the Trainer's hold

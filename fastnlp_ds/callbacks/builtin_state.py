@@ -21,7 +21,8 @@ from fastNLP import (
 from fastNLP.envs import FASTNLP_MODEL_FILENAME
 
 from ..distributed import collectives
-from .adapters import replace_hook
+from .hooks import replace_hook
+from .throughput import ThroughputCallback
 
 _MONITOR_FIELDS = ("monitor_value", "best_monitor_epoch", "best_monitor_step", "best_results", "meta", "wait")
 
@@ -51,6 +52,8 @@ def collect(trainer: Any) -> dict[str, Any]:
             state["saver"] = callback.topk_saver.state_dict()
         if isinstance(callback, LRSchedCallback) and hasattr(callback.scheduler, "state_dict"):
             state["scheduler"] = callback.scheduler.state_dict()
+        if isinstance(callback, ThroughputCallback):
+            state["records"] = callback._state()
         if isinstance(callback, TorchWarmupCallback):
             state["initial_lrs"] = callback.initial_lrs
             state["warmup"] = stated_warmup(callback)
@@ -93,6 +96,8 @@ def restore(trainer: Any, states: dict[str, Any], first_accumulation: int) -> No
                 _restore_best_model(trainer, callback, state["files"])
         if "saver" in state:
             callback.topk_saver.load_state_dict(state["saver"])
+        if "records" in state:
+            callback._restore(state["records"])
         if "scheduler" in state:
             callback.scheduler.load_state_dict(state["scheduler"])
         if "initial_lrs" in state:

@@ -16,7 +16,7 @@ from ..distributed import collectives
 from ..training.feed import Feed
 from ..training.runtime import Runtime
 from . import builtin_state
-from .adapters import print_lines_for_bars, replace_hook
+from .hooks import replace_hook
 from .resume import Progress
 
 _FIX = "Pass the Trainer n_batches, or give the dataset a __len__."
@@ -139,8 +139,6 @@ class RunLength:
             done = self._earlier_batches if unsized else per_epoch * trainer.cur_epoch_idx + trainer.batch_idx_in_epoch
         trainer.global_forward_batches = done
         self._feed.stops_at = trainer.n_batches if unsized and not self._by_epochs else None
-        if unsized:
-            print_lines_for_bars(trainer)
         event()
         self._leave_room(trainer.cur_epoch_idx)
 

@@ -1,29 +1,37 @@
-"""Where a run's time and memory go."""
+"""A run's curves: the loss, evaluation results, speed and memory."""
 
+import functools
+import inspect
 import json
 import math
 import os
+import re
 import time
+import uuid
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from fastNLP import Callback
+from fastNLP import Callback, CheckpointCallback, MoreEvaluateCallback
+from fastNLP.core.utils.exceptions import EarlyStopException
 
-from .. import messages
+from .. import messages, overrides
 from ..distributed import collectives
+from .display import plain_results
+from .records import Record, Records
 
 _MASKS = ("attention_mask", "input_mask", "mask", "seq_len")
 _IDS = ("input_ids", "words", "ids", "chars")
 
 
 class ThroughputCallback(Callback):  # type: ignore[misc]
-    """Reports speed, memory and the optimizer's state. Evaluation and saving are left out of the times.
+    """Records the loss, `train_step`'s other scalars, evaluation results, speed, memory and the optimizer's state.
 
-    :param every: the number of optimizer steps between reports. The last steps of a run get one too.
-    :param jsonl: a file that gets one JSON object a report, after those of earlier runs.
+    :param every: the number of optimizer steps between records. An evaluated step gets one too, and so does the last.
+    :param jsonl: a file that gets one JSON object a record, after those of other runs.
     :param tensorboard: a folder for TensorBoard's event files.
+    :param log: a function such as `wandb.log`, which rank 0 calls with each record as `log(numbers, step=step)`.
     :param count_tokens: gives the number of tokens in a batch. By default they are counted from a field such as
         `attention_mask`, `seq_len` or `input_ids`.
     """
@@ -34,6 +42,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         *,
         jsonl: str | os.PathLike[str] | None = None,
         tensorboard: str | os.PathLike[str] | None = None,
+        log: Callable[..., Any] | None = None,
         count_tokens: Callable[[Any], Any] | None = None,
     ) -> None:
         super().__init__()
@@ -41,29 +50,45 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             raise ValueError(f"every must be a number of optimizer steps from 1 up, not {every!r}.")
         if tensorboard is not None:
             messages.require("tensorboard", "ThroughputCallback(tensorboard=...)", extra="examples")
-        self.every, self.jsonl, self.tensorboard = every, jsonl, tensorboard
+        if log is not None:
+            _check_log(log)
+        self.every, self.jsonl, self.tensorboard, self._log = every, jsonl, tensorboard, log
         self.count_tokens = count_tokens or _count_tokens
-        self.latest: dict[str, Any] | None = None
-        self._writer: Any = None
+        self.latest: Record | None = None
 
     def on_after_trainer_initialized(self, trainer: Any, driver: Any) -> None:
         if not hasattr(driver, "runtime"):
             raise ValueError("ThroughputCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         self._runtime = driver.runtime
-        self._accelerator = self._runtime.job.placement.accelerator
+        self._accelerator, self._means = self._runtime.job.placement.accelerator, driver._means
+        self._window, self._run = self._means.window(), collectives.share(uuid.uuid4().hex[:8])
+        self._records, self.latest = Records(self.jsonl, self.tensorboard, self._log, _tag_of), None
+        self._unwritten: Record | None = None  # until the next step, since an evaluation may add to it
+        self._is_open, self._is_continued, self._undo = False, False, ExitStack()
+
+    def _state(self) -> dict[str, Any]:
+        """What a checkpoint holds, so that a resumed run goes on with the same curves."""
+        return {"run": self._run, "latest": self.latest, "logged": self._records.logged}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._run, self.latest, self._records.logged = state["run"], state["latest"], state["logged"]
+        self._is_continued = True
 
     def on_train_begin(self, trainer: Any) -> None:
-        collectives.together(self._open)
+        callbacks, step = trainer.callback_manager.all_callbacks, self._runtime.engine.global_steps
+        savers = [c.topk_saver for c in callbacks if isinstance(c, CheckpointCallback)]
+        folder = next((saver.timestamp_path for saver in savers if saver.save_object == "trainer"), None)
+        self._on_rank_zero(lambda: self._records.open(self._run, step if self._is_continued else None, folder))
+        self._unwritten = self.latest if self.latest and self.latest["step"] == step else None
+        self._is_open = self._is_continued = True
+        self._has_failed = False
+        for number, more in enumerate((c for c in callbacks if isinstance(c, MoreEvaluateCallback)), 2):
+            run = functools.partial(self._evaluate, f"eval{number}", more.evaluator.run)
+            self._undo.enter_context(overrides.own_attribute(more.evaluator, "run", run))
         self._start_over()
 
-    def _open(self) -> None:
-        if self._runtime.mesh.rank == 0 and self.jsonl is not None:
-            Path(self.jsonl).parent.mkdir(parents=True, exist_ok=True)
-            open(self.jsonl, "a").close()
-        if self._runtime.mesh.rank == 0 and self.tensorboard is not None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._writer = SummaryWriter(os.fspath(self.tensorboard))
+    def _on_rank_zero(self, work: Callable[[], None]) -> None:
+        collectives.together(work if self._runtime.mesh.rank == 0 else lambda: None)
 
     def _start_over(self) -> None:
         self._first_step = self._runtime.engine.global_steps
@@ -107,19 +132,50 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any) -> None:
         self._batches.append((self._began, self._accelerator.now()))
         step = self._runtime.engine.global_steps
+        if self._unwritten and self._unwritten["step"] != step:
+            self._write()
         if step > self._first_step and (step % self.every == 0 or trainer.global_forward_batches == trainer.n_batches):
-            self.latest = self._report(step)
-            collectives.together(lambda: self._write(self.latest or {}) if self._runtime.mesh.rank == 0 else None)
-            self._start_over()
+            self._print(self._record())
 
-    def _report(self, step: int) -> dict[str, Any]:
+    def on_evaluate_end(self, trainer: Any, results: Any) -> None:
+        self._add("eval", results)
+
+    def _evaluate(self, name: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        results = run(*args, **kwargs)
+        self._add(name, results)
+        return results
+
+    def _add(self, name: str, results: Any) -> None:
+        if self._is_open and results:
+            self._record().update(_finite({f"{name}/{key}": value for key, value in plain_results(results).items()}))
+
+    def _record(self) -> Record:
+        """The record of the current step, which is made if there is none yet. Collective."""
+        step = self._runtime.engine.global_steps
+        if self._unwritten is None or self._unwritten["step"] != step:
+            self._write()
+            record: Record = {"step": step, "run": self._run, "loss": None, **dict.fromkeys(_MEASURES)}
+            if step > self._first_step and self._batches:
+                self._means.collect()
+                means = self._window.take()
+                record |= {f"train/{key}" if key in _TAKEN else key: mean for key, mean in means.items()}
+                record |= self._measure(step)
+                self._start_over()
+            self._unwritten = self.latest = _finite(record)
+        return self._unwritten
+
+    def _write(self) -> None:
+        record, self._unwritten = self._unwritten, None
+        if record is not None:
+            self._on_rank_zero(lambda: self._records.write(record))
+
+    def _measure(self, step: int) -> Record:
         seconds, own_seconds = (self._accelerator.seconds_in(spans) for spans in (self._batches, self._forwards))
         own_seconds -= self._meeting_seconds
         own = seconds, own_seconds, self._data_seconds, self._samples, int(self._tokens), self._accelerator.peak_bytes()
         elapsed, alone, waited, samples, tokens, peaks = zip(*collectives.gather(own), strict=True)
         steps = step - self._first_step
         return {
-            "step": step,
             "samples_per_second": sum(samples) / max(elapsed),
             "tokens_per_second": sum(tokens) / max(elapsed) or None,
             "step_seconds": max(elapsed) / steps,
@@ -128,28 +184,39 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             "slowest_rank": alone.index(max(alone)),
             "slowest_rank_lag_seconds": (max(alone) - min(alone)) / steps,
             "peak_memory_bytes": max(peaks),
-            "gradient_norm": self._norm if math.isfinite(self._norm) else None,
+            "gradient_norm": self._norm,
             "loss_scale": self._runtime.zero.loss_scale,
             "learning_rate": getattr(self, "_rate", None),
         }
 
-    def _write(self, report: dict[str, Any]) -> None:
-        parts = [text.format(**report) for key, text in _SHOWN.items() if report[key] is not None]
-        parts.append(f"peak {report['peak_memory_bytes'] / 2**30:.2f} GiB")
-        messages.info(f"Step {report['step']}: {', '.join(parts)}")
-        if self.jsonl is not None:
-            with open(self.jsonl, "a") as file:
-                file.write(json.dumps(report) + "\n")
-        if self._writer is not None:
-            for key, value in report.items():
-                if key != "step" and value is not None:
-                    self._writer.add_scalar(f"throughput/{key}", value, report["step"])
+    def _print(self, record: Record) -> None:
+        means = [(key, value) for key, value in record.items() if key not in _TAKEN and not _is_result(key)]
+        parts = [f"{key} {math.nan if value is None else value:.5g}" for key, value in means]
+        parts += [text.format(**record) for key, text in _SHOWN.items() if record[key] is not None]
+        parts.append(f"peak {(record['peak_memory_bytes'] or 0) / 2**30:.2f} GiB")
+        messages.info(f"Step {record['step']}: {', '.join(parts)}")
+
+    def on_exception(self, trainer: Any, exception: BaseException) -> None:
+        self._has_failed = not isinstance(exception, EarlyStopException) or self._runtime.job.supervisor.broken
 
     def on_train_end(self, trainer: Any) -> None:
-        if self._writer is not None:
-            self._writer.close()
+        was_open, self._is_open = self._is_open, False
+        with self._undo:
+            self._undo.callback(self._records.close)
+            if was_open and not self._has_failed:
+                if self._runtime.engine.global_steps > self._first_step:  # the run's end was not known beforehand
+                    self._print(self._record())
+                self._write()
+            elif was_open and self._unwritten and self._runtime.mesh.rank == 0:
+                with suppress(OSError):  # which would hide the error that ends the run
+                    self._records.write(self._unwritten, is_final=False)
 
 
+_MEASURES = (
+    *("samples_per_second", "tokens_per_second", "step_seconds", "data_seconds", "slowest_rank"),
+    *("slowest_rank_lag_seconds", "peak_memory_bytes", "gradient_norm", "loss_scale", "learning_rate"),
+)
+_TAKEN = {"step", "run", *_MEASURES}
 _SHOWN = {
     "samples_per_second": "{samples_per_second:,.1f} samples/s",
     "tokens_per_second": "{tokens_per_second:,.0f} tokens/s",
@@ -159,6 +226,30 @@ _SHOWN = {
     "loss_scale": "loss scale {loss_scale:g}",
     "learning_rate": "lr {learning_rate:.3g}",
 }
+
+
+def _is_result(key: str) -> bool:
+    return bool(re.match(r"eval\d*/", key))
+
+
+def _tag_of(key: str) -> str:
+    return f"throughput/{key}" if key in _MEASURES else key if "/" in key else f"train/{key}"
+
+
+def _finite(record: Record) -> Record:
+    """With None for NaN and infinity, which JSON does not have."""
+    return dict(json.loads(json.dumps(record), parse_constant=lambda _: None))
+
+
+def _check_log(log: Any) -> None:
+    try:
+        with suppress(ValueError):  # some built-in functions do not tell their signature
+            inspect.signature(log).bind({}, step=0)
+    except TypeError:
+        raise TypeError(
+            f"log is called as log(numbers, step=step), which {log!r} does not take. Pass a function such as "
+            f"wandb.log, or `lambda numbers, step: ...`."
+        ) from None
 
 
 def _count_samples(batch: Any) -> int:

@@ -38,7 +38,7 @@ class Step:
     def __init__(self, zero: Zero, layers: SpreadLayers, precision: Precision, job: Job, group: BatchGroup) -> None:
         self._shares_batches = group.size > 1
         self._precision, self._job, self._access = precision, job, Access.of(job)
-        self._batch, self._is_fed, self._num_looks = MicroBatch(), False, 0
+        self.batch, self._is_fed, self._num_looks = MicroBatch(), False, 0
         self._ignores_labels = False
         self.max_norm = 0.0  # the config's gradient_clipping, unless a callback does that clipping
         self.set_grad_to_none = False  # as fastNLP's option: whether a step leaves no gradient, or one of zero
@@ -64,7 +64,7 @@ class Step:
 
     def begin_batch(self, batch: MicroBatch | None) -> None:
         """Weigh the next backward passes as this micro-batch. With None, each forward pass begins one that weighs 1."""
-        self._batch, self._is_fed = batch or MicroBatch(), batch is not None
+        self.batch, self._is_fed = batch or MicroBatch(), batch is not None
         if not (self.pending or self.gradients.inherited):
             self.gradients.weights.reset()
 
@@ -72,20 +72,20 @@ class Step:
         """Take the micro-batch's weight from a forward pass, unless it has had a backward pass."""
         if not self._is_fed:
             self.begin_batch(None)
-        if self._batch.counted:
+        if self.batch.counted:
             return
         weight = stated_weights.stated_weight(outputs)
         if weight is None and of_model_itself:
             weight = stated_weights.transformers_weight(self._zero.model, batch, outputs)
-        self._batch.stated = self._batch.stated if weight is None else weight
+        self.batch.stated = self.batch.stated if weight is None else weight
         self._num_looks += 1
         looks = self._num_looks <= _NUM_LOOKS_ON_A_CARD or self._job.placement.accelerator.on_cpu
         self._ignores_labels = weight is None and looks and stated_weights.ignores_labels(batch, outputs)
 
     def note_outputs(self, outputs: Any) -> None:
         """Take it from the outputs that a Trainer is about to backpropagate, which a mapping may have changed."""
-        if not self._batch.counted and (weight := stated_weights.stated_weight(outputs)) is not None:
-            self._batch.stated = weight
+        if not self.batch.counted and (weight := stated_weights.stated_weight(outputs)) is not None:
+            self.batch.stated = weight
 
     def backward(self, loss: torch.Tensor, *, retain_graph: bool = False) -> None:
         """Add a loss's gradients, by its micro-batch's weight, to those since the last step."""
@@ -97,7 +97,7 @@ class Step:
                 self._backward(loss, retain_graph=retain_graph)
 
     def _backward(self, loss: torch.Tensor, *, retain_graph: bool) -> None:
-        batch, weights, reducer = self._batch, self.gradients.weights, self._reducer
+        batch, weights, reducer = self.batch, self.gradients.weights, self._reducer
         self.left_out.update(parameter for parameter in self._zero.idle if parameter.requires_grad)
         weights.ignores_labels = weights.ignores_labels or (self._ignores_labels and batch.stated is None)
         weight, loss, reached = batch.weight, plain(loss).float(), set() if batch.count else set(reducer.reached)
@@ -191,7 +191,7 @@ class Step:
             gradients.weights.check()
         finally:
             gradients.weights.reset()
-            self._batch.counted = False  # a batch may take several steps
+            self.batch.counted = False  # a batch may take several steps
 
     def _update(self, active: set[nn.Parameter], lr_kwargs: Any) -> bool:
         tables = [(table, table.settings()) for table in self.gradients.tables.values()]  # before a schedule moves on

@@ -1,14 +1,19 @@
 """The lines that a new Trainer prints."""
 
+from collections.abc import Iterable
+
+from torch import nn
+
 from .. import messages
 from ..config import memory
 from ..config.resolve import precision_of
+from ..zero.attributes import whole_shape_of
 from . import auto_strategy
 from .runtime import Runtime
 
 
 def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
-    """Print the strategy, the global batch and the memory estimate."""
+    """Print the strategy, the parameters, the global batch and the memory estimate."""
     config, job, split = runtime.config, runtime.job, runtime.split
     size = memory.measure(
         runtime.model, [{"params": group} for group in runtime.trained_groups()], split.size if split.plan else 1
@@ -18,8 +23,20 @@ def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
     batch = f"{batch_size * replicas * steps} = {batch_size}" if batch_size else "the dataloader's batch"
     how = f", {split.name}" if split.size > 1 else ""
     who = f"{replicas} replica(s) of {split.size} ranks" if split.size > 1 else f"{ranks} rank(s)"
-    messages.info(
-        f"Strategy:     {strategy}, {ranks} rank(s) on {job.device.type}, {precision_of(config)}{how}\n"
-        f"Global batch: {batch} x {who} x {steps} accumulation step(s)\n"
-        f"Memory:       about {need} per rank, before activations"
+    total = _count(runtime, runtime.model.parameters()) + size.table_numel
+    stepped = {parameter for group in runtime.trained_groups() for parameter in group if parameter.requires_grad}
+    trained = _count(runtime, stepped) + size.trained_table_numel
+    messages.table(
+        {
+            "Strategy:": f"{strategy}, {ranks} rank(s) on {job.device.type}, {precision_of(config)}{how}",
+            "Parameters:": f"{trained:,} trainable of {total:,}",
+            "Global batch:": f"{batch} x {who} x {steps} accumulation step(s)",
+            "Memory:": f"about {need} per rank, before activations",
+        }
     )
+
+
+def _count(runtime: Runtime, parameters: Iterable[nn.Parameter]) -> int:
+    """Their elements on all ranks, without the sharded tables. Another rank's expert is as large as this one's."""
+    experts, tables = runtime.layers.experts.sets, runtime.layers.tables
+    return sum(whole_shape_of(experts[p].own if p in experts else p).numel() for p in parameters if p not in tables)

@@ -1,0 +1,184 @@
+"""What a Trainer shows while it runs: fastNLP's progress callbacks, with the means of all ranks and fewer lines."""
+
+import functools
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import rich
+from fastNLP import RawTextCallback, RichCallback, TqdmCallback
+from fastNLP.core.utils.rich_progress import DummyFRichProgress
+
+from .. import messages
+from ..data import loaders, position
+from ..distributed import collectives
+from ..training.runtime import Runtime
+from .hooks import listed, replace_hook
+from .means import Means
+
+_KINDS = (RawTextCallback, RichCallback, TqdmCallback)
+_BAR_EVENTS = ("on_train_begin", "on_train_epoch_begin", "on_train_epoch_end")
+_BATCHES_PER_LINE, _SECONDS_PER_LINE = 50, 60
+
+
+class Display:
+    """Feeds a Trainer's means, and collects them whenever a progress callback of any rank is about to show them.
+
+    :param given: the Trainer's argument `callbacks`.
+    """
+
+    def __init__(self, trainer: Any, runtime: Runtime, means: Means, given: Any) -> None:
+        assert runtime.step is not None
+        self._trainer, self._step, self._means = trainer, runtime.step, means
+        self._paces: set[tuple[int, int]] = set()
+        self._views = [
+            _View(trainer, callback, means, is_asked=callback in listed(given) or trainer.progress_bar != "auto")
+            for callback in trainer.callback_manager.all_callbacks
+            if isinstance(callback, _KINDS)
+        ]
+        for name in ("on_train_begin", "on_before_backward", "on_train_batch_end", "on_train_epoch_end"):
+            setattr(trainer, name, functools.partial(getattr(self, f"_{name}"), getattr(trainer, name)))
+
+    def _on_train_begin(self, event: Callable[[], None]) -> None:
+        event()
+        # The ranks' callbacks differ where only one has a terminal.
+        self._paces = set().union(*collectives.gather({view.pace for view in self._views}))
+
+    def _on_before_backward(self, event: Callable[[Any], None], outputs: Any) -> None:
+        event(outputs)
+        self._means.note(self._step.batch, self._trainer.extract_loss_from_outputs(outputs), outputs)
+
+    def _on_train_batch_end(self, event: Callable[[], None]) -> None:
+        done = self._trainer.global_forward_batches
+        if any(done % every == 0 and done % accumulation < every for every, accumulation in self._paces):
+            self._means.collect()
+        event()
+
+    def _on_train_epoch_end(self, event: Callable[[], None]) -> None:
+        if self._paces:
+            self._means.collect()
+        for view in self._views:
+            view.end_epoch()
+        event()
+
+
+class _View:
+    """One progress callback on one rank. A subclass gets the mean loss, and otherwise prints what it did."""
+
+    def __init__(self, trainer: Any, callback: Any, means: Means, *, is_asked: bool) -> None:
+        self._trainer, self._callback, self._is_subclass = trainer, callback, type(callback) not in _KINDS
+        self._recent, self._epoch = means.window(), means.window()
+        self._shown: dict[str, float] = {}
+        self._epoch_began = self._printed = time.monotonic()
+        self._is_raw, is_hidden = isinstance(callback, RawTextCallback), False
+        if isinstance(callback, RichCallback) and callback.progress_bar.dummy:
+            is_hidden = not self._is_subclass
+            callback.progress_bar = _ResultsOnly() if trainer.driver.global_rank == 0 else callback.progress_bar
+        self._prefers_minutes = is_hidden or (self._is_raw and not is_asked)
+        hooks: dict[str, Callable[..., None]] = {"on_train_batch_end": self._on_batch_end}
+        hooks |= {event: functools.partial(self._on_bar_event, event) for event in _BAR_EVENTS}
+        if not self._is_subclass:  # its own would read each loss before backward, and so wait for the card
+            hooks |= {"on_before_backward": lambda *_: None, "on_evaluate_end": self._on_evaluate_end}
+        for event, hook in hooks.items():
+            replace_hook(trainer, callback, event, hook)
+
+    @property
+    def _has_total(self) -> bool:
+        return loaders.length_of(position.bare(self._trainer.dataloader)) is not None
+
+    @property
+    def _by_minutes(self) -> bool:
+        """Whether it prints a line now and then, in place of a bar or of a line for each batch."""
+        return self._prefers_minutes or not (self._is_raw or self._has_total)
+
+    @property
+    def pace(self) -> tuple[int, int]:
+        """It shows new means every so many batches, once a multiple of the second number has been passed."""
+        if self._by_minutes:
+            return _BATCHES_PER_LINE, 1
+        is_bar = not (self._is_raw or self._is_subclass)  # for which no rank waits within an accumulation
+        return self._callback.print_every, self._trainer.accumulation_steps if is_bar else 1
+
+    def _on_bar_event(self, event: str, trainer: Any) -> None:
+        if self._is_subclass if self._is_raw else self._has_total:  # a bar needs a total
+            getattr(self._callback, event)(trainer)
+        if event == "on_train_epoch_begin":
+            self._epoch_began = self._printed = time.monotonic()
+
+    def end_epoch(self) -> None:
+        """Print the time and the means of the epoch that has just ended."""
+        if (means := self._epoch.take()) and not self._is_subclass:
+            took, number = messages.duration(time.monotonic() - self._epoch_began), self._trainer.cur_epoch_idx
+            messages.info(f"Epoch {number}{self._of_epochs()} took {took}: loss:{self._text(means)}")
+        if self._by_minutes:
+            self._recent.take()
+
+    def _on_batch_end(self, trainer: Any) -> None:
+        callback = self._callback
+        if trainer.global_forward_batches % self.pace[0] == 0:
+            if self._by_minutes and time.monotonic() - self._printed < _SECONDS_PER_LINE:
+                return
+            self._shown = self._recent.take() or self._shown
+            if self._by_minutes or not self._has_total or (self._is_raw and not self._is_subclass):
+                return self._print_line()
+            loss = self._shown.get("loss", math.nan) * callback.print_every
+            callback.loss = loss if self._is_subclass else _AsLoss(self._text(self._shown))
+        if self._has_total and not self._by_minutes:
+            callback.on_train_batch_end(trainer)
+
+    def _print_line(self) -> None:
+        trainer, self._printed = self._trainer, time.monotonic()
+        done, total = trainer.global_forward_batches, trainer.n_batches
+        messages.info(
+            f"Epoch:{trainer.cur_epoch_idx}{self._of_epochs()}, Batch:{trainer.batch_idx_in_epoch}, "
+            f"loss:{self._text(self._shown)}{f', finished {done / total:.1%}' if total < math.inf else ''}."
+        )
+
+    def _of_epochs(self) -> str:
+        return f"/{self._trainer.n_epochs}" if self._trainer.n_epochs < math.inf else ""
+
+    def _text(self, means: dict[str, float]) -> str:
+        """What follows "loss:"."""
+        digits = self._callback.loss_round_ndigit
+        others = (f", {key}:{round(value, digits)}" for key, value in means.items() if key != "loss")
+        return f"{round(means['loss'], digits) if 'loss' in means else '-'}{''.join(others)}"
+
+    def _on_evaluate_end(self, trainer: Any, results: dict[str, Any]) -> None:
+        callback = self._callback
+        if is_best := callback.is_better_results(results, keep_if_better=True):
+            callback.record_better_monitor(trainer, results)
+        if results:
+            place = f"Epoch:{trainer.cur_epoch_idx}, Batch:{trainer.batch_idx_in_epoch}"
+            shown = plain_results(results)
+            text = json.dumps(shown, ensure_ascii=False) if callback.format_json else shown
+            messages.info(f"Eval. results on {place}: {text}{' (best so far)' * is_best}")
+
+
+def plain_results(results: Mapping[str, Any]) -> dict[str, Any]:
+    """An evaluation's results in JSON's types, without those that a leading underscore hides."""
+    shown = {key: value for key, value in results.items() if not str(key).startswith("_")}
+    text = json.dumps(shown, skipkeys=True, default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    return dict(json.loads(text))
+
+
+class _AsLoss:
+    """Text that a bar shows in place of the loss, which fastNLP first divides and rounds."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __truediv__(self, _: int) -> "_AsLoss":
+        return self
+
+    def __round__(self, _: int) -> str:
+        return self._text
+
+
+class _ResultsOnly(DummyFRichProgress):  # type: ignore[misc]
+    """Without a terminal a RichCallback prints nothing at all. With this, a subclass prints its results."""
+
+    def __init__(self) -> None:
+        self.console = rich.get_console()
+        self.print = self.console.print

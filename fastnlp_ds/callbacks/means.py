@@ -1,0 +1,92 @@
+"""The means of the loss, and of `train_step`'s other scalars, over ranks and micro-batches."""
+
+import dataclasses
+import numbers
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from ..distributed import collectives, consistency
+from ..training.micro_batch import MicroBatch
+from ..training.runtime import Runtime
+
+_MOST_UNREAD = 256  # older values have long reached the host, so reading them waits for no card
+Read = Callable[[], float]
+
+
+class Window:
+    """Weighted sums by key, since they were last taken."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, tuple[float, float]] = {}
+
+    def add(self, key: str, total: float, weight: float) -> None:
+        """Add a sum of values times their weights, and the sum of those weights."""
+        before = self.sums.get(key, (0.0, 0.0))
+        self.sums[key] = before[0] + total, before[1] + weight
+
+    def take(self) -> dict[str, float]:
+        """The means, with the loss first. The window then starts anew."""
+        sums, self.sums = self.sums, {}
+        return {key: sums[key][0] / sums[key][1] for key in sorted(sums, key="loss".__ne__) if sums[key][1]}
+
+
+class Means:
+    """Notes each micro-batch's scalars, with the weight that its gradient has, and adds them to every window."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._read_later = runtime.job.placement.accelerator.read_later
+        self._windows, self._own = WeakSet[Window](), Window()
+        self._unread = deque[tuple[str, Read, Read, bool]]()
+        self._batch: MicroBatch | None = None
+        self._weights: dict[str, Read] = {}  # by the keys that this micro-batch has given
+
+    def window(self) -> Window:
+        """A new window, for one reader."""
+        self._windows.add(window := Window())
+        return window
+
+    def note(self, batch: MicroBatch, loss: torch.Tensor, outputs: Any) -> None:
+        """Note the outputs of a backward pass. A micro-batch's losses add up, and of other scalars its first holds."""
+        if batch is not self._batch:
+            self._batch, self._weights = batch, {}
+        with torch._C.DisableTorchFunction():
+            weight = self._read_later(batch.weight)
+            for key, value in (("loss", loss.detach().float().sum()), *_other_scalars(outputs, batch.size)):
+                if (is_new := key not in self._weights) or key == "loss":
+                    self._unread.append((key, self._read_later(value), self._weights.setdefault(key, weight), is_new))
+        while len(self._unread) > _MOST_UNREAD:
+            self._read(*self._unread.popleft())
+
+    def _read(self, key: str, read_value: Read, read_weight: Read, is_new: bool) -> None:
+        value, weight = read_value(), read_weight()
+        if weight > 0:  # or the batch is a repeat, or its mean is the NaN of no labels
+            self._own.add(key, value * weight, weight * is_new)
+
+    def collect(self) -> None:
+        """Bring all windows up to date. Collective."""
+        while self._unread:
+            self._read(*self._unread.pop())  # the newest first, so that the host waits for the card once
+        sums, self._own = self._own.sums, Window()
+        differing = consistency.compare("a report of the loss", sorted(sums)).differing
+        keys = sorted(set(sums).union(*differing))
+        totals = collectives.total([number for key in keys for number in sums.get(key, (0.0, 0.0))]) if keys else []
+        for window in self._windows:
+            for key, total, weight in zip(keys, totals[::2], totals[1::2], strict=True):
+                window.add(key, total, weight)
+
+
+def _other_scalars(outputs: Any, num_samples: int) -> Iterator[tuple[str, float | torch.Tensor]]:
+    if not isinstance(outputs, Mapping):
+        outputs = {field.name: getattr(outputs, field.name) for field in dataclasses.fields(outputs)}
+    shapes = [(), (1,)] if num_samples > 1 else [()]  # or it may be the prediction for a lone sample
+    for key, value in outputs.items():
+        if key in ("loss", "loss_weight"):
+            continue
+        if isinstance(value, numbers.Real):
+            yield str(key), float(value)
+        elif isinstance(value, torch.Tensor) and value.shape in shapes and not value.is_complex():
+            yield str(key), value.detach().to(torch.float32, copy=True)
