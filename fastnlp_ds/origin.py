@@ -1,5 +1,12 @@
-"""Where the script started, as nearly as can be known. New ranks start there, since they repeat any chdir."""
+"""Where this program runs: the folder that it started in, and whether it is a notebook."""
 
 import os
+import sys
 
 START_FOLDER = os.getcwd()
+"""As nearly as can be known. New ranks start there, since they repeat any chdir."""
+
+
+def in_notebook() -> bool:
+    """Whether this process is a Jupyter kernel."""
+    return "ipykernel" in sys.modules

@@ -14,6 +14,7 @@ from typing import Any
 import wrapt
 
 from . import messages, overrides
+from .origin import in_notebook
 
 _CONTROLLERS = "fastNLP.core.controllers"
 _TORCH_DRIVER = "fastNLP.core.drivers.torch_driver"
@@ -277,6 +278,6 @@ def _make_model_folder() -> None:
 
 def _print_lines_without_widgets() -> None:
     """In a notebook without ipywidgets the progress bar shows nothing, and warns of that each time it is drawn."""
-    if "ipykernel" in sys.modules and importlib.util.find_spec("ipywidgets") is None:
+    if in_notebook() and importlib.util.find_spec("ipywidgets") is None:
         importlib.import_module("fastNLP.core.utils.rich_progress").FRichProgress.dummy = True
         warnings.filterwarnings("ignore", message='install "ipywidgets"')

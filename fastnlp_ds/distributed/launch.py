@@ -18,7 +18,7 @@ from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP
 from rich.logging import RichHandler
 
 from .. import accelerator, messages
-from ..origin import START_FOLDER
+from ..origin import START_FOLDER, in_notebook
 from . import collectives, forking, interception, slurm, torchrun
 from .job import MIN_CONNECT_SECONDS, Job
 from .mesh import Mesh, connecting_quietly
@@ -99,7 +99,7 @@ def join(placement: Placement, timeout: float, output: str) -> Job:
 def _log_plainly_to_files() -> None:
     """fastNLP's default handler would wrap every line of a log file into a narrow column."""
     by_rich = any(isinstance(handler, RichHandler) for handler in logger.handlers)
-    if by_rich and not sys.stdout.isatty() and "ipykernel" not in sys.modules:
+    if by_rich and not sys.stdout.isatty() and not in_notebook():
         logger.set_stdout("raw")
 
 
@@ -219,7 +219,7 @@ def _command() -> list[str]:
     """The command that started this process, with the interpreter's own flags."""
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", None)
-    if "ipykernel" in sys.modules or not ((file and Path(file).exists()) or sys.argv[:1] == ["-c"]):
+    if in_notebook() or not ((file and Path(file).exists()) or sys.argv[:1] == ["-c"]):
         raise RuntimeError(
             "Several ranks are started by running your script again, and a notebook or prompt has no script. "
             "Use one device here, or put the code in a file and run `python train.py`."
