@@ -58,12 +58,12 @@ def parser(
 
 
 def add_encoding(flags):
-    flags.add_argument("--encoding", help="of the files (default: detected)")
+    flags.add_argument("--encoding", help="of files without a byte order mark, such as gb18030 (default: utf-8)")
 
 
 def add_columns(flags):
-    flags.add_argument("--text-column", help="its name in the header (default: text, sentence and the like)")
-    flags.add_argument("--label-column", help="its name in the header (default: label, category and the like)")
+    flags.add_argument("--text-column", help="its name, or its number from 1 (default: text, sentence and the like)")
+    flags.add_argument("--label-column", help="its name, or its number from 1 (default: label, category and the like)")
     add_encoding(flags)
 
 

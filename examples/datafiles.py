@@ -1,126 +1,126 @@
-"""The examples' readers: tables as spreadsheets save them, CoNLL files, and the standard library's docstrings."""
+"""The examples' data: labelled tables, tagged sentences, and the standard library's docstrings."""
 
 import ast
-import codecs
-import csv
-import io
-import json
 import random
 import re
 import sysconfig
 import unicodedata
+from collections import Counter
+from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 
-import charset_normalizer
+from fastnlp_ds import data
+
+import conll
 
 TEXT_COLUMNS = ("text", "sentence", "content", "review", "question", "query", "utterance", "文本", "句子", "内容")
 LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "标签", "类别")
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "urllib", "xml")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)")
+NO_LABEL = re.compile(r"|NaN|#N/A|#[A-Z/0]+[!?]")
+TOTAL = re.compile(
+    r"((grand |sub-?)?totals?( rows| count)?|sum|count|average|mean|[合总小共]计|总数|汇总|平均值?)[\W\d]*(rows|条)?",
+    re.IGNORECASE,
+)
 
 
 class DataError(ValueError):
     pass
 
 
-def read_text(path, encoding=None):
+@contextmanager
+def reading(path):
+    """Turn what a reader raises into a DataError."""
     try:
-        data = Path(path).read_bytes()
+        yield
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise DataError(f"{path} is a workbook or an archive. Save it as plain text, such as 'CSV UTF-8'.")
-    try:
-        text = data.decode(encoding or json.detect_encoding(data))
-    except LookupError:
-        raise DataError(f"Unknown encoding {encoding!r}. Try utf-8, cp1252 or gb18030.") from None
-    except UnicodeDecodeError as error:
-        guess = None if encoding else charset_normalizer.from_bytes(data, cp_isolation=["cp1252", "gb18030"]).best()
-        if guess is None or data.startswith(codecs.BOM_UTF8):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise DataError(f"{path}, line {line}: this is not {error.encoding} text. Pass --encoding.") from None
-        print(f"{path} is not UTF-8, so it is read as {guess.encoding}. Pass --encoding if that is wrong.")
-        text = str(guess)
-    text = unicodedata.normalize("NFC", text).replace("\ufeff", "").rstrip("\x1a")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    except ValueError as error:
+        raise DataError(str(error)) from None
 
 
-def _clean(cell):
-    return " ".join(cell.replace("\u200b", "").split())
+def clean(cell):
+    return " ".join(unicodedata.normalize("NFC", cell).replace("\u200b", "").split())
 
 
 def read_table(path, text_column=None, label_column=None, encoding=None):
-    """The (text, label) pairs of a CSV or TSV file. Its header may follow a few lines of title."""
-    csv.field_size_limit(2**31 - 1)
-    lines = read_text(path, encoding).split("\n")
-    found = _find_header(lines, text_column, label_column)
-    if found is None:
-        first = next((line for line in lines if line.strip()), "")
-        raise DataError(
-            f"{path} has no header with a text column and a label column. It begins with {first[:80]!r}. "
-            f"Add a header line such as 'text,label', or pass --text-column and --label-column."
-        )
-    start, delimiter, header, (text_at, label_at) = found
-    body = "\n".join(lines[start + 1 :])
-    # A tab-separated file that no spreadsheet wrote quotes nothing, and its quotation marks are part of the text.
-    cells = [cell for line in lines[start + 1 :] for cell in line.split("\t")] if delimiter == "\t" else []
-    unquoted = any(re.match(r'"[^"]*"[^"]', cell) for cell in cells) or (body.count('"') % 2 == 1 and bool(cells))
-    quoting = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
-    reader = csv.reader(
-        io.StringIO(body), delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=True
-    )
-    pairs, line = [], start + 2
-    try:
-        for row in reader:
-            row = [_clean(cell) for cell in row]
-            if any(row[len(header) :]):
-                raise csv.Error(f"it has {len(row)} cells, and the header {len(header)}. Put the text in double quotes")
-            row += [""] * (len(header) - len(row))
-            if any(row) and [cell.lower() for cell in row[: len(header)]] != header:
-                if not row[label_at]:
-                    raise csv.Error(f"{row[text_at][:40]!r} has no {header[label_at]}. Add one, or delete the row")
-                pairs.append((row[text_at], row[label_at]))
-            line = start + 2 + reader.line_num
-    except csv.Error as error:
-        raise DataError(f"{path}, line {line}: {error}.") from None
-    if not any(text for text, _ in pairs):
-        raise DataError(f"{path} has a header, and no text under {header[text_at]!r}.")
-    return pairs
+    """The (text, label) pairs of a CSV or TSV file, without its rows of totals."""
+    with reading(path):
+        cells = list(data.read_table(path, [text_column or TEXT_COLUMNS, label_column or LABEL_COLUMNS], encoding))
+    rows = {
+        line: (clean(text), re.sub(r"^([-+]?\d+)(\.0+|,00?)$", r"\1", clean(label))) for line, (text, label) in cells
+    }
+    if not any(text for text, _ in rows.values()):
+        raise DataError(f"{path} has a header, and no text under {text_column or 'text'!r}.")
+    for line in totals(rows):
+        print(f"{path}, line {line}: {' '.join(rows.pop(line)).strip()!r} is left out as a row of totals.")
+    labels = {label for _, label in rows.values()}
+    for line, (text, label) in cells:
+        if line in rows and NO_LABEL.fullmatch(rows[line][1]):
+            raise DataError(f"{path}, line {line}: {clean(text)[:40]!r} has no label. Add one, or delete the row.")
+        if label in labels and holds_rows(text, labels):
+            raise DataError(
+                f"{path}, line {line}: a quotation mark opens here, and closes some rows later. If it is part of the "
+                f"text, write it twice and put the text in quotes. If this is one text, remove its line breaks."
+            )
+    return list(rows.values())
 
 
-def _find_header(lines, text_column, label_column):
-    wanted = [
-        [_clean(given).lower()] if given else usual
-        for given, usual in ((text_column, TEXT_COLUMNS), (label_column, LABEL_COLUMNS))
+def totals(rows):
+    """The lines of the rows that sum up others. Their label is one that no ordinary row has."""
+
+    def is_ordinary(text, label):
+        has_words = text and not NUMBER.fullmatch(text)
+        return not TOTAL.fullmatch(text) and (has_words or (text and not TOTAL.fullmatch(label)))
+
+    ordinary = {line: label for line, (text, label) in rows.items() if is_ordinary(text, label)}
+    last = max(rows)
+    if last in ordinary and counts_up(ordinary[last], [label for line, label in ordinary.items() if line != last]):
+        del ordinary[last]
+    classes = set(ordinary.values())
+    return [
+        line
+        for line, (text, label) in rows.items()
+        if label not in classes and (not label or TOTAL.fullmatch(label) or re.search(r"\d", label))
     ]
-    for start, line in enumerate(lines[:20]):
-        for delimiter in "\t,;|":
-            header = [
-                _clean(cell).lower()
-                for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=delimiter != "\t"))
-            ]
-            places = [next((header.index(name) for name in names if name in header), None) for names in wanted]
-            if None not in places:
-                return start, delimiter, header, places
-    return None
 
 
-def read_conll(path, encoding=None):
-    """Sentences as (words, tags). A line has a word first and its tag last, and a blank line ends a sentence."""
-    sentences = [([], [])]
-    for number, line in enumerate(read_text(path, encoding).split("\n"), start=1):
-        cells = re.split(r"[ \t]+", line.strip(" \t")) if line.strip() else []
-        tagged = len(cells) > 1 and re.fullmatch(r"O|[BIMES]-\S+", cells[-1].strip())
-        if not cells or cells[0] == "-DOCSTART-":
-            sentences.append(([], []))
-        elif tagged:
-            sentences[-1][0].append(cells[0])
-            sentences[-1][1].append(cells[-1].strip())
-        elif not line.startswith("#"):
-            raise DataError(f"{path}, line {number}: expected a word and a tag such as O or B-PER, not {line[:60]!r}.")
-    sentences = [sentence for sentence in sentences if sentence[0]]
-    if not sentences:
-        raise DataError(f"{path} has no sentences.")
-    return sentences
+def counts_up(label, others):
+    """Whether a label is the count or the sum of the others, and lies well beyond them."""
+    numbers = [Decimal(other) for other in others if NUMBER.fullmatch(other)]
+    is_beyond = NUMBER.fullmatch(label) and Decimal(label) > max(numbers, default=0) + 1
+    return is_beyond and Decimal(label) in (len(others), sum(numbers))
+
+
+def holds_rows(text, labels):
+    """Whether a text of several lines has a label at each line break, as when a stray quote joins rows."""
+    lines = [re.split(r"[,;|]", line) for line in text.split("\n") if line]
+    return len(lines) > 1 and any(
+        all(len(cells) > 1 and cells[end].strip() in labels for cells in part)
+        for end, part in ((-1, lines[:-1]), (0, lines[1:]))
+    )
+
+
+def one_spelling(labels):
+    """For each label, the commonest spelling of it. Labels that differ only in case, or as 01 and 1 do, are one."""
+    commonest, chosen = {}, {}
+    for label, _ in Counter(labels).most_common():
+        key = Decimal(label) if NUMBER.fullmatch(label) else label.casefold() if len(label) > 1 else label
+        chosen[label] = commonest.setdefault(key, label)
+        if chosen[label] != label:
+            if "." in label:
+                raise DataError(
+                    f"The labels {label} and {chosen[label]} are one number. Spell them alike, or rename one."
+                )
+            print(f"The label {label!r} is read as {chosen[label]!r}.")
+    return chosen
+
+
+def read_conll(path, encoding=None, word_column=None, tag_column=None):
+    """The sentences of a CoNLL file, as (words, tags)."""
+    with reading(path):
+        return conll.read(path, encoding, word_column, tag_column)
 
 
 def docstrings():
@@ -149,7 +149,10 @@ def labelled_texts(args):
         return read_table(path, args.text_column, args.label_column, args.encoding)
 
     rows = read(args.train) if args.train else docstrings()
-    train, test = (rows, read(args.test)) if args.test else split(rows)
+    tested = read(args.test) if args.test else []
+    spelling = one_spelling(label for _, label in rows + tested)
+    rows, tested = ([(text, spelling[label]) for text, label in part] for part in (rows, tested))
+    train, test = (rows, tested) if args.test else split(rows)
     labels = sorted({label for _, label in rows})
     if len(labels) < 2 or not test:
         raise DataError(f"{args.train} is too small: it needs two labels, and five rows without --test.")

@@ -14,7 +14,7 @@ import sys
 
 import torch
 from fastNLP import Metric, Trainer, Vocabulary
-from fastnlp_ds.corpus.sources import Source
+from fastnlp_ds.data import read_documents
 from fastnlp_ds.nn import MoE
 from torch import nn
 from torch.utils.data import DataLoader
@@ -87,7 +87,8 @@ def read_words(args):
     """The documents to train and to test on, each as its words."""
 
     def read(path):
-        return [[*datafiles.words(text), END] for text in Source(path, args.encoding).documents()]
+        options = {"document_per_line": args.document_per_line, "text_column": args.text_column}
+        return [[*datafiles.words(text), END] for text in read_documents(path, args.encoding, **options)]
 
     documents = read(args.train) if args.train else [[*datafiles.words(t), END] for t, _ in datafiles.docstrings()]
     train, test = (documents, read(args.test)) if args.test else datafiles.split(documents, len(documents) // 10)
@@ -105,11 +106,13 @@ def rows(documents, vocabulary):
 
 
 def main():
-    kind = "a text, JSON or JSON Lines file of documents"
+    kind = "a text, JSON, JSON Lines, CSV or TSV file of documents"
     flags = arguments.parser(__doc__, kind, held_out="a tenth of them", lr=3e-3, epochs=4, pretrained=False)
     flags.add_argument("--experts", type=arguments.positive(int), default=8, help="in each layer (default: 8)")
     flags.add_argument("--layers", type=arguments.positive(int), default=2, help="(default: 2)")
     flags.add_argument("--width", type=arguments.positive(int), default=96, help="a multiple of 4 (default: 96)")
+    flags.add_argument("--document_per_line", "--document-per-line", action="store_true", help="in a text file")
+    flags.add_argument("--text_column", "--text-column", help="of a table or a record (default: content or text)")
     arguments.add_encoding(flags)
     arguments.add_saving(flags, export=False)
     args = arguments.parse(flags)

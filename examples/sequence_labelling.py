@@ -87,24 +87,34 @@ def capitalised_names():
     return sentences
 
 
+def tag_vocabulary(seen):
+    """Every tag of the scheme. fastNLP tells the scheme from the letters in use, and a small file may lack some."""
+    used = {tag[0] for tag in seen}
+    letters = "BMES" if "M" in used else "BIES" if used & {"E", "S"} else "BI"
+    tags = seen | {letter + tag[1:] for tag in seen - {"O"} for letter in letters} | (set() if "M" in used else {"O"})
+    return Vocabulary(padding=None, unknown=None).add_word_lst(sorted(tags))
+
+
 def main():
-    flags = arguments.parser(__doc__, "a CoNLL file with BIO, BIOES or BMES tags")
+    flags = arguments.parser(__doc__, "a CoNLL file with BIO, BIOES, BILOU or BMES tags")
+    column = arguments.positive(int)
+    flags.add_argument("--word-column", type=column, help="from 1 (default: the first that is not a number or an id)")
+    flags.add_argument("--tag-column", type=column, help="from 1 (default: the last that holds tags)")
     arguments.add_encoding(flags)
     args = arguments.parse(flags)
+
+    def read(path):
+        return datafiles.read_conll(path, args.encoding, args.word_column, args.tag_column)
+
     try:
-        rows = datafiles.read_conll(args.train, args.encoding) if args.train else capitalised_names()
-        train, test = (rows, datafiles.read_conll(args.test, args.encoding)) if args.test else datafiles.split(rows)
+        rows = read(args.train) if args.train else capitalised_names()
+        train, test = (rows, read(args.test)) if args.test else datafiles.split(rows)
     except datafiles.DataError as error:
         sys.exit(str(error))
     if not test:
         sys.exit(f"{args.train} is too small: without --test it needs five sentences.")
 
-    # fastNLP tells the scheme from the letters in use, so a file in which no name has two words still needs its I-.
-    seen = {tag for _, tags in train + test for tag in tags}
-    inside = "M" if any(tag.startswith("M-") for tag in seen) else "I"
-    tags = Vocabulary(padding=None, unknown=None)
-    tags.add_word_lst(sorted(seen | {letter + tag[1:] for tag in seen - {"O"} for letter in ("B", inside)}))
-
+    tags = tag_vocabulary({tag for _, tags in train + test for tag in tags})
     torch.manual_seed(args.seed)
     model = Pretrained(args.model, len(tags)) if args.model else Convolutional([words for words, _ in train], len(tags))
 

@@ -78,7 +78,9 @@ def _add_prepare(parser: argparse.ArgumentParser) -> None:
         )
 
     flag("tokenizer_path", "a folder or a Hugging Face name", required=True)
-    flag("input_path", "a file or a folder: text, JSON Lines or a JSON array, gzipped or not", type=Path, required=True)
+    flag(
+        "input_path", "a file or a folder: text, JSON, JSON Lines, CSV or TSV, gzipped or not", type=Path, required=True
+    )
     flag("output_path", "the folder that gets N.h5 for each N.txt", type=Path, required=True)
     flag("seq_len", "tokens in a row", type=int, default=512)
     flag("max_predictions_per_seq", "the most tokens chosen in a row", type=int, default=80)
@@ -86,6 +88,8 @@ def _add_prepare(parser: argparse.ArgumentParser) -> None:
     flag("pack_documents", "fill rows across documents, with [SEP] between them", action="store_true")
     flag("seed", "of the masks and the shuffle", type=int, default=0)
     flag("encoding", "of files without a byte order mark, such as gb18030 (default: utf-8)")
+    flag("document_per_line", "make each line of a text file a document", action="store_true")
+    flag("text_column", "a table's column, by name or number, or a JSON record's key (default: content or text)")
     flag("worker", "processes (default: one for each core)", type=int)
     flag("server_num", "how many servers share the files", type=int, default=1)
     flag("server_index", "this server's number, from 0 (default: from Slurm or torchrun)", type=int)
@@ -106,6 +110,8 @@ def _prepare(arguments: argparse.Namespace) -> None:
         arguments.output_path.expanduser(),
         settings,
         encoding=arguments.encoding,
+        document_per_line=arguments.document_per_line,
+        text_column=arguments.text_column,
         num_workers=arguments.worker,
         num_servers=arguments.server_num,
         server=arguments.server_index,

@@ -5,7 +5,6 @@ import importlib.util
 import inspect
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path

@@ -1,9 +1,9 @@
-"""The examples as users run them, and their readers on files as people save them."""
+"""The examples as users run them."""
 
+import ast
 import json
 import re
 
-import datafiles
 import pytest
 import torch
 
@@ -11,49 +11,18 @@ from tests.support import lm
 from tests.support.pool import ROOT
 from tests.support.scripts import WARM_THEN_COLD
 
-PAIRS = [('Card, "lost"', "card"), ("我的卡丢了", "card"), ("Rates?", "fx")]
-CSV = 'text,label\n"Card, ""lost""",card\n我的卡丢了,card\nRates?,fx\n'
 
-
-@pytest.mark.parametrize(
-    "data",
-    [
-        CSV.encode(),
-        CSV.replace("\n", "\r\n").encode("utf-8-sig"),
-        CSV.encode("utf-16"),
-        ("Survey of May\n\n" + CSV + ",\n,\n").encode(),
-        'Label;Text\ncard;"Card, ""lost"""\ncard;我的卡丢了\nfx;Rates?'.encode(),
-        'id\ttext\tcategory\n1\tCard, "lost"\tcard\n2\t我的卡丢了\tcard\n3\tRates?\tfx\n'.encode(),
-        CSV.replace("Card, ", "Card,\n").encode(),
-    ],
-)
-def test_a_table_reads_the_same_however_it_was_saved(tmp_path, data):
-    (tmp_path / "a.csv").write_bytes(data)
-    assert datafiles.read_table(tmp_path / "a.csv") == PAIRS
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("text,label\n,x\n", "no text under 'text'"),
-        ("a,b\n1,2\n", "no header with a text column"),
-        ("text,label\nfine,x\none, two,x\n", "line 3: it has 3 cells"),
-        ("text,label\nunlabelled,\n", "line 2: 'unlabelled' has no label"),
-        ('text,label\n"open,x\nnext,y\n', "line 2"),
-    ],
-)
-def test_a_broken_table_is_refused_with_its_line(tmp_path, text, message):
-    (tmp_path / "a.csv").write_text(text)
-    with pytest.raises(datafiles.DataError, match=message):
-        datafiles.read_table(tmp_path / "a.csv")
-
-
-def test_conll_sentences_end_at_blank_lines_and_lone_tabs(tmp_path):
-    (tmp_path / "a").write_text("-DOCSTART- -X- O\n\n# id = 1\nNew NNP B-LOC\nYork\tI-LOC\n\t\n#\tO\n")
-    assert datafiles.read_conll(tmp_path / "a") == [(["New", "York"], ["B-LOC", "I-LOC"]), (["#"], ["O"])]
-    (tmp_path / "a").write_text("New B-LOC\nYork\n")
-    with pytest.raises(datafiles.DataError, match="line 2"):
-        datafiles.read_conll(tmp_path / "a")
+def test_the_examples_import_only_public_names():
+    public = (ROOT / "tests/public_interface.txt").read_text().splitlines()
+    public = {name.partition("(")[0] for name in public} | {"fastnlp_ds", "fastnlp_ds.data", "fastnlp_ds.lm"}
+    nodes = [node for file in ROOT.glob("examples/*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    names = {
+        f"{node.module}.{each.name}" if isinstance(node, ast.ImportFrom) else each.name
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for each in node.names
+    }
+    assert "fastnlp_ds.nn.MoE" in names and {name for name in names if name.startswith("fastnlp_ds")} <= public
 
 
 def figure(output, name):
@@ -103,9 +72,9 @@ def test_the_classifier_saves_resumes_and_exports(ranks, tmp_path, tiny_bert):
     assert [result["label"] for result in classify(["good film", "bad film"])] == ["yes", "no"]
 
 
-@pytest.mark.parametrize("pretrained", [False, True])
-def test_the_tagger_learns(ranks, tmp_path, tiny_bert, pretrained):
-    (tmp_path / "a.conll").write_text("films O\nin O\nParis B-LOC\n\nParis B-LOC\nfilm O\n\n" * 20)
+@pytest.mark.parametrize(("pretrained", "tag"), [(False, "U-LOC"), (True, "B-LOC")])
+def test_the_tagger_learns(ranks, tmp_path, tiny_bert, pretrained, tag):
+    (tmp_path / "a.conll").write_text(("1 films O\n2 in O\n3 Paris {0}\n\n1 Paris {0}\n2 film O\n\n" * 20).format(tag))
     flags = ["--train", tmp_path / "a.conll", "--lr", 0.02, "--batch-size", 2, "--epochs", 4]
     ranks.run(2, run_example, "sequence_labelling", *flags, *(["--model", tiny_bert] if pretrained else []))
     assert figure(ranks.outputs[0], "test span F1") == 1

@@ -1,6 +1,5 @@
 """Reading a config file as its author meant it."""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 import json5
 import yaml
 
+from ..corpus.text import decoded
 from ..messages import suggestion
 from .presets import Config
 
@@ -68,10 +68,9 @@ def read_config(file: str | os.PathLike[str]) -> Config:
         raise FileNotFoundError(f"There is no config file at {path.absolute()}. {hint}")
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(_too_large(f"The config file {path}"))
-    data = path.read_bytes()
     # Bytes that are not Unicode do no harm in a comment. Elsewhere they are refused below.
-    text = data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.replace("\N{NO-BREAK SPACE}", " ")
+    with open(path, "rb") as binary, decoded(binary, None, "replace") as lines:
+        text = lines.read().replace("\N{NO-BREAK SPACE}", " ")
     try:
         config = _parse_yaml(text, path) if path.suffix.lower() in (".yaml", ".yml") else _parse_json(text, path)
     except RecursionError:

@@ -12,8 +12,9 @@ import h5py
 import xxhash
 
 from . import shards, workers
-from .settings import Settings, known_encoding, server_index, shard_names
+from .settings import Settings, server_index, shard_names
 from .sources import Source
+from .text import known_encoding
 from .vocabulary import load
 from .workers import Window
 
@@ -37,6 +38,8 @@ def prepare(
     settings: Settings,
     *,
     encoding: str | None = None,
+    document_per_line: bool = False,
+    text_column: str | None = None,
     num_workers: int | None = None,
     num_servers: int = 1,
     server: int | None = None,
@@ -46,7 +49,8 @@ def prepare(
     num_workers = len(os.sched_getaffinity(0)) if num_workers is None else num_workers
     if num_workers < 1:
         raise ValueError(f"--worker must be at least 1, not {num_workers}.")
-    encoding, index = known_encoding(encoding), server_index(server, num_servers)
+    reading = {"encoding": known_encoding(encoding), "document_per_line": document_per_line, "text_column": text_column}
+    index = server_index(server, num_servers)
     everyones = shard_names(source)
     files = dict(list(everyones.items())[index::num_servers])
     vocabulary = load(tokenizer)
@@ -59,7 +63,7 @@ def prepare(
         if name not in everyones:
             _refuse_duplicate(output / name, origin, everyones)
             totals.update(others=1)
-        elif name in files and _is_from(origin, files[name]) and origin["encoding"] == (encoding or "utf-8"):
+        elif name in files and _is_from(origin, files[name]) and _is_read_alike(origin, files[name], reading):
             totals.update(description["counts"], kept=1)
             del files[name]
         elif name in files and origin["path"] != str(files[name].resolve()) and not _is_from(origin, files[name]):
@@ -67,9 +71,9 @@ def prepare(
                 f"{output / name} was made from {origin['path']}, and {files[name]} would overwrite it. Use another "
                 f"--output_path, rename the file, or delete that shard."
             )
-    sources = {name: _identity(path, encoding) for name, path in files.items()}
+    sources = {name: _identity(path) | reading for name, path in files.items()}
     done, total = 0, sum(identity["size"] for identity in sources.values())
-    results = workers.results(_windows(files, encoding, settings.seed), vocabulary, settings, num_workers)
+    results = workers.results(_windows(files, reading, settings.seed), vocabulary, settings, num_workers)
     with closing(results), ExitStack() as stack:  # type: ignore[type-var]
         writer = None
         for place, (blocks, window_counts) in results:
@@ -94,15 +98,15 @@ def prepare(
     return totals
 
 
-def _windows(files: dict[str, Path], encoding: str | None, seed: int) -> Iterator[tuple[_Place, Window]]:
+def _windows(files: dict[str, Path], reading: dict[str, Any], seed: int) -> Iterator[tuple[_Place, Window]]:
     for name, path in files.items():
-        source, key = Source(path, encoding), xxhash.xxh3_64_intdigest(os.fsencode(name))
+        source, key = Source(path, **reading), xxhash.xxh3_64_intdigest(os.fsencode(name))
         documents: list[str] = []
         number = size = 0
         for document in source.documents():
             if size >= _WINDOW_CHARACTERS or len(documents) == _WINDOW_DOCUMENTS:
                 yield (
-                    _Place(name, source.bytes_read, False),
+                    _Place(name, source.file.bytes_read, False),
                     Window(documents, source.sentence_per_line, (seed, key, number)),
                 )
                 documents, number, size = [], number + 1, 0
@@ -134,14 +138,16 @@ def _existing(output: Path, stated: dict[str, Any]) -> dict[str, dict[str, Any]]
     return found
 
 
-def _identity(path: Path, encoding: str | None) -> dict[str, Any]:
+def _identity(path: Path) -> dict[str, Any]:
     stat = path.stat()
-    return {
-        "path": str(path.resolve()),
-        "size": stat.st_size,
-        "mtime_ns": stat.st_mtime_ns,
-        "encoding": encoding or "utf-8",
-    }
+    return {"path": str(path.resolve()), "size": stat.st_size, "mtime_ns": stat.st_mtime_ns}
+
+
+def _is_read_alike(saved: dict[str, Any], path: Path, reading: dict[str, Any]) -> bool:
+    """Whether a shard's file would be read now as it was then. A shard without `text_column` took a table for text."""
+    was = {"document_per_line": False, "text_column": None} | saved
+    same_flags = all(was[flag] == value for flag, value in reading.items())
+    return same_flags and ("text_column" in saved or Source(path, **reading).table is None)
 
 
 def _is_from(saved: dict[str, Any], path: Path) -> bool:

@@ -1,6 +1,5 @@
 """What decides a shard's contents, and which files this server turns into which shards."""
 
-import codecs
 import os
 import re
 from collections import Counter
@@ -32,15 +31,6 @@ class Settings:
         for name, least in (("seq_len", 3), ("max_predictions_per_seq", 1), ("dupe_factor", 1), ("seed", 0)):
             if getattr(self, name) < least:
                 raise ValueError(f"--{name} must be at least {least}, not {getattr(self, name)}.")
-
-
-def known_encoding(name: str | None) -> str | None:
-    """Python's name for an encoding. Raises if it has none."""
-    try:
-        "a".encode(name or "utf-8")  # which also refuses codecs that are not for text
-        return name and codecs.lookup(name).name
-    except LookupError:
-        raise ValueError(f"Unknown --encoding {name!r}. Try utf-8, gb18030, big5 or cp1252.") from None
 
 
 def server_index(stated: int | None, count: int) -> int:

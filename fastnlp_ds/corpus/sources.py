@@ -1,217 +1,149 @@
-"""Input files as a stream of documents, whatever their format, compression and encoding."""
+"""Input files as a stream of documents, whatever their form."""
 
-import codecs
-import gzip
-import io
-import json
 import re
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO, TextIO
+from collections.abc import Iterable, Iterator
 
 from .. import messages
+from . import tables
+from .json_records import json_records
+from .text import NOT_TEXT, Location, TextFile
 
 MAX_DOCUMENT_CHARACTERS = 4_000_000
-_BOMS = {
-    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_OTHER_FORMATS = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|%PDF-|PAR1\x15|\xd0\xcf\x11\xe0"
-)
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TEXT_COLUMNS = ("text", "content", "文本", "内容")
+_JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
-_BETWEEN_RECORDS = re.compile(r"[\s\ufeff]*")
-_UNDECODABLE = "\udfff"
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-codecs.register_error("fastnlp_ds.mark", lambda error: (_UNDECODABLE, error.end))
+_HAS_CELLS = re.compile(r'[\t,;|]|^"', re.MULTILINE)
+_NAME_THE_COLUMN = "Name the column of text with --text_column, or give its number from 1 if the table has no header."
+_END_OF_DOCUMENT = None
+Lines = Iterator[str | None]
 
 
-def _is_utf_8(start: bytes) -> bool:
-    """Beyond chance. GB18030 and cp1252 decode most UTF-8 without an error."""
-    try:
-        text = codecs.getincrementaldecoder("utf-8")().decode(start)
-    except UnicodeDecodeError:
-        return False
-    return len(text) - len(text.encode("ascii", "ignore")) >= 4
+def read_documents(
+    path: Location, encoding: str | None = None, *, document_per_line: bool = False, text_column: str | None = None
+) -> Iterator[str]:
+    """Yield the documents of a text, JSON, JSON Lines, CSV or TSV file, as `fastnlp-ds prepare` reads them.
+
+    :param encoding: of a file without a byte order mark (default: UTF-8).
+    :param document_per_line: make each line of a text file a document. By default a blank line ends one.
+    :param text_column: the column of a table, or the key of a JSON record (default: content or text).
+    """
+    return Source(path, encoding, document_per_line=document_per_line, text_column=text_column).documents()
 
 
 class Source:
-    """Reads one input file. `sentence_per_line` and `bytes_read` follow the reading.
+    """Reads one input file, with the arguments of `read_documents`.
 
-    :param encoding_advice: what an error advises in place of the command's --encoding.
+    Released example programs call `Source(path, encoding).documents()`.
     """
 
-    def __init__(self, path: Path, encoding: str | None = None, *, encoding_advice: str = "") -> None:
-        self.path, self._stated_encoding, self._advice = path, encoding, encoding_advice
-        self._encoding = encoding or "utf-8"
-        self.sentence_per_line = False
-        self.bytes_read = 0
+    def __init__(
+        self,
+        path: Location,
+        encoding: str | None = None,
+        *,
+        document_per_line: bool = False,
+        text_column: str | None = None,
+    ) -> None:
+        self.file = TextFile(path, encoding)
+        self._document_per_line, self._column = document_per_line, text_column
+        head = self.file.head(MAX_DOCUMENT_CHARACTERS + 3)
+        self._is_json = self.file.suffix in _JSON_SUFFIXES or bool(_LOOKS_LIKE_JSON.match(head))
+        self.table = None if self._is_json else self._table(head)
+        self.sentence_per_line = not (self._is_json or self.table) and (head.startswith("]]") or "\n]]" in head)
 
     def documents(self) -> Iterator[str]:
-        """Yield each document that is not empty as its lines, stripped and joined by newlines."""
-        with self._opened() as (_, text):
-            head = text.read(MAX_DOCUMENT_CHARACTERS + 3)
-        is_json = Path(self.path.name.lower().removesuffix(".gz")).suffix in _JSON_SUFFIXES
-        is_json = is_json or bool(_LOOKS_LIKE_JSON.match(head))
-        self.sentence_per_line = not is_json and (head.startswith("]]") or "\n]]" in head)
-        del head
-        with self._opened() as (raw, text):
-            for lines in self._records(text) if is_json else self._paragraphs(text):
-                self.bytes_read = raw.tell()
-                if document := "\n".join(filter(None, (line.replace("\ufeff", "").strip() for line in lines))):
-                    yield document
+        """Yield each document that is not empty as its lines, stripped and joined by newlines.
 
-    def values(self) -> Iterator[tuple[int, Any]]:
-        """Yield each record of a JSON or JSON Lines file, with its first line."""
-        with self._opened() as (_, text):
-            yield from _JsonValues(self, text)
+        One of over MAX_DOCUMENT_CHARACTERS comes in several parts, so that memory is bounded.
+        """
+        if self._is_json:
+            lines = _lines_of(self._records())
+        else:
+            lines = _lines_of(text for _, (text,) in self.table.rows()) if self.table else self._paragraphs()
+        held: list[str] = []
+        size = 0
+        for line in lines:
+            if held and (line is _END_OF_DOCUMENT or size + len(line) > MAX_DOCUMENT_CHARACTERS):
+                yield "\n".join(held)
+                held, size = [], 0
+            if line and len(line) > MAX_DOCUMENT_CHARACTERS:
+                yield from filter(None, _parts(line))
+            elif line and (text := line.strip()):
+                held.append(text)
+                size += len(line)
 
-    @contextmanager
-    def _opened(self) -> Iterator[tuple[BinaryIO, TextIO]]:
-        try:
-            with self._decoding() as opened:
-                yield opened
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{self.path} is a damaged gzip file: {error}. Fetch it again.") from None
-        except UnicodeError as error:
-            advice = self._advice or "Name its byte order, as in --encoding utf-16-le."
-            raise ValueError(f"{self.path}, line 1: {error}. {advice}") from None
-
-    @contextmanager
-    def _decoding(self) -> Iterator[tuple[BinaryIO, TextIO]]:
-        with open(self.path, "rb") as raw:
-            binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            start = binary.peek(4096)
-            if _OTHER_FORMATS.match(start) or start[257:262] == b"ustar":
-                raise ValueError(
-                    f"{self.path} is an archive or a binary document. Unpack it, or save it as plain text."
-                )
-            by_bom = next((name for bom, name in _BOMS.items() if start.startswith(bom)), None)
-            self._encoding = by_bom or self._stated_encoding or "utf-8"
-            if not self._encoding.startswith("utf-8") and not by_bom and _is_utf_8(binary.read(2**24)):
-                raise ValueError(
-                    f"{self.path} is UTF-8, and would be garbage as {self._encoding}. Prepare the files of each "
-                    f"encoding in a run of their own."
-                )
-            binary.seek(0)
-            with io.TextIOWrapper(binary, self._encoding, errors="fastnlp_ds.mark") as text:
-                yield raw, text
-
-    def _check(self, text: str, first_line: int) -> None:
-        if found := _NOT_TEXT.search(text):
-            place = f"{self.path}, line {first_line + text.count(chr(10), 0, found.start())}"
-            if found[0] == "\0":
-                advice = self._advice or "If it is UTF-16 without a byte order mark, pass --encoding utf-16-le."
-                raise ValueError(f"{place}: it holds a NUL, so it is not text. {advice}")
-            advice = "Name its encoding, such as --encoding gb18030 for Chinese or --encoding cp1252 for English."
-            raise ValueError(
-                f"{place}: this is not {self._encoding.removesuffix('-sig')} text. {self._advice or advice}"
+    def _table(self, head: str) -> tables.Table | None:
+        """The file as a table, or None if it is running text. Raises for a table whose column of text is unknown."""
+        columns, has_suffix = [self._column or _TEXT_COLUMNS], self.file.suffix in _TABLE_SUFFIXES
+        table, delimiter = tables.Table.find(self.file, columns), tables.evident_delimiter(head)
+        if table and (has_suffix or delimiter == table.delimiter or (self._column and table.header_line)):
+            return table
+        if (has_suffix and _HAS_CELLS.search(head)) or (self._column and delimiter):
+            advice = f"{_NAME_THE_COLUMN} If it is running text, rename it to .txt."
+            raise tables.no_such_columns(self.file, columns, advice if has_suffix else _NAME_THE_COLUMN)
+        if delimiter:
+            messages.warn_once(
+                f"{self.file.path} looks like a table with {delimiter!r} between its cells, and is read as running "
+                f"text. {_NAME_THE_COLUMN}"
             )
+        elif self._column:
+            messages.warn_once(f"{self.file.path} has no column {self._column!r}, and is read as running text.")
+        return None
 
-    def _too_long(self, line: int) -> ValueError:
-        return ValueError(
-            f"{self.path}, line {line}: the document that starts here has over {MAX_DOCUMENT_CHARACTERS:,} characters. "
-            f"Split it: with a line of ]] if the file has those, else with a blank line or into several JSON records."
-        )
-
-    def _paragraphs(self, text: TextIO) -> Iterator[list[str]]:
-        lines: list[str] = []
-        first, size, warned = 1, 0, False
-        for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), start=1):
-            self._check(line, number)
+    def _paragraphs(self) -> Lines:
+        size, warned = 0, False
+        for number, line in self.file.lines():
             if line.startswith("]]") and not warned and bool(line[2:].strip()) == self.sentence_per_line:
                 warned = True
                 fate = "ends a document, and its text is dropped" if self.sentence_per_line else "is read as text"
-                messages.warn(f"{self.path}, line {number}: this line of ]] {fate}, as with later ones.")
-            if line.startswith("]]") if self.sentence_per_line else line.isspace():
-                yield lines
-                lines, first, size = [], number + 1, 0
-                continue
-            lines.append(line)
-            size += len(line)
-            if size > MAX_DOCUMENT_CHARACTERS:
-                raise self._too_long(first)
-        yield lines
+                messages.warn(f"{self.file.path}, line {number}: this line of ]] {fate}, as with later ones.")
+            is_break = line.startswith("]]") if self.sentence_per_line else line.isspace()
+            if not is_break:
+                yield line
+                size += len(line)
+            if is_break or self._document_per_line:
+                yield _END_OF_DOCUMENT
+                size = 0
+            elif size > MAX_DOCUMENT_CHARACTERS > len(line):
+                messages.warn_once(
+                    f"{self.file.path} has a document of over {MAX_DOCUMENT_CHARACTERS:,} characters, which is read in "
+                    f"parts. If each line is a document, pass --document_per_line."
+                )
+        yield _END_OF_DOCUMENT
 
-    def _records(self, text: TextIO) -> Iterator[list[str]]:
-        for line, record in _JsonValues(self, text):
-            content = record.get("content") if type(record) is dict else record
-            if type(record) is dict and (not content or (isinstance(content, str) and content.isspace())):
-                content = record.get("text", content)
+    def _records(self) -> Iterator[str]:
+        keys = (self._column,) if self._column else ("content", "text")
+        for line, record in json_records(self.file):
+            content = record
+            if type(record) is dict:
+                found = [record[key] for key in keys if key in record] or [None]
+                content = next((each for each in found if each and not str(each).isspace()), found[-1])
             parts = [content] if isinstance(content, str) else content
             if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
-                keyless = type(record) is dict and record.keys().isdisjoint(("content", "text"))
-                found = f"has the keys {', '.join(record)[:80]}" if keyless else f"is {content!r:.40}"
-                raise ValueError(
-                    f"{self.path}, line {line}: a record needs a string under 'content' or 'text', and this {found}."
-                )
-            joined = "\n".join(parts)
-            if len(joined) > MAX_DOCUMENT_CHARACTERS:
-                raise self._too_long(line)
-            if bad := _NOT_TEXT.search(joined):
-                raise ValueError(f"{self.path}, line {line}: the escape \\u{ord(bad[0]):04x} is not text. Remove it.")
-            yield joined.replace("\r", "\n").split("\n")
+                problem = f"a record needs a string under {' or '.join(map(repr, keys))}, and this"
+                if type(record) is dict and record.keys().isdisjoint(keys):
+                    problem = f"{problem} has the keys {', '.join(record)[:80]}. Name the right one with --text_column"
+                else:
+                    problem = f"{problem} is {content!r:.40}"
+                raise self.file.error(line, f"{problem}.")
+            text = "\n".join(parts)
+            if bad := NOT_TEXT.search(text):
+                raise self.file.error(line, f"the escape \\u{ord(bad[0]):04x} is not text. Remove it.")
+            yield text.replace("\ufeff", "").replace("\r", "\n")
 
 
-class _JsonValues:
-    """The items of one array, or values that follow each other. Unlike a streaming library, it knows their lines."""
+def _lines_of(texts: Iterable[str]) -> Lines:
+    for text in texts:
+        yield from text.split("\n")
+        yield _END_OF_DOCUMENT
 
-    def __init__(self, source: Source, text: TextIO) -> None:
-        self._source, self._text, self._decoder = source, text, json.JSONDecoder()
-        self._buffer, self._at, self._line = "", 0, 1
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        if self._peek() != "[":
-            while self._peek():
-                yield self._line, self._value()
-            return
-        self._advance(self._at + 1)
-        while self._peek() != "]":
-            yield self._line, self._value()
-            if self._peek() not in (",", "]"):
-                raise self._broken(self._line, "Expecting ',' or ']'")
-            self._advance(self._at + (self._peek() == ","))
-        self._advance(self._at + 1)
-        if self._peek():
-            raise self._broken(self._line, "There is more after the array")
-
-    def _read_more(self) -> bool:
-        rest = self._buffer[self._at :]
-        more = self._text.read(max(2**18, len(rest)))
-        self._source._check(more, self._line + rest.count("\n"))
-        self._buffer, self._at = rest + more, 0
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        self._line, self._at = self._line + self._buffer.count("\n", self._at, to), to
-
-    def _peek(self) -> str:
-        """The next character that is not white space, or nothing at the end."""
-        while True:
-            self._advance(_BETWEEN_RECORDS.match(self._buffer, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._buffer) or not self._read_more():
-                return self._buffer[self._at : self._at + 1]
-
-    def _value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._buffer, self._at)
-            except RecursionError:
-                raise self._broken(self._line, "It is nested too deeply") from None
-            except json.JSONDecodeError as error:
-                line = self._line + self._buffer.count("\n", self._at, error.pos)
-                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._buffer) - 16
-                if cut_off and len(self._buffer) - self._at > 8 * MAX_DOCUMENT_CHARACTERS:  # an escape takes six
-                    raise self._source._too_long(self._line) from None
-                if not (cut_off and self._read_more()):
-                    raise self._broken(line, error.msg.removesuffix(" at")) from None
-            else:
-                self._advance(end)
-                return value
-
-    def _broken(self, line: int, problem: str) -> ValueError:
-        return ValueError(f"{self._source.path}, line {line}: this is not valid JSON. {problem}.")
+def _parts(line: str) -> Iterator[str]:
+    """Cut a line that is longer than a document may be, after a space or a Chinese full stop where it has one."""
+    start = 0
+    while start < len(line):
+        stop = start + MAX_DOCUMENT_CHARACTERS
+        if stop < len(line):
+            stop = max(line.rfind(mark, start, stop) for mark in " 。") + 1 or stop
+        yield line[start:stop].strip()
+        start = stop

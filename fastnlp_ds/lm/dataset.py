@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from .. import messages
-from ..corpus.sources import Source
+from ..corpus.json_records import json_records
+from ..corpus.text import TextFile
 from .encoding import Encoder, Tokens, Written
 from .packing import IGNORED
 from .records import documents_of, is_rated_bad, unread_keys
@@ -133,7 +133,7 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 def _opened(source: Any) -> tuple[str, str, Iterator[tuple[int, Any]]]:
     """A source's name, what its records are counted in, and each with its number."""
     if isinstance(source, str | os.PathLike):
-        return str(source), "line", Source(Path(source), encoding_advice="Save it as UTF-8.").values()
+        return str(source), "line", json_records(TextFile(source, advice="Save it as UTF-8."))
     if isinstance(source, Mapping) or not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
         raise TypeError(f"The source must be a file's path or a list of records, not a {type(source).__name__}.")
     return "The records", "index", enumerate(source)

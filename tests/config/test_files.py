@@ -25,7 +25,7 @@ path: a#b//c
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "gbk"])
 @pytest.mark.parametrize(
     ("name", "text"), [("a.json", JSON), ("a.yml", YAML), ("a.YAML", YAML)], ids=["json", "yml", "yaml"]
 )

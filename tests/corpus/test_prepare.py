@@ -11,15 +11,17 @@ import time
 import h5py
 import pytest
 
+from fastnlp_ds.corpus import json_records, sources
 from fastnlp_ds.corpus import prepare as preparing
-from fastnlp_ds.corpus import sources
 from fastnlp_ds.corpus.sources import Source
+from fastnlp_ds.data import read_documents
 from tests.corpus.conftest import line, read_shards
 
 DOCUMENTS = ["北京的天安门。\n[1] the end", "{x} café"]
 BLANK = "\n\n".join(DOCUMENTS) + "\n"
 RECORDS = [{"id": 1, "content": DOCUMENTS[0]}, {"text": ""}, {"text": DOCUMENTS[1]}]
 JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+CSV = f'id,Text\n1,"{DOCUMENTS[0]}"\n2,{DOCUMENTS[1]}\n'
 
 
 @pytest.mark.parametrize(
@@ -35,6 +37,20 @@ JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
         ("wiki_00", JSONL.replace("\n", "\n\n").encode(), None),
         ("a.jsonl.gz", gzip.compress(JSONL.encode()), None),
         ("a.txt", json.dumps(RECORDS, indent=2, ensure_ascii=False).encode("utf-8-sig"), None),
+        ("a.txt", BLANK.encode("utf-32"), None),
+        ("a.txt", BLANK.encode("utf-8-sig"), "gb18030"),
+        ("a.txt", BLANK.encode("utf-16-le"), "utf-16-le"),
+        ("joined.jsonl", b"".join(row.encode("utf-8-sig") for row in JSONL.splitlines(keepends=True)), None),
+        ("one line.jsonl", JSONL.replace("}\n", "}\ufeff", 1).encode(), None),
+        ("indented.json", "".join(json.dumps(record, indent=1) for record in RECORDS).encode(), None),
+        ("odd.jsonl", JSONL.replace('"id": 1', f'"a": NaN, "b": {10**30}, "c": "\\ud83d"').encode(), None),
+        ("odd.json", (json.dumps(RECORDS)[:-1] + ",\n]").replace('"id": 1', f'"a": NaN, "b": {10**30}').encode(), None),
+        ("a.csv", CSV.encode("utf-8-sig"), None),
+        ("a.csv.gz", gzip.compress(f"sep=;\n\n{CSV},\n".replace(",", ";").encode("gb18030")), "gb18030"),
+        ("a.tsv", CSV.replace(",", "\t").encode("utf-16"), None),
+        ("table.txt", CSV.encode(), None),
+        ("one column.csv", CSV.replace("id,", "").replace("1,", "").replace("2,", "").encode(), None),
+        ("no cells.csv", BLANK.encode(), None),
         ("strings", json.dumps(DOCUMENTS).encode(), None),
         ("a.json", json.dumps([{"content": " ", "text": text} for text in DOCUMENTS]).encode(), None),
     ],
@@ -45,7 +61,8 @@ def test_every_form_gives_the_same_documents(tmp_path, name, data, encoding):
     assert list(Source(tmp_path / name, encoding).documents()) == DOCUMENTS
 
 
-def test_json_records_that_straddle_the_reads(tmp_path):
+def test_json_records_that_straddle_the_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_records, "_LONGEST_PIECE", 1001)
     chance = random.Random(0)
     texts = [line(chance, chance.choice([5, 500, 60_000])) for _ in range(30)]
     (tmp_path / "a.json").write_text(json.dumps([{"n": 1.5e-7, "ok": True, "text": text} for text in texts], indent=1))
@@ -70,21 +87,117 @@ def test_json_records_that_straddle_the_reads(tmp_path):
         ),
         ("a.jsonl", b'{"text": null}\n', "line 1: a record needs"),
         ("a.jsonl", b'{"text": "\\ud83d"}\n', "line 1: the escape \\ud83d"),
-        ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n', "line 4: this is not valid JSON"),
+        ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n', "line 3: this is not valid JSON. Unterminated list"),
         ("a.json", b'[\n{"text": "a"},\n{"text": "\xff"}]', "line 3: this is not utf-8"),
         ("a.gz", gzip.compress(BLANK.encode())[:-9], "damaged gzip"),
         ("a.docx", b"PK\x03\x04", "an archive"),
         ("a.txt", b"\n \n", "holds no text"),
-        ("a.txt", b"ok\n\n" + b"long\n" * 300, "line 3: the document that starts here has over 1,000 characters"),
-        ("a.json", b'[{"text": "' + b"a" * 10**6, "line 1: the document that starts here"),
+        ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: this is not valid JSON. There is more"),
+        ("a.json", b'[{"text":\n"a",\n"b" 1}]', "line 1: this is not valid JSON. Expecting : on line 3"),
+        ("a.json", b'{"text": ' + b"[" * 5000, "nested too deeply"),
+        (
+            "a.json.gz",
+            gzip.compress(json.dumps(["a", "b"] * 3 * 10**3 + ["c" * 5000], indent=1).encode())[:-9],
+            "damaged gzip",
+        ),
+        ("a.csv", b"id,body\n1,the end\n", "It begins with 'id,body'. Name the column of text with --text_column"),
+        ("a.tsv", b"sport\tthe end\n", "no header with a text column"),
+        ("a.csv", b'text,id\nthe,1\n"the end,2\nthe,3\n', "line 3: unexpected end of data"),
+        ("a.csv", b"id,text\n1,the, end\n", "line 2: it has 3 cells"),
+        ("a.json", b'[{"text": "' + b"a" * 10**6, "line 1: this is not valid JSON. Unterminated string"),
     ],
     ids=lambda value: value[:25] if isinstance(value, str) else "",
 )
-def test_bad_input_is_refused_with_its_file_and_line(prepare, tmp_path, monkeypatch, name, data, message):
-    monkeypatch.setattr(sources, "MAX_DOCUMENT_CHARACTERS", 1000)
+def test_bad_input_is_refused_with_its_file_and_line(prepare, tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     assert message in prepare(tmp_path / name)
     assert "no text" in message or not any((tmp_path / "out").iterdir())
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    for name in ("warn", "warn_once"):
+        monkeypatch.setattr(sources.messages, name, said.append)
+    return said
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "gap"),
+    [
+        ("a.txt", "{}", "\n"),
+        ("a.txt", "{}", " "),
+        ("a.txt", "{}", ""),
+        ("a.json", '["{}"]', " "),
+        ("a.csv", "text\n{}", " "),
+    ],
+)
+def test_a_long_document_is_read_whole_in_parts(tmp_path, monkeypatch, warnings, name, text, gap):
+    monkeypatch.setattr(sources, "MAX_DOCUMENT_CHARACTERS", 100)
+    whole = gap.join(f"第{number}句。" for number in range(200))
+    (tmp_path / name).write_text(text.format(whole))
+    parts = list(read_documents(tmp_path / name))
+    assert gap.join(parts) == whole and all(80 < len(part) <= 100 and part.endswith("。") for part in parts[:-1])
+    assert len(parts) > 10 and (gap != "\n" or "--document_per_line" in warnings[0])
+
+
+@pytest.mark.parametrize("text", ["北京\n我们\n\nthe\n", "北京\n我们\n]]\nthe"])
+def test_each_line_can_be_a_document(prepare, tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+    assert list(read_documents(tmp_path / "a.txt", document_per_line=True)) == ["北京", "我们", "the"]
+    for flags, rows in (([], 2), (["--document_per_line"], 3), ([], 2)):
+        assert len(prepare(tmp_path / "a.txt", *flags)["a.h5"]["input_ids"]) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "column"),
+    [
+        ("a.csv", 'text,Body\nx,"""the"\ny,"end"""\n', "body"),
+        ("a.txt", 'x\t"the\ny\tend"\n', "2"),
+        ("a.tsv", '2\t"the\n1\tend"\n', "2"),
+        ("a.tsv", '0\t1\nx\t"the\ny\tend"\n', "1"),
+        ("a.jsonl", '{"text": "x", "body": "\\"the"}\n{"body": "end\\""}', "body"),
+    ],
+)
+def test_the_column_of_text_can_be_named(prepare, tmp_path, name, text, column):
+    (tmp_path / name).write_text(text)
+    assert list(read_documents(tmp_path / name, text_column=column)) == ['"the', 'end"']
+    (tmp_path / "plain").mkdir()
+    (tmp_path / "plain/a.txt").write_text('"the\n\nend"')
+    assert prepare(tmp_path / name, "--text_column", column) == prepare(tmp_path / "plain", out="expected")
+    assert "--text_column" in prepare(tmp_path / name, "--text_column", "nowhere")
+
+
+@pytest.mark.parametrize(
+    ("text", "is_suspect"),
+    [
+        ("sport\tthe end\nnews\tthe start", True),
+        ("id,body\n1,the end", True),
+        ("Question, text\nWell, then", False),
+        ("Text\nthe end", False),
+        ("\tthe end\n\tthe start", False),
+        ("# Notes\n| id | text |\n| 1 | the |", False),
+    ],
+)
+def test_text_that_looks_like_a_table_is_read_with_a_warning(tmp_path, warnings, text, is_suspect):
+    (tmp_path / "a.txt").write_text(text)
+    assert list(read_documents(tmp_path / "a.txt")) == ["\n".join(row.strip() for row in text.split("\n"))]
+    assert ["looks like a table" in warning for warning in warnings] == [True] * is_suspect
+
+
+def test_a_released_shard_is_kept_unless_it_took_a_table_for_text(prepare, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in/a.txt").write_text(BLANK)
+    (tmp_path / "in/b.csv").write_text(CSV)
+    expected = prepare(tmp_path / "in")
+    for name in expected:
+        with h5py.File(tmp_path / "out" / name, "a") as file:
+            description = json.loads(file.attrs["fastnlp_ds"])
+            del description["source"]["text_column"], description["source"]["document_per_line"]
+            file.attrs["fastnlp_ds"] = json.dumps(description)
+            if name == "b.h5":
+                file["input_ids"][:] = 0
+    assert prepare(tmp_path / "in") == expected and "1 were already finished" in prepare.printed.out
 
 
 @pytest.fixture
@@ -170,13 +283,11 @@ def test_no_shard_is_overwritten_by_another_file_or_left_as_a_duplicate(prepare,
     assert "made by another program" in prepare(corpus)
 
 
-def test_input_that_would_hang_or_lose_text_is_named(prepare, tmp_path, monkeypatch):
+def test_input_that_would_hang_or_lose_text_is_named(prepare, tmp_path, monkeypatch, warnings):
     os.mkfifo(tmp_path / "pipe")
     assert "is a pipe" in prepare(tmp_path / "pipe")
     (tmp_path / "late.txt").write_text("the end\n" * 2000 + "北京天安门")
     assert "is UTF-8" in prepare(tmp_path / "late.txt", "--encoding", "gb18030")
-    warnings = []
-    monkeypatch.setattr(sources.messages, "warn", warnings.append)
     (tmp_path / "a.txt").write_text("the\n]]\nthe\n]] the end\n")
     prepare(tmp_path / "a.txt")
     assert ["line 4: this line of ]] ends a document, and its text is dropped" in text for text in warnings] == [True]

@@ -1,0 +1,79 @@
+"""The records of a JSON or JSON Lines file, one at a time."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import json_stream
+from json_stream.base import StreamingJSONList
+from json_stream.select_tokenizer import default_tokenizer
+from json_stream.tokenizer import TokenType
+
+from .text import TextFile
+
+_LONGEST_PIECE = 2**20
+_COMMA, _END_OF_ARRAY = (TokenType.OPERATOR, ","), (TokenType.OPERATOR, "]")
+
+
+def json_records(file: TextFile) -> Iterator[tuple[int, Any]]:
+    """Yield the items of one array, or the values that follow each other, each with its first line."""
+    pieces = file.lines(_LONGEST_PIECE)
+    for number, piece in pieces:
+        if (record := _whole_record(piece)) is not None:
+            yield number, record
+        elif piece.strip():
+            yield from _Stream(file, itertools.chain([(number, piece)], pieces))
+
+
+def _whole_record(line: str) -> Any:
+    """The object that a line of JSON Lines holds, or None for any other line."""
+    try:
+        return json.loads(line) if line.startswith("{") else None
+    except (ValueError, RecursionError):
+        return None
+
+
+class _Stream:
+    """Records that span or share lines. json-stream gets a line at a time, so that each record's line is known."""
+
+    def __init__(self, file: TextFile, pieces: Iterator[tuple[int, str]]) -> None:
+        self._file, self._pieces, self._line = file, pieces, 0
+        self._unreadable: Exception | None = None
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        start = 0
+        try:
+            values = json_stream.load_many(self._text(), tokenizer=_tokens)
+            for value in values:
+                is_array = isinstance(value, StreamingJSONList)
+                for record in value if is_array else [value]:
+                    start = self._line
+                    yield start, json_stream.to_standard_types(record)
+                    start = 0
+                if is_array and list(itertools.islice(values, 1)):
+                    raise ValueError("There is more after the array")
+        except (ValueError, OSError, RecursionError) as error:
+            problem = "It is nested too deeply" if isinstance(error, RecursionError) else str(error)
+            problem = re.sub(r" at index \d+$", "", problem) + f" on line {self._line}" * (0 < start < self._line)
+            broken = self._file.error(start or self._line, f"this is not valid JSON. {problem}.")
+            raise self._unreadable or broken from None
+
+    def _text(self) -> Iterator[str]:
+        try:
+            for number, piece in self._pieces:
+                self._line = number
+                yield piece
+        except (ValueError, OSError) as error:
+            self._unreadable = error  # the library would reword it
+            raise
+
+
+def _tokens(stream: Any) -> Iterator[tuple[int, Any]]:
+    """The library's tokens, without a comma that follows an array's last item."""
+    tokens = default_tokenizer(stream)
+    for token in tokens:
+        if token == _COMMA and (token := next(tokens, _COMMA)) != _END_OF_ARRAY:
+            yield _COMMA
+        yield token
