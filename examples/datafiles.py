@@ -76,7 +76,7 @@ def totals(rows):
 
     ordinary = {line: label for line, (text, label) in rows.items() if is_ordinary(text, label)}
     last = max(rows)
-    if last in ordinary and counts_up(ordinary[last], [label for line, label in ordinary.items() if line != last]):
+    if last in ordinary and counts_up(ordinary[last], [label for line, (_, label) in rows.items() if line != last]):
         del ordinary[last]
     classes = set(ordinary.values())
     return [

@@ -16,7 +16,8 @@ def info(message: str) -> None:
 
 def table(lines: Mapping[str, str]) -> None:
     """Log lines on rank 0, each after its title."""
-    _log("info", "\n".join(f"{title:<14}{text}" for title, text in lines.items()))
+    for title, text in lines.items():
+        _log("info", f"{title:<14}{text}")
 
 
 def warn(message: str) -> None:

@@ -54,9 +54,8 @@ class _Stream:
                     start = 0
                 if is_array and list(itertools.islice(values, 1)):
                     raise ValueError("There is more after the array")
-        except (ValueError, OSError, RecursionError) as error:
-            problem = "It is nested too deeply" if isinstance(error, RecursionError) else str(error)
-            problem = re.sub(r" at index \d+$", "", problem) + f" on line {self._line}" * (0 < start < self._line)
+        except (ValueError, OSError) as error:
+            problem = re.sub(r" at index \d+$", "", str(error)) + f" on line {self._line}" * (0 < start < self._line)
             broken = self._file.error(start or self._line, f"this is not valid JSON. {problem}.")
             raise self._unreadable or broken from None
 

@@ -72,7 +72,7 @@ def prepare(
                 f"--output_path, rename the file, or delete that shard."
             )
     sources = {name: _identity(path) | reading for name, path in files.items()}
-    done, total = 0, sum(identity["size"] for identity in sources.values())
+    done, total = 0, sum(path.stat().st_size for path in files.values())
     results = workers.results(_windows(files, reading, settings.seed), vocabulary, settings, num_workers)
     with closing(results), ExitStack() as stack:  # type: ignore[type-var]
         writer = None

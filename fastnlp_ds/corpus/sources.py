@@ -1,6 +1,7 @@
 """Input files as a stream of documents, whatever their form."""
 
 import re
+import reprlib
 from collections.abc import Iterable, Iterator
 
 from .. import messages
@@ -117,14 +118,14 @@ class Source:
             content = record
             if type(record) is dict:
                 found = [record[key] for key in keys if key in record] or [None]
-                content = next((each for each in found if each and not str(each).isspace()), found[-1])
+                content = next((each for each in found if (each.strip() if type(each) is str else each)), found[-1])
             parts = [content] if isinstance(content, str) else content
             if not isinstance(parts, list) or not all(isinstance(part, str) for part in parts):
                 problem = f"a record needs a string under {' or '.join(map(repr, keys))}, and this"
                 if type(record) is dict and record.keys().isdisjoint(keys):
                     problem = f"{problem} has the keys {', '.join(record)[:80]}. Name the right one with --text_column"
                 else:
-                    problem = f"{problem} is {content!r:.40}"
+                    problem = f"{problem} is {reprlib.repr(content):.40}"
                 raise self.file.error(line, f"{problem}.")
             text = "\n".join(parts)
             if bad := NOT_TEXT.search(text):

@@ -5,6 +5,7 @@ import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .. import messages
 from .text import Location, TextFile
@@ -39,8 +40,8 @@ def no_such_columns(file: TextFile, columns: Sequence[Column], advice: str) -> V
 def evident_delimiter(head: str) -> str | None:
     """The mark that divides each of a text's first rows into the same number of cells, if one does."""
     lines = head[: 2**16].splitlines(keepends=True)[: -1 if len(head) > 2**16 else None]
-    for delimiter, quoting in [("\t", csv.QUOTE_NONE), *((mark, csv.QUOTE_MINIMAL) for mark in _DELIMITERS)]:
-        reader = csv.reader(lines, delimiter=delimiter, quoting=quoting)  # type: ignore[arg-type]
+    for delimiter, quoted in [("\t", False), *((mark, True) for mark in _DELIMITERS)]:
+        reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE)
         rows = list(itertools.islice(filter(None, reader), _FIRST_LINES))
         is_even = len(rows) > 1 and len(rows[0]) > 1 and all(len(row) == len(rows[0]) for row in rows)
         is_prose = all(cell.startswith(" ") or not cell for row in rows for cell in row[1:])
@@ -130,7 +131,7 @@ class Table:
 
 
 def _reader(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False) -> Iterator[list[str]]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=strict)
 
 

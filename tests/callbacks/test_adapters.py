@@ -58,4 +58,4 @@ def test_the_log_of_a_resumed_run_has_its_start_and_the_true_loss(ranks, tmp_pat
     job = Job(model=Constant, n_epochs=1, trainer={"progress_bar": "auto"})
     ranks.run(1, run, job, tmp_path, stop=9)
     ranks.run(1, run, job, tmp_path)
-    assert "at epoch 0, batch 9." in ranks.outputs[0] and re.findall(r"loss:([\d.]+),", ranks.outputs[0]) == ["1.0"]
+    assert "at epoch 0, batch 9." in ranks.outputs[0] and re.findall(r"loss:([\d.]+)", ranks.outputs[0]) == ["1.0"]

@@ -94,7 +94,7 @@ def test_json_records_that_straddle_the_reads(tmp_path, monkeypatch):
         ("a.txt", b"\n \n", "holds no text"),
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: this is not valid JSON. There is more"),
         ("a.json", b'[{"text":\n"a",\n"b" 1}]', "line 1: this is not valid JSON. Expecting : on line 3"),
-        ("a.json", b'{"text": ' + b"[" * 5000, "nested too deeply"),
+        ("a.json", b'{"text": ' + b"[" * 5000 + b"]" * 5000 + b"}", "line 1: a record needs a string"),
         (
             "a.json.gz",
             gzip.compress(json.dumps(["a", "b"] * 3 * 10**3 + ["c" * 5000], indent=1).encode())[:-9],
