@@ -10,6 +10,8 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,11 +21,11 @@ import fastnlp_ds
 from fastnlp_ds import cli
 from tests.support import lm, toy
 from tests.support.pool import ROOT
-from tests.support.scripts import WARM_THEN_COLD
+from tests.support.scripts import TORCHRUN, WARM_THEN_COLD
 from tests.test_examples import tiny_bert  # noqa: F401
 
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 
 
@@ -38,15 +40,19 @@ def test_the_readmes_snippet_runs_quietly(cpu_script):
     assert ast.dump(ast.parse(english)) == ast.dump(ast.parse(chinese))
     cpu_script.write(english, "my 项目/train.py")
     output = cpu_script.run("my 项目/train.py", env={"COLUMNS": "80"})
-    lines = [line for line in output.splitlines() if line and not line.endswith("starts**********")]
+    lines = output.splitlines()
     starts = [
         "No GPU or NPU was found",
         "strategy='auto' chose",
         "Strategy:  ",
+        "Parameters:   9 trainable of 9",
         "Global batch: 32 = 16 x 2",
         "Memory: ",
+        *(f"Epoch {epoch}/20 took" for epoch in range(1, 21)),
+        "Finished:     80 step(s)",
+        "Peak memory: ",
     ]
-    starts.append("loss:0.0")  # of the 50th batch, out of 80
+    assert "loss:0.00" in lines[-3]
     assert len(lines) == len(starts) and all(start in line for start, line in zip(starts, lines, strict=True)), lines
 
 
@@ -61,10 +67,9 @@ def run_snippet(code, folder):
     given = {"fastNLP": fastNLP, "fastnlp_ds": fastnlp_ds, "torch": torch, "DataLoader": DataLoader, "name": own}
     given |= {"Trainer": fastNLP.Trainer, "model": job.new_model(), "train_dataloader": DataLoader(toy.samples(4), 2)}
     given |= {"optimizer": toy.sgd(given["model"]), "dataset": fastNLP.DataSet({"input_ids": [[1], [2, 3]]})}
-    if "ChatDataset" in code:
-        lm.talking(tokenizer := lm.tokenizer()).save_pretrained(own)
-        tokenizer.save_pretrained(own)
-    elif "from_pretrained(name)" in code:
+    trackers = {name: Mock() for name in ("wandb", "swanlab") if f"import {name}" in code}  # simulated
+    sys.modules.update(trackers)
+    if "from_pretrained(name)" in code:
         config = transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=1, n_head=1, n_positions=8)
         transformers.GPT2LMHeadModel(config).save_pretrained(own)
     if code.startswith(("with trainer.", "rows = trainer.")):
@@ -76,14 +81,72 @@ def run_snippet(code, folder):
     next(iter(given["train_dataloader"]))
     for name in re.findall(r"class (\w+)\(Callback\)", code):
         job.new_trainer(given[name]()).run()
+    for tracker in trackers.values():
+        assert {call[0] for call in tracker.mock_calls} == ({"init", "log"} if os.environ["RANK"] == "0" else set())
 
 
-@pytest.mark.parametrize("name", [name for name in blocks("python") if name.startswith("docs")])
+@pytest.mark.parametrize("name", [name for name in blocks("python") if not re.search("README|guide|fine-tuning", name)])
 def test_a_python_snippet(cpu_ranks, tmp_path, name):
-    (tmp_path / "chats.jsonl").write_text('{"instruction": "Hi", "output": "Hello"}\n' * 3)
     (tmp_path / "shards").mkdir()
     shutil.copy(ROOT / "tests/corpus/format_1.h5", tmp_path / "shards")
     cpu_ranks.run(2, run_snippet, blocks("python")[name], tmp_path)
+
+
+def scripts_of(page):
+    """A guide's first script, and what each of its diffs makes of it."""
+    scripts = [blocks("python")[f"{page}:0"]]
+    for diff in (code for name, code in blocks("diff").items() if name.startswith(page)):
+        script = scripts[-1]
+        for hunk in diff.split("@@\n"):
+            old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != other) for other in "+-")
+            assert script.count(old) == 1
+            script = script.replace(old, new)
+        scripts.append(script)
+    return scripts
+
+
+def final_accuracy(output):
+    return float(re.search(r"Best result: +acc#dev = ([\d.]+)", output)[1])
+
+
+@pytest.mark.exhaustive
+def test_the_guide_leads_to_a_run_that_resumes_under_a_launcher(cpu_script):
+    plain, one, two, restartable, launched = scripts_of("docs/guide.md")
+    cpu_script.write(plain)
+    assert "acc#dev" in cpu_script.run("train.py")
+    for script in (one, two, restartable):
+        cpu_script.write(script)
+        assert final_accuracy(output := cpu_script.run("train.py")) > 0.9
+    assert blocks("text")["docs/guide.md:0"] in output
+    shutil.rmtree(next(cpu_script.folder.glob("out/*/trainer-last")))
+    cpu_script.write(launched)
+    resumed = cpu_script.run(*TORCHRUN, "--nproc-per-node=2", "train.py", env={"DS_ACCELERATOR": "cpu"})
+    assert "92 step(s)" in resumed and final_accuracy(resumed) == final_accuracy(output)
+    assert torch.load(cpu_script.folder / "model/fastnlp_model.pkl.tar").keys() >= {"head.weight"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("step", ["whole", "lora", "dpo"])
+def test_the_fine_tuning_guide(cpu_script, step):
+    folder, page = cpu_script.folder, "docs/fine-tuning.md"
+    (base := lm.talking(tokenizer := lm.tokenizer())).save_pretrained(folder / "base")
+    tokenizer.save_pretrained(folder / "base")
+    for name in ("train", "dev"):
+        (folder / f"{name}.jsonl").write_text(blocks("jsonl")[f"{page}:{int(step == 'dpo')}"] * 40)
+    script = scripts_of(page)[["whole", "lora", "dpo"].index(step)]
+    cpu_script.write(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "base"))
+    cpu_script.write(blocks("python")[f"{page}:1"], "use.py")
+    assert "perplexity#dev" in cpu_script.run("train.py", env={"TEST_WITHOUT": ""})
+    assert "'role': 'assistant'" in cpu_script.run("use.py", env={"TEST_WITHOUT": ""})
+    tuned = type(base).from_pretrained(folder / "tuned")
+    assert not torch.equal(tuned.model.layers[0].mlp.up_proj.weight, base.model.layers[0].mlp.up_proj.weight)
+
+
+@pytest.mark.parametrize("page", ["guide.md", "fine-tuning.md", "troubleshooting.md"])
+def test_a_chinese_page_has_the_snippets_and_the_messages_of_the_english_one(page):
+    pattern = re.compile(r"^```.*?^```|^\| `[^`]*` \|", re.DOTALL | re.MULTILINE)
+    english, chinese = (pattern.findall(PAGES[f"docs/{folder}{page}"]) for folder in ("", "zh/"))
+    assert len(english) > 5 and english == chinese
 
 
 @pytest.mark.parametrize("name", blocks("json"))
@@ -97,7 +160,7 @@ def no_optimizer(model):
     return None
 
 
-COMMANDS = re.findall(r"^fastnlp-ds (?!doctor)(.*)", "".join(blocks("sh").values()), re.MULTILINE)
+COMMANDS = sorted(set(re.findall(r"^fastnlp-ds (?!doctor)(.*)", "".join(blocks("sh").values()), re.MULTILINE)))
 
 
 @pytest.mark.parametrize("command", COMMANDS)
