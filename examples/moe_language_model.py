@@ -59,9 +59,9 @@ class Decoder(nn.Module):
             hidden, own_loss, tokens_per_expert = block(hidden, mask)
             balance_loss = balance_loss + own_loss
             loads.append(tokens_per_expert)
-        total = nn.functional.cross_entropy(self.head(self.norm(hidden[mask])).float(), target[mask], reduction="sum")
-        loss = total / mask.sum() + 0.01 * balance_loss
-        return {"loss": loss, "loss_weight": mask.sum(), "total": total.detach(), "loads": torch.stack(loads)}
+        cross_entropy = nn.functional.cross_entropy(self.head(self.norm(hidden[mask])).float(), target[mask])
+        loss = cross_entropy + 0.01 * balance_loss
+        return {"loss": loss, "loss_weight": mask.sum(), "cross_entropy": cross_entropy, "loads": torch.stack(loads)}
 
 
 class Load(Metric):

@@ -36,7 +36,31 @@ class Pretraining(nn.Module):
         hidden = self.network.bert(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state
         masked = labels != -100
         total = nn.functional.cross_entropy(self.network.cls(hidden[masked]).float(), labels[masked], reduction="sum")
-        return {"loss": total / masked.sum().clamp(min=1), "loss_weight": masked.sum(), "total": total.detach()}
+        return {"loss": total / masked.sum().clamp(min=1), "loss_weight": masked.sum()}
+
+
+def token_frequencies(rows, vocab_size):
+    """The logarithm of each token's share of the text, counted in up to about 20,000 rows."""
+    counts = torch.full((vocab_size,), 0.1)
+    for batch in DataLoader(Subset(rows, range(0, len(rows), len(rows) // 20_000 + 1)), 256):
+        ids = torch.where(batch["labels"] == -100, batch["input_ids"], batch["labels"])
+        counts += ids[batch["attention_mask"].bool()].bincount(minlength=vocab_size)
+    return (counts / counts.sum()).log()
+
+
+@torch.no_grad()
+def new_bert(config, frequencies):
+    """A BERT that starts out knowing how common each token is, and which places are near each other.
+
+    From BERT's usual random weights, a short run learns the first of these and little else.
+    """
+    network, width = transformers.BertForMaskedLM(config), config.hidden_size
+    network.cls.predictions.bias.copy_(frequencies)
+    angles = torch.arange(config.max_position_embeddings)[:, None] * torch.linspace(0.02, 1, width // 2 + 1)
+    waves = torch.cat([angles.sin(), angles.cos()], 1)
+    network.bert.embeddings.position_embeddings.weight.copy_(0.04 * waves[:, :width])
+    network.bert.embeddings.token_type_embeddings.weight.zero_()
+    return network
 
 
 def collate(rows):
@@ -111,12 +135,16 @@ def main(scratch=None):
         num_attention_heads=max(args.width // 64, 1),
         intermediate_size=4 * args.width,
         attention_probs_dropout_prob=0.0,
+        hidden_dropout_prob=0.0,
     )
+    frequencies = token_frequencies(train, len(tokenizer))
     options = {"strategy": args.strategy, "precision": args.precision}
     with fastnlp_ds.sharded_init(args.devices, options):
         torch.manual_seed(args.seed)
-        bert = transformers.BertForMaskedLM
-        model = Pretraining(bert.from_pretrained(args.model, dtype=torch.float32) if args.model else bert(config))
+        if args.model:
+            model = Pretraining(transformers.BertForMaskedLM.from_pretrained(args.model, dtype=torch.float32))
+        else:
+            model = Pretraining(new_bert(config, frequencies))
 
     trainer = Trainer(
         model,
@@ -138,6 +166,8 @@ def main(scratch=None):
 
     results = trainer.evaluator.run()
     if trainer.driver.is_global_zero():
+        labels = torch.cat([batch["labels"][batch["labels"] != -100] for batch in DataLoader(test, 256)])
+        print(f"by token frequencies alone: {-frequencies[labels].mean():.4f}")
         print(f"held-out loss: {results['loss#held-out']:.4f}")
 
 

@@ -64,10 +64,10 @@ def test_the_classifier_saves_resumes_and_exports(ranks, tmp_path, tiny_bert):
     flags = ["--train", tmp_path / "a.tsv", "--model", tiny_bert, "--lr", 0.01, "--batch-size", 2, "--epochs", 5]
     flags += ["--save", tmp_path / "out", "--strategy", "deepspeed_stage_3"]
     ranks.run(2, run_example, "text_classification", *flags)
-    assert figure(ranks.outputs[0], "test accuracy") == 1 and "Epoch:1," in ranks.outputs[0]
+    assert figure(ranks.outputs[0], "test accuracy") == 1 and " took " in ranks.outputs[0]
 
     ranks.run(2, run_example, "text_classification", *flags, "--export", tmp_path / "model")
-    assert "Epoch:1," not in ranks.outputs[0]  # nothing was left to train
+    assert " took " not in ranks.outputs[0]  # nothing was left to train
     classify = transformers.pipeline("text-classification", str(tmp_path / "model"))
     assert [result["label"] for result in classify(["good film", "bad film"])] == ["yes", "no"]
 
@@ -132,7 +132,7 @@ def test_fine_tuning_saves_resumes_and_exports(ranks, tmp_path, tiny_llama):
     assert first[0] > 50 and first[1] < 1.2 and "answer: 'yes'" in ranks.outputs[0]
 
     ranks.run(2, run_example, "finetune", *flags, "--strategy", "deepspeed_stage_3", "--export", tmp_path / "model")
-    assert "Epoch:1," not in ranks.outputs[0] and perplexities(ranks.outputs[0]) == pytest.approx(first, rel=1e-3)
+    assert " took " not in ranks.outputs[0] and perplexities(ranks.outputs[0]) == pytest.approx(first, rel=1e-3)
     (reply,) = transformers.pipeline("text-generation", str(tmp_path / "model"))(
         [{"role": "user", "content": "Hi"}], do_sample=False
     )

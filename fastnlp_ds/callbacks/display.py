@@ -131,10 +131,12 @@ class _View:
     def _print_line(self) -> None:
         trainer, self._printed = self._trainer, time.monotonic()
         done, total = trainer.global_forward_batches, trainer.n_batches
-        messages.info(
-            f"Epoch:{trainer.cur_epoch_idx}{self._of_epochs()}, Batch:{trainer.batch_idx_in_epoch}, "
-            f"loss:{self._text(self._shown)}{f', finished {done / total:.1%}' if total < math.inf else ''}."
-        )
+        share = f", finished {done / total:.1%}" if total < math.inf else ""
+        if self._by_minutes:
+            place = f"Epoch {trainer.cur_epoch_idx + 1}{self._of_epochs()}, batch {trainer.batch_idx_in_epoch}:"
+        else:  # as fastNLP's RawTextCallback has it
+            place = f"Epoch:{trainer.cur_epoch_idx}{self._of_epochs()}, Batch:{trainer.batch_idx_in_epoch},"
+        messages.info(f"{place} loss:{self._text(self._shown)}{share}.")
 
     def _of_epochs(self) -> str:
         return f"/{self._trainer.n_epochs}" if self._trainer.n_epochs < math.inf else ""

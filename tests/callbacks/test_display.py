@@ -7,7 +7,7 @@ import pytest
 import torch
 from fastNLP import Accuracy, CheckpointCallback, RawTextCallback, TqdmCallback
 
-from fastnlp_ds.callbacks import ThroughputCallback
+from fastnlp_ds.callbacks import ThroughputCallback, display
 from tests.support import splits, spread, toy
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, Job
 
@@ -139,3 +139,14 @@ def test_a_log_has_two_lines_an_epoch_and_an_ending(ranks, tmp_path, monitor, re
     assert ["best so far" in line for line in lines[1:6:2]] == [bool(monitor), bool(monitor), False]
     assert re.fullmatch(r"Finished: +18 step\(s\) in [\d.]+ s", lines[-4]) and lines[-3].startswith("Peak memory:")
     assert lines[-2:] == [result, f"Checkpoint:   {next(tmp_path.glob('*/trainer-epoch_3'))}"]
+
+
+def without_a_terminal(job):
+    display._SECONDS_PER_LINE = 0
+    job.new_trainer(progress_bar="auto").run()
+
+
+def test_a_long_epoch_prints_a_line_now_and_then(ranks):
+    job = Job(model=ByIndex, optimizer=still, loader=toy.in_order, num_samples=220, n_epochs=1)
+    ranks.run(2, without_a_terminal, job)
+    assert "Epoch 1/1, batch 50: loss:99.5, " in ranks.outputs[0] and numbers("loss", ranks.outputs[0]) == [99.5, 109.5]

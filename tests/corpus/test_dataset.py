@@ -121,9 +121,9 @@ def test_the_example_learns_resumes_and_exports_a_fill_mask_model(ranks, prepare
     flags += ["--epochs", 2, "--batch-size", 4, "--lr", 0.01, "--save", tmp_path / "saved"]
     ranks.run(2, run_example, "pretrain_mlm", *flags, "--strategy", STAGE_3)
     loss = re.search(r"held-out loss: (\S+)", ranks.outputs[0])[1]
-    assert float(loss) < 0.5
+    assert float(loss) < 0.5 and float(re.search(r"alone: (\S+)", ranks.outputs[0])[1]) > 1.5
     ranks.run(1, run_example, "pretrain_mlm", *flags, "--export", tmp_path / "model")
-    assert "Epoch:1," not in ranks.outputs[0] and f"held-out loss: {loss}" in ranks.outputs[0]
+    assert "Epoch 2/2 took" not in ranks.outputs[0] and f"held-out loss: {loss}" in ranks.outputs[0]
     prepare(tmp_path / "a.txt", out="other")
     prepare(tmp_path / "a.txt", "--tokenizer_path", tmp_path / "tokens", "--dupe_factor", 2, out="twice")
     for folder, message in (("other", "another tokenizer"), ("twice", "none can be held out")):
