@@ -17,7 +17,7 @@ import conll
 TEXT_COLUMNS = ("text", "sentence", "content", "review", "question", "query", "utterance", "文本", "句子", "内容")
 LABEL_COLUMNS = ("label", "labels", "category", "class", "intent", "target", "sentiment", "标签", "类别")
 PACKAGES = ("asyncio", "email", "http", "importlib", "logging", "multiprocessing", "unittest", "urllib", "xml")
-NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)")
+NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 NO_LABEL = re.compile(r"|NaN|#N/A|#[A-Z/0]+[!?]")
 TOTAL = re.compile(
     r"((grand |sub-?)?totals?( rows| count)?|sum|count|average|mean|[合总小共]计|总数|汇总|平均值?)[\W\d]*(rows|条)?",
@@ -54,7 +54,7 @@ def read_table(path, text_column=None, label_column=None, encoding=None):
     if not any(text for text, _ in rows.values()):
         raise DataError(f"{path} has a header, and no text under {text_column or 'text'!r}.")
     for line in totals(rows):
-        print(f"{path}, line {line}: {' '.join(rows.pop(line)).strip()!r} is left out as a row of totals.")
+        print(f"{path}, line {line}: {' '.join(rows.pop(line)).strip()!r} is left out as a row of totals or units.")
     labels = {label for _, label in rows.values()}
     for line, (text, label) in cells:
         if line in rows and NO_LABEL.fullmatch(rows[line][1]):
@@ -82,7 +82,7 @@ def totals(rows):
     return [
         line
         for line, (text, label) in rows.items()
-        if label not in classes and (not label or TOTAL.fullmatch(label) or re.search(r"\d", label))
+        if label not in classes and (not (label and text) or TOTAL.fullmatch(label) or re.search(r"\d", label))
     ]
 
 
@@ -103,13 +103,14 @@ def holds_rows(text, labels):
 
 
 def one_spelling(labels):
-    """For each label, the commonest spelling of it. Labels that differ only in case, or as 01 and 1 do, are one."""
+    """The commonest spelling of each label. Labels that differ only in case or width, or as 01 and 1 do, are one."""
     commonest, chosen = {}, {}
     for label, _ in Counter(labels).most_common():
-        key = Decimal(label) if NUMBER.fullmatch(label) else label.casefold() if len(label) > 1 else label
+        plain = unicodedata.normalize("NFKC", label)
+        key = Decimal(plain) if NUMBER.fullmatch(plain) else plain.casefold() if len(plain) > 1 else plain
         chosen[label] = commonest.setdefault(key, label)
         if chosen[label] != label:
-            if "." in label:
+            if NUMBER.fullmatch(plain) and key % 1:
                 raise DataError(
                     f"The labels {label} and {chosen[label]} are one number. Spell them alike, or rename one."
                 )

@@ -97,6 +97,7 @@ def test_a_quotation_mark_that_joins_rows_of_a_csv_is_refused(saved, text):
         ",合计：,6",
         ",Summe,6",
         ",TOTAL,",
+        ",,(class)",
         ",Average,0.5",
         ",Total,6 rows",
     ],
@@ -121,7 +122,7 @@ def test_a_label_is_one_class_however_it_is_spelt(saved):
         _, tested, labels = datafiles.labelled_texts(args)
         return [label for _, label in tested], labels
 
-    assert read("1 1.0 0 -1.00 10", "1,0 01 -1") == (["1", "1", "-1"], ["-1", "0", "1", "10"])
+    assert read("1 1.0 0 -1.00 10", "1,0 01 -1 1.0E+00 １") == (["1", "1", "-1", "1", "1"], ["-1", "0", "1", "10"])
     assert read("True True FALSE a A", "TRUE") == (["True"], ["A", "FALSE", "True", "a"])
     for train, message in (("1.1 1.10", "are one number"), ("1 #N/A", "line 3: 'x' has no label")):
         with pytest.raises(datafiles.DataError, match=message):
