@@ -9,8 +9,8 @@ from fastnlp_ds import data
 
 TAG = re.compile(r"O|[BIMESLUW]-\S+")
 AS_BIOES = {"L": "E", "U": "S", "W": "S"}
-INDEX = re.compile(r"\d+([-.:_]\d+)*")
-COMMENT = re.compile(r"#+ ?\w[\w .-]*(:| =) ")
+INDEX = re.compile(r"[A-Za-z]*\d+([-.:_]\w+)*[a-z]?")
+COMMENT = re.compile(r"#+( \w[\w .-]*:| ?\w[\w .-]* =) ")
 
 
 def read(path, encoding=None, word_column=None, tag_column=None):
@@ -24,11 +24,16 @@ def read(path, encoding=None, word_column=None, tag_column=None):
     if not sentences:
         raise ValueError(f"{path} has no sentences.")
     rows = [cells for sentence in sentences for cells in sentence.values()]
-    tag_at = tag_column - 1 if tag_column else tag_place(path, rows)
-    word_at = word_column - 1 if word_column else word_place(sentences, tag_at)
+    width = Counter(map(len, rows)).most_common(1)[0][0]
+    tag_at = tag_column - 1 if tag_column else tag_place(rows)
+    word_at = word_column - 1 if word_column else word_place(sentences, width, tag_at)
+    if width > 2:
+        chosen = f"words from column {word_at + 1} and tags from column {tag_at % width + 1}"
+        print(f"{path}: reading {chosen}. --word-column and --tag-column choose others.")
 
     def word_and_tag(number, cells):
-        if not (word_at < len(cells) and 1 < len(cells) > max(tag_at, -tag_at) and TAG.fullmatch(cells[tag_at])):
+        has_word = word_at < len(cells) and (len(cells) >= width or not word_at)  # or its cells have moved up
+        if not (has_word and 1 < len(cells) > max(tag_at, -tag_at) and TAG.fullmatch(cells[tag_at])):
             shown = lines[number - 1][:60]
             raise ValueError(f"{path}, line {number}: expected a word and a tag such as O or B-PER, not {shown!r}.")
         letter, name = cells[tag_at][0], cells[tag_at][1:]
@@ -62,24 +67,19 @@ def sentences_of(lines):
     return [sentence for sentence in sentences if sentence]
 
 
-def tag_place(path, rows):
-    """The last column that holds tags, counted from the end. One that holds only O gives way to one with names."""
+def tag_place(rows):
+    """The last column that holds tags, counted from the end."""
     counts = Counter(at - len(cells) for cells in rows for at in range(1, len(cells)) if TAG.fullmatch(cells[at]))
-    places = sorted(at for at, count in counts.items() if count > len(rows) / 2) or [-1]
-    named = [at for at in places if any(len(cells) > -at and cells[at] != "O" for cells in rows)] or places
-    if len(named) > 1:
-        print(f"{path} has {len(named)} columns of tags, and the last is read. --tag-column chooses another.")
-    return named[-1]
+    return max((at for at, count in counts.items() if count > len(rows) / 2), default=-1)
 
 
-def word_place(sentences, tag_at):
+def word_place(sentences, width, tag_at):
     """The first column before the tags that neither numbers the words nor names their sentence."""
-    width = min(len(cells) for sentence in sentences for cells in sentence.values())
-    places = range(tag_at if tag_at > 0 else width + tag_at)
+    places = range(min(tag_at, width) if tag_at > 0 else width + tag_at)
     for at in places:
-        columns = [[cells[at] for cells in sentence.values()] for sentence in sentences]
-        numbers_words = all(INDEX.fullmatch(cell) for column in columns for cell in column)
-        names_sentences = max(map(len, columns)) > 1 and all(len(set(column)) == 1 for column in columns)
-        if not (numbers_words or names_sentences):
+        columns = [[cells[at] for cells in sentence.values() if at < len(cells)] for sentence in sentences]
+        are_numbers = [bool(INDEX.fullmatch(cell)) for column in columns for cell in column]
+        names_sentences = max(map(len, columns)) > 1 and all(len(set(column)) <= 1 for column in columns)
+        if not (sum(are_numbers) > 0.75 * len(are_numbers) or names_sentences):
             return at
     return max(places, default=0)

@@ -53,6 +53,9 @@ def read_table(path, text_column=None, label_column=None, encoding=None):
     }
     if not any(text for text, _ in rows.values()):
         raise DataError(f"{path} has a header, and no text under {text_column or 'text'!r}.")
+    first = min(rows)
+    if rows[first][0].lower() in TEXT_COLUMNS and rows[first][1].lower() in LABEL_COLUMNS:
+        del rows[first]  # the header, when the columns were given by number
     for line in totals(rows):
         print(f"{path}, line {line}: {' '.join(rows.pop(line)).strip()!r} is left out as a row of totals or units.")
     labels = {label for _, label in rows.values()}
@@ -64,6 +67,10 @@ def read_table(path, text_column=None, label_column=None, encoding=None):
                 f"{path}, line {line}: a quotation mark opens here, and closes some rows later. If it is part of the "
                 f"text, write it twice and put the text in quotes. If this is one text, remove its line breaks."
             )
+    counts = Counter(label for _, label in rows.values())
+    lone = [f"{label!r} (line {line})" for line, (_, label) in rows.items() if counts[label] == 1]
+    if lone:
+        print(f"{path}: {len(lone)} of {len(counts)} labels have only one row. Check {', '.join(lone[-5:])}.")
     return list(rows.values())
 
 
@@ -75,8 +82,9 @@ def totals(rows):
         return not TOTAL.fullmatch(text) and (has_words or (text and not TOTAL.fullmatch(label)))
 
     ordinary = {line: label for line, (text, label) in rows.items() if is_ordinary(text, label)}
-    last = max(rows)
-    if last in ordinary and counts_up(ordinary[last], [label for line, (_, label) in rows.items() if line != last]):
+    last = max(rows, default=0)
+    others = [label for line, (_, label) in rows.items() if line != last]
+    if last in ordinary and (counts_up(ordinary[last], others) or TOTAL.match(rows[last][0])):
         del ordinary[last]
     classes = set(ordinary.values())
     return [
@@ -97,8 +105,8 @@ def holds_rows(text, labels):
     """Whether a text of several lines has a label at each line break, as when a stray quote joins rows."""
     lines = [re.split(r"[,;|]", line) for line in text.split("\n") if line]
     return len(lines) > 1 and any(
-        all(len(cells) > 1 and cells[end].strip() in labels for cells in part)
-        for end, part in ((-1, lines[:-1]), (0, lines[1:]))
+        all(any(cell.strip() in labels for cell in cells[beside]) for cells in part)
+        for beside, part in ((slice(1, None), lines[:-1]), (slice(-1), lines[1:]))
     )
 
 

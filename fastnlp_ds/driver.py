@@ -115,6 +115,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self._optimizers: list[Any] = []
         self._evaluation: Evaluation | None = None
         self._progress: Progress | None = None
+        self._means: Means | None = None
         self._stated: dict[str, Any] = {}
         self._prediction: dict[str, Any] = {}  # the Evaluator's arguments that say how to call the model
         self._take_arguments(fp16=fp16, **kwargs)
@@ -240,8 +241,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self._feed = Feed(trainer, self.runtime)
         self._progress = Progress(trainer, self.runtime, self._feed)
         RunLength(trainer, self.runtime, self._feed, self._progress)
-        self._means = Means(self.runtime)
-        Display(trainer, self.runtime, self._means, self._stated.get("callbacks"))
+        self._means = Means(trainer, self.runtime)
+        Display(trainer, self._means, self._stated.get("callbacks"))
         Ending(trainer, self.runtime)
         own = {key: trainer.kwargs.get(f"evaluate_{key}") for key in ("input_mapping", "output_mapping")}
         shared = {key: getattr(trainer, key) for key in own if trainer.kwargs.get(f"train_{key}") is None}
@@ -288,6 +289,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add a loss's gradients to those since the last step."""
+        if self._means is not None:
+            self._means.note(self._step.batch, loss)
         self._step.backward(loss)
 
     def step(self) -> None:

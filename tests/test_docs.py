@@ -52,7 +52,7 @@ def test_the_readmes_snippet_runs_quietly(cpu_script):
         "Finished:     80 step(s)",
         "Peak memory: ",
     ]
-    assert "loss:0.00" in lines[-3]
+    assert float(lines[-3].split("loss:")[1]) < 0.01
     assert len(lines) == len(starts) and all(start in line for start, line in zip(starts, lines, strict=True)), lines
 
 
@@ -126,20 +126,21 @@ def test_the_guide_leads_to_a_run_that_resumes_under_a_launcher(cpu_script):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("step", ["whole", "lora", "dpo"])
-def test_the_fine_tuning_guide(cpu_script, step):
-    folder, page = cpu_script.folder, "docs/fine-tuning.md"
+def test_each_step_of_the_fine_tuning_guide_trains(cpu_script):
+    folder, page, everything = cpu_script.folder, "docs/fine-tuning.md", {"TEST_WITHOUT": ""}
     (base := lm.talking(tokenizer := lm.tokenizer())).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
-    for name in ("train", "dev"):
-        (folder / f"{name}.jsonl").write_text(blocks("jsonl")[f"{page}:{int(step == 'dpo')}"] * 40)
-    script = scripts_of(page)[["whole", "lora", "dpo"].index(step)]
-    cpu_script.write(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "base"))
+    steps = [("base", "tuned"), ("base", "lora"), ("lora", "dpo")]
+    for script, (start, end) in zip(scripts_of(page), steps, strict=True):
+        for name in ("train", "dev"):
+            (folder / f"{name}.jsonl").write_text(blocks("jsonl")[f"{page}:{int(end == 'dpo')}"] * 40)
+        cpu_script.write(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "base"))
+        assert "perplexity#dev" in cpu_script.run("train.py", env=everything)
+        before, after = (type(base).from_pretrained(folder / name).model.layers[0].mlp for name in (start, end))
+        assert not torch.equal(before.up_proj.weight, after.up_proj.weight)
+    assert "nothing was trained" in cpu_script.run("train.py", env=everything)
     cpu_script.write(blocks("python")[f"{page}:1"], "use.py")
-    assert "perplexity#dev" in cpu_script.run("train.py", env={"TEST_WITHOUT": ""})
-    assert "'role': 'assistant'" in cpu_script.run("use.py", env={"TEST_WITHOUT": ""})
-    tuned = type(base).from_pretrained(folder / "tuned")
-    assert not torch.equal(tuned.model.layers[0].mlp.up_proj.weight, base.model.layers[0].mlp.up_proj.weight)
+    assert "'role': 'assistant'" in cpu_script.run("use.py", env=everything)
 
 
 @pytest.mark.parametrize("page", ["guide.md", "fine-tuning.md", "troubleshooting.md"])

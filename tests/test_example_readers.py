@@ -79,7 +79,12 @@ def test_a_tsv_that_a_spreadsheet_quoted(saved):
 
 
 @pytest.mark.parametrize(
-    "text", ['text,label\n"Great,pos\nok,neg\n5",neg\nfine,pos', 'label,text\nneg,"Great\npos,5"\npos,ok']
+    "text",
+    [
+        'text,label\n"Great,pos\nok,neg\n5",neg\nfine,pos',
+        'label,text\nneg,"Great\npos,5"\npos,ok',
+        'text,label,id\n"I said,pos,1\n5",neg,2\nok,pos,3',
+    ],
 )
 def test_a_quotation_mark_that_joins_rows_of_a_csv_is_refused(saved, text):
     with pytest.raises(datafiles.DataError, match="line 2: a quotation mark opens here"):
@@ -97,6 +102,7 @@ def test_a_quotation_mark_that_joins_rows_of_a_csv_is_refused(saved, text):
         ",合计：,6",
         ",Summe,6",
         ",TOTAL,",
+        ",Average rating,0.6",
         ",,(class)",
         ",Average,0.5",
         ",Total,6 rows",
@@ -108,8 +114,9 @@ def test_a_row_of_totals_is_no_class(saved, capsys, labels, row):
     assert datafiles.read_table(saved(text + row)) == pairs and "line 8" in capsys.readouterr().out
 
 
-def test_a_rare_class_in_the_last_row_stays(saved):
+def test_a_rare_class_in_the_last_row_stays_and_is_named(saved, capsys):
     assert datafiles.read_table(saved("text,label\na,0\nb,1\nc,2")) == [("a", "0"), ("b", "1"), ("c", "2")]
+    assert "'2' (line 4)" in capsys.readouterr().out
 
 
 def test_a_label_is_one_class_however_it_is_spelt(saved):
@@ -131,6 +138,7 @@ def test_a_label_is_one_class_however_it_is_spelt(saved):
 
 def test_a_table_without_a_header_is_read_by_numbers(saved):
     assert datafiles.read_table(saved("1\tgood\n2\tbad\n"), "2", "1") == [("good", "1"), ("bad", "2")]
+    assert datafiles.read_table(saved("label\ttext\n1\tgood\n"), "2", "1") == [("good", "1")]
 
 
 SENTENCES = [(["Berlin", "in", "1990"], ["B-LOC", "O", "O"]), (["#", "#1"], ["O", "B-X"])]
@@ -146,7 +154,7 @@ SENTENCES = [(["Berlin", "in", "1990"], ["B-LOC", "O", "O"]), (["#", "#1"], ["O"
         "doc{sentence} {number} {word} NN {tag}",
         "{sentence}-{number} {word} {tag}",
         "{number} {word} {tag} - -",
-        "{number} {word} {tag} O",
+        "t{number} {word} {tag}",
     ],
 )
 @pytest.mark.parametrize(
@@ -172,3 +180,13 @@ def test_conll_words_with_spaces_and_chosen_columns(saved):
 def test_bilou_tags_are_read_as_bioes(saved):
     ((_, tags),) = datafiles.read_conll(saved("a B-LOC\nb I-LOC\nc L-LOC\nd O\ne U-PER\n"))
     assert tags == ["B-LOC", "I-LOC", "E-LOC", "O", "S-PER"]
+
+
+@pytest.mark.parametrize("text", ["1\tBerlin\tB-LOC\n2\t\tO\n3\tis\tO\n", "1 北 B-LOC\n2   O\n3 京 I-LOC\n"])
+def test_a_numbered_line_without_a_word_is_named(saved, text):
+    with pytest.raises(datafiles.DataError, match="line 2"):
+        datafiles.read_conll(saved(text))
+
+
+def test_a_column_without_names_is_still_the_tags_and_a_hashtag_is_a_word(saved):
+    assert datafiles.read_conll(saved("EU NNP B-NP O\n#Breaking: VBZ B-VP O\n")) == [(["EU", "#Breaking:"], ["O", "O"])]

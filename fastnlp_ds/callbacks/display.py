@@ -14,41 +14,36 @@ from fastNLP.core.utils.rich_progress import DummyFRichProgress
 from .. import messages
 from ..data import loaders, position
 from ..distributed import collectives
-from ..training.runtime import Runtime
 from .hooks import listed, replace_hook
 from .means import Means
 
 _KINDS = (RawTextCallback, RichCallback, TqdmCallback)
 _BAR_EVENTS = ("on_train_begin", "on_train_epoch_begin", "on_train_epoch_end")
 _BATCHES_PER_LINE, _SECONDS_PER_LINE = 50, 60
+_MOST_BAR_CHARACTERS = 24
 
 
 class Display:
-    """Feeds a Trainer's means, and collects them whenever a progress callback of any rank is about to show them.
+    """Collects a Trainer's means whenever a progress callback of any rank is about to show them.
 
     :param given: the Trainer's argument `callbacks`.
     """
 
-    def __init__(self, trainer: Any, runtime: Runtime, means: Means, given: Any) -> None:
-        assert runtime.step is not None
-        self._trainer, self._step, self._means = trainer, runtime.step, means
+    def __init__(self, trainer: Any, means: Means, given: Any) -> None:
+        self._trainer, self._means = trainer, means
         self._paces: set[tuple[int, int]] = set()
         self._views = [
             _View(trainer, callback, means, is_asked=callback in listed(given) or trainer.progress_bar != "auto")
             for callback in trainer.callback_manager.all_callbacks
             if isinstance(callback, _KINDS)
         ]
-        for name in ("on_train_begin", "on_before_backward", "on_train_batch_end", "on_train_epoch_end"):
+        for name in ("on_train_epoch_begin", "on_train_batch_end", "on_train_epoch_end"):
             setattr(trainer, name, functools.partial(getattr(self, f"_{name}"), getattr(trainer, name)))
 
-    def _on_train_begin(self, event: Callable[[], None]) -> None:
+    def _on_train_epoch_begin(self, event: Callable[[], None]) -> None:
         event()
         # The ranks' callbacks differ where only one has a terminal.
         self._paces = set().union(*collectives.gather({view.pace for view in self._views}))
-
-    def _on_before_backward(self, event: Callable[[Any], None], outputs: Any) -> None:
-        event(outputs)
-        self._means.note(self._step.batch, self._trainer.extract_loss_from_outputs(outputs), outputs)
 
     def _on_train_batch_end(self, event: Callable[[], None]) -> None:
         done = self._trainer.global_forward_batches
@@ -71,6 +66,7 @@ class _View:
         self._trainer, self._callback, self._is_subclass = trainer, callback, type(callback) not in _KINDS
         self._recent, self._epoch = means.window(), means.window()
         self._shown: dict[str, float] = {}
+        self._sums_its_own = all(type(callback).on_before_backward is not kind.on_before_backward for kind in _KINDS)
         self._epoch_began = self._printed = time.monotonic()
         self._is_raw, is_hidden = isinstance(callback, RawTextCallback), False
         if isinstance(callback, RichCallback) and callback.progress_bar.dummy:
@@ -120,11 +116,14 @@ class _View:
         if trainer.global_forward_batches % self.pace[0] == 0:
             if self._by_minutes and time.monotonic() - self._printed < _SECONDS_PER_LINE:
                 return
-            self._shown = self._recent.take() or self._shown
+            recent = self._recent.take()
+            self._shown = recent or self._shown
             if self._by_minutes or not self._has_total or (self._is_raw and not self._is_subclass):
                 return self._print_line()
-            loss = self._shown.get("loss", math.nan) * callback.print_every
-            callback.loss = loss if self._is_subclass else _AsLoss(self._text(self._shown))
+            if not self._is_subclass:
+                callback.loss = _AsLoss(self._bar_text())
+            elif "loss" in recent and not self._sums_its_own:
+                callback.loss = recent["loss"] * callback.print_every
         if self._has_total and not self._by_minutes:
             callback.on_train_batch_end(trainer)
 
@@ -146,6 +145,13 @@ class _View:
         digits = self._callback.loss_round_ndigit
         others = (f", {key}:{round(value, digits)}" for key, value in means.items() if key != "loss")
         return f"{round(means['loss'], digits) if 'loss' in means else '-'}{''.join(others)}"
+
+    def _bar_text(self) -> str:
+        """The loss, and as many other means as leave room for the bar."""
+        text = self._text({key: value for key, value in self._shown.items() if key == "loss"})
+        for part in (f", {key}:{value:.3g}" for key, value in self._shown.items() if key != "loss"):
+            text += part * (len(text + part) <= _MOST_BAR_CHARACTERS)
+        return text
 
     def _on_evaluate_end(self, trainer: Any, results: dict[str, Any]) -> None:
         callback = self._callback

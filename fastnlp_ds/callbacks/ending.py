@@ -3,13 +3,15 @@
 import functools
 import json
 import math
+import numbers
 import os
+import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastNLP import HasMonitorCallback
+from fastNLP import CheckpointCallback, HasMonitorCallback, LoadBestModelCallback
 
 from .. import messages
 from ..config.memory import gib
@@ -68,23 +70,27 @@ class Ending:
         if best := _best_of(self._trainer.callback_manager.all_callbacks):
             lines["Best result:"] = best
         elif self._results:  # without a monitor nothing says which is best
-            lines["Last result:"] = json.dumps(self._results, ensure_ascii=False)
+            lines["Last result:"] = textwrap.shorten(json.dumps(self._results, ensure_ascii=False), 300)
         for title, saves in self._saves.items():
             if last := next(filter(os.path.exists, reversed(saves)), None):
                 lines[title] = str(last)
         messages.table(lines)
+        if self._runtime.resumed_from and engine.global_steps == self._first_step:
+            messages.warn("The resumed run had no step left, so nothing was trained. Give a new run its own folder.")
 
 
 def _best_of(callbacks: list[Any]) -> str | None:
     """The best value of the first monitor that has seen one, with its batch if that is known."""
     for callback in callbacks:
-        owner, value, batch = callback, math.inf, None
+        owner, batch = callback, None
+        value: Any = math.inf
         if isinstance(callback, HasMonitorCallback):
             value = callback.monitor_value
-            batch = getattr(callback, "best_monitor_step", None) or getattr(callback, "meta", {}).get("batch")
-        elif (saver := getattr(callback, "topk_saver", None)) and saver.topk_queue.topk_dict:
+            is_keeper = isinstance(callback, LoadBestModelCallback)
+            batch = callback.meta["batch"] if is_keeper else getattr(callback, "best_monitor_step", None)
+        elif isinstance(callback, CheckpointCallback) and (saver := callback.topk_saver).topk_queue.topk_dict:
             owner, value = saver, max(saver.topk_queue.topk_dict.values()) * (1 if saver.larger_better else -1)
-        if math.isfinite(value):
+        if isinstance(value, numbers.Real) and math.isfinite(value):
             name = owner._real_monitor if isinstance(owner._real_monitor, str) else owner.monitor_name
-            return f"{name} = {value:.6g}" + (f", after batch {batch:,}" if batch else "")
+            return f"{name} = {value:.6g}" + (f", after batch {batch}" if batch else "")
     return None

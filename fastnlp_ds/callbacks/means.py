@@ -1,6 +1,7 @@
 """The means of the loss, and of `train_step`'s other scalars, over ranks and micro-batches."""
 
 import dataclasses
+import functools
 import numbers
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -37,7 +38,9 @@ class Window:
 class Means:
     """Notes each micro-batch's scalars, with the weight that its gradient has, and adds them to every window."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, trainer: Any, runtime: Runtime) -> None:
+        self._trainer, self._outputs, self._is_announced = trainer, list[Any](), False
+        trainer.on_before_backward = functools.partial(self._on_before_backward, trainer.on_before_backward)
         self._read_later = runtime.job.placement.accelerator.read_later
         self._windows, self._own = WeakSet[Window](), Window()
         self._unread = deque[tuple[str, Read, Read, bool]]()
@@ -49,13 +52,26 @@ class Means:
         self._windows.add(window := Window())
         return window
 
-    def note(self, batch: MicroBatch, loss: torch.Tensor, outputs: Any) -> None:
-        """Note the outputs of a backward pass. A micro-batch's losses add up, and of other scalars its first holds."""
+    def _on_before_backward(self, event: Callable[[Any], None], outputs: Any) -> None:
+        self._is_announced = True
+        event(outputs)
+        self._outputs = [outputs]
+
+    def note(self, batch: MicroBatch, loss: torch.Tensor) -> None:
+        """Note a backward pass, unless it is an extra one that the Trainer has not announced, as in FGM.
+
+        A micro-batch's losses add up, and of its other scalars the first holds.
+        """
+        announced, self._outputs = self._outputs, []
+        if self._is_announced and not announced:
+            return
         if batch is not self._batch:
             self._batch, self._weights = batch, {}
         with torch._C.DisableTorchFunction():
-            weight = self._read_later(batch.weight)
-            for key, value in (("loss", loss.detach().float().sum()), *_other_scalars(outputs, batch.size)):
+            weight, scalars = self._read_later(batch.weight), dict(_scalars(next(iter(announced), {}), batch.size))
+            if "loss" not in scalars:
+                scalars["loss"] = loss.detach().float().sum() * self._trainer.accumulation_steps
+            for key, value in scalars.items():
                 if (is_new := key not in self._weights) or key == "loss":
                     self._unread.append((key, self._read_later(value), self._weights.setdefault(key, weight), is_new))
         while len(self._unread) > _MOST_UNREAD:
@@ -79,14 +95,16 @@ class Means:
                 window.add(key, total, weight)
 
 
-def _other_scalars(outputs: Any, num_samples: int) -> Iterator[tuple[str, float | torch.Tensor]]:
+def _scalars(outputs: Any, num_samples: int) -> Iterator[tuple[str, float | torch.Tensor]]:
     if not isinstance(outputs, Mapping):
-        outputs = {field.name: getattr(outputs, field.name) for field in dataclasses.fields(outputs)}
+        fields = dataclasses.fields(outputs) if dataclasses.is_dataclass(outputs) else ()
+        outputs = {field.name: getattr(outputs, field.name, None) for field in fields}
     shapes = [(), (1,)] if num_samples > 1 else [()]  # or it may be the prediction for a lone sample
     for key, value in outputs.items():
-        if key in ("loss", "loss_weight"):
+        is_real_tensor = isinstance(value, torch.Tensor) and not (value.is_nested or value.is_complex())
+        if key == "loss_weight":
             continue
         if isinstance(value, numbers.Real):
             yield str(key), float(value)
-        elif isinstance(value, torch.Tensor) and value.shape in shapes and not value.is_complex():
+        elif is_real_tensor and value.shape in shapes:
             yield str(key), value.detach().to(torch.float32, copy=True)

@@ -64,14 +64,15 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         self._window, self._run = self._means.window(), collectives.share(uuid.uuid4().hex[:8])
         self._records, self.latest = Records(self.jsonl, self.tensorboard, self._log, _tag_of), None
         self._unwritten: Record | None = None  # until the next step, since an evaluation may add to it
+        self._last: Record | None = None
         self._is_open, self._is_continued, self._undo = False, False, ExitStack()
 
     def _state(self) -> dict[str, Any]:
         """What a checkpoint holds, so that a resumed run goes on with the same curves."""
-        return {"run": self._run, "latest": self.latest, "logged": self._records.logged}
+        return {"run": self._run, "last": self._last, "logged": self._records.logged}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._run, self.latest, self._records.logged = state["run"], state["latest"], state["logged"]
+        self._run, self._last, self._records.logged = state["run"], state["last"], state["logged"]
         self._is_continued = True
 
     def on_train_begin(self, trainer: Any) -> None:
@@ -79,7 +80,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         savers = [c.topk_saver for c in callbacks if isinstance(c, CheckpointCallback)]
         folder = next((saver.timestamp_path for saver in savers if saver.save_object == "trainer"), None)
         self._on_rank_zero(lambda: self._records.open(self._run, step if self._is_continued else None, folder))
-        self._unwritten = self.latest if self.latest and self.latest["step"] == step else None
+        self._unwritten = self._last if self._last and self._last["step"] == step else None
         self._is_open = self._is_continued = True
         self._has_failed = False
         for number, more in enumerate((c for c in callbacks if isinstance(c, MoreEvaluateCallback)), 2):
@@ -135,7 +136,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         if self._unwritten and self._unwritten["step"] != step:
             self._write()
         if step > self._first_step and (step % self.every == 0 or trainer.global_forward_batches == trainer.n_batches):
-            self._print(self._record())
+            self._report()
 
     def on_evaluate_end(self, trainer: Any, results: Any) -> None:
         self._add("eval", results)
@@ -146,8 +147,9 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         return results
 
     def _add(self, name: str, results: Any) -> None:
-        if self._is_open and results:
-            self._record().update(_finite({f"{name}/{key}": value for key, value in plain_results(results).items()}))
+        if self._is_open:  # also without results, which a metric may give on one rank alone
+            shown = plain_results(results or {})
+            self._record().update(_finite({f"{name}/{key}": value for key, value in shown.items()}))
 
     def _record(self) -> Record:
         """The record of the current step, which is made if there is none yet. Collective."""
@@ -161,7 +163,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
                 record |= {f"train/{key}" if key in _TAKEN else key: mean for key, mean in means.items()}
                 record |= self._measure(step)
                 self._start_over()
-            self._unwritten = self.latest = _finite(record)
+            self._unwritten = self._last = _finite(record)
         return self._unwritten
 
     def _write(self) -> None:
@@ -189,7 +191,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             "learning_rate": getattr(self, "_rate", None),
         }
 
-    def _print(self, record: Record) -> None:
+    def _report(self) -> None:
+        record = self.latest = self._record()
         means = [(key, value) for key, value in record.items() if key not in _TAKEN and not _is_result(key)]
         parts = [f"{key} {math.nan if value is None else value:.5g}" for key, value in means]
         parts += [text.format(**record) for key, text in _SHOWN.items() if record[key] is not None]
@@ -205,7 +208,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             self._undo.callback(self._records.close)
             if was_open and not self._has_failed:
                 if self._runtime.engine.global_steps > self._first_step:  # the run's end was not known beforehand
-                    self._print(self._record())
+                    self._report()
                 self._write()
             elif was_open and self._unwritten and self._runtime.mesh.rank == 0:
                 with suppress(OSError):  # which would hide the error that ends the run

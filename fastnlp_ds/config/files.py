@@ -9,7 +9,7 @@ from typing import Any
 import json5
 import yaml
 
-from ..corpus.text import decoded
+from ..files.text import decoded
 from ..messages import suggestion
 from .presets import Config
 

@@ -1,5 +1,6 @@
 """From a strategy, the user's config and the Trainer's arguments to the one config that DeepSpeed gets."""
 
+import difflib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,6 +55,9 @@ def _given(options: Options) -> Config:
 def with_config_keys(options: Options, world_size: int) -> Options:
     """The options, with the split and the compilation that their config asks for. Raises if the ranks cannot split."""
     given = _given(options)
+    for key in difflib.get_close_matches("autotp_size", set(given.get("tensor_parallel", {})), 1, 0.8):
+        if key != "autotp_size":
+            raise ValueError(f"Unknown config key 'tensor_parallel.{key}'. Did you mean 'autotp_size'?")
     sizes = {
         "sequence_parallel": ("sequence_parallel_size", given.get("sequence_parallel_size")),
         "tensor_parallel": ("tensor_parallel.autotp_size", given.get("tensor_parallel", {}).get("autotp_size")),

@@ -58,6 +58,7 @@ def optimizer_recipe(section: Config) -> tuple[Callable[..., torch.optim.Optimiz
         kind = torch.optim.AdamW if decoupled else torch.optim.Adam
         params.setdefault("weight_decay", 0.0)
         if not own.get("bias_correction", True):
+            params = {key: value for key, value in params.items() if (key, value) != ("amsgrad", False)}
             kind, params["adam_w_mode"] = UncorrectedAdam, decoupled
     beside_muon = _BESIDE_MUON if name == "muon" else ()
     _check_arguments("optimizer", kind, {key: v for key, v in params.items() if key not in beside_muon})
@@ -171,8 +172,10 @@ def _check_arguments(section: str, kind: Callable[..., Any], params: Config, *, 
         if key not in accepted:
             raise ValueError(f"Unknown config key '{section}.params.{key}'. {suggestion(key, accepted)}")
         default = accepted[key].default
-        is_missing = value is None and section == "optimizer"  # a scheduler may then take the optimizer's
-        if type(default) in (int, float, tuple) and (is_missing or (isinstance(value, str) and value != AUTO)):
+        items = value if isinstance(value, list) else [] if value == AUTO else [value]
+        is_needed = section == "optimizer" or key in ("warmup_min_lr", "warmup_num_steps")
+        is_missing = is_needed and None in items and not (isinstance(default, tuple) and None in default)
+        if type(default) in (int, float, tuple) and (is_missing or any(isinstance(x, str) or x is True for x in items)):
             raise ValueError(f"The config key '{section}.params.{key}' cannot be {json.dumps(value)}. Write its value.")
     for name, parameter in accepted.items():
         if complete and parameter.default is parameter.empty and name not in params:

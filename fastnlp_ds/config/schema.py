@@ -147,8 +147,9 @@ def _section(
             if _switched_on(value):
                 problems.append(f"The config key {path!r} is not supported: {UNSUPPORTED[path]}. Remove it.")
         elif key not in schema:
-            matters, hint = unknown_keys.judge(prefix, str(key), schema, _schema()[0])
-            if matters and _switched_on(value):
+            matters, hint = unknown_keys.judge(prefix, str(key), value, schema, _schema()[0])
+            is_off = given.get("enabled") is False
+            if matters and _switched_on(value) and not is_off:
                 problems.append(f"Unknown config key {path!r}. {hint}")
             else:
                 warn_once(f"The config key {path!r} is unknown, and is ignored. {hint}".rstrip())
@@ -201,11 +202,13 @@ def _plain(value: Any) -> Any:
 
 
 def _with_numbers(value: Any) -> Any:
-    """Parameters in which a number that was written as a string, such as "0.0002", is a number."""
+    """Parameters without comments, in which strings such as "0.0002" and "false" are what they spell."""
     if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
+        return {key: _with_numbers(item) for key, item in value.items() if not str(key).startswith("_")}
     if isinstance(value, list):
         return list(map(_with_numbers, value))
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
     if isinstance(value, str) and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", value.strip()):
         return int(value) if value.strip().isdigit() else float(value)
     return value

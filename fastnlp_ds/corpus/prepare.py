@@ -11,10 +11,10 @@ from typing import Any
 import h5py
 import xxhash
 
+from ..files.text import known_encoding
 from . import shards, workers
 from .settings import Settings, server_index, shard_names
 from .sources import Source
-from .text import known_encoding
 from .vocabulary import load
 from .workers import Window
 

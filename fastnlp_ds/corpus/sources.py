@@ -5,9 +5,9 @@ import reprlib
 from collections.abc import Iterable, Iterator
 
 from .. import messages
-from . import tables
-from .json_records import json_records
-from .text import NOT_TEXT, Location, TextFile
+from ..files import tables
+from ..files.json_records import json_records
+from ..files.text import NOT_TEXT, Location, TextFile
 
 MAX_DOCUMENT_CHARACTERS = 4_000_000
 _TEXT_COLUMNS = ("text", "content", "文本", "内容")

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from .. import messages
-from ..corpus.json_records import json_records
-from ..corpus.text import TextFile
+from ..files.json_records import json_records
+from ..files.text import TextFile
 from .encoding import Encoder, Tokens, Written
 from .packing import IGNORED
 from .records import documents_of, is_rated_bad, unread_keys

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from fastNLP import Accuracy, CheckpointCallback, RawTextCallback, TqdmCallback
+from fastNLP import Accuracy, CheckpointCallback, HasMonitorCallback, Metric, RawTextCallback, TqdmCallback
 
 from fastnlp_ds.callbacks import ThroughputCallback, display
 from tests.support import splits, spread, toy
@@ -150,3 +150,94 @@ def test_a_long_epoch_prints_a_line_now_and_then(ranks):
     job = Job(model=ByIndex, optimizer=still, loader=toy.in_order, num_samples=220, n_epochs=1)
     ranks.run(2, without_a_terminal, job)
     assert "Epoch 1/1, batch 50: loss:99.5, " in ranks.outputs[0] and numbers("loss", ranks.outputs[0]) == [99.5, 109.5]
+
+
+def with_tuples(trainer, batch):
+    loss = trainer.train_step(batch)["loss"]
+    trainer.on_before_backward((loss, batch))
+    trainer.driver.backward(loss / 2)
+
+
+def unannounced(trainer, batch):
+    trainer.driver.backward(trainer.train_step(batch)["loss"] / 2)
+
+
+def with_odd_outputs(trainer, batch):
+    loss = trainer.train_step(batch)["loss"]
+    trainer.on_before_backward({"loss": loss.item(), "rows": torch.nested.nested_tensor([batch["x"], batch["x"][:1]])})
+    trainer.driver.backward(loss / 2)
+
+
+def with_an_extra_pass(trainer, batch):
+    trainer.backward(trainer.train_step(batch))
+    unannounced(trainer, batch)
+
+
+def by_steps_of_our_own(passes):
+    def step(trainer, batch):
+        passes(trainer, batch)
+        trainer.step()
+        trainer.zero_grad()
+
+    Job(model=ByRank, n_epochs=1).new_trainer(batch_step_fn=step, accumulation_steps=2, progress_bar="auto").run()
+
+
+@pytest.mark.parametrize("passes", [with_tuples, unannounced, with_odd_outputs, with_an_extra_pass])
+@pytest.mark.core("passes", [unannounced])
+def test_a_batch_step_fn_shows_its_loss(ranks, passes):
+    ranks.run(2, by_steps_of_our_own, passes)
+    assert numbers("loss", ranks.outputs[0]) == [2]
+
+
+class Quickening(RawTextCallback):
+    def on_train_epoch_begin(self, trainer):
+        self.print_every = 3
+
+
+class WithItsOwnSum(RawTextCallback):
+    def on_before_backward(self, trainer, outputs):
+        self.loss += 7
+
+
+def with_a_subclass(kind, every):
+    Job(model=ByRank, n_epochs=1).new_trainer(kind(print_every=every), progress_bar=None).run()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "every", "loss"), [(Quickening, 100, 2), (WithItsOwnSum, 3, 7)])
+def test_a_subclass_may_set_its_pace_or_its_sum(ranks, kind, every, loss):
+    ranks.run(2, with_a_subclass, kind, every)
+    assert numbers("loss", ranks.outputs[0]) == [loss] * 2
+
+
+class OnRankZero(Metric):
+    def update(self, pred):
+        pass
+
+    def get_metric(self):
+        return {"bleu": 0.5} if os.environ["RANK"] == "0" else {}
+
+
+class Annotated(HasMonitorCallback):
+    meta = ("a note",)
+
+    def __init__(self, watch):
+        super().__init__("bleu#dev", True)
+        self.watch, self.norms = watch, []
+
+    def on_evaluate_end(self, trainer, results):
+        self.is_better_results(results)
+        self.norms.append(self.watch.latest["gradient_norm"])
+
+
+def with_results_on_rank_zero():
+    callback = Annotated(watch := ThroughputCallback(4))
+    options = {"evaluate_dataloaders": toy.in_order(toy.samples(4)), "metrics": {"dev": OnRankZero()}}
+    Job().new_trainer(watch, callback, progress_bar=None, **options).run(num_eval_sanity_batch=0)
+    return callback.norms
+
+
+@pytest.mark.exhaustive
+def test_one_rank_alone_may_have_results(ranks):
+    assert min(ranks.run(2, with_results_on_rank_zero)[0]) > 0
+    assert "Best result:  bleu#dev = 0.5\n" in ranks.outputs[0]

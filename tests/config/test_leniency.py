@@ -8,6 +8,8 @@ import torch
 from fastnlp_ds.config import schema
 from fastnlp_ds.config.files import read_config
 from fastnlp_ds.config.optimizers import UncorrectedAdam
+from fastnlp_ds.config.options import Options
+from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.config.schedule import new_scheduler, optimizer_recipe
 from tests.config.test_resolve import resolved
 from tests.support import toy
@@ -20,6 +22,9 @@ HARMLESS = [
     ({"zero_optimization": {"stage3_param_persistance_threshold": 9}}, "'stage3_param_persistence_threshold'?"),
     ({"zero_optimization": {"overlap_com": True}}, "Did you mean 'overlap_comm'"),
     ({"zero_optimization": {"offload_optimizer": {"devise": "cpu"}}}, "Did you mean 'device'"),
+    ({"gradient_checkpointing": True}, "'activation_checkpointing': True"),
+    ({"eval_batch_size": 8}, "'eval_batch_size' is unknown"),
+    ({"fp16": {"enabled": False, "loss_scale_windows": 9}}, "Did you mean 'loss_scale_window'"),
     ({"stage": 2}, "belongs under 'zero_optimization'"),
     ({"_comment": "tuned by hand", 7: [1]}, "'7' is unknown"),
 ]
@@ -30,6 +35,29 @@ def test_a_key_that_cannot_change_the_result_gets_a_warning(monkeypatch, config,
     monkeypatch.setattr(schema, "warn_once", (said := []).append)
     assert resolved({"config": config}) == resolved({})
     assert warning in said[-1]
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"BFloat16": {"enabled": True}}, "BFloat16"),
+        ({"mixed_precision": "bf16"}, "mixed_precision"),
+        ({"grad_accum": 4}, "grad_accum"),
+        ({"max_norm": 1.0}, "max_norm"),
+        ({"deepspeed_config": {"gradient_clipping": 1.0}}, "deepspeed_config"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": True}}}, "optimizer.params.lr"),
+        ({"optimizer": {"type": "Adam", "params": {"betas": [None, 0.9]}}}, "optimizer.params.betas"),
+    ],
+)
+def test_what_was_meant_to_change_the_result_is_refused_by_name(config, key):
+    with pytest.raises(ValueError, match=f"'{key}'"):
+        resolved({"config": config}, optimizer=None)
+
+
+def test_an_optimizers_params_may_hold_comments_and_words():
+    params = {"_comment": "as in BERT", "bias_correction": "false", "amsgrad": False}
+    config, _ = resolved({"config": {"optimizer": {"type": "Adam", "params": params}}}, optimizer=None)
+    assert optimizer_recipe(config["optimizer"])[0] is UncorrectedAdam
 
 
 @reusable
@@ -127,3 +155,8 @@ def test_so_is_a_dict_that_holds_itself():
     config["optimizer"]["params"]["betas"] = config
     with pytest.raises(ValueError, match="too large"):
         resolved({"config": config})
+
+
+def test_a_misspelt_size_of_a_split_is_refused():
+    with pytest.raises(ValueError, match="Did you mean 'autotp_size'"):
+        with_config_keys(Options(config={"tensor_parallel": {"autotp_szie": 2}}), 2)

@@ -142,7 +142,7 @@ def test_speed_keys_in_the_way_are_overridden_with_a_line_each():
         ({"zero_optimization": {"gradient_clipping": 1.0}}, "belongs at the top level"),
         ({"fp16": {"enabld": True}}, "'fp16.enabld'. Did you mean 'enabled'"),
         ({"micro_batch_size_per_gpu": 4}, "Did you mean 'train_micro_batch_size_per_gpu'"),
-        ({"max_grad_norm": 1.0}, "'max_grad_norm'. Give it to the Trainer, or as 'gradient_clipping'"),
+        ({"max_grad_norm": 1.0}, "'max_grad_norm'. State that in the Trainer's arguments, .* 'gradient_clipping'"),
         ({"optimizer": {"type": "AdamW", "lr": 0.1}}, "Unknown config key 'optimizer.lr'"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": None}}}, "'optimizer.params.lr' cannot be null"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": "fast"}}}, "'optimizer.params.lr' cannot be \"fast\""),

@@ -11,10 +11,11 @@ import time
 import h5py
 import pytest
 
-from fastnlp_ds.corpus import json_records, sources
 from fastnlp_ds.corpus import prepare as preparing
+from fastnlp_ds.corpus import sources
 from fastnlp_ds.corpus.sources import Source
 from fastnlp_ds.data import read_documents
+from fastnlp_ds.files import json_records
 from tests.corpus.conftest import line, read_shards
 
 DOCUMENTS = ["北京的天安门。\n[1] the end", "{x} café"]
@@ -45,6 +46,8 @@ CSV = f'id,Text\n1,"{DOCUMENTS[0]}"\n2,{DOCUMENTS[1]}\n'
         ("indented.json", "".join(json.dumps(record, indent=1) for record in RECORDS).encode(), None),
         ("odd.jsonl", JSONL.replace('"id": 1', f'"a": NaN, "b": {10**30}, "c": "\\ud83d"').encode(), None),
         ("odd.json", (json.dumps(RECORDS)[:-1] + ",\n]").replace('"id": 1', f'"a": NaN, "b": {10**30}').encode(), None),
+        ("cut.json", json.dumps(RECORDS).replace('"id": 1', '"a": "\\ud83d", "b": "\\ud83d\\ude00"').encode(), None),
+        ("lists.jsonl", f'{{"text": ""}}\n{json.dumps(DOCUMENTS[0].splitlines())}\n["{DOCUMENTS[1]}"]'.encode(), None),
         ("a.csv", CSV.encode("utf-8-sig"), None),
         ("a.csv.gz", gzip.compress(f"sep=;\n\n{CSV},\n".replace(",", ";").encode("gb18030")), "gb18030"),
         ("a.tsv", CSV.replace(",", "\t").encode("utf-16"), None),
@@ -101,6 +104,7 @@ def test_json_records_that_straddle_the_reads(tmp_path, monkeypatch):
             "damaged gzip",
         ),
         ("a.csv", b"id,body\n1,the end\n", "It begins with 'id,body'. Name the column of text with --text_column"),
+        ("a.csv", b"id,type,body\n1,text,the end\n2,link,the\n", "no header with a text column"),
         ("a.tsv", b"sport\tthe end\n", "no header with a text column"),
         ("a.csv", b'text,id\nthe,1\n"the end,2\nthe,3\n', "line 3: unexpected end of data"),
         ("a.csv", b"id,text\n1,the, end\n", "line 2: it has 3 cells"),

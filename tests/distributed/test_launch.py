@@ -39,8 +39,8 @@ def test_python_starts_the_ranks_with_no_compiler_and_ends_quietly(cpu_script):
     output = script.run("-Xmarked", "my 项目/train.py", "deepspeed_stage_3_offload", "[0, 1, 2]", env=environment)
     assert_trained_like_plain(script, 3)
     assert output.count("means 3 CPU rank(s)") == 1
-    titles = [line.partition(":")[0] for line in output.splitlines()[1:]]
-    assert titles == ["Strategy", "Parameters", "Global batch", "Memory", "Finished", "Peak memory"]
+    titles = [line.split()[0].rstrip(":") for line in output.splitlines()[1:]]
+    assert titles == ["Strategy", "Parameters", "Global", "Memory", "Epoch", "Epoch", "Finished", "Peak"]
     assert not (script.folder / "built").exists()
 
 

@@ -71,6 +71,9 @@ class Table:
             places = [next((header.index(name) for name in names if name in header), -1) for names in wanted]
             is_first = number == lines[0][0]
             can_be_header = is_first and "".join(header).isdecimal() if by_number else is_first or len(header) > 1
+            if len(wanted) == 1 and -1 not in places:  # a lone name may well be a cell, below a row that is as wide
+                above = (next(_reader([earlier], delimiter)) for at, earlier in lines if at < number)
+                can_be_header &= all(_num_filled(row) < _num_filled(header) for row in above)
             if can_be_header and -1 not in places:
                 return Table(file, delimiter, number, header, places)
         if by_number and lines:
@@ -133,6 +136,10 @@ class Table:
 def _reader(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False) -> Iterator[list[str]]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=strict)
+
+
+def _num_filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
 
 
 def _names(column: Column) -> list[str]:

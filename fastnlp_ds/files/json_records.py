@@ -7,24 +7,26 @@ from collections.abc import Iterator
 from typing import Any
 
 import json_stream
-from json_stream.base import StreamingJSONList
 from json_stream.select_tokenizer import default_tokenizer
 from json_stream.tokenizer import TokenType
 
 from .text import TextFile
 
 _LONGEST_PIECE = 2**20
+_HALF_AN_EMOJI = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w(?=[^\\]|\\[^u]|\\u[^dD])")
 _COMMA, _END_OF_ARRAY = (TokenType.OPERATOR, ","), (TokenType.OPERATOR, "]")
 
 
 def json_records(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Yield the items of one array, or the values that follow each other, each with its first line."""
-    pieces = file.lines(_LONGEST_PIECE)
+    pieces, is_first = file.lines(_LONGEST_PIECE), True
     for number, piece in pieces:
         if (record := _whole_record(piece)) is not None:
+            is_first = False
             yield number, record
         elif piece.strip():
-            yield from _Stream(file, itertools.chain([(number, piece)], pieces))
+            is_array = is_first and piece.lstrip().startswith("[")
+            yield from _Stream(file, itertools.chain([(number, piece)], pieces), is_array=is_array)
 
 
 def _whole_record(line: str) -> Any:
@@ -38,8 +40,8 @@ def _whole_record(line: str) -> Any:
 class _Stream:
     """Records that span or share lines. json-stream gets a line at a time, so that each record's line is known."""
 
-    def __init__(self, file: TextFile, pieces: Iterator[tuple[int, str]]) -> None:
-        self._file, self._pieces, self._line = file, pieces, 0
+    def __init__(self, file: TextFile, pieces: Iterator[tuple[int, str]], *, is_array: bool) -> None:
+        self._file, self._pieces, self._is_array, self._line = file, pieces, is_array, 0
         self._unreadable: Exception | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
@@ -47,12 +49,11 @@ class _Stream:
         try:
             values = json_stream.load_many(self._text(), tokenizer=_tokens)
             for value in values:
-                is_array = isinstance(value, StreamingJSONList)
-                for record in value if is_array else [value]:
+                for record in value if self._is_array else [value]:
                     start = self._line
                     yield start, json_stream.to_standard_types(record)
                     start = 0
-                if is_array and list(itertools.islice(values, 1)):
+                if self._is_array and list(itertools.islice(values, 1)):
                     raise ValueError("There is more after the array")
         except (ValueError, OSError) as error:
             problem = re.sub(r" at index \d+$", "", str(error)) + f" on line {self._line}" * (0 < start < self._line)
@@ -63,7 +64,7 @@ class _Stream:
         try:
             for number, piece in self._pieces:
                 self._line = number
-                yield piece
+                yield _HALF_AN_EMOJI.sub(r"\\ufffd", piece)  # which the library would refuse, in any field
         except (ValueError, OSError) as error:
             self._unreadable = error  # the library would reword it
             raise
