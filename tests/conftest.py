@@ -1,6 +1,7 @@
 import functools
 import operator
 import os
+import time
 
 import psutil
 import pytest
@@ -21,6 +22,12 @@ _pools, _kept = {}, {}
 
 def pytest_addoption(parser):
     parser.addoption("--simulate-cards", action="store_true", help="run `-m deepspeed` on the simulated NPU")
+    parser.addoption("--deadline", type=float, help="skip the tests that would start after this Unix time")
+
+
+def pytest_runtest_setup(item):
+    if (deadline := item.config.getoption("--deadline")) and time.time() > deadline:
+        pytest.skip("Not run: the deadline has passed.")
 
 
 def pytest_report_header(config):
