@@ -80,7 +80,7 @@ class Pool:
 
     def run(self, size, function, *args, timeout=120, **kwargs):
         """Each rank's result of `function`. Fails with every rank's output unless all succeed."""
-        if getattr(function, "reusable", False):
+        if getattr(function, "reusable", False) and "device" not in kwargs:  # kept ranks have their devices
             return self.kept.run(size, function, *args, timeout=timeout, **kwargs)
         return _values(self.attempt(size, function, *args, timeout=timeout, patient=False, **kwargs))
 
