@@ -2,16 +2,19 @@ PYTHON ?= python3
 PINS ?= --constraint constraints.txt
 BIN := .venv/bin
 
-.PHONY: demo test test-all cards lint
+.PHONY: demo test test-all soak cards lint
 
 demo: .venv/.installed
 	$(BIN)/python examples/text_classification.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest --numprocesses 2 -m "not exhaustive"
+	$(BIN)/python -m pytest --numprocesses 2 -m "not slow and not soak"
 
 test-all: .venv/.installed
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 2 -m "not soak"
+
+soak: .venv/.installed
+	$(BIN)/python -m pytest --numprocesses 2 -m soak
 
 # It installs nothing, so that it runs offline on whatever Python has the package and pytest.
 cards:

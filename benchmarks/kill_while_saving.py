@@ -23,8 +23,8 @@ from benchmarks.turns import parser_for, sized
 from fastnlp_ds.checkpoint import manifest
 from fastnlp_ds.checkpoint.tensors import Store
 from fastnlp_ds.distributed import supervisor
-from tests.checkpoint.test_resume import PartlyFrozen
 from tests.support import toy
+from tests.support.models import PartlyFrozen
 from tests.support.pool import Pool
 
 NUM_BATCHES, KILLS_PER_RUN, TOP_K = 240, 10, 2

@@ -1,33 +1,37 @@
+import contextlib
 import functools
-import operator
 import os
-import time
+import zlib
 
 import psutil
 import pytest
+import torch
 from hypothesis import settings
 from torch.utils import backend_registration
 
 from fastnlp_ds import accelerator
-from tests.support import cards
-from tests.support.pool import NO_CARDS, SIMULATED_NPU, KeptRanks, Pool
+from tests.support import tiers
+from tests.support.pool import NO_CARDS, SIMULATED_NPU, Pool
 from tests.support.scripts import Scripts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
 _ENVIRONMENTS = {"found": {}, "cpu": NO_CARDS, "simulated": SIMULATED_NPU}
-_pools, _kept = {}, {}
+_pools = {}
 
 
 def pytest_addoption(parser):
     parser.addoption("--simulate-cards", action="store_true", help="run `-m deepspeed` on the simulated NPU")
-    parser.addoption("--deadline", type=float, help="skip the tests that would start after this Unix time")
+    parser.addoption("--collectives", choices=["ours", "deepspeed"], help="those of CPU ranks, in place of half each")
 
 
-def pytest_runtest_setup(item):
-    if (deadline := item.config.getoption("--deadline")) and time.time() > deadline:
-        pytest.skip("Not run: the deadline has passed.")
+def pytest_configure():
+    """Has the tests' many processes share a few cores well."""
+    torch.set_num_threads(1)
+    # Or gloo's listening thread preempts the one whose lock it needs, and spins. Child processes inherit this.
+    with contextlib.suppress(OSError):  # some sandboxes have one policy only
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_report_header(config):
@@ -37,21 +41,15 @@ def pytest_report_header(config):
 
 
 def pytest_sessionfinish():
-    for ranks in (*_kept.values(), *(pool.kept for pool in _pools.values())):
-        ranks.close()
+    for pool in _pools.values():
+        pool.kept.close()
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_pycollect_makeitem():
-    """Marks as exhaustive the cases of a test that its `core` marker leaves out."""
     items = yield
-    if isinstance(items, list) and items and (core := items[0].get_closest_marker("core")):
-        names, wanted = core.args
-        pick = operator.itemgetter(*[names] if isinstance(names, str) else names)
-        cases = [pick(item.callspec.params) for item in items]
-        assert all(case in cases for case in wanted), f"{items[0].originalname} lacks a case that `core` names."
-        for item in (item for item, case in zip(items, cases, strict=True) if case not in wanted):
-            item.add_marker(pytest.mark.exhaustive)
+    if isinstance(items, list) and items:
+        tiers.assign(items)
     return items
 
 
@@ -102,9 +100,20 @@ def _ranks(request, name):
     _need_nvme_if(host, "nvme" in request.node.name)
     pool = _pool(host)
     pool.need_nvme_if = functools.partial(_need_nvme_if, host)
+    pool.collectives = _collectives(request)
+    request.node.add_report_section("setup", "collectives of CPU ranks", pool.collectives)
+    return pool.kept if request.node.get_closest_marker("cards") else pool
+
+
+def _collectives(request):
+    """Cards reduce with DeepSpeed's code and CPU ranks with ours, so half the cases, by their names, get each."""
     if request.node.get_closest_marker("cards"):
-        return _kept.setdefault(host, KeptRanks(pool, cards.keep_deepspeeds_collectives))
-    return pool
+        return "deepspeed"
+    if marker := request.node.get_closest_marker("collectives"):
+        return marker.args[0]
+    return (
+        request.config.getoption("--collectives") or ("ours", "deepspeed")[zlib.crc32(request.node.name.encode()) % 2]
+    )
 
 
 def _scripts(request, name, folder):

@@ -15,10 +15,8 @@ from torch.utils.data import DataLoader
 from fastnlp_ds.callbacks import PreemptionCallback, ThroughputCallback
 from fastnlp_ds.nn import MoE
 from tests.support import spread, toy
-from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, Job
-from tests.training.test_step import clip_twice, plain_clip_twice
-
-OFFLOAD_2, OFFLOAD_3 = "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"
+from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.toy import OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_2, STAGE_3, STAGES, Job
 
 
 class Counting(Callback):
@@ -163,7 +161,7 @@ def fused_kinds():
     return fused, list(makers)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_no_optimizer_falls_back_to_the_cpu(npu_ranks):
     ((fused, under_offload),) = npu_ranks.run(1, fused_kinds)
     assert fused == ["AdamW", *under_offload]
@@ -171,7 +169,7 @@ def test_no_optimizer_falls_back_to_the_cpu(npu_ranks):
 
 
 @pytest.mark.parametrize("timeout", [20, 1000])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_hccl_times_out_before_the_watchdog(npu_ranks, timeout):
     npu_ranks.run(1, toy.train.__call__, Job(n_epochs=1, options={"timeout": timeout}))
     assert "watchdog" not in npu_ranks.outputs[0]
@@ -186,7 +184,7 @@ class Tempered(toy.Toy):
         return super().features(words, x) * self.temperature
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_card_clips_a_parameter_without_dimensions(npu_ranks):
     job = Job(strategy=STAGE_0, model=Tempered, callbacks=clip_twice, n_epochs=1)
     toy.assert_like_plain(npu_ranks.run(2, toy.train, job), job, before_step=plain_clip_twice)

@@ -9,84 +9,31 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from fastNLP import Accuracy
 from torch import nn
 from torch.nn.utils import rnn
-from torch.utils.data import DataLoader
 
 import fastnlp_ds
 from fastnlp_ds.cli import main
 from fastnlp_ds.config.optimizers import Lamb
 from fastnlp_ds.nn import SwiGLU
-from tests.checkpoint import test_background
-from tests.checkpoint.test_resume import run
-from tests.data.test_streams import streamed
-from tests.evaluation.test_prediction import Ragged, predict_and_count
-from tests.lm import test_objectives
-from tests.nn.test_swiglu import assert_rounded_once
-from tests.support import callbacks, cards, lm, splits, spread, toy
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, Toy
-from tests.training import test_closing
-from tests.training.access import test_callbacks
-from tests.training.test_freezing import frozen_backbone, thaw_all
-from tests.training.test_precision import Regressor, priced, train_regressor
-from tests.training.test_step import clip_twice, plain_clip_twice
+from tests.support import access, callbacks, checkpoints, closing, lm, splits, spread, toy
+from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.models import frozen_backbone, thaw_all
+from tests.support.prediction import Ragged, predict_and_count
+from tests.support.regression import Regressor, priced, train_regressor
+from tests.support.resuming import run
+from tests.support.same_card import TOLERANCES, check, job_for, train_and_compare
+from tests.support.streams import streamed
+from tests.support.swiglu import assert_rounded_once
+from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Toy
 
 pytestmark = pytest.mark.cards
 IN_MEMORY = [strategy for strategy in STRATEGIES if strategy != NVME]
-TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}
 
 
-@pytest.fixture(
-    params=[pytest.param(1, marks=pytest.mark.exhaustive), 2], ids=["one rank", "two ranks"], scope="module"
-)
+@pytest.fixture(params=[pytest.param(1, marks=pytest.mark.slow), 2], ids=["one rank", "two ranks"], scope="module")
 def size(request):
     return request.param
-
-
-def job_for(strategy, precision="fp32", **changes):
-    """Its buckets are small, so that several are in flight at once. Clipping would hide a gradient that is scaled."""
-    zero = {"reduce_bucket_size": 100}
-    if "stage_2" in strategy or "stage_3" in strategy:
-        zero["overlap_comm"] = True
-    if "stage_3" in strategy:
-        zero |= {"contiguous_gradients": True, "stage3_param_persistence_threshold": 5}
-    options = {"precision": precision, "config": {"zero_optimization": zero, "fp16": {"initial_scale_power": 8}}}
-    usual = {"num_samples": 24, "n_epochs": 1}
-    return Job(strategy=strategy, options=options, trainer={"accumulation_steps": 2}, **usual | changes)
-
-
-def train_and_compare(job, before_step=None):
-    """Train and evaluate, then do both in plain PyTorch on the same device. Returns the Trainer."""
-    recorder, dev = toy.Recorder(), toy.samples(11, seed=1)
-    plain = spread.in_one_process(job)
-    trainer = job.new_trainer(recorder, evaluate_dataloaders=DataLoader(dev, 2), metrics={"acc": Accuracy()})
-    trainer.run()
-    driver, precision = trainer.driver, job.options["precision"]
-    assert driver.model_device.type == fastnlp_ds.accelerator.detect().kind
-    assert cards.uses_deepspeeds_collectives(driver.model) and driver.model.skipped_steps == 0
-
-    def loss(model, batch):
-        return toy.toy_loss(model, driver.move_data_to_device(batch))
-
-    first, weights = toy.weights_of(plain), spread.whole_weights(trainer)
-    batches = driver.all_gather(recorder.batches)
-    expected = toy.plain(job, batches, model=plain.to(driver.model_device), loss=loss, before_step=before_step)
-    assert max((expected[name] - first[name]).abs().max() for name in first) > 5 * TOLERANCES[precision]
-    toy.assert_close(weights, expected, TOLERANCES[precision])
-
-    plain.load_state_dict(weights)
-    batch = driver.move_data_to_device(toy.collate(dev, range(len(dev))))
-    scores = plain.eval()(batch["words"], batch["x"])
-    lead = scores.gather(1, batch["target"][:, None]) - scores.scatter(1, batch["target"][:, None], -1e9).amax(1, True)
-    doubt = 5 * TOLERANCES[precision]  # rounding may decide a sample whose two best classes are this close
-    right = round(trainer.evaluator.run()["acc#acc"] * len(dev))
-    assert int((lead > doubt).sum()) <= right <= int((lead > -doubt).sum())
-    return trainer
-
-
-def check(job, *arguments):
-    train_and_compare(job, *arguments)
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
@@ -114,17 +61,17 @@ def test_clipping_waits_for_offloaded_gradients(ranks, size):
 @pytest.mark.parametrize("strategy", [STAGE_2, "deepspeed_stage_3_offload"])
 def test_callbacks_read_and_edit_weights_and_gradients(ranks, size, strategy):
     job = job_for(strategy, num_samples=8)
-    test_callbacks.check(ranks, size, job, callbacks.Fgm, callbacks.Clip, callbacks.Average, callbacks.Norms)
+    access.check(ranks, size, job, callbacks.Fgm, callbacks.Clip, callbacks.Average, callbacks.Norms)
 
 
 def test_a_save_in_the_background(ranks, size, tmp_path):
     job = job_for("deepspeed_stage_3_offload", "bf16", optimizer=toy.adamw)
     job.options["async_save"] = True
-    test_background.check_both_ways(ranks, size, job, tmp_path)
+    checkpoints.check_both_ways(ranks, size, job, tmp_path)
 
 
 def test_a_closed_model_trains_on(ranks, size):
-    test_closing.check_closing(ranks, size, STAGE_3, Toy)
+    closing.check_closing(ranks, size, STAGE_3, Toy)
 
 
 def lamb_and_adamw(model):
@@ -281,11 +228,11 @@ def test_a_language_model_trains_on_packed_rows_and_is_saved(ranks, size, tmp_pa
     plain = lm.trained_plainly(lm.Plain(lm.seeded(build)), lm.rows())
     toy.assert_close(weights, toy.weights_of(plain), 1e-5)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
-    found, expected = (test_objectives.perplexity_of(model, lm.rows(3)) for model in (saved, plain))
+    found, expected = (lm.perplexity_of(model, lm.rows(3)) for model in (saved, plain))
     assert found == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("split", splits.SPLITS)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_ranks_share_a_batch(ranks, split):
     splits.Script().assert_ends_at(ranks.run(2, splits.train, splits.Script(), splits.SPLITS[split]), 1e-4)

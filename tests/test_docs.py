@@ -3,7 +3,6 @@
 import ast
 import inspect
 import json
-import multiprocessing
 import operator
 import os
 import re
@@ -19,19 +18,11 @@ from torch.utils.data import DataLoader
 
 import fastnlp_ds
 from fastnlp_ds import cli
-from tests.support import lm, toy
+from tests.support import hf, lm, toy
+from tests.support.docs import PAGES, blocks
+from tests.support.optimizers import no_optimizer
 from tests.support.pool import ROOT
 from tests.support.scripts import TORCHRUN, WARM_THEN_COLD
-from tests.test_examples import tiny_bert  # noqa: F401
-
-PAGES = {
-    str(path.relative_to(ROOT)): path.read_text() for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-}
-
-
-def blocks(language):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    return {f"{page}:{n}": code for page, text in PAGES.items() for n, code in enumerate(pattern.findall(text))}
 
 
 @pytest.mark.parametrize("cpu_script", WARM_THEN_COLD, indirect=True)
@@ -62,7 +53,6 @@ def run_snippet(code, folder):
     import transformers
 
     os.chdir(folder)
-    multiprocessing.set_start_method("fork", force=True)  # as in a script. The pool has left its own
     job, own = toy.Job(n_epochs=1), folder / f"model{os.environ['RANK']}"
     given = {"fastNLP": fastNLP, "fastnlp_ds": fastnlp_ds, "torch": torch, "DataLoader": DataLoader, "name": own}
     given |= {"Trainer": fastNLP.Trainer, "model": job.new_model(), "train_dataloader": DataLoader(toy.samples(4), 2)}
@@ -109,7 +99,7 @@ def final_accuracy(output):
     return float(re.search(r"Best result: +acc#dev = ([\d.]+)", output)[1])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_guide_leads_to_a_run_that_resumes_under_a_launcher(cpu_script):
     plain, one, two, restartable, launched = scripts_of("docs/guide.md")
     cpu_script.write(plain)
@@ -125,7 +115,7 @@ def test_the_guide_leads_to_a_run_that_resumes_under_a_launcher(cpu_script):
     assert torch.load(cpu_script.folder / "model/fastnlp_model.pkl.tar").keys() >= {"head.weight"}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_each_step_of_the_fine_tuning_guide_trains(cpu_script):
     folder, page, everything = cpu_script.folder, "docs/fine-tuning.md", {"TEST_WITHOUT": ""}
     (base := lm.talking(tokenizer := lm.tokenizer())).save_pretrained(folder / "base")
@@ -157,20 +147,17 @@ def test_a_config(ranks, name):
     assert not torch.equal(weights["head.weight"], job.new_model().head.weight)
 
 
-def no_optimizer(model):
-    return None
-
-
 COMMANDS = sorted(set(re.findall(r"^fastnlp-ds (?!doctor)(.*)", "".join(blocks("sh").values()), re.MULTILINE)))
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_a_command(tmp_path, monkeypatch, tiny_bert, command):  # noqa: F811
+def test_a_command(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").write_text("Good film in Paris.")
     shutil.copytree(ROOT / "tests/checkpoint/format_1/checkpoint", "CHECKPOINT")
     words = [
-        str(tiny_bert) if word.startswith("google-bert/") else word for word in shlex.split(command, comments=True)
+        str(hf.saved_bert(tmp_path / "bert")) if word.startswith("google-bert/") else word
+        for word in shlex.split(command, comments=True)
     ]
     assert cli.main(words) == 0
 

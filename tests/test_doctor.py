@@ -23,7 +23,7 @@ WRONG_SUMS = """
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_it_names_the_missing_compiler_and_fails_on_a_backend_that_sums_wrongly(cpu_script):
     cpu_script.write(
         (ROOT / "tests/support/site/sitecustomize.py").read_text() + textwrap.dedent(WRONG_SUMS),

@@ -7,9 +7,9 @@ import re
 import pytest
 import torch
 
-from tests.support import lm
+from tests.support import hf, lm
 from tests.support.pool import ROOT
-from tests.support.scripts import WARM_THEN_COLD
+from tests.support.scripts import WARM_THEN_COLD, run_example
 
 
 def test_the_examples_import_only_public_names():
@@ -34,29 +34,12 @@ def test_the_demo_learns(script):
     assert figure(script.run(ROOT / "examples/text_classification.py", "--epochs", 3), "test accuracy") > 0.7
 
 
-def run_example(name, *arguments):
-    import importlib
-    import sys
-
-    sys.argv = [name, *map(str, arguments)]
-    importlib.import_module(name).main()
-
-
 @pytest.fixture
 def tiny_bert(tmp_path):
-    import transformers
-
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "Paris", "in", "##s"]
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
-    torch.manual_seed(0)
-    config = transformers.BertConfig(vocab_size=len(words), initializer_range=0.2, **sizes)
-    transformers.BertModel(config).save_pretrained(tmp_path / "bert")
-    vocabulary = {word.lower() if word.isalpha() else word: i for i, word in enumerate(words)}
-    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(tmp_path / "bert")
-    return tmp_path / "bert"
+    return hf.saved_bert(tmp_path / "bert")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_classifier_saves_resumes_and_exports(ranks, tmp_path, tiny_bert):
     import transformers
 
@@ -98,7 +81,7 @@ def test_the_ngram_classifier_learns(ranks, tmp_path):
     assert figure(ranks.outputs[0], "test accuracy") == 1
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_language_model_learns_and_shows_its_experts_load(ranks, tmp_path):
     (tmp_path / "a.txt").write_text("one two three four five six seven.\n\n" * 150)
     flags = ["--train", tmp_path / "a.txt", "--width", 16, "--experts", 4, "--batch-size", 1, "--lr", 0.02]
@@ -120,7 +103,7 @@ def tiny_llama(tmp_path):
     return tmp_path / "llama"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_fine_tuning_saves_resumes_and_exports(ranks, tmp_path, tiny_llama):
     import transformers
 
@@ -150,7 +133,7 @@ def test_fine_tuning_an_adapter_on_preferences(ranks, tmp_path, tiny_llama):
     assert all(weight.any() for name, weight in tuned.named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_fine_tuning_needs_no_arguments(ranks):
     ranks.run(2, run_example, "finetune", timeout=300)
     assert perplexities(ranks.outputs[0])[1] < 2

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.test_docs import blocks
+from tests.support.docs import blocks
 
 CLIENT = """
     import json, sys
@@ -32,7 +32,7 @@ CLIENT = """
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_one_rank_trains_and_more_are_told_to_use_a_script(cpu_script):
     two = blocks("python")["README.md:0"]
     one = two.replace("device=[0, 1]", "device=0")

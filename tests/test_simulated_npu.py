@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +11,12 @@ import torch.distributed as dist
 from fastNLP import Accuracy, Callback, LoadBestModelCallback, Metric
 from torch.utils.data import DataLoader
 
-from tests.checkpoint.test_resume import run, warm_up_and_clip, with_layout
-from tests.evaluation import test_loop as evaluation
-from tests.support import toy
+from tests.support import evaluation, toy
+from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.pool import reusable
+from tests.support.regression import Regressor, priced, train_regressor
+from tests.support.resuming import run, warm_up_and_clip, with_layout
 from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
-from tests.training.test_step import clip_twice, plain_clip_twice
 
 CARRIED = [strategy for strategy in STRATEGIES if strategy != NVME]  # whose operators compile against CANN
 
@@ -128,7 +130,7 @@ def keep_best(job):
     return trainer.evaluator.run(), best.monitor_value, gathered
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_host_tensors_in_metrics_and_the_best_model(npu_ranks):
     for results, best, gathered in npu_ranks.run(2, keep_best, Job(strategy=STAGE_3)):
         assert results == {"sum#host": 36, "acc#acc": best} and gathered == [0, 1]
@@ -143,7 +145,7 @@ def test_a_resume_restores_the_cards_generator(npu_ranks, tmp_path, strategy):
 
 
 @pytest.mark.parametrize("strategy", STAGES)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_cpu_ranks_resume_what_npus_saved_and_npus_theirs(npu_ranks, cpu_ranks, tmp_path, strategy):
     job = Job(optimizer=toy.grouped, callbacks=warm_up_and_clip, num_samples=36)
     expected = cpu_ranks.run(1, run, with_layout(job, STAGE_2, 1, 2), None)[0][0]
@@ -222,15 +224,44 @@ def test_ranks_on_different_accelerators_are_refused(npu_ranks):
     npu_ranks.run(2, train_on_mixed_hosts)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_doctor_reports_although_torch_cannot_be_imported(npu_script):
     job = npu_script.start("-m", "fastnlp_ds", "doctor", env={"ASCEND_HOME_PATH": ""})
     assert job.finish() == 1
     assert f"torch:       {metadata.version('torch')}\n" in job.output and "cannot load Ascend's CANN" in job.output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_doctor_starts_two_ranks_on_the_visible_cards(npu_script):
     output = npu_script.run("-m", "fastnlp_ds", "doctor", env={"ASCEND_RT_VISIBLE_DEVICES": "2,5,6"})
     assert "npu, with hccl" in output and output.count("Ascend910B3") == 3 and "fp32, bf16, fp16" in output
     assert output.count("on 2 rank(s) ends") == output.count("from plain PyTorch: ok") == 2
+
+
+def threads_of_backward(job):
+    trainer, seen = job.new_trainer(device=[5, 2]), set()
+    trainer.model.head.weight.register_hook(lambda _: seen.add(Path("/proc/thread-self/comm").read_text().strip()))
+    trainer.run()
+    return seen
+
+
+def test_backward_runs_on_each_cards_own_thread(npu_ranks):
+    assert npu_ranks.run(2, threads_of_backward, Job(n_epochs=1)) == [{"pt_autograd_5"}, {"pt_autograd_2"}]
+
+
+@pytest.mark.parametrize(("strategy", "precision"), [(STAGE_2, "bf16"), (STAGE_3, "fp16")])
+def test_fp32_features_reach_the_lstm_of_torch_npu_in_16_bits(npu_ranks, strategy, precision):
+    job = Job(strategy=strategy, model=Regressor, loader=priced, options={"precision": precision})
+    npu_ranks.run(2, train_regressor, job)
+
+
+@reusable
+def save_and_load(folder):
+    Job(seed=1).new_trainer().save_model(folder)
+    trainer = Job().new_trainer()
+    trainer.load_model(folder)
+    return toy.weights_of(trainer.model)
+
+
+def test_load_model_reads_through_the_torch_load_of_torch_npu(npu_ranks, tmp_path):
+    toy.assert_close(npu_ranks.run(2, save_and_load, tmp_path)[1], toy.weights_of(Job(seed=1).new_model()), 0)

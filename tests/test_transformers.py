@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import peft
 import pytest
 import tokenizers
 import torch
@@ -13,37 +12,9 @@ from torch.utils.data import DataLoader
 from fastnlp_ds.cli import main
 from fastnlp_ds.training.stated_weights import transformers_weight
 from tests.support import reference, toy
+from tests.support.hf import as_tokens, bert, gpt2, lora
 from tests.support.pool import reusable
 from tests.support.toy import STAGE_2, STAGE_3, STAGES, Job
-
-
-def gpt2():
-    config = transformers.GPT2Config(
-        vocab_size=23, n_positions=8, n_embd=12, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
-    )
-    config.resid_pdrop = config.embd_pdrop = config.attn_pdrop = 0.0
-    return transformers.GPT2LMHeadModel(config)
-
-
-def bert():
-    config = transformers.BertConfig(
-        vocab_size=23, hidden_size=12, num_hidden_layers=2, num_attention_heads=2, intermediate_size=20
-    )
-    config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0
-    model = transformers.BertForMaskedLM(config)
-    model.gradient_checkpointing_enable()
-    return model
-
-
-def lora():
-    config = peft.LoraConfig(
-        r=3, target_modules=["c_attn"], fan_in_fan_out=True, init_lora_weights=False, task_type="CAUSAL_LM"
-    )
-    return peft.get_peft_model(gpt2(), config)
-
-
-def as_tokens(batch):
-    return {"input_ids": batch["words"], "labels": batch["words"], "attention_mask": torch.ones_like(batch["words"])}
 
 
 class Recording:
@@ -81,7 +52,7 @@ def test_transformers_models_train_as_in_pytorch(ranks, tmp_path, strategy, mode
 
 
 @pytest.mark.parametrize(("model", "dtype"), [(gpt2, torch.float32), (bert, torch.bfloat16)])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_from_pretrained_loads_an_export(ranks, tmp_path, model, dtype):
     weights = ranks.run(3, train, Job(strategy=STAGE_3, model=model, n_epochs=1), tmp_path)[0][0]
     flags = ["--dtype", "bf16"] if dtype == torch.bfloat16 else []

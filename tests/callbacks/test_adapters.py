@@ -6,8 +6,8 @@ import pytest
 from fastNLP import Callback, TorchGradClipCallback
 from torch import nn
 
-from tests.checkpoint.test_resume import run
 from tests.support import toy
+from tests.support.resuming import run
 from tests.support.toy import STAGE_2, STAGE_3, Job
 
 

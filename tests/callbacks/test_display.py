@@ -87,7 +87,7 @@ def first_loss(script, options):
     return losses
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("split", splits.SPLITS)
 def test_a_split_changes_neither_the_loss_nor_the_count_of_parameters(ranks, split):
     counts, losses = [], []
@@ -203,7 +203,7 @@ def with_a_subclass(kind, every):
     Job(model=ByRank, n_epochs=1).new_trainer(kind(print_every=every), progress_bar=None).run()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "every", "loss"), [(Quickening, 100, 2), (WithItsOwnSum, 3, 7)])
 def test_a_subclass_may_set_its_pace_or_its_sum(ranks, kind, every, loss):
     ranks.run(2, with_a_subclass, kind, every)
@@ -237,7 +237,7 @@ def with_results_on_rank_zero():
     return callback.norms
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_one_rank_alone_may_have_results(ranks):
     assert min(ranks.run(2, with_results_on_rank_zero)[0]) > 0
     assert "Best result:  bleu#dev = 0.5\n" in ranks.outputs[0]

@@ -1,40 +1,16 @@
-import os
 import signal
-import time
 
-import psutil
 import pytest
 import torch
-from fastNLP import Callback, LoadBestModelCallback
+from fastNLP import LoadBestModelCallback
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import latest_checkpoint
-from fastnlp_ds.callbacks import PreemptionCallback
-from tests.checkpoint.test_resume import Counted, peaked
 from tests.support import toy
+from tests.support.preemption import JOB, run
+from tests.support.resuming import Counted, peaked
 from tests.support.scripts import TORCHRUN, WARM_THEN_COLD
-from tests.support.toy import STAGE_2, STAGE_3, Job
-
-JOB = Job(strategy=STAGE_3, model_kwargs={"dropout": 0.2}, optimizer=toy.adamw, trainer={"accumulation_steps": 2})
-
-
-class Signal(Callback):
-    """Sends a real signal to one rank, and to its loader's workers, as a scheduler would."""
-
-    def __init__(self, number, rank):
-        self.number, self.rank = number, rank
-
-    def on_train_batch_begin(self, trainer, batch, indices):
-        if (trainer.global_forward_batches, trainer.driver.global_rank) == (2, self.rank):
-            workers = psutil.Process().children() if trainer.dataloader.num_workers else []
-            os.system(f"kill -{self.number} {os.getpid()} {' '.join(str(worker.pid) for worker in workers)}")
-            time.sleep(0.2)
-
-
-def run(job, folder, number=None, rank=None, extras=dict, **kwargs):
-    trainer = job.new_trainer(PreemptionCallback(folder), Signal(number, rank), **extras(), **kwargs)
-    trainer.run(resume_from=latest_checkpoint(folder))
-    return toy.weights_of(trainer.model)
+from tests.support.toy import STAGE_2, Job
 
 
 def with_a_worker(samples):
@@ -68,7 +44,7 @@ def test_the_best_model_so_far_is_kept(ranks, tmp_path):
 
 SCRIPT = """
     import os, torch, fastnlp_ds
-    from tests.callbacks.test_preemption import JOB, run
+    from tests.support.preemption import JOB, run
 
     first = fastnlp_ds.latest_checkpoint("out") is None
     torch.save(run(JOB, "out", 15, 1 if first else None, device=[0, 1]), f"weights{os.environ['RANK']}.pt")
@@ -83,7 +59,7 @@ def test_a_self_launched_job_exits_75(script, ranks, tmp_path):
     toy.assert_close(ranks.run(2, run, JOB, tmp_path / "out")[0], ranks.run(2, run, JOB, tmp_path / "whole")[0], 0)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_torchrun_restarts_by_itself(script, ranks, tmp_path):
     script.write(SCRIPT)
     output = script.run(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "train.py")

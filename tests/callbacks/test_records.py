@@ -9,8 +9,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.callbacks import ThroughputCallback
 from fastnlp_ds.callbacks.records import Records
-from tests.checkpoint.test_resume import StopAfter, Stopped
 from tests.support import toy
+from tests.support.resuming import StopAfter, Stopped
 from tests.support.toy import STAGE_0, STAGE_3, Job
 
 
@@ -105,6 +105,6 @@ def down(numbers, step):
     raise ConnectionError("the tracker is down")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_an_error_of_the_function_reaches_every_rank(ranks):
     ranks.run(2, failing, Job())

@@ -2,9 +2,10 @@ from functools import partial
 
 import pytest
 
-from tests.checkpoint.test_resume import run
-from tests.data.test_streams import refused, streamed
 from tests.support import toy
+from tests.support.refusals import refused
+from tests.support.resuming import run
+from tests.support.streams import streamed
 from tests.support.toy import Job
 
 

@@ -2,58 +2,22 @@
 
 import dataclasses
 import os
-import threading
 
 import pytest
 import torch.distributed as dist
-from fastNLP import Callback, CheckpointCallback
+from fastNLP import CheckpointCallback
 
 from fastnlp_ds import estimate_memory, latest_checkpoint
 from fastnlp_ds.checkpoint import background, files, manifest
 from fastnlp_ds.checkpoint.manifest import CheckpointError
-from fastnlp_ds.checkpoint.tensors import Store
-from tests.checkpoint.test_resume import PartlyFrozen, run
 from tests.support import spread, toy
+from tests.support.checkpoints import check_both_ways
+from tests.support.models import PartlyFrozen
 from tests.support.pool import reusable
+from tests.support.resuming import run
 from tests.support.toy import NVME, STAGE_0, STAGE_2, STAGE_3, STRATEGIES, Job
 
 ASYNC = Job(optimizer=toy.adamw, options={"async_save": True}, n_epochs=1)
-
-
-def tensors_of(folder):
-    store = Store(folder, manifest.read_verified(folder))
-    return {key: store[key].whole() for key in store.entries if not key.startswith("state")}
-
-
-class HoldsBack(Callback):
-    """The last rank writes nothing until three more batches are trained."""
-
-    def __init__(self, folder):
-        self.folder, self.may_write = folder, threading.Event()
-
-    def on_train_batch_end(self, trainer):
-        driver, write = trainer.driver, files._write
-        if trainer.global_forward_batches == 2:
-            driver._options = dataclasses.replace(driver._options, async_save=False)
-            trainer.save_checkpoint(self.folder / "foreground")
-            driver._options = dataclasses.replace(driver._options, async_save=True)
-            if driver.global_rank == driver.world_size - 1:
-                files._write = lambda *args: self.may_write.wait(100) and write(*args)
-            trainer.save_checkpoint(self.folder / "background")
-        if trainer.global_forward_batches == 5:
-            assert not (self.folder / "background" / manifest.NAME).exists()
-            driver.barrier()
-            self.may_write.set()
-
-
-def save_both_ways(job, folder):
-    job.new_trainer(HoldsBack(folder)).run()
-    assert (folder / "background" / manifest.NAME).exists()
-
-
-def check_both_ways(ranks, size, job, folder):
-    ranks.run(size, save_both_ways, job, folder)
-    toy.assert_close(tensors_of(folder / "background"), tensors_of(folder / "foreground"), 0)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

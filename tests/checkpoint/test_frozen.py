@@ -9,10 +9,11 @@ from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint.manifest import CheckpointError
-from tests.checkpoint.test_resume import PartlyFrozen, run
-from tests.checkpoint.test_safety import alter, truncate
 from tests.support import toy
+from tests.support.checkpoints import alter, truncate
+from tests.support.models import PartlyFrozen
 from tests.support.pool import reusable
+from tests.support.resuming import run
 from tests.support.toy import NVME, STAGE_0, STAGE_2, STAGE_3, Job
 
 

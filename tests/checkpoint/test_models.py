@@ -12,9 +12,9 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds.checkpoint.manifest import CheckpointError
 from tests.support import toy
+from tests.support.models import Tangled
 from tests.support.pool import reusable
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
-from tests.training.test_step import Tangled
 
 FILE = "fastnlp_model.pkl.tar"
 

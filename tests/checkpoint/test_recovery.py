@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint import manifest
 from fastnlp_ds.checkpoint.manifest import CheckpointError
-from tests.checkpoint.test_resume import StopAfter, Stopped
-from tests.checkpoint.test_safety import FORMAT_1, alter, truncate
 from tests.support import toy
+from tests.support.checkpoints import FORMAT_1, alter, truncate
 from tests.support.pool import reusable
+from tests.support.resuming import StopAfter, Stopped
 from tests.support.toy import STAGE_3, Job
 
 JOB = Job(strategy=STAGE_3, optimizer=toy.adamw, n_epochs=1)
@@ -73,10 +73,10 @@ def restart(path):
     return toy.weights_of(trainer.model)
 
 
-@pytest.mark.exhaustive
-def test_a_restart_falls_back_from_any_damaged_byte(ranks, tmp_path):
+@pytest.mark.parametrize("count", [16, pytest.param(int(os.environ.get("DRAWS", 300)), marks=pytest.mark.soak)])
+@pytest.mark.slow
+def test_a_restart_falls_back_from_any_damaged_byte(ranks, tmp_path, count):
     ranks.run(2, save_twice, tmp_path)
-    count = int(os.environ.get("DRAWS", 64))
     assert ranks.run(2, damage_and_restart, tmp_path, range(count), timeout=60 + count) == [[3] * count] * 2
     assert ranks.outputs[0].count("Skipped") >= count - 1 and "Upgrade" not in ranks.outputs[0]
 
@@ -193,7 +193,7 @@ def test_a_shape_that_differs_gets_no_advice_that_fails(ranks):
 
 @reusable
 def save_tied(folder):
-    from tests.training.test_closing import Language
+    from tests.support.hf import Language
 
     job = Job(model=Language)
     model = job.new_model()

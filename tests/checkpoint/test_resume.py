@@ -11,13 +11,10 @@ from fastNLP import (
     Accuracy,
     BucketedBatchSampler,
     Callback,
-    CheckpointCallback,
     EarlyStopCallback,
     LoadBestModelCallback,
     LRSchedCallback,
-    Metric,
     RandomBatchSampler,
-    TorchGradClipCallback,
     TorchWarmupCallback,
 )
 from torch import nn
@@ -25,67 +22,18 @@ from torch.utils import data
 
 from fastnlp_ds import latest_checkpoint
 from tests.support import toy
-from tests.support.pool import reusable
+from tests.support.models import PartlyFrozen
+from tests.support.resuming import (
+    Counted,
+    Stopped,
+    assert_same_run,
+    peaked,
+    run,
+    warm_up_and_clip,
+    whole_run,
+    with_layout,
+)
 from tests.support.toy import NVME, NVME_ROWS, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, Toy
-
-
-class Stopped(Exception):
-    pass
-
-
-class StopAfter(Callback):
-    """Stops as a kill would, some time after the save: at the next batch."""
-
-    def __init__(self, batch):
-        self.batch = batch
-
-    def on_train_batch_begin(self, trainer, batch, indices):
-        if trainer.global_forward_batches == self.batch:
-            raise Stopped
-
-
-def run(job, folder, stop=None, saver=None, extras=None, **run_kwargs):
-    """Resumes from `folder` if it can. With `stop`, saves after that many batches and ends."""
-    saver = {"every_n_batches": stop} if saver is None else saver
-    checkpoints = [CheckpointCallback(folder, save_object="trainer", **saver)] if folder else []
-    job = dataclasses.replace(job, callbacks=lambda optimizer, own=job.callbacks: [*checkpoints, *own(optimizer)])
-    trainer = job.new_trainer(StopAfter(stop), **(extras() if extras else {}))
-    torch.manual_seed(100 * trainer.driver.global_rank + (1 if folder and latest_checkpoint(folder) else 0))
-    random.seed(int(torch.randint(1000, ())))
-    np.random.seed(random.randrange(1000))
-    try:
-        trainer.run(resume_from=folder and latest_checkpoint(folder), **run_kwargs)
-    except Stopped:
-        return None
-    assert stop is None
-    logs = [callback.log for callback in trainer.callback_manager.all_callbacks if hasattr(callback, "log")]
-    buffers = {name: buffer.clone() for name, buffer in trainer.model.named_buffers()}
-    scale = getattr(trainer.driver.model.optimizer, "loss_scale", 1)
-    return toy.weights_of(trainer.model), buffers, logs, scale
-
-
-@reusable
-def whole_run(job, **kwargs):
-    return run(job, None, **kwargs)
-
-
-def warm_up_and_clip(optimizer):
-    return [TorchWarmupCallback(0.3), TorchGradClipCallback(0.7)]
-
-
-def with_layout(job, strategy, size, accumulation):
-    """The same global batch of 12."""
-    trainer = job.trainer | {"accumulation_steps": accumulation}
-    return dataclasses.replace(job, strategy=strategy, batch_size=12 // size // accumulation, trainer=trainer)
-
-
-class PartlyFrozen(Toy):
-    def __init__(self, **kwargs):
-        super().__init__(**kwargs)
-        self.table = nn.Embedding(self.embedding.num_embeddings, 5).requires_grad_(False)
-
-    def forward(self, words, x):
-        return super().forward(words, x + self.table(words).mean(1))
 
 
 @pytest.mark.parametrize("first", STRATEGIES)
@@ -110,7 +58,7 @@ def test_resume_under_other_strategies_and_world_sizes(ranks, tmp_path, first, o
     toy.assert_close(ranks.run(1, run, other_start, tmp_path)[0][0], expected)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_resume_in_another_precision_keeps_every_digit_of_the_weights(ranks, tmp_path):
     job = Job(optimizer=toy.adamw)
     expected = ranks.run(2, whole_run, job)[0][0]
@@ -175,12 +123,6 @@ def evaluated(every=-1):
     return {"evaluate_dataloaders": dev, "metrics": {"acc": Accuracy()}, "evaluate_every": every}
 
 
-def assert_same_run(actual, expected):
-    for (weights, buffers, logs, scale), wanted in zip(actual, expected, strict=True):
-        toy.assert_close((weights, buffers), wanted[:2], 0)
-        assert (logs, scale) == wanted[2:]
-
-
 NOISY = Job(
     model=Noisy, optimizer=toy.adamw, callbacks=schedules, num_samples=20, n_epochs=3, trainer={"accumulation_steps": 3}
 )
@@ -227,7 +169,7 @@ def test_no_event_is_lost_or_repeated_wherever_the_save_falls(ranks, tmp_path, s
 
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2, STAGE_3])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_loss_scale_and_the_configs_scheduler_carry_over(ranks, tmp_path, strategy):
     config = {
         "fp16": {"initial_scale_power": 18, "loss_scale_window": 3},
@@ -260,7 +202,7 @@ def with_workers(samples, batch_size=2):
 
 
 @pytest.mark.parametrize("loader", [bucketed, random_batches, weighted, with_workers])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_samplers_resume_in_their_own_order_on_any_number_of_ranks(ranks, tmp_path, loader):
     job = Job(loader=loader, n_epochs=3)
     expected = ranks.run(2, whole_run, job)[0][0]
@@ -286,7 +228,7 @@ def with_persistent_workers(samples):
 
 
 @pytest.mark.parametrize(("stop", "saver"), [(6, {"last": True}), (8, None)])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_dropout_carries_over_with_persistent_workers(ranks, tmp_path, stop, saver):
     job = Job(model_kwargs={"dropout": 0.2}, loader=with_persistent_workers, n_epochs=3)
     ranks.run(2, run, job, tmp_path, stop=stop, saver=saver)
@@ -297,45 +239,12 @@ def warm_up_in_batches(optimizer):
     return [TorchWarmupCallback(6)]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_counts_in_micro_batches_keep_their_meaning_under_another_accumulation(ranks, tmp_path):
     job = Job(callbacks=warm_up_in_batches, trainer={"n_batches": 12})
     ranks.run(2, run, job, tmp_path, stop=2)
     halved = dataclasses.replace(job, trainer={"n_batches": 12, "accumulation_steps": 2})
     toy.assert_close(ranks.run(1, run, halved, tmp_path)[0][0], ranks.run(2, whole_run, job)[0][0])
-
-
-class Peak(Metric):
-    """Best at the second step, and worse ever after."""
-
-    def update(self, steps):
-        self.steps = steps
-
-    def get_metric(self):
-        return {"score": -abs(self.steps - 2)}
-
-
-class Counted(Toy):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("steps", torch.zeros((), dtype=torch.long))
-
-    def train_step(self, words, x, target):
-        self.steps += 1
-        return super().train_step(words, x, target)
-
-    def evaluate_step(self, words, x):
-        return {"steps": int(self.steps)}
-
-
-def peaked():
-    metrics = {"peak": Peak(aggregate_when_get_metric=False)}
-    return {
-        "evaluate_dataloaders": data.DataLoader(toy.samples(4), 2),
-        "metrics": metrics,
-        "evaluate_every": 1,
-        "monitor": "score#peak",
-    }
 
 
 def keep_best(folder, optimizer):
@@ -344,7 +253,7 @@ def keep_best(folder, optimizer):
 
 @pytest.mark.parametrize("in_folder", [False, True])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, STAGE_3])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_best_model_so_far_survives_a_resume(ranks, tmp_path, strategy, in_folder):
     best = str(tmp_path / "best") if in_folder else None
     job = Job(strategy=strategy, model=Counted, callbacks=partial(keep_best, best))

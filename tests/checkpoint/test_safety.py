@@ -18,10 +18,10 @@ from fastnlp_ds.checkpoint import manifest
 from fastnlp_ds.checkpoint.manifest import CheckpointError
 from fastnlp_ds.cli import main
 from tests.support import toy
-from tests.support.pool import ROOT, reusable
+from tests.support.checkpoints import FORMAT_1, alter, truncate
+from tests.support.pool import reusable
 from tests.support.toy import STAGE_2, STAGE_3, STAGES, Job, Toy
 
-FORMAT_1 = ROOT / "tests/checkpoint/format_1"
 JOB = Job(optimizer=toy.adamw, n_epochs=1)
 
 
@@ -42,16 +42,6 @@ def refused(job, folder):
     toy.assert_close(toy.weights_of(trainer.model), before, 0)
     trainer.run()
     return str(caught.value)
-
-
-def truncate(path):
-    os.truncate(path, path.stat().st_size - 1)
-
-
-def alter(path):
-    content = bytearray(path.read_bytes())
-    content[-30] ^= 1
-    path.write_bytes(content)
 
 
 @pytest.mark.parametrize("damage", [os.unlink, truncate, alter], ids=lambda damage: damage.__name__)

@@ -9,8 +9,8 @@ from fastNLP import Callback, TorchWarmupCallback
 from torch.utils import data
 
 from fastnlp_ds import latest_checkpoint
-from tests.checkpoint.test_resume import run
 from tests.support import toy
+from tests.support.resuming import run
 from tests.support.toy import Job
 
 
@@ -41,7 +41,7 @@ def in_batches(size, samples):
 
 
 @pytest.mark.parametrize("loader", [reshuffled, partial(in_batches, 2)], ids=["samples", "batches"])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_sampler_with_a_state_resumes_exactly(ranks, tmp_path, loader):
     job = Job(loader=loader, n_epochs=3)
     for stop in (2, 14):

@@ -11,8 +11,8 @@ from fastnlp_ds.config.optimizers import UncorrectedAdam
 from fastnlp_ds.config.options import Options
 from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.config.schedule import new_scheduler, optimizer_recipe
-from tests.config.test_resolve import resolved
 from tests.support import toy
+from tests.support.configs import resolved
 from tests.support.pool import reusable
 
 HARMLESS = [

@@ -12,12 +12,9 @@ import fastnlp_ds
 from fastnlp_ds.cli import main
 from fastnlp_ds.config import memory
 from fastnlp_ds.training import auto_strategy
-from tests import test_transformers as hf
-from tests.support import toy
+from tests.support import hf, toy
 from tests.support.pool import reusable
-from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, Job, Toy
-
-OFFLOAD_2, OFFLOAD_3 = "deepspeed_stage_2_offload", "deepspeed_stage_3_offload"
+from tests.support.toy import OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_1, STAGE_2, STAGE_3, Job, Toy
 
 
 def test_a_large_model_follows_the_zero_papers_arithmetic():

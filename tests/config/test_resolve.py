@@ -2,18 +2,15 @@ import copy
 import json
 
 import pytest
-import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 from hypothesis import given
 from hypothesis import strategies as st
 
 import fastnlp_ds
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.cli import main
 from fastnlp_ds.config import schema
-from fastnlp_ds.config.options import parse_options
-from fastnlp_ds.config.presets import ModelSize
-from fastnlp_ds.config.resolve import Hardware, Run, precision_of, resolve
+from fastnlp_ds.config.resolve import precision_of
+from tests.support.configs import resolved
 from tests.support.pool import ROOT
 
 TRANSFORMERS_STYLE = {
@@ -36,13 +33,6 @@ TRANSFORMERS_STYLE = {
     },
     **dict.fromkeys(["gradient_accumulation_steps", "gradient_clipping", "train_batch_size"], "auto"),
 }
-
-
-def resolved(options=None, numel=1001, on_host=True, **run):
-    optimizer = torch.optim.AdamW([torch.nn.Parameter(torch.ones(1))], lr=0.003)
-    size = ModelSize(numel=numel, trained_numel=numel, largest_numel=numel // 2 + 1)
-    hardware = Hardware(world_size=2, accelerator=Accelerator("cpu" if on_host else "npu"))
-    return resolve(parse_options(options), Run(**{"optimizer": optimizer, "batch_size": 4} | run), size, hardware)
 
 
 @given(st.sampled_from(fastnlp_ds.STRATEGIES), st.integers(1, 10**11), st.booleans())
@@ -154,6 +144,8 @@ def test_speed_keys_in_the_way_are_overridden_with_a_line_each():
         ({"gradient_accumulation_steps": 0}, "at least 1"),
         ({"train_batch_size": 12}, "4 samples x 1 accumulation step.* x 2 rank.* make 8"),
         ({"amp": {"enabled": True}}, "not supported.*precision"),
+        ({"hifloat8": {"enabled": True}}, "'hifloat8' is not supported"),
+        ({"low_precision": {"format": "hifloat8"}}, "'low_precision' is not supported"),
         ({"pipeline": {"stages": 2}}, "not supported"),
         ({"gradient_allreduce_op": "sum"}, "must be 'mean'"),
         ({"optimizer": {"type": "MuSGD"}}, "not Lamb or one of torch's"),

@@ -2,23 +2,14 @@
 
 import random
 
-import h5py
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from fastnlp_ds.cli import main
+from tests.support.corpus import line, read_shards
 
-WORDS = [
-    *("中华人民共和国", "北京", "天安门", "研究生", "自然语言", "处理", "我们", "的", "T恤", "𠀀"),
-    *(" the", " unbelievably", " tokenizers", " Debian", " 3.14", " don't", " café", " https://a.org/x?y=1", " 🙂"),
-    *(" [MASK]", " <mask>", " </s>", " [SEP]", "\t", "  ", "。", "！”", ". Next", ", "),
-]
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 ROBERTA_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-
-
-def line(chance, most=30):
-    return "".join(chance.choices(WORDS, k=chance.randint(1, most))).strip() or "的"
 
 
 def _train(family):
@@ -71,11 +62,3 @@ def prepare(tokenizers, tmp_path, capsys):
         return run.printed.err if code else read_shards(tmp_path / out)
 
     return run
-
-
-def read_shards(folder):
-    shards = {}
-    for path in sorted(folder.glob("*.h5")):
-        with h5py.File(path) as file:
-            shards[path.name] = {name: file[name][:].tolist() for name in file}
-    return shards

@@ -15,11 +15,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Subset
 
 from fastnlp_ds.data import MaskedLMDataset
-from tests.checkpoint.test_resume import run
-from tests.corpus.conftest import line
 from tests.support import toy
+from tests.support.corpus import line
+from tests.support.resuming import run
+from tests.support.scripts import run_example
 from tests.support.toy import STAGE_3, Job
-from tests.test_examples import run_example
 
 
 @pytest.fixture
@@ -102,7 +102,7 @@ def train_in_epoch_0(job):
     return run(job, None)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_run_masks_afresh_and_resumes_exactly(ranks, shards, tmp_path):
     job = Job(strategy=STAGE_3, model=Predictor, loader=partial(loader_of, tmp_path / "out", True))
     expected = ranks.run(2, run, job, None)[0][0]
@@ -111,7 +111,7 @@ def test_a_run_masks_afresh_and_resumes_exactly(ranks, shards, tmp_path):
     assert not torch.equal(ranks.run(2, train_in_epoch_0, job)[0][0]["embedding.weight"], expected["embedding.weight"])
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_example_learns_resumes_and_exports_a_fill_mask_model(ranks, prepare, tmp_path):
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"北京天安门"]
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "tokens")

@@ -16,7 +16,7 @@ from fastnlp_ds.corpus import sources
 from fastnlp_ds.corpus.sources import Source
 from fastnlp_ds.data import read_documents
 from fastnlp_ds.files import json_records
-from tests.corpus.conftest import line, read_shards
+from tests.support.corpus import line, read_shards
 
 DOCUMENTS = ["北京的天安门。\n[1] the end", "{x} café"]
 BLANK = "\n\n".join(DOCUMENTS) + "\n"
@@ -310,7 +310,7 @@ def test_a_tokenizers_added_tokens_and_prefix_count(prepare, tmp_path, tokenizer
     assert sum(prepare(tmp_path / "a.txt", "--tokenizer_path", folder, out="new")["a.h5"]["input_mask"][0]) == 3
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_killed_run_leaves_no_shard_and_no_process_and_loads_no_torch(cpu_script, tokenizers, tmp_path):
     chance = random.Random(0)
     (tmp_path / "a.txt").write_text("\n\n".join(line(chance, 300) for _ in range(50)) * 60)

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from fastnlp_ds.corpus import masking, packing, vocabulary
 from fastnlp_ds.corpus.sentences import sentence_starts
 from fastnlp_ds.corpus.words import Encoder
-from tests.corpus.conftest import WORDS, line
+from tests.support.corpus import WORDS, line
 
 FAMILIES = ["wordpiece", "bpe", "unigram", "unsplit"]
 ODD = ["\u0301", "\u200b", "\u00a0", "\u3000", "¨", "\x1f", "\x85", "Ａ", "İ", " ", "'s", "▁"]

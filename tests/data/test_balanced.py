@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from fastnlp_ds.data import BalancedBatchSampler
-from tests.checkpoint.test_resume import run, with_layout
-from tests.data.test_loaders import as_dataset, flat, train_into_error
 from tests.support import toy
-from tests.support.toy import STAGE_2, STAGE_3, Job
+from tests.support.refusals import refused
+from tests.support.resuming import run, with_layout
+from tests.support.toy import STAGE_2, STAGE_3, Job, as_dataset, flat
 
 
 def by_rank(lengths, batch_size, ranks, epoch=0, **kwargs):
@@ -105,7 +105,7 @@ def with_own_lengths(samples):
 
 
 def test_lengths_that_differ_by_rank_or_from_the_dataset_are_refused(ranks):
-    ranks.run(2, train_into_error, Job(loader=with_own_lengths), "samplers differ")
+    ranks.run(2, refused, Job(loader=with_own_lengths), "samplers differ")
     sampler = BalancedBatchSampler(samples := [1, 2], samples)
     samples.append(3)
     with pytest.raises(ValueError, match="had 2 samples when the sampler was built"):

@@ -10,7 +10,8 @@ from torch.utils import data
 
 from fastnlp_ds.data import loaders
 from tests.support import toy
-from tests.support.toy import Job, assert_like_plain
+from tests.support.refusals import refused
+from tests.support.toy import Job, as_dataset, assert_like_plain, flat
 
 KINDS = {
     "sequential": lambda items, size: data.DataLoader(items, size),
@@ -43,10 +44,6 @@ def epoch_by_rank(shard, kind, count, batch_size, world_size, epoch):
     return batches
 
 
-def flat(batches):
-    return sorted(index for rank in batches for batch in rank for index in batch)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 @given(count=st.integers(1, 30), batch_size=st.integers(1, 5), world_size=st.integers(1, 4))
 def test_evaluation_sees_each_sample_once(kind, count, batch_size, world_size):
@@ -68,10 +65,6 @@ def test_training_sees_every_sample_in_equally_many_batches(kind, count, batch_s
 def test_each_epoch_has_its_own_repeatable_order(kind):
     first, again, second = (epoch_by_rank(loaders.shard_for_training, kind, 30, 2, 2, epoch) for epoch in (0, 0, 1))
     assert first == again != second
-
-
-def as_dataset(samples):
-    return fastNLP.DataSet({key: [torch.as_tensor(sample[key]).tolist() for sample in samples] for key in samples[0]})
 
 
 def prepared(samples):
@@ -108,13 +101,8 @@ def uneven(samples):
     return data.DataLoader(samples[: 24 - 4 * int(os.environ["RANK"])], 2)
 
 
-def train_into_error(job, message):
-    with pytest.raises(ValueError, match=message):
-        toy.train(job)
-
-
 @pytest.mark.parametrize(
     ("loader", "message"), [(own_share, "samplers differ"), (uneven, r"\[6, 5\] training batches")]
 )
 def test_ranks_with_different_data_are_refused(ranks, loader, message):
-    ranks.run(2, train_into_error, Job(loader=loader), message)
+    ranks.run(2, refused, Job(loader=loader), message)

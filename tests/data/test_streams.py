@@ -1,7 +1,6 @@
 """IterableDatasets, with and without a length, against one process on the same stream."""
 
 import itertools
-import os
 import random
 from dataclasses import replace
 from functools import partial
@@ -19,59 +18,16 @@ from fastnlp_ds.data import loaders
 from fastnlp_ds.data.reading import Start
 from fastnlp_ds.data.stream_state import digest
 from fastnlp_ds.data.streams import Place
-from tests.checkpoint.test_resume import run, whole_run
 from tests.support import toy
-from tests.support.pool import reusable
+from tests.support.refusals import refused
+from tests.support.resuming import run, whole_run
+from tests.support.streams import FORK, Shuffled, Stateful, Stream, own_share, streamed
 from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, Job, chunks
-
-FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
-
-
-class Stream(data.IterableDataset):
-    def __init__(self, items, endless=False):
-        self.items, self.endless = items, endless
-
-    def own(self):
-        info = data.get_worker_info()
-        return self.items[info.id :: info.num_workers] if info else self.items
-
-    def __iter__(self):
-        return itertools.cycle(self.own()) if self.endless else iter(self.own())
 
 
 class Sized(Stream):
     def __len__(self):
         return len(self.items)
-
-
-class Shuffled(Stream):
-    """It draws from every global generator as it goes."""
-
-    def __iter__(self):
-        left = list(self.own())
-        while left:
-            yield left.pop((random.randrange(99) + np.random.randint(99) + int(torch.randint(99, ()))) % len(left))
-
-
-class Stateful(Stream):
-    """Each epoch starts one item further on. A state that is loaded holds for one pass."""
-
-    def __init__(self, items):
-        super().__init__(items)
-        self.state, self.start, self.reads = {"epoch": -1, "at": 0}, None, 0
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.start = state
-
-    def __iter__(self):
-        self.state, self.start = self.start or {"epoch": self.state["epoch"] + 1, "at": 0}, None
-        while self.state["at"] < len(own := self.own()):
-            self.state["at"] += 1
-            self.reads += 1
-            yield own[(self.state["at"] + self.state["epoch"] - 1) % len(own)]
 
 
 class Sticky(Stateful):
@@ -83,10 +39,6 @@ class Sticky(Stateful):
             self.state["at"] += 1
             self.reads += 1
             yield item
-
-
-def streamed(samples, kind=Stream, batch_size=2, endless=False, **options):
-    return data.DataLoader(kind(samples, True) if endless else kind(samples), batch_size, **options)
 
 
 def reader_for(kind, count, size, rank, ways, **options):
@@ -195,11 +147,6 @@ def test_a_stream_stops_at_exactly_n_batches(ranks, endless, bar):
     toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, steps)
 
 
-def own_share(samples, kind=Stream, cut=15):
-    own = samples[cut:] if os.environ["RANK"] == "1" else samples[:cut]
-    return streamed(own, kind) if kind else data.DataLoader(own, 2)
-
-
 @pytest.mark.parametrize(
     ("strategy", "kind", "cut"),
     [(STAGE_0, Stream, 15), (STAGE_1, None, 15), (STAGE_2, Sized, 15), (STAGE_3, Stream, 0)],
@@ -228,12 +175,6 @@ def test_stop_iteration_from_getitem_does_not_hang_the_other_ranks(ranks):
     job = Job(loader=stopping, num_samples=16, n_epochs=1, trainer={"accumulation_steps": 2})
     toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, [[0, 1, 2, 3, 4, 6], [8, 10, 12, 14]])
     assert ranks.outputs[1].count("ended after 1 of its 4 batches") == 1
-
-
-@reusable
-def refused(job, message, error=ValueError):
-    with pytest.raises(error, match=message):
-        job.new_trainer().run()
 
 
 def test_a_stream_that_splits_itself_is_not_split_again(ranks):
@@ -287,7 +228,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("kind", RESUMED)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_resume_is_exact_with_dropout_and_random_transforms(ranks, tmp_path, kind):
     trainer = {"accumulation_steps": 3, "use_dist_sampler": "own share" not in kind}
     strategy = STAGES[list(RESUMED).index(kind) % 4]

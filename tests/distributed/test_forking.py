@@ -21,6 +21,6 @@ def fork_after_collectives():
         assert child.exitcode == 0
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_child_that_is_forked_just_after_a_collective_runs(cpu_ranks):
     cpu_ranks.run(2, fork_after_collectives)

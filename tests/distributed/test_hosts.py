@@ -2,25 +2,20 @@
 
 import os
 import re
-import socket
 import subprocess
-import sys
 import time
 import uuid
-from pathlib import Path
 
 import pytest
 import torch
 from fastNLP import LoadBestModelCallback
 
 from fastnlp_ds.distributed import launch, slurm
-from tests.checkpoint.test_resume import Counted, peaked
 from tests.support import toy
-from tests.support.pool import ROOT, reusable
+from tests.support.launchers import LAUNCH, PATH, free_port
+from tests.support.pool import reusable
+from tests.support.resuming import Counted, peaked
 from tests.support.toy import Job
-
-LAUNCH = ROOT / "configs/launch"
-PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def ip(*arguments):
@@ -69,7 +64,7 @@ TWO_HOSTS = """
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_hosts_train_under_torchrun_and_a_lost_link_ends_both_at_the_timeout(cpu_script, hosts):
     cpu_script.write(TWO_HOSTS)
     jobs = []
@@ -99,13 +94,7 @@ TRAIN = """
 """
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_deepspeed_launcher(script):
     script.write(TRAIN)
     script.write("localhost slots=2\n", "hostfile")
@@ -195,7 +184,7 @@ def set_up_differently(on_rank_1, message):
         ({"resume_from": "out"}, "having a checkpoint to resume from"),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_ranks_that_are_set_up_differently_are_refused_together(ranks, on_rank_1, message):
     toy.assert_like_plain(ranks.run(2, set_up_differently, on_rank_1, message), Job())
 

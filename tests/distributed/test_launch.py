@@ -44,7 +44,7 @@ def test_python_starts_the_ranks_with_no_compiler_and_ends_quietly(cpu_script):
     assert not (script.folder / "built").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_two_jobs_share_a_host_and_a_master_port_and_one_is_a_module(cpu_script):
     script = cpu_script
     script.write(TRAIN, "work/train.py")
@@ -57,7 +57,7 @@ def test_two_jobs_share_a_host_and_a_master_port_and_one_is_a_module(cpu_script)
     assert_trained_like_plain(script, 3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_torchrun_with_the_default_device(script):
     script.write(TRAIN, "work/train.py")
     script.run(
@@ -73,7 +73,7 @@ def test_torchrun_with_the_default_device(script):
     assert_trained_like_plain(script, 2)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_module_that_imported_fastnlps_driver_first_prints_once_in_a_terminal(script, request):
     script.write("""
         import warnings; warnings.simplefilter("ignore")

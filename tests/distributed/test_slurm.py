@@ -9,13 +9,12 @@ import time
 import pytest
 import torch
 
-from tests.distributed.test_hosts import LAUNCH, PATH, free_port
-from tests.distributed.test_torchrun import SCRIPT
 from tests.support import toy
+from tests.support.launchers import LAUNCH, PATH, SCRIPT, free_port
 from tests.support.pool import ENVIRONMENT
 
 can_start = os.getuid() == 0 and all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "munged")))
-pytestmark = [pytest.mark.exhaustive, pytest.mark.skipif(not can_start, reason="It needs root, and slurm-wlm.")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not can_start, reason="It needs root, and slurm-wlm.")]
 
 CONFIG = """
     ClusterName=test

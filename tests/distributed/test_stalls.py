@@ -39,7 +39,7 @@ def one_is_late(how):
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    [("slow", "in read_a_slow_disk"), pytest.param("stopped", "Rank 1 does not answer", marks=pytest.mark.exhaustive)],
+    [("slow", "in read_a_slow_disk"), pytest.param("stopped", "Rank 1 does not answer", marks=pytest.mark.slow)],
 )
 def test_one_rank_names_the_one_that_is_behind_and_where_it_is(npu_ranks, how, message):
     assert npu_ranks.run(3, one_is_late, how) == [3] * 3
@@ -58,7 +58,7 @@ def leave_early(rank, call):
 
 
 @pytest.mark.parametrize(("rank", "call"), [(1, "all_reduce"), (0, "all_reduce"), (0, "recv")])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_rank_that_waits_for_one_that_has_left_stops(npu_ranks, rank, call):
     outcome = npu_ranks.attempt(2, leave_early, rank, call)[1 - rank]
     assert outcome.code == 1 and f"Rank {rank}'s script has ended" in outcome.output, outcome
@@ -77,7 +77,7 @@ def work_alone_afterwards():
     return own.item()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_rank_that_waits_for_nobody_is_left_in_peace(npu_ranks):
     assert npu_ranks.run(2, work_alone_afterwards) == [2, 2]
     assert "[fastnlp_ds rank" not in "".join(npu_ranks.outputs)
@@ -98,12 +98,12 @@ def go_on_alone(how):
     return True
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_rank_may_outlive_the_others_in_a_new_world(npu_ranks):
     assert npu_ranks.run(2, go_on_alone, "in a new world") == [True, True]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_rank_may_outlive_the_one_whose_message_it_never_awaits(cpu_ranks):
     assert cpu_ranks.run(2, go_on_alone, "with a receive that it never awaits") == [True, True]
 
@@ -118,7 +118,7 @@ def rest_while_others_talk():
     dist.barrier()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_ranks_that_are_busy_among_themselves_are_not_blamed(cpu_ranks):
     cpu_ranks.run(3, rest_while_others_talk)
     assert "[fastnlp_ds rank" not in "".join(cpu_ranks.outputs)
@@ -130,7 +130,7 @@ def make_different_calls():
     dist.all_reduce(own) if dist.get_rank() else dist.broadcast(own, 1)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_ranks_that_make_as_many_calls_of_different_kinds_are_named(cpu_ranks):
     output = "".join(outcome.output for outcome in cpu_ranks.attempt(2, make_different_calls))
     assert output.count("missed or added a call") == 1 and "in all_reduce" in output and "in broadcast" in output

@@ -46,7 +46,7 @@ def test_a_killed_rank_ends_the_job(script, rank, where, message):
 
 
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_rank_0_leaving_early_does_not_strand_the_others(script):
     assert ended(script.start(*JOB, 0, "exit", "afterwards")) != 0
 
@@ -60,7 +60,7 @@ def test_a_rank_that_stops_alone_says_so(script, rank, how):
     assert f"rank {rank}] This rank stopped alone" in job.output, job.output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_torchrun_blames_the_rank_that_raised(script):
     job = script.start(*TORCHRUN, "--nproc-per-node=2", *JOB, 1, "raise", "training")
     assert ended(job) == 1
@@ -77,7 +77,7 @@ def test_a_stuck_collective_ends_at_the_timeout(script):
 
 @pytest.mark.parametrize("send", [os.killpg, os.kill], ids=["terminal", "rank 0 alone"])
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_ctrl_c_stops_all_ranks(script, send):
     job = script.start(*JOB, 0, "raise", "never")
     job.wait_for("epoch ended")
@@ -129,7 +129,7 @@ def wait_twice(optimizer):
     return [WaitTwice()]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_wait_that_another_waits_timeout_ended_is_explained_too(cpu_ranks):
     error = cpu_ranks.attempt(2, train, Job(callbacks=wait_twice))[0].error
     assert "pair closure" in error and "waiting for more than timeout=" in error, error

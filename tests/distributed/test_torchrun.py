@@ -10,34 +10,11 @@ from torch.distributed.launcher import LaunchConfig
 
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.distributed import torchrun
-from tests.distributed.test_hosts import LAUNCH, PATH, free_port
 from tests.support import toy
+from tests.support.launchers import LAUNCH, PATH, SCRIPT, free_port
 from tests.support.scripts import TORCHRUN
 
-pytestmark = pytest.mark.exhaustive
-
-SCRIPT = """
-    import os, pathlib, time, torch, fastnlp_ds
-    from fastNLP import Callback, CheckpointCallback
-    from fastnlp_ds.callbacks import PreemptionCallback
-    from tests.support import toy
-
-    class Pause(Callback):
-        def on_train_batch_begin(self, trainer, batch, indices):
-            if trainer.global_forward_batches == 4 and not os.path.exists("go on"):
-                print(f"paused with {torch.get_num_threads()} thread(s)")
-                while not os.path.exists("go on"):
-                    time.sleep(0.1)
-                if os.environ.get("FAILS"):
-                    os._exit(1)
-                time.sleep(1000 * ("BUSY" in os.environ))
-
-    saving = CheckpointCallback("out", every_n_batches=2, save_object="trainer")
-    job = toy.Job(options={"async_save": "ASYNC" in os.environ})
-    trainer = job.new_trainer(Pause(), saving, *[PreemptionCallback()] * ("PREEMPT" in os.environ))
-    trainer.run(resume_from=fastnlp_ds.latest_checkpoint("out"))
-    torch.save(toy.weights_of(trainer.model), f"{os.environ['RANK']}.pt")
-"""
+pytestmark = pytest.mark.slow
 
 
 def start_agent(script, kind, port, number, **variables):

@@ -294,7 +294,7 @@ def test_what_leaves_nothing_to_learn_is_refused():
             lm.ChatDataset(records, tokenizer)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_record_costs_a_few_bytes_of_memory():
     peaks = []
     for count in (600, 600, 3600):

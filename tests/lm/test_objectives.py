@@ -17,11 +17,10 @@ from fastnlp_ds import lm, messages
 from fastnlp_ds.data import RebalancingSampler
 from tests.support import lm as tiny
 from tests.support import reference, toy
+from tests.support.lm import FAST, gradients, perplexity_of
 from tests.support.pool import reusable
 from tests.support.toy import STAGE_1, STAGE_2, STAGE_3, STAGES
 
-FAST = [tiny.tied, tiny.biased, tiny.scaled, tiny.capped, tiny.windowed, tiny.absolute, tiny.experts]
-FAST += [tiny.lora, tiny.lora_on_head, tiny.dora, tiny.lora_and_head]
 SLOW = {
     tiny.recurrent: ["padded"],
     tiny.convolving: ["padded"],
@@ -37,12 +36,6 @@ STREAMING["config"]["zero_optimization"]["stage3_param_persistence_threshold"] =
 def said(monkeypatch):
     monkeypatch.setattr(messages, "warn_once", (lines := []).append)
     return lines
-
-
-def gradients(model, loss):
-    model.zero_grad()
-    loss.backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
 
 
 @pytest.mark.parametrize("collate", [lm.pack, tiny.padded])
@@ -162,11 +155,6 @@ def test_bad_arguments_are_refused():
             attempt()
 
 
-def perplexity_of(model, rows):
-    batch = tiny.padded(rows)
-    return math.exp(-tiny.log_likelihoods(model.eval(), batch).sum().item() / (batch["labels"][:, 1:] != -100).sum())
-
-
 @reusable
 def fine_tune(build, options, batch_size=1):
     model = tiny.seeded(build)
@@ -198,7 +186,7 @@ def test_ranks_train_as_the_padded_model_does(ranks, strategy, build):
 
 @pytest.mark.parametrize("precision", ["bf16", "bf16-mixed", "fp16", "fp16-mixed"])
 @pytest.mark.parametrize(("strategy", "build"), [(STAGE_2, tiny.capped), (STAGE_3, tiny.lora_on_head)])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_16_bits_take_the_same_steps_but_for_rounding(ranks, precision, strategy, build):
     scale = {"config": {"fp16": {"initial_scale_power": 8}}} if precision.startswith("fp16") else {}
     weights, _ = ranks.run(2, fine_tune, build, {"strategy": strategy, "precision": precision} | scale, 2)[0]
@@ -224,7 +212,7 @@ def fine_tune_sharded():
     return before, toy.weights_of(model.model)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_model_that_was_built_sharded_is_tried_once_it_can_run(ranks):
     (before, weights), _ = ranks.run(2, fine_tune_sharded)
     model, frozen = tiny.tied(), tiny.tied()

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from fastnlp_ds import lm
 from fastnlp_ds.lm import prefixes
-from tests.lm.test_objectives import FAST, gradients
 from tests.support import lm as tiny
 from tests.support import toy
+from tests.support.lm import FAST, gradients
 
 OPENING = [9, 4, 17, 30, 8, 21]  # longer than the sliding windows
 BRANCHES = [[5, 6, 7], [11], [5, 6, 40, 41], [], [5, 6, 7]]

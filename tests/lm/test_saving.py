@@ -137,7 +137,7 @@ def save_unusual_adapters(folder):
     return logits
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_resized_vocabulary_and_a_tuned_prompt_are_saved(ranks, tmp_path):
     tiny.seeded(tiny.tied).save_pretrained(tmp_path / "base")
     expected = ranks.run(2, save_unusual_adapters, tmp_path)[0]

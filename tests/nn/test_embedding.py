@@ -11,8 +11,8 @@ from torch import nn
 
 from fastnlp_ds import estimate_memory
 from fastnlp_ds.nn import ShardedEmbedding, rows
-from tests.nn.test_routing import join
 from tests.support import toy
+from tests.support.cards import join
 
 
 def seeded(*args, **kwargs):

@@ -7,16 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fastnlp_ds import accelerator
 from fastnlp_ds.nn import combine, dispatch, npu
-
-
-def join():
-    found = accelerator.detect()
-    device = found.device(int(os.environ["RANK"]))
-    found.activate(device, 60)
-    dist.init_process_group(found.backend)
-    return device
+from tests.support.cards import join
 
 
 def draw(seed, num_tokens, hidden, k, num_experts, dtype=torch.float32, among=None):
@@ -141,7 +133,6 @@ def wide_tokens():
 
 
 @pytest.mark.slow
-@pytest.mark.exhaustive
 def test_sixteen_ranks_in_16_bits(cpu_ranks):
     cpu_ranks.run(16, wide_tokens)
 
@@ -187,11 +178,11 @@ def fused_on(chip, hidden, comm_alg, has_v2):
         (4, "Ascend910_9391", 1024, None, True),
         (2, "Ascend910_9391", 1024, "fullmesh_v2", True),
         (8, "Ascend910_9391", 7168, None, False),
-        pytest.param(16, "Ascend910B3", 64, "hierarchy", True, marks=pytest.mark.slow),
-        pytest.param(16, "Ascend910B3", 64, None, False, marks=pytest.mark.slow),
+        (16, "Ascend910B3", 64, "hierarchy", True),
+        (16, "Ascend910B3", 64, None, False),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_fused_pair(npu_ranks, size, chip, hidden, comm_alg, has_v2):
     names = [f"npu_moe_distribute_{name}{'_v2' * has_v2}" for name in ("combine", "dispatch")]
     assert npu_ranks.run(size, fused_on, chip, hidden, comm_alg, has_v2) == [names] * size

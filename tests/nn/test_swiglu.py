@@ -7,26 +7,9 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 from fastnlp_ds.nn import SwiGLU, gated, swiglu
+from tests.support.swiglu import assert_rounded_once
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-def closed_form(x, upstream, dim):
-    (a, b), upstream = x.detach().double().chunk(2, dim), upstream.double()
-    sigmoid = 1 / (1 + (-a).exp())
-    to_a = upstream * b * sigmoid * (1 + a * (1 - sigmoid))
-    return a * sigmoid * b, torch.cat([to_a, upstream * a * sigmoid], dim)
-
-
-def assert_rounded_once(x, dim, function=swiglu, rows=slice(None)):
-    x = x.detach().requires_grad_()
-    out = function(x, dim)
-    upstream = torch.randn(out.shape).to(out)
-    out.backward(upstream)
-    found = out.detach().cpu()[rows], x.grad.cpu()[rows]
-    for actual, expected in zip(found, closed_form(x.cpu()[rows], upstream.cpu()[rows], dim), strict=True):
-        assert actual.dtype == x.dtype
-        torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(x.dtype).eps / 2 + 1e-5, atol=1e-4)
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=4), st.data(), st.sampled_from(DTYPES), st.booleans())

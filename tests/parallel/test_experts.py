@@ -1,28 +1,31 @@
 """MoE through the Trainer, against one process."""
 
-import copy
 import dataclasses
 import functools
 
 import pytest
-import safetensors.torch
 import torch
-from fastNLP import Callback, CheckpointCallback, Evaluator, LRSchedCallback
+from fastNLP import Callback, Evaluator, LRSchedCallback
 from torch import nn
 
-from fastnlp_ds import estimate_memory, latest_checkpoint
-from fastnlp_ds.cli import main
+from fastnlp_ds import estimate_memory
 from fastnlp_ds.nn import MoE
-from tests.checkpoint.test_resume import StopAfter, Stopped, with_layout
-from tests.evaluation import test_loop as evaluation
-from tests.support import spread, toy
-from tests.support.spread import WithExperts, assert_like_plain, train
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, Job
-from tests.training.test_gradients import Overflow
+from tests.support import evaluation, spread, toy
+from tests.support.callbacks import Overflow
+from tests.support.resuming import with_layout
+from tests.support.spread import (
+    SMALL_BUCKETS,
+    WithExperts,
+    assert_files_hold,
+    assert_like_plain,
+    decay,
+    resume,
+    train,
+    two_trainers,
+)
+from tests.support.toy import NVME, OFFLOAD_2, STAGE_0, STAGE_1, STAGE_2, STAGE_3, Job
 
 pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
-OFFLOAD = "deepspeed_stage_2_offload"
-SMALL_BUCKETS = {"config": {"zero_optimization": {"reduce_bucket_size": 100}}}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +35,7 @@ SMALL_BUCKETS = {"config": {"zero_optimization": {"reduce_bucket_size": 100}}}
         (STAGE_0, 2, None),
         (STAGE_1, 2, None),
         (STAGE_2, 2, None),
-        (OFFLOAD, 2, None),
+        (OFFLOAD_2, 2, None),
         (STAGE_3, 2, None),
         (NVME, 2, None),
         (STAGE_0, 4, 2),
@@ -42,7 +45,7 @@ SMALL_BUCKETS = {"config": {"zero_optimization": {"reduce_bucket_size": 100}}}
     ],
 )
 @pytest.mark.core(
-    ("strategy", "size", "parallel"), [(STAGE_0, 2, None), (OFFLOAD, 2, None), (STAGE_3, 2, None), (STAGE_2, 4, 2)]
+    ("strategy", "size", "parallel"), [(STAGE_0, 2, None), (OFFLOAD_2, 2, None), (STAGE_3, 2, None), (STAGE_2, 4, 2)]
 )
 def test_clipping_accumulation_an_idle_expert_and_uneven_evaluation(ranks, strategy, size, parallel):
     job = Job(
@@ -66,10 +69,6 @@ def experts_apart(model):
     experts = list(model.first.experts.parameters())
     rest = [p for p in model.parameters() if all(p is not other for other in experts)]
     return torch.optim.AdamW([{"params": experts, "lr": 0.005, "name": "mine"}, {"params": rest}], 0.02, eps=1e-4)
-
-
-def decay(optimizer):
-    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 
 
 class EditGradients(Callback):
@@ -199,26 +198,7 @@ class Unbalanced(WithExperts):
             expert.bias.requires_grad_(False)
 
 
-def resume(job, folder, stop=None):
-    saver = [CheckpointCallback(folder, save_object="trainer", every_n_batches=stop)] if stop else []
-    trainer = job.new_trainer(*saver, StopAfter(stop))
-    try:
-        trainer.run(resume_from=folder and latest_checkpoint(folder))
-    except Stopped:
-        return None
-    if folder:
-        trainer.save_checkpoint(folder / "end")
-        trainer.save_model(folder / "model")
-    return spread.whole_weights(trainer)
-
-
-def assert_files_hold(folder, expected):
-    assert main(["export", str(folder / "end"), str(folder / "export")]) == 0
-    toy.assert_close(safetensors.torch.load_file(folder / "export/model.safetensors"), expected)
-    toy.assert_close(dict(torch.load(folder / "model/fastnlp_model.pkl.tar")), expected)
-
-
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_resume_at_other_expert_parallel_sizes_and_export(ranks, tmp_path):
     job = Job(model=Unbalanced, optimizer=experts_apart, callbacks=spread.warm_up_and_clip, num_samples=48)
     expected = ranks.run(1, resume, with_layout(job, STAGE_0, 1, 1), None)[0]
@@ -230,26 +210,6 @@ def test_resume_at_other_expert_parallel_sizes_and_export(ranks, tmp_path):
     toy.assert_close(ranks.run(4, resume, other_start, tmp_path)[3], expected)
     assert_files_hold(tmp_path, expected)
     job.new_model().load_state_dict(expected)
-
-
-def two_trainers(job):
-    recorder = toy.Recorder()
-    first = job.new_trainer(recorder)
-    first.run()
-    model, optimizer = first.model, first.optimizers
-    batch = {key: value.to(first.driver.model_device) for key, value in toy.collate(toy.samples(2), [0, 1]).items()}
-    getattr(model, "losses", []).clear()
-    with first.driver.weights():
-        alone = copy.deepcopy(model)
-    if first.driver.global_rank == 0:
-        alone(batch["words"], batch["x"])
-    with pytest.raises(RuntimeError, match="holds only a part"):
-        copy.deepcopy(model)(batch["words"], batch["x"])
-    second = dataclasses.replace(job, strategy=STAGE_1, optimizer=lambda _: optimizer).new_trainer(
-        recorder, model=model
-    )
-    second.run()
-    return spread.whole_weights(second), recorder.batches, None
 
 
 def test_a_copy_and_a_second_trainer_get_every_expert_and_its_state(ranks):
@@ -312,7 +272,7 @@ def on_the_npu(job):
     return *train(job, evaluate=True, device=[3, 1]), set(CALLS)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_on_the_simulated_npu(npu_ranks):
     job = Job(model=WithExperts, callbacks=spread.clip, num_samples=8, n_epochs=1)
     results = npu_ranks.run(2, on_the_npu, job)

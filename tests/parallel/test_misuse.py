@@ -12,8 +12,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from fastnlp_ds.nn import MoE, ShardedEmbedding, dispatch
-from tests.evaluation import test_loop as evaluation
-from tests.support import spread, toy
+from tests.support import evaluation, spread, toy
 from tests.support.spread import WithExperts, WithTable, assert_like_plain, plain_sgd, train
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, Job
 

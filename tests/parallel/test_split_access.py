@@ -148,7 +148,7 @@ def unfreezing():
 
 
 @pytest.mark.parametrize("strategy", STAGES)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_slices_can_be_unfrozen(ranks, strategy):
     script = Script(half_frozen, optimizer=on_all, callbacks=unfreezing)
     script.assert_ends_at(ranks.run(4, train, script, {"strategy": strategy} | TENSOR))
@@ -227,7 +227,7 @@ def store(script, options, folder):
 
 @pytest.mark.parametrize("build", [tiny.tied, tiny.lora_everywhere])
 @pytest.mark.parametrize(("split", "strategy"), [("tensor", STAGE_0), ("tensor", STAGE_3), ("sequence", STAGE_2)])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_what_is_stored_is_the_ordinary_model(ranks, tmp_path, split, strategy, build):
     script = Script(build)
     script.assert_ends_at(ranks.run(2, store, script, {"strategy": strategy} | SPLITS[split], tmp_path))
@@ -256,7 +256,7 @@ def report(options):
     return round(callback.latest["samples_per_second"] * callback.latest["step_seconds"] * 3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_throughput_counts_a_shared_batch_once(ranks):
     assert ranks.run(2, report, SEQUENCE) == [11, 11]
 
@@ -291,7 +291,7 @@ def evaluate_with(metric):
     return Evaluator(model, loader, {"m": metric()}, driver="torch", progress_bar=None, deepspeed_kwargs=SEQUENCE).run()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_metric_is_aggregated_over_replicas_in_any_way(cpu_ranks):
     mean = (tiny.padded(tiny.rows(3))["labels"] != -100).sum().item() / 3
     assert cpu_ranks.run(2, evaluate_with, Spread) == [pytest.approx({"mean#m": mean, "min#m": 3, "own#m": mean})] * 2

@@ -131,7 +131,7 @@ def try_splitting(build, options):
         (older, SEQUENCE, "BloomForCausalLM cannot run with sequence_parallel=2"),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_trial_finds_what_a_split_would_change_and_the_model_is_kept(ranks, build, options, message):
     for error, _ in (results := ranks.run(2, try_splitting, build, options)):
         assert message in error
@@ -157,7 +157,7 @@ def misuse():
     return said, logits
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_slices_are_never_taken_for_the_weights(ranks):
     _, (said, logits) = ranks.run(2, misuse)
     assert all("trainer.driver.weights()" in message for message in said)
@@ -193,7 +193,7 @@ def evaluate_own_rows():
         ((evaluate_own_rows,), "choose a rank's data by rank // 2"),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_pass_that_would_be_wrong_fails_on_every_rank(ranks, job, message):
     assert all(message in outcome.error for outcome in ranks.attempt(2, *job))
 

@@ -20,9 +20,7 @@ from tests.support import lm as tiny
 from tests.support import reference, splits, toy
 from tests.support.pool import reusable
 from tests.support.splits import SEQUENCE, SPLITS, TENSOR, Script
-from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES
-
-OFFLOADS = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
+from tests.support.toy import OFFLOADS, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES
 
 
 @reusable
@@ -42,7 +40,7 @@ def test_split_ranks_take_the_steps_of_one_process(ranks, split, strategy, size)
 
 
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_splits_work_with_nvme(ranks, split):
     Script().assert_ends_at(ranks.run(2, train, Script(), {"strategy": toy.NVME} | SPLITS[split]))
 
@@ -73,7 +71,7 @@ def wide():
 
 
 @pytest.mark.parametrize(("options", "build"), [({"sequence_parallel": 4}, tiny.tied), ({"tensor_parallel": 4}, wide)])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_four_ranks_share_one_batch(ranks, options, build):
     Script(build).assert_ends_at(ranks.run(4, train, Script(build), options))
 
@@ -89,7 +87,7 @@ def test_dpo_with_recomputed_layers(ranks, split, strategy):
 @pytest.mark.parametrize("precision", ["bf16", "bf16-mixed", "fp16", "fp16-mixed"])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2, STAGE_3])
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_16_bits_take_the_same_steps_but_for_rounding(ranks, split, strategy, precision):
     scale = {"config": {"fp16": {"initial_scale_power": 6}}} if precision.startswith("fp16") else {}
     options = {"strategy": strategy, "precision": precision} | scale | SPLITS[split]
@@ -100,7 +98,7 @@ def test_16_bits_take_the_same_steps_but_for_rounding(ranks, split, strategy, pr
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_on_the_simulated_npu(npu_ranks, split, strategy):
     Script().assert_ends_at(npu_ranks.run(2, train, Script(), {"strategy": strategy} | SPLITS[split]))
 
@@ -113,7 +111,7 @@ class Own(tiny.Plain):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_model_needs_no_wrapper_of_ours(ranks, split):
     script = Script(collate=tiny.padded, wrapper=Own)
     script.assert_ends_at(ranks.run(2, train, script, SPLITS[split]))
@@ -205,7 +203,7 @@ def test_a_rank_has_only_its_part_and_other_models_are_unaffected(ranks):
     assert shape == (tokens, 12) and unaffected and first + second == whole + 5 * 16  # only the norms are on both
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_recomputed_mlp_runs_in_tiles(ranks):
     (tokens, _), *_ = ranks.run(2, measure, SEQUENCE | {"activation_checkpointing": True})[0]
     assert 0 < tokens <= -(-sum(len(row["input_ids"]) for row in tiny.rows(2)) // 8)
@@ -235,7 +233,7 @@ def train_in_turn(first, second):
         (SEQUENCE, TENSOR | {"strategy": STAGE_0}),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_second_trainer_goes_on_with_the_model_and_its_optimizer(ranks, first, second):
     Script(optimizer=splits.adamw).assert_ends_at(ranks.run(2, train_in_turn, first, second), n_epochs=2)
 
@@ -251,7 +249,7 @@ def train_sharded(options):
 
 @pytest.mark.parametrize("strategy", [STAGE_3, "auto"])
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_model_that_was_built_sharded_is_split(ranks, split, strategy):
     Script().assert_ends_at(ranks.run(2, train_sharded, {"strategy": strategy} | SPLITS[split]))
 
@@ -266,7 +264,7 @@ def train_by_config(config):
     ("config", "name"),
     [
         ({"tensor_parallel": {"autotp_size": 2}, "train_batch_size": 2}, "tensor_parallel=2"),
-        pytest.param({"sequence_parallel_size": 2}, "sequence_parallel=2", marks=pytest.mark.exhaustive),
+        pytest.param({"sequence_parallel_size": 2}, "sequence_parallel=2", marks=pytest.mark.slow),
     ],
 )
 def test_a_config_can_ask_for_the_split(ranks, config, name):
@@ -327,7 +325,7 @@ def train_unusually(how, options):
     ("split", "how"),
     [*product(SPLITS, ["gradient hook", "cache", "mask by head", "rank 0's hook"]), ("sequence", "inner hook")],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_less_usual_passes_are_exact(ranks, split, how):
     reference.run(model := Unusual(how), tiny.sgd(model), same_lengths(), [], n_epochs=1)
     toy.assert_close(ranks.run(2, train_unusually, how, SPLITS[split])[1], toy.weights_of(model.model), 1e-5)
@@ -345,7 +343,7 @@ def test_less_usual_passes_are_exact(ranks, split, how):
         ("cache", {"activation_checkpointing": True}, "This cache is empty.*activation_checkpointing"),
     ],
 )
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_or_they_are_refused(cpu_ranks, how, options, message):
     assert all(re.search(message, outcome.error) for outcome in cpu_ranks.attempt(2, train_unusually, how, options))
 
@@ -378,7 +376,7 @@ def draws_inside(options):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_each_ranks_part_gets_dropout_of_its_own(cpu_ranks, split):
     first, second = cpu_ranks.run(2, draws_inside, SPLITS[split])
     assert len({*first, *second}) == 2 * len(first) > 0

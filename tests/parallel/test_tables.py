@@ -10,13 +10,22 @@ from torch import nn
 
 import fastnlp_ds
 from fastnlp_ds.nn import ShardedEmbedding
-from tests.checkpoint.test_resume import with_layout
-from tests.evaluation.test_loop import DOES_NOT_FIT
-from tests.parallel.test_experts import OFFLOAD, SMALL_BUCKETS, assert_files_hold, decay, resume, two_trainers
 from tests.support import spread, toy
-from tests.support.spread import WithTable, assert_like_plain, plain_sgd, train
-from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job
-from tests.training.test_step import clip_twice, plain_clip_twice
+from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.evaluation import DOES_NOT_FIT
+from tests.support.resuming import with_layout
+from tests.support.spread import (
+    SMALL_BUCKETS,
+    WithTable,
+    assert_files_hold,
+    assert_like_plain,
+    decay,
+    plain_sgd,
+    resume,
+    train,
+    two_trainers,
+)
+from tests.support.toy import OFFLOAD_2, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job
 
 pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 EXCHANGES = [{}, {"hot_ids": [0, 3, 4, 9, 22]}, {"capacity": 3, "hot_ids": [7]}]
@@ -104,8 +113,8 @@ class OverflowInTheTable(Callback):
         hook = trainer.model.embedding.register_forward_hook(spoil)
 
 
-@pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, OFFLOAD, STAGE_3, "deepspeed_stage_3_offload"])
-@pytest.mark.core("strategy", [STAGE_0, OFFLOAD, STAGE_3])
+@pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, OFFLOAD_2, STAGE_3, "deepspeed_stage_3_offload"])
+@pytest.mark.core("strategy", [STAGE_0, OFFLOAD_2, STAGE_3])
 def test_an_fp16_overflow_in_the_table_alone_skips_the_whole_step(ranks, strategy):
     options = {"precision": "fp16", "config": {"fp16": {"initial_scale_power": 8, "hysteresis": 1}}}
     job = Job(
@@ -135,7 +144,7 @@ def test_bf16_keeps_fp32_rows_and_a_callback_can_edit_their_gradient(ranks):
     assert_like_plain(results, job, 1e-2, before_step=lambda m, *_: halve_the_first_used_row(m.embedding.weight.grad))
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_resume_at_other_world_sizes_and_export(ranks, tmp_path):
     options = {"model": WithTable, "optimizer": toy.grouped, "callbacks": spread.warm_up_and_clip, "num_samples": 48}
     job = Job(model_kwargs=EXCHANGES[1], **options)
@@ -201,7 +210,7 @@ def test_other_optimizers_tied_weights_and_lost_edits_are_refused(ranks):
     ranks.run(2, refusals)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_on_the_simulated_npu(npu_ranks):
     job = Job(model=WithTable, model_kwargs=EXCHANGES[2], optimizer=adagrad, callbacks=spread.clip, num_samples=8)
     assert_like_plain(npu_ranks.run(2, train, job, evaluate=True, device=[3, 1]), job, before_step=spread.plain_clip)

@@ -4,7 +4,7 @@ import copy
 import io
 
 import torch
-from fastNLP import Callback
+from fastNLP import Callback, TorchGradClipCallback
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 
@@ -161,3 +161,18 @@ class Copies(Logging):
 
 
 ALL = (Fgm, Pgd, Sam, Norms, Clip, Average, Aliases, Clamp, Penalty, Copies)
+
+
+def clip_twice(optimizer):
+    return [TorchGradClipCallback(0.8), TorchGradClipCallback(0.05, "value")]
+
+
+def plain_clip_twice(model, *_):
+    clip_grad_norm_(model.parameters(), 0.8)
+    clip_grad_value_(model.parameters(), 0.05)
+
+
+class Overflow(Callback):
+    def on_before_backward(self, trainer, outputs):
+        if trainer.global_forward_batches == 2 and trainer.driver.global_rank == 1:
+            outputs["loss"] = outputs["loss"] * 1e4

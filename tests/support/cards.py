@@ -1,5 +1,7 @@
 """Changes to a rank's process that bring a test nearer to a host with several cards. Call them before it joins."""
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -55,3 +57,11 @@ def uses_deepspeeds_collectives(engine):
     functions = [comm.cdb.all_gather_function, stage3.reduce_scatter_coalesced]
     functions += [getattr(engine.optimizer, name, len) for name in ("allreduce_and_scatter", "flatten")]
     return not any((function.__module__ or "").startswith("fastnlp_ds") for function in functions)
+
+
+def join():
+    found = accelerator.detect()
+    device = found.device(int(os.environ["RANK"]))
+    found.activate(device, 60)
+    dist.init_process_group(found.backend)
+    return device

@@ -1,6 +1,7 @@
 """Tiny language models, rows and a tokenizer, and training by a model's own padded forward in one process."""
 
 import copy
+import math
 
 import peft
 import tokenizers
@@ -223,3 +224,19 @@ def tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), *, spaces
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=made, bos_token="<s>", eos_token="</s>", chat_template=template
     )
+
+
+# Models whose rows are packed, and whose head runs in chunks.
+FAST = [tied, biased, scaled, capped, windowed, absolute, experts]
+FAST += [lora, lora_on_head, dora, lora_and_head]
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def perplexity_of(model, rows):
+    batch = padded(rows)
+    return math.exp(-log_likelihoods(model.eval(), batch).sum().item() / (batch["labels"][:, 1:] != -100).sum())

@@ -72,3 +72,11 @@ class VectorNorm(torch.optim.SGD):
     def step(self):
         torch.nn.utils.clip_grad_norm_([p for g in self.param_groups for p in g["params"] if p.dim() == 1], 0.1)
         super().step()
+
+
+def without_the_head(model):
+    return torch.optim.SGD(model.hidden.parameters(), 0.1)
+
+
+def no_optimizer(model):
+    return None

@@ -70,6 +70,7 @@ class Pool:
         self.num_cards = 0 if environment else accelerator.detect().num_cards()
         self.environment = ENVIRONMENT | (environment or {})
         self.outputs = []
+        self.collectives = "ours"  # or "deepspeed", which keeps the code that cards run on CPU ranks too
         self.kept = KeptRanks(self)
         self._server = forkserver.ForkServer()
         self._server.set_forkserver_preload([] if self.num_cards else ["tests.support.warm"])
@@ -104,31 +105,31 @@ class Pool:
 
 
 class KeptRanks:
-    """Ranks that run `first`, and then one job after another. After a failure, new ones start."""
+    """Ranks that run one job after another. After a failure, new ones start."""
 
     START_SECONDS = 90
     JOB_SECONDS = 40 if accelerator.detect().num_cards() and not is_simulated() else 180  # a real card's time is scarce
 
-    def __init__(self, pool, first=os.getpid):
-        self._pool, self._first, self._by_size = pool, first, {}
+    def __init__(self, pool):
+        self._pool, self._started = pool, {}
 
     def run(self, size, function, *args, timeout=JOB_SECONDS, **kwargs):
-        jobs = [((function, args, kwargs), timeout)]
-        if size not in self._by_size:
-            self._by_size[size] = self._pool.start(size)
-            jobs.insert(0, ((self._first, (), {}), self.START_SECONDS))
+        jobs, kind = [((function, args, kwargs), timeout)], (size, self._pool.collectives)
+        if kind not in self._started:
+            self._started[kind] = self._pool.start(size)
+            jobs.insert(0, ((os.getpid, (), {}), self.START_SECONDS))
         try:
             for job in jobs:
-                values = _values(outcomes := self._by_size[size].attempt(*job, patient=False, last=False))
+                values = _values(outcomes := self._started[kind].attempt(*job, patient=False, last=False))
         except BaseException:
-            self._by_size.pop(size).close()
+            self._started.pop(kind).close()
             raise
         self._pool.outputs = [outcome.output for outcome in outcomes]
         return values
 
     def close(self):
-        while self._by_size:
-            self._by_size.popitem()[1].close()
+        while self._started:
+            self._started.popitem()[1].close()
 
 
 def _values(outcomes):
@@ -142,9 +143,10 @@ class _Ranks:
     def __init__(self, pool, size):
         self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self._folder, self._pipes = Path(tempfile.mkdtemp()), {}
+        shared = 0 < pool.num_cards < size
         for rank in range(size):
             ours, theirs = multiprocessing.Pipe()
-            process = pool.fork(_rank, rank, size, self._store.port, self._folder, theirs, 0 < pool.num_cards < size)
+            process = pool.fork(_rank, rank, size, self._store.port, self._folder, theirs, shared, pool.collectives)
             theirs.close()
             self._pipes[process] = ours
 
@@ -200,7 +202,7 @@ def set_up_fastnlp():
     logger.setLevel("INFO" if os.environ.get("RANK", "0") == "0" else "WARNING")
 
 
-def _rank(rank, size, port, folder, pipe, shared):
+def _rank(rank, size, port, folder, pipe, shared, collectives):
     log = os.open(folder / f"{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -214,8 +216,11 @@ def _rank(rank, size, port, folder, pipe, shared):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     os.environ.pop("FASTNLP_LAUNCH_TIME", None)
     set_up_fastnlp()
+    multiprocessing.set_start_method("fork", force=True)  # as in a script. The pool has left its own
     if shared:
         cards.share_cards(size)
+    if collectives == "deepspeed":
+        cards.keep_deepspeeds_collectives()
     while True:
         last = pipe.recv()
         messages.warn_once.cache_clear()

@@ -1,6 +1,7 @@
 """Real scripts in real processes, started as a user would start them."""
 
 import contextlib
+import importlib
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from . import warm_script
 from .pool import ENVIRONMENT
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-WARM_THEN_COLD = ["warm", pytest.param("cold", marks=pytest.mark.exhaustive)]
+WARM_THEN_COLD = ["warm", pytest.param("cold", marks=pytest.mark.slow)]
 """Values for a script fixture. A warm script is forked from the pool, and can have two ranks at most."""
 
 
@@ -108,3 +109,8 @@ class Scripts:
             for process in job.processes():
                 process.kill()
             job.process.wait()
+
+
+def run_example(name, *arguments):
+    sys.argv = [name, *map(str, arguments)]
+    importlib.import_module(name).main()

@@ -1,15 +1,23 @@
 """Toy models with experts or a sharded table, trained on ranks and in one process."""
 
 import copy
+import dataclasses
 
+import pytest
+import safetensors.torch
 import torch
-from fastNLP import TorchGradClipCallback, TorchWarmupCallback
+from fastNLP import CheckpointCallback, TorchGradClipCallback, TorchWarmupCallback
 from torch import nn
 
+from fastnlp_ds import latest_checkpoint
+from fastnlp_ds.cli import main
 from fastnlp_ds.nn import MoE, ShardedEmbedding
-from tests.evaluation import test_loop as evaluation
-from tests.support import toy
+from tests.support import evaluation, toy
 from tests.support.pool import reusable
+from tests.support.resuming import StopAfter, Stopped
+from tests.support.toy import STAGE_1
+
+SMALL_BUCKETS = {"config": {"zero_optimization": {"reduce_bucket_size": 100}}}
 
 
 class WithExperts(evaluation.Scored):
@@ -103,3 +111,46 @@ def assert_like_plain(results, job, tolerance=1e-5, **kwargs):
     if results[0][2]:
         model.load_state_dict(results[0][0])
         evaluation.assert_same_results([result[2] for result in results], model)
+
+
+def decay(optimizer):
+    return torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+
+def resume(job, folder, stop=None):
+    saver = [CheckpointCallback(folder, save_object="trainer", every_n_batches=stop)] if stop else []
+    trainer = job.new_trainer(*saver, StopAfter(stop))
+    try:
+        trainer.run(resume_from=folder and latest_checkpoint(folder))
+    except Stopped:
+        return None
+    if folder:
+        trainer.save_checkpoint(folder / "end")
+        trainer.save_model(folder / "model")
+    return whole_weights(trainer)
+
+
+def assert_files_hold(folder, expected):
+    assert main(["export", str(folder / "end"), str(folder / "export")]) == 0
+    toy.assert_close(safetensors.torch.load_file(folder / "export/model.safetensors"), expected)
+    toy.assert_close(dict(torch.load(folder / "model/fastnlp_model.pkl.tar")), expected)
+
+
+def two_trainers(job):
+    recorder = toy.Recorder()
+    first = job.new_trainer(recorder)
+    first.run()
+    model, optimizer = first.model, first.optimizers
+    batch = {key: value.to(first.driver.model_device) for key, value in toy.collate(toy.samples(2), [0, 1]).items()}
+    getattr(model, "losses", []).clear()
+    with first.driver.weights():
+        alone = copy.deepcopy(model)
+    if first.driver.global_rank == 0:
+        alone(batch["words"], batch["x"])
+    with pytest.raises(RuntimeError, match="holds only a part"):
+        copy.deepcopy(model)(batch["words"], batch["x"])
+    second = dataclasses.replace(job, strategy=STAGE_1, optimizer=lambda _: optimizer).new_trainer(
+        recorder, model=model
+    )
+    second.run()
+    return whole_weights(second), recorder.batches, None

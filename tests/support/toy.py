@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from deepspeed.runtime.zero import GatheredParameters
-from fastNLP import Callback, Trainer
+from fastNLP import Callback, DataSet, Trainer
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
@@ -17,6 +17,8 @@ from tests.support.pool import reusable
 STRATEGIES = fastnlp_ds.STRATEGIES[1:]  # "deepspeed" is another name for stage 2
 STAGES = [f"deepspeed_stage_{stage}" for stage in range(4)]
 STAGE_0, STAGE_1, STAGE_2, STAGE_3 = STAGES
+OFFLOADS = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
+OFFLOAD_2, OFFLOAD_3 = OFFLOADS
 NVME = "deepspeed_stage_3_offload_nvme"
 NVME_ROWS = 150_001  # DeepSpeed keeps shards under 1 MiB in memory
 NUM_CLASSES = 3
@@ -263,3 +265,11 @@ def _assert_moved_to(expected, results, job, tolerance):
     assert max((expected[name] - first[name]).abs().max() for name in first) > 5 * tolerance
     for result in results:
         assert_close(result[0], expected, tolerance)
+
+
+def flat(batches):
+    return sorted(index for rank in batches for batch in rank for index in batch)
+
+
+def as_dataset(samples):
+    return DataSet({key: [torch.as_tensor(sample[key]).tolist() for sample in samples] for key in samples[0]})

@@ -19,11 +19,13 @@ for name in (
     "hypothesis.strategies",
     "peft",
     "pytest",
-    "tests.support.toy",
+    "tests.support.spread",
+    "tests.support.splits",
     "torch.utils.cpp_extension",
     "torchmetrics",
     "transformers.models.bert.modeling_bert",
     "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(name)
 

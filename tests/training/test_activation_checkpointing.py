@@ -9,8 +9,7 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.training import activation_checkpointing as recompute
-from tests import test_transformers as hf
-from tests.support import toy
+from tests.support import hf, toy
 from tests.support.pool import reusable
 from tests.support.toy import STAGE_3, STAGES, Job, Toy
 
@@ -50,14 +49,14 @@ def train(strategy, wanted):
 
 
 @pytest.mark.parametrize("strategy", STAGES)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_no_digit_changes_with_dropout_and_batch_norm(ranks, strategy):
     (weights, runs), (expected, plain_runs) = (ranks.run(2, train, strategy, wanted)[1] for wanted in (True, False))
     toy.assert_close(weights, expected, 0)
     assert runs == 2 * plain_runs
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_no_digit_changes_on_a_card(npu_ranks):
     toy.assert_close(*(npu_ranks.run(2, train, STAGE_3, wanted)[1][0] for wanted in (Block, False)), 0)
 

@@ -5,7 +5,6 @@ import gc
 import io
 import weakref
 from dataclasses import replace
-from functools import partial
 
 import peft
 import pytest
@@ -13,40 +12,12 @@ import torch
 from fastNLP import Accuracy, Evaluator
 from torch import nn
 from torch.utils.data import DataLoader
-from transformers import GPT2Config, GPT2LMHeadModel
 
 from tests.support import spread, toy
+from tests.support.closing import DATA, check_closing, train_plainly
+from tests.support.hf import Language
 from tests.support.pool import reusable
 from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, Job, Toy
-
-DATA = toy.samples(24)
-
-
-def train_plainly(model, optimizer, batches, accumulation=1, done=0):
-    for number, indices in enumerate(batches, done + 1):
-        batch = {key: value.to(model.scale.device) for key, value in toy.collate(DATA, indices).items()}
-        (toy.toy_loss(model, batch) / accumulation).backward()
-        if number % accumulation == 0:
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-@reusable
-def close_and_go_on(job):
-    trainer = job.new_trainer()
-    trainer.run()
-    model, optimizer, engine = trainer.model, trainer.optimizers, weakref.ref(trainer.driver.model)
-    trainer.driver.close()
-    trainer.driver.close()
-    gc.collect()
-    assert engine() is None and trainer.driver.model is model
-    with pytest.raises(RuntimeError, match="was closed"):
-        trainer.save_model("nowhere")
-    assert not [name for each in (*model.modules(), *model.parameters()) for name in vars(each) if "ds_" in name]
-    assert model.scale.device == trainer.driver.model_device
-    torch.save((model, optimizer), io.BytesIO())
-    train_plainly(model, optimizer, toy.chunks(range(16), 4), 4, done=6)
-    return toy.weights_of(model)
 
 
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_2_offload", NVME])
@@ -54,18 +25,6 @@ def close_and_go_on(job):
 @pytest.mark.core(("strategy", "model"), [(STAGE_1, Toy), (STAGE_3, Toy)])
 def test_a_closed_model_trains_on_in_plain_pytorch(ranks, strategy, model):
     check_closing(ranks, 2, strategy, model)
-
-
-def check_closing(ranks, size, strategy, model):
-    """The Trainer stops halfway through an accumulation."""
-    settings = {"optimizer": toy.adamw, "trainer": {"accumulation_steps": 4}, "n_epochs": 1}
-    job = Job(strategy=strategy, model=model, **settings)
-    job.loader = partial(toy.in_order, batch_size=4 // size)
-    plain = job.new_model()
-    optimizer = toy.adamw(plain)
-    train_plainly(plain, optimizer, toy.chunks(range(24), 4) + toy.chunks(range(16), 4), 4)
-    for weights in ranks.run(size, close_and_go_on, job):
-        toy.assert_close(weights, toy.weights_of(plain))
 
 
 def tensors_alive():
@@ -121,18 +80,6 @@ def test_an_optimizer_that_is_kept_keeps_its_state(ranks, first, second):
     plain = job.new_model()
     train_plainly(plain, toy.adamw(plain), 2 * toy.chunks(range(24), 4))
     toy.assert_close(ranks.run(2, two_trainers, job, replace(job, strategy=second))[1], toy.weights_of(plain))
-
-
-class Language(nn.Module):
-    def __init__(self):
-        super().__init__()
-        sizes = {"vocab_size": 23, "n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 2}
-        self.gpt = GPT2LMHeadModel(GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
-        self.head = nn.Linear(8, 3)
-
-    def train_step(self, words, x, target):
-        outputs = self.gpt(words, labels=words, output_hidden_states=True)
-        return {"loss": outputs.loss + nn.functional.cross_entropy(self.head(outputs.hidden_states[-1][:, 0]), target)}
 
 
 def change(model, what):

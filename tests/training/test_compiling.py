@@ -55,7 +55,7 @@ CASES |= {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_compiled_blocks_take_the_same_steps_and_new_lengths_compile_nothing(ranks, case):
     size, script, options = CASES[case]
     results = ranks.run(
@@ -67,7 +67,7 @@ def test_compiled_blocks_take_the_same_steps_and_new_lengths_compile_nothing(ran
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [(STAGE_2, "bf16"), (STAGE_3, "bf16"), (STAGE_2, "bf16-mixed")])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_16_bits_take_the_same_steps_but_for_rounding(ranks, strategy, precision):
     options = {"strategy": strategy, "precision": precision} | COMPILE
     weights, graphs = ranks.run(2, train, Script(), options, quickly=strategy == STAGE_2, timeout=SECONDS)[0]
@@ -76,7 +76,7 @@ def test_16_bits_take_the_same_steps_but_for_rounding(ranks, strategy, precision
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_on_the_simulated_npu(npu_ranks, strategy):
     weights, graphs = npu_ranks.run(2, train, Script(), {"strategy": strategy} | COMPILE)[0]
     Script().assert_ends_at([weights], 1e-4)
@@ -146,7 +146,7 @@ def test_blocks_with_swiglu_share_one_graph_without_a_break(ranks, strategy):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_experts_in_a_compiled_block_keep_their_gradients(ranks, strategy):
     weights, graphs, _ = ranks.run(2, train_stack, {"strategy": strategy} | COMPILE, True)[0]
     toy.assert_close(weights, plainly_trained(True), 1e-4)
@@ -155,7 +155,7 @@ def test_experts_in_a_compiled_block_keep_their_gradients(ranks, strategy):
 
 @pytest.mark.parametrize("options", [{"strategy": STAGE_0}, {"strategy": STAGE_2}, {"strategy": STAGE_3}, COMPILE])
 @pytest.mark.parametrize("what", ["wrapped", "blocks"])
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_model_that_the_user_compiled_trains_or_is_told_the_key(ranks, what, options):
     if what == "wrapped" and options.get("strategy") == STAGE_3:
         assert all("{'compile': True}" in each.error for each in ranks.attempt(2, train_stack, options, False, what))
@@ -182,7 +182,7 @@ def weights_left_after_forward():
     return is_freed
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_stage_3_frees_a_compiled_blocks_weights_until_backward(ranks):
     assert ranks.run(2, weights_left_after_forward) == [True, True]
 
@@ -219,7 +219,7 @@ def train_twice():
     return toy.weights_of(model)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_hook_in_one_block_and_a_second_backward_pass(ranks):
     reference.run(model := Twice(), tiny.sgd(model), loader(4), [], n_epochs=1)
     toy.assert_close(ranks.run(2, train_twice)[0], toy.weights_of(model), 1e-4)

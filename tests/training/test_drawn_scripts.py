@@ -7,17 +7,15 @@ from functools import partial
 
 import pytest
 import torch
-from fastNLP import Callback, LRSchedCallback, TorchGradClipCallback, TorchWarmupCallback
-from torch import nn
-from torch.nn import functional
+from fastNLP import LRSchedCallback, TorchGradClipCallback, TorchWarmupCallback
 
 from fastnlp_ds.config.optimizers import Lamb
-from tests.checkpoint.test_resume import run
-from tests.data.test_streams import Shuffled, Stateful, streamed
 from tests.support import callbacks, toy
+from tests.support.models import Change, TwoTasks
 from tests.support.optimizers import GlobalNorm, Lars
-from tests.support.pool import reusable
-from tests.support.toy import NVME, STRATEGIES, Job, Toy
+from tests.support.resuming import run_and_record
+from tests.support.streams import Shuffled, Stateful, streamed
+from tests.support.toy import NVME, STRATEGIES, Job
 
 KINDS = {
     "sgd": lambda ps: torch.optim.SGD(ps, lr=0.05, momentum=0.8, weight_decay=0.05),
@@ -29,21 +27,6 @@ KINDS = {
     "global norm": lambda ps: GlobalNorm(ps, lr=0.05, momentum=0.5),
 }
 PARTS = ("embedding", "hidden", "norm", "head", "other_head", "unused")
-
-
-class TwoTasks(Toy):
-    """Its heads take turns, each for `turn` batches, and one layer is never used."""
-
-    def __init__(self, turn, by_tokens=False):
-        super().__init__()
-        self.by_tokens = by_tokens
-        self.other_head, self.unused, self.turn, self.batch = nn.Linear(13, 3), nn.Linear(2, 2), turn, 0
-
-    def train_step(self, index, words, x, target):
-        scores = (self.other_head if self.batch // self.turn % 2 else self.head)(self.features(words, x))
-        if self.by_tokens:
-            return toy.tagging_loss(scores, 6 + 5 * index + index % 4, words)  # each sample has a label
-        return {"loss": functional.cross_entropy(scores, target)}
 
 
 @dataclass(frozen=True)
@@ -83,19 +66,6 @@ class Script:
             *warm_ups,
             *map(LRSchedCallback, decays),
         ]
-
-
-class Change(Callback):
-    def __init__(self, changes, by_steps=False):
-        self.changes, self.by_steps = changes, by_steps
-
-    def on_train_batch_begin(self, trainer, batch, indices):
-        trainer.model.batch = trainer.global_forward_batches // (trainer.accumulation_steps if self.by_steps else 1)
-        for _, part, trains in (change for change in self.changes if change[0] == trainer.model.batch):
-            module, optimizers = getattr(trainer.model, part), trainer.driver.optimizers
-            module.requires_grad_(trains)
-            if not any(p is module.weight for each in optimizers for g in each.param_groups for p in g["params"]):
-                optimizers[-1].add_param_group({"params": module.parameters(), "lr": 0.02})
 
 
 def draw(seed):
@@ -148,15 +118,10 @@ def draw(seed):
     return script, list(zip(sizes, jobs, strict=True)), pick([None, None, generator.randrange(accumulation, 10)])
 
 
-@reusable
-def run_and_record(job, folder, stop=None):
-    recorder = toy.Recorder()
-    own, job.callbacks = job.callbacks, lambda optimizers: [recorder, *own(optimizers)]
-    result = run(job, folder, stop)
-    return result and result[0], recorder.batches[: stop and stop - stop % job.trainer.get("accumulation_steps", 1)]
+LONG_DRAWS = [pytest.param(seed, marks=pytest.mark.soak) for seed in range(40, int(os.environ.get("DRAWS", 300)))]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 60))))
+@pytest.mark.parametrize("seed", [*range(40), *LONG_DRAWS])
 @pytest.mark.core("seed", range(6))
 def test_a_drawn_script(ranks, tmp_path, seed):
     script, ((size, job), (later_size, later_job)), stop = draw(seed)

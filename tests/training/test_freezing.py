@@ -6,15 +6,12 @@ from fastNLP import Callback, TorchGradClipCallback
 from torch.utils._pytree import tree_leaves
 
 from tests.support import spread, toy
+from tests.support.models import frozen_backbone, thaw_all
+from tests.support.optimizers import without_the_head
 from tests.support.pool import reusable
-from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, Toy, assert_like_script
-from tests.training.test_optimizers import refused, resumed, without_the_head
-
-
-def frozen_backbone(kind=Toy, **kwargs):
-    model = kind(**kwargs).requires_grad_(False)
-    model.head.requires_grad_()
-    return model
+from tests.support.refusals import refused_in_the_run
+from tests.support.resuming import resumed
+from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, assert_like_script
 
 
 def without_the_embedding(model):
@@ -105,15 +102,6 @@ def test_at_stage_3_thawing_gathers_one_weight_at_a_time(npu_ranks):
         assert most_at_once <= 300 * 300 and left_whole == 0
 
 
-class ThawAll(Callback):
-    def on_train_batch_end(self, trainer):
-        trainer.model.requires_grad_()
-
-
-def thaw_all(optimizer):
-    return [ThawAll()]
-
-
 @pytest.mark.parametrize("kind", [spread.WithExperts, spread.WithTable])
 def test_experts_and_tables_thaw(ranks, kind):
     job = Job(model=frozen_backbone, model_kwargs={"kind": kind}, optimizer=spread.plain_sgd, callbacks=thaw_all)
@@ -134,5 +122,5 @@ class ThawsInForward(Callback):
 
 
 def test_what_cannot_be_followed_is_refused(ranks):
-    ranks.run(2, refused, Job(optimizer=without_the_head), AddsTheHead(), "gradients that have piled up")
-    ranks.run(2, refused, Job(model=frozen_backbone), ThawsInForward(), "Unfreeze it before the batch")
+    ranks.run(2, refused_in_the_run, Job(optimizer=without_the_head), AddsTheHead(), "gradients that have piled up")
+    ranks.run(2, refused_in_the_run, Job(model=frozen_backbone), ThawsInForward(), "Unfreeze it before the batch")

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from tests.support import toy
+from tests.support.callbacks import Overflow
 from tests.support.pool import reusable
 from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job, Toy, assert_like_plain
 
@@ -146,12 +147,6 @@ def test_16_bit_training_leaves_inputs_wide_and_casts_outputs_up(ranks, strategy
     assert_like_plain(results, job, tolerance)
     assert results[0][2] == {("words", torch.int64), ("x", torch.float32), ("inv_freq", torch.float32), ("out", dtype)}
     assert results[0][3] == {"is_fp32#type": 1.0}
-
-
-class Overflow(Callback):
-    def on_before_backward(self, trainer, outputs):
-        if trainer.global_forward_batches == 2 and trainer.driver.global_rank == 1:
-            outputs["loss"] = outputs["loss"] * 1e4
 
 
 @reusable

@@ -18,12 +18,24 @@ from torch import nn
 from torch.utils import data
 
 from fastnlp_ds.data import BalancedBatchSampler
-from tests.checkpoint.test_resume import run, whole_run
 from tests.support import spread, toy
 from tests.support.pool import reusable
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job, Tagger, Toy, chunks
-
-OFFLOADS = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
+from tests.support.resuming import run, whole_run
+from tests.support.toy import (
+    NVME,
+    OFFLOAD_2,
+    OFFLOADS,
+    STAGE_0,
+    STAGE_1,
+    STAGE_2,
+    STAGE_3,
+    STAGES,
+    STRATEGIES,
+    Job,
+    Tagger,
+    Toy,
+    chunks,
+)
 
 
 def clip(optimizer):
@@ -37,7 +49,7 @@ def tagging(strategy, accumulation=3, **changes):
 
 @pytest.mark.parametrize("callbacks", [toy.no_callbacks, clip])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core(("strategy", "callbacks"), [(STAGE_0, clip), (STAGE_1, toy.no_callbacks), (OFFLOADS[0], clip)])
+@pytest.mark.core(("strategy", "callbacks"), [(STAGE_0, clip), (STAGE_1, toy.no_callbacks), (OFFLOAD_2, clip)])
 def test_a_mean_over_tokens_with_an_empty_first_micro_batch(ranks, strategy, callbacks):
     job = tagging(strategy, callbacks=callbacks)
     toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, chunks(range(36), 12))

@@ -13,25 +13,18 @@ from torch.utils.data import DataLoader
 import fastnlp_ds
 from fastnlp_ds.config.optimizers import Lamb
 from tests.support import spread, toy
-from tests.support.optimizers import GlobalNorm, Lars, Lookahead, Positional, VectorNorm
+from tests.support.models import Change, TwoTasks
+from tests.support.optimizers import GlobalNorm, Lars, Lookahead, Positional, VectorNorm, no_optimizer, without_the_head
 from tests.support.pool import reusable
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, assert_like_script
-from tests.training.test_drawn_scripts import Change, TwoTasks, run_and_record
+from tests.support.refusals import refused_in_the_run
+from tests.support.resuming import resumed
+from tests.support.toy import NVME, OFFLOAD_2, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, assert_like_script
 
 MUON_TOLERANCE = 2e-3  # it rounds to bf16 inside, which turns a last digit of its input into 2**-8 of its update
-OFFLOAD_2 = "deepspeed_stage_2_offload"
 
 
 def in_turns(optimizer):
     return [Change(())]
-
-
-def resumed(ranks, folder, job, strategy=STAGE_3):
-    """The results of a run on two ranks that is resumed on one under another strategy, and all its batches."""
-    batches = toy.joined(ranks.run(2, run_and_record, job, folder, 4))
-    later = dataclasses.replace(job, strategy=strategy, batch_size=2 * job.batch_size)
-    results = ranks.run(1, run_and_record, later, folder)
-    return results[0][0], batches + toy.joined(results)
 
 
 @pytest.mark.parametrize("where", [None, "torch_kwargs", "deepspeed_kwargs"])
@@ -148,17 +141,13 @@ def test_a_wrapper_is_exact_and_what_it_cannot_do_is_refused(ranks, tmp_path):
     assert "cannot resume" in ranks.outputs[0]
 
 
-@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_whole_tensors_of_spread_experts_in_bf16_and_fp32(ranks, size):
     options = {"model": spread.WithExperts, "model_kwargs": {"expert_parallel_size": 2}, "n_epochs": 1}
     job = Job(optimizer=partial(named, "own"), **options)
     spread.assert_like_plain(ranks.run(size, spread.train, job), job)
     job = Job(optimizer=partial(named, "own"), options={"precision": "bf16"}, n_epochs=1)
     assert_like_script(ranks.run(size, toy.train, job), job, 2e-2)
-
-
-def no_optimizer(model):
-    return None
 
 
 @pytest.mark.parametrize(
@@ -247,7 +236,7 @@ class LooksBack(Callback):
     [(clips_in_a_hook, Callback(), "mixes_parameters = True"), (Positional, LooksBack(), "outside a step")],
 )
 def test_an_edit_of_one_ranks_part_is_refused(ranks, optimizer, callback, message):
-    ranks.run(2, refused, Job(strategy=STAGE_2, optimizer=optimizer), callback, message)
+    ranks.run(2, refused_in_the_run, Job(strategy=STAGE_2, optimizer=optimizer), callback, message)
 
 
 class OnOwnLoss(Callback):
@@ -263,23 +252,12 @@ class StepsTheHead(Callback):
         torch.optim.SGD(trainer.model.head.parameters(), 0.1).step()
 
 
-def without_the_head(model):
-    return torch.optim.SGD(model.hidden.parameters(), 0.1)
-
-
-@reusable
-def refused(job, callback, message):
-    trainer = job.new_trainer(callback)
-    with pytest.raises(RuntimeError, match=message):
-        trainer.run()
-
-
 @pytest.mark.parametrize(
     ("callback", "message"),
     [(OnOwnLoss(), r"lr of group 0 \(SGD\) is .* Give ReduceLROnPlateau"), (StepsTheHead(), r"optimizers=\[first")],
 )
 def test_different_settings_and_an_optimizer_on_the_side_are_refused(ranks, callback, message):
-    ranks.run(2, refused, Job(strategy=STAGE_0, optimizer=without_the_head), callback, message)
+    ranks.run(2, refused_in_the_run, Job(strategy=STAGE_0, optimizer=without_the_head), callback, message)
 
 
 def one_nan(data):

@@ -1,16 +1,15 @@
 import copy
-import pickle
 from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional
 
 from fastnlp_ds.training.precision import Precision
-from tests.checkpoint.test_resume import assert_same_run, run, whole_run
 from tests.support import toy
 from tests.support.pool import reusable
+from tests.support.regression import Regressor, priced, train_regressor
+from tests.support.resuming import assert_same_run, run, whole_run
 from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, Toy
 
 LOW = {"bf16-mixed": torch.bfloat16, "fp16-mixed": torch.float16}
@@ -86,59 +85,6 @@ def types_in(job):
 def test_a_users_own_autocast_block_is_honoured(ranks):
     job = Job(model=Watched, n_epochs=1, trainer={"batch_step_fn": step_under_autocast})
     assert ranks.run(2, types_in, job)[0] == (torch.bfloat16, torch.float32)
-
-
-class Regressor(nn.Module):
-    """Float inputs and buffers meet its weights in every way. None of the buffers' names says what it is for."""
-
-    def __init__(self):
-        super().__init__()
-        self.norm, self.lstm, self.out = nn.BatchNorm1d(5), nn.LSTM(5, 5), nn.Linear(5, 1)
-        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(5, 5), nn.LayerNorm(5)) for _ in range(2))
-        self.mix = nn.Parameter(torch.eye(5))
-        self.register_buffer("frequent", torch.eye(5))
-        self.register_buffer("angles", torch.full((5,), 1.001))
-        self.register_buffer("average", torch.zeros(5))
-
-    def forward(self, x):
-        self.phases = (self.angles[None, :, None] @ x.new_full((1, 1, 1), 1000.0)).detach()
-        hidden = self.norm(x @ self.mix + 300)
-        hidden[:, :1] = x[:, :1]
-        for block in self.blocks:
-            hidden = block(hidden + self.angles)
-        self.average.lerp_(hidden.detach().mean(0), 0.001)
-        start = torch.zeros(1, len(x), 5, dtype=x.dtype, device=x.device)
-        hidden = torch.eye(len(x), dtype=x.dtype, device=x.device) @ self.blocks[0](hidden)
-        hidden = self.lstm(input=(hidden @ self.frequent * x)[None], hx=(start, start))[0][0]
-        return self.out(hidden)[:, 0]
-
-    def train_step(self, x, price):
-        scores = self(x)
-        self.errors = functional.l1_loss(0 * scores, price).item(), torch.dot(price, 0 * scores + 1).item() / len(x)
-        assert (price - 0 * scores).mean() == 1234.5
-        chance = functional.binary_cross_entropy(scores.sigmoid(), price / 2000)
-        return {"loss": functional.mse_loss(scores, price - 1234) + chance}
-
-    def evaluate_step(self, x, price):
-        return {"pred": self(x), "price": price}
-
-
-def priced(samples):
-    return toy.in_order([sample | {"price": torch.tensor(1234.5)} for sample in samples], 4)
-
-
-@reusable
-def train_regressor(job):
-    trainer = job.new_trainer()
-    trainer.run()
-    model = trainer.model
-    assert model.errors == (1234.5, 1234.5) and model.out.weight.element_size() == 2
-    assert model.phases.flatten().tolist() == pytest.approx([1001] * 5)
-    assert model.norm.running_mean.dtype == torch.float32 and model.average.abs().min() > 0
-    assert (model.norm.running_mean - 300 * (1 - 0.9**6)).abs().max() < 0.5
-    assert type(pickle.loads(pickle.dumps(model.angles.cpu()))) is torch.Tensor
-    for row in trainer.driver.predict(priced(toy.samples(3))):
-        assert row["price"] == 1234.5 and type(row["price"]) is type(row["pred"]) is torch.Tensor
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [(STAGE_0, "fp16"), (STAGE_2, "bf16"), (STAGE_3, "bf16")])

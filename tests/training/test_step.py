@@ -17,7 +17,11 @@ from torch.utils.data import DataLoader
 
 import fastnlp_ds
 from tests.support import toy
+from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.models import Tangled
+from tests.support.optimizers import no_optimizer
 from tests.support.pool import reusable
+from tests.support.refusals import refused
 from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job, Toy, assert_like_plain
 
 
@@ -191,32 +195,6 @@ def test_keys_that_only_tune_speed_change_no_result(ranks, zero):
     assert_like_plain(ranks.run(2, toy.train, job), job, before_step=plain_clip_twice)
 
 
-def clip_twice(optimizer):
-    return [TorchGradClipCallback(0.8), TorchGradClipCallback(0.05, "value")]
-
-
-def plain_clip_twice(model, *_):
-    nn.utils.clip_grad_norm_(model.parameters(), 0.8)
-    nn.utils.clip_grad_value_(model.parameters(), 0.05)
-
-
-class Tangled(Toy):
-    """A tied weight, a frozen layer, an unused one, a weight read outside its module, and a random buffer."""
-
-    def __init__(self, rows=23):
-        super().__init__(rows)
-        self.first, self.second = nn.Linear(13, 13), nn.Linear(13, 13)
-        self.second.weight = self.first.weight
-        self.attention = nn.MultiheadAttention(13, 1)
-        self.hidden.requires_grad_(False)
-        self.unused = nn.Linear(3, 3)
-        self.register_buffer("offset", torch.randn(13))
-
-    def forward(self, words, x):
-        features = self.second(torch.tanh(self.first(self.features(words, x)))) + self.offset
-        return self.head(features + self.attention(features[None], features[None], features[None])[0][0])
-
-
 def with_idle_groups(model):
     """An empty group, a frozen one, and a trainable parameter (`scale`) that is in none."""
     rest = [p for name, p in model.named_parameters() if not name.startswith(("hidden", "head", "scale"))]
@@ -273,10 +251,6 @@ def named_optimizer(name, arguments, model):
 def test_the_users_algorithm_is_kept(ranks, strategy, name, arguments):
     job = Job(strategy=strategy, optimizer=partial(named_optimizer, name, arguments), n_epochs=1)
     assert_like_plain(ranks.run(2, toy.train, job), job)
-
-
-def no_optimizer(model):
-    return None
 
 
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_2_offload"])
@@ -348,16 +322,11 @@ def steps_by_itself(trainer, batch):
     trainer.optimizers.step()
 
 
-def train_into_error(job, message):
-    with pytest.raises((RuntimeError, ValueError), match=message):
-        toy.train(job)
-
-
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2])
 @pytest.mark.core("strategy", [STAGE_2])
 def test_what_zero_would_silently_ignore_is_refused(ranks, strategy):
     ranks.run(
-        2, train_into_error, Job(strategy=strategy, trainer={"batch_step_fn": steps_by_itself}), "called directly"
+        2, refused, Job(strategy=strategy, trainer={"batch_step_fn": steps_by_itself}), "called directly", RuntimeError
     )
 
 

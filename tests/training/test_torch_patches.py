@@ -98,8 +98,6 @@ def misstep(what, trainer, batch):
     ],
 )
 def test_what_cannot_work_names_its_fix_on_every_rank(ranks, what, strategy, message):
-    if what == "catches" and "ASCEND_HOME_PATH" in ranks.environment:
-        pytest.skip("An exception in backward aborts a process that has a Python backend.")
     job = Job(strategy=strategy, trainer={"batch_step_fn": partial(misstep, what)}, n_epochs=4)
     for outcome in ranks.attempt(2, toy.train, job):
         assert message in outcome.error
@@ -136,7 +134,7 @@ class WithExperts(Toy):
         ("backward", STAGE_2, Toy, "cannot undo the half"),
         ("forward", STAGE_3, Toy, "the others did not fail there"),
         ("call", STAGE_3, Toy, "the others did not fail there"),
-        pytest.param("forward", STAGE_1, WithExperts, "the others did not fail there", marks=pytest.mark.exhaustive),
+        pytest.param("forward", STAGE_1, WithExperts, "the others did not fail there", marks=pytest.mark.slow),
     ],
 )
 def test_a_rank_that_catches_its_own_error_in_an_exchange_is_stopped(cpu_ranks, where, strategy, model, message):

@@ -11,6 +11,8 @@ from fastnlp_ds.zero import cpu_collectives
 from tests.support import toy
 from tests.support.toy import STAGE_1, STAGE_2, STAGE_3, Job, Toy
 
+pytestmark = pytest.mark.collectives("ours")
+
 
 class Large(Toy):
     """`base` and `delta` get gradients in the same memory. The table spans several chunks, and no size divides."""

@@ -11,8 +11,7 @@ from torch import nn
 
 import fastnlp_ds
 from fastnlp_ds.zero import partitioning
-from tests import test_transformers as hf
-from tests.support import toy
+from tests.support import hf, toy
 from tests.support.scripts import WARM_THEN_COLD
 from tests.support.toy import NVME, STAGE_2, STAGE_3, Job, Toy
 
@@ -79,7 +78,7 @@ def test_it_trains_to_the_weights_of_plain_pytorch(ranks, strategy, size):
     assert len(whole_in_the_block) < 6 or stage == 2
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_in_bf16_no_digit_differs_from_a_run_without_it(ranks):
     job = Job(strategy=STAGE_3, model=Initialised, optimizer=toy.adamw, options={"precision": "bf16"}, n_epochs=1)
     toy.assert_close(ranks.run(2, build_and_train, job)[0][0], ranks.run(2, build_and_train, job, False)[0][0], 0)

@@ -13,34 +13,25 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from tests.support import callbacks, spread, toy
+from tests.support.access import assert_like_script, check, train
 from tests.support.callbacks import ALL, Average, Clamp, Clip, Fgm, Logging, Norms, Pgd
 from tests.support.pool import reusable
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job, Toy
-
-OFFLOADS = ["deepspeed_stage_2_offload", "deepspeed_stage_3_offload"]
-
-
-@reusable
-def train(job, kinds):
-    recorder, made = toy.Recorder(), [kind() for kind in kinds]
-    trainer = job.new_trainer(recorder, *made)
-    trainer.run()
-    return spread.whole_weights(trainer), recorder.batches, [each.log for each in made]
-
-
-def assert_like_script(results, job, kinds, tolerance=1e-5):
-    made = [kind() for kind in kinds]
-    own = job.callbacks
-    toy.assert_like_script(results, replace(job, callbacks=lambda each: [*own(each), *made]), tolerance)
-    for found, callback in zip(results[0][2], made, strict=True):
-        torch.testing.assert_close(found, callback.log, atol=tolerance, rtol=5 * tolerance)
+from tests.support.toy import (
+    NVME,
+    OFFLOAD_2,
+    OFFLOADS,
+    STAGE_0,
+    STAGE_1,
+    STAGE_2,
+    STAGE_3,
+    STAGES,
+    STRATEGIES,
+    Job,
+    Toy,
+)
 
 
-def check(ranks, size, job, *kinds, tolerance=1e-5):
-    assert_like_script(ranks.run(size, train, job, kinds), job, kinds, tolerance)
-
-
-@pytest.mark.exhaustive
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", STAGES)
 @pytest.mark.parametrize("kind", ALL)
 def test_one_callback(ranks, kind, strategy):
@@ -49,10 +40,10 @@ def test_one_callback(ranks, kind, strategy):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.core(("strategy", "accumulation"), [(OFFLOADS[0], 2), (STAGE_3, 1)])
+@pytest.mark.core(("strategy", "accumulation"), [(OFFLOAD_2, 2), (STAGE_3, 1)])
 def test_all_callbacks_at_once(ranks, strategy, accumulation):
     job = Job(strategy=strategy, num_samples=12, trainer={"accumulation_steps": accumulation})
-    job.options["set_grad_to_none"] = strategy in (STAGE_0, OFFLOADS[0])
+    job.options["set_grad_to_none"] = strategy in (STAGE_0, OFFLOAD_2)
     check(ranks, 3, job, *ALL)
 
 
@@ -307,7 +298,7 @@ class Deep(Toy):
         self.head = nn.Sequential(*(nn.Linear(13, 13) for _ in range(depth)), self.head)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_loop_that_only_reads_does_not_hold_the_whole_model(ranks):
     assert max(ranks.run(2, count_whole_tensors)) <= 6
 

@@ -149,7 +149,7 @@ def test_a_mistake_is_an_error_on_every_rank(cpu_ranks, what, strategy, message)
         assert message in outcome.error
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_rank_that_fails_alone_ends_the_reader_too(ranks):
     first, second = ranks.attempt(2, run, Job(strategy=STAGE_2), partial(mistake, "one raises"), timeout=60)
     assert first.code == second.code == 1 and "ZeroDivisionError" in second.error
@@ -161,7 +161,7 @@ def read_and_send(trainer, rank, batch):
     dist.irecv(box, 0).wait() if rank else dist.send(trainer.model.head.weight.grad.sum().view(1), 1)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_read_that_no_rank_can_serve_is_an_error(cpu_ranks):
     first, _ = cpu_ranks.attempt(2, run, Job(strategy=STAGE_2), read_and_send, timeout=60)
     assert "among only some of them" in first.error
