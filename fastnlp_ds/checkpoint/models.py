@@ -149,7 +149,7 @@ def _read(place: Path | IO[bytes], model: torch.nn.Module) -> dict[str, Any]:
             return {key: value for file in files for key, value in _read(place.parent / file, model).items()}
         with open(place, "rb") as file:
             head = file.read(9)
-        return safetensors.torch.load_file(place) if _is_safetensors(head) else _torch_load(place, model, head)
+        return safetensors.torch.load_file(place) if _is_safetensors(head) else _torch_load(str(place), model, head)
     except CheckpointError:
         raise
     except Exception as error:
@@ -171,7 +171,8 @@ def _read_buffer(buffer: IO[bytes], model: torch.nn.Module) -> dict[str, Any]:
     return safetensors.torch.load(data) if _is_safetensors(data) else _torch_load(io.BytesIO(data), model, b"")
 
 
-def _torch_load(source: Path | IO[bytes], model: torch.nn.Module, head: bytes) -> dict[str, Any]:
+def _torch_load(source: str | IO[bytes], model: torch.nn.Module, head: bytes) -> dict[str, Any]:
+    """The state dict in a file of torch's. A file is named by a string, as torch_npu 2.9.0 maps no Path."""
     # fastNLP's plain driver pickles the whole model by default. The live model's own classes are safe to rebuild.
     with torch.serialization.safe_globals(list({type(module) for module in model.modules()})):
         loaded = torch.load(source, map_location=CPU, weights_only=True, mmap=head.startswith(b"PK"))

@@ -83,6 +83,7 @@ UNSUPPORTED = {
     **dict.fromkeys(["pipeline", "expert_parallel", "hybrid_engine", "data_parallel_size"], _OTHER_PARALLELISM),
     **dict.fromkeys(["checkpoint", "datastates_ckpt"], _OWN_CHECKPOINTS),
     **dict.fromkeys(["quantization", "weight_quantization", "data_efficiency"], _INEXACT),
+    **dict.fromkeys(["low_precision", "hifloat8"], _INEXACT),
     "autotuning": "it takes the training loop away from the Trainer",
     **dict.fromkeys(["zero_optimization.zenflow", "zero_optimization.reflow"], _INEXACT),
     **dict.fromkeys(["fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads"], _INEXACT),

@@ -14,12 +14,14 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..accelerator import PACKAGES
 from ..tensors import map_tensors, tensors_in
 from ..zero.parameters import Idle
 
 LOW = (torch.float16, torch.bfloat16)
 WIDE = (torch.float32, torch.float64)
 _LOSS = re.compile("loss|entropy|kl_div")
+_TORCH_LAYERS = ("torch.nn.", *PACKAGES)  # torch_npu replaces the forward of some, such as LSTM
 _HOOK = -1  # always the same key, since a compiled block is compiled anew for each other one
 
 
@@ -113,7 +115,7 @@ def _round_inputs(module: nn.Module, args: Any) -> Any:
     is_scripted = isinstance(module, torch.jit.ScriptModule)
     home = "" if is_scripted else str(getattr(type(module).forward, "__module__", ""))
     is_whole = is_scripted or home.startswith("fastnlp_ds.nn.")
-    weight = next(module.parameters(recurse=is_whole), None) if is_whole or home.startswith("torch.nn.") else None
+    weight = next(module.parameters(recurse=is_whole), None) if is_whole or home.startswith(_TORCH_LAYERS) else None
     if weight is None or weight.dtype not in LOW or getattr(module, "track_running_stats", False):
         return None
     return map_tensors(args, lambda t: t.to(weight.dtype) if t.dtype in WIDE else t)
