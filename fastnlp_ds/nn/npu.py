@@ -23,8 +23,14 @@ def _chip(tensor: torch.Tensor) -> str | None:
     return _generation(tensor.device.index) if tensor.device.type == "npu" else None
 
 
-@functools.cache
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _generation(index: int) -> str | None:
+    """A constant to the compiler, which would look past a cache, and break its graph to ask the card."""
+    return _ask_generation(index)
+
+
+@functools.cache
+def _ask_generation(index: int) -> str | None:
     name = vars(torch)["npu"].get_device_name(index)  # a bare Ascend910B is of the first generation
     return "A3" if name.startswith("Ascend910_93") else "A2" if re.match(r"Ascend910B\w", name) else None
 

@@ -145,6 +145,13 @@ def test_blocks_with_swiglu_share_one_graph_without_a_break(ranks, strategy):
         assert counts == [1, 0]
 
 
+@pytest.mark.slow
+def test_the_npus_swiglu_breaks_no_graph(npu_ranks):
+    weights, *counts = npu_ranks.run(2, train_stack, {"strategy": STAGE_3} | COMPILE)[0]
+    toy.assert_close(weights, plainly_trained(), 1e-4)
+    assert counts == [1, 0]
+
+
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.slow
 def test_experts_in_a_compiled_block_keep_their_gradients(ranks, strategy):
