@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PINS ?= --constraint constraints.txt
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: demo test test-all soak cards lint
 
@@ -8,13 +9,13 @@ demo: .venv/.installed
 	$(BIN)/python examples/text_classification.py
 
 test: .venv/.installed
-	$(BIN)/python -m pytest --numprocesses 2 -m "not slow and not soak"
+	$(PYTEST) -m "not slow and not soak"
 
 test-all: .venv/.installed
-	$(BIN)/python -m pytest --numprocesses 2 -m "not soak"
+	$(PYTEST) -m "not soak"
 
 soak: .venv/.installed
-	$(BIN)/python -m pytest --numprocesses 2 -m soak
+	$(PYTEST) -m soak
 
 # It installs nothing, so that it runs offline on whatever Python has the package and pytest.
 cards:

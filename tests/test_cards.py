@@ -25,7 +25,7 @@ from tests.support.resuming import run
 from tests.support.same_card import TOLERANCES, check, job_for, train_and_compare
 from tests.support.streams import streamed
 from tests.support.swiglu import assert_rounded_once
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Toy
+from tests.support.toy import NVME, OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Toy
 
 pytestmark = pytest.mark.cards
 IN_MEMORY = [strategy for strategy in STRATEGIES if strategy != NVME]
@@ -38,16 +38,19 @@ def size(request):
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("strategy", IN_MEMORY)
+@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "bf16"), (OFFLOAD_2, "fp32"), (STAGE_3, "fp16")])
 def test_training_with_accumulation_and_evaluation(ranks, size, strategy, precision):
     ranks.run(size, check, job_for(strategy, precision))
 
 
 @pytest.mark.parametrize(("strategy", "precision"), list(zip(IN_MEMORY, ["fp32", "fp16"] * 3, strict=True)))
+@pytest.mark.core("strategy", [STAGE_1, STAGE_3])
 def test_clipping_by_norm(ranks, size, strategy, precision):
     ranks.run(size, check, job_for(strategy, precision, callbacks=spread.clip), spread.plain_clip)
 
 
 @pytest.mark.parametrize("strategy", IN_MEMORY)
+@pytest.mark.core("strategy", [STAGE_2, OFFLOAD_3])
 def test_adamw_with_clipping_by_norm_and_by_value(ranks, size, strategy):
     ranks.run(size, check, job_for(strategy, optimizer=toy.grouped, callbacks=clip_twice), plain_clip_twice)
 
@@ -59,6 +62,7 @@ def test_clipping_waits_for_offloaded_gradients(ranks, size):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, "deepspeed_stage_3_offload"])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_callbacks_read_and_edit_weights_and_gradients(ranks, size, strategy):
     job = job_for(strategy, num_samples=8)
     access.check(ranks, size, job, callbacks.Fgm, callbacks.Clip, callbacks.Average, callbacks.Norms)
@@ -104,6 +108,7 @@ def count_waits(job):
 @pytest.mark.parametrize(
     ("strategy", "precision"), [(STAGE_1, "fp32"), (STAGE_2, "fp16"), (STAGE_3, "bf16-mixed"), (STAGE_0, "fp16-mixed")]
 )
+@pytest.mark.core("strategy", [STAGE_1])
 def test_token_means_on_a_short_epoch_wait_for_the_card_no_more_often(ranks, size, strategy, precision):
     job = job_for(strategy, precision, model=toy.Tagger, loader=toy.in_order, num_samples=size * 12 - 1, n_epochs=2)
     steps = [step for step in toy.chunks(range(job.num_samples), 4 * size) if max(step) > 3]  # which have labels
@@ -128,6 +133,7 @@ def resume(job, folder):
 @pytest.mark.parametrize(
     ("strategy", "precision"), [(STAGE_1, "fp32"), ("deepspeed_stage_2_offload", "fp16"), (STAGE_3, "bf16")]
 )
+@pytest.mark.core("strategy", [STAGE_1])
 def test_a_resume_is_identical_with_dropout(ranks, size, tmp_path, strategy, precision):
     ranks.run(size, resume, job_for(strategy, precision, optimizer=toy.adamw, model_kwargs={"dropout": 0.3}), tmp_path)
 
@@ -138,6 +144,7 @@ def resume_under(job, other, folder):
 
 
 @pytest.mark.parametrize(("first", "second"), [(STAGE_0, "deepspeed_stage_3_offload"), (STAGE_3, STAGE_2)])
+@pytest.mark.core("first", [STAGE_0])
 def test_a_resume_under_another_strategy(ranks, size, tmp_path, first, second):
     ranks.run(size, resume_under, *(job_for(name, optimizer=toy.adamw) for name in (first, second)), tmp_path)
 
@@ -182,6 +189,7 @@ def train_and_load(job, folder):
     ("strategy", "precision"),
     [(STAGE_0, "fp32"), (STAGE_1, "bf16"), (STAGE_2, "fp32"), (STAGE_2, "fp16"), (STAGE_3, "fp32")],
 )
+@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "bf16"), (STAGE_3, "fp32")])
 def test_an_lstm_trains_and_loads(ranks, size, tmp_path, strategy, precision):
     ranks.run(size, train_and_load, job_for(strategy, precision, model=Recurrent), tmp_path)
 
@@ -203,12 +211,14 @@ def check_swiglu(job):
 
 
 @pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.core("precision", ["bf16"])
 def test_swiglu(ranks, size, precision):
     ranks.run(size, check_swiglu, job_for(STAGE_2, precision, model=Gated))
 
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2, STAGE_3])
 @pytest.mark.parametrize("model", [spread.WithExperts, spread.WithTable], ids=["experts", "table"])
+@pytest.mark.core(("model", "strategy"), [(spread.WithExperts, STAGE_2), (spread.WithTable, STAGE_3)])
 def test_spread_layers(ranks, size, model, strategy):
     ranks.run(size, check, job_for(strategy, model=model, optimizer=spread.plain_sgd))
 
@@ -223,6 +233,7 @@ def fine_tune(build, strategy, folder, batch_size):
 
 
 @pytest.mark.parametrize(("strategy", "build"), [(STAGE_2, lm.capped), (STAGE_3, lm.lora)])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_a_language_model_trains_on_packed_rows_and_is_saved(ranks, size, tmp_path, strategy, build):
     weights = ranks.run(size, fine_tune, build, strategy, tmp_path, 2 // size)[0]
     plain = lm.trained_plainly(lm.Plain(lm.seeded(build)), lm.rows())

@@ -76,6 +76,7 @@ def run_snippet(code, folder):
 
 
 @pytest.mark.parametrize("name", [name for name in blocks("python") if not re.search("README|guide|fine-tuning", name)])
+@pytest.mark.slow
 def test_a_python_snippet(cpu_ranks, tmp_path, name):
     (tmp_path / "shards").mkdir()
     shutil.copy(ROOT / "tests/corpus/format_1.h5", tmp_path / "shards")

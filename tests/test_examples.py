@@ -56,6 +56,7 @@ def test_the_classifier_saves_resumes_and_exports(ranks, tmp_path, tiny_bert):
 
 
 @pytest.mark.parametrize(("pretrained", "tag"), [(False, "U-LOC"), (True, "B-LOC")])
+@pytest.mark.core("pretrained", [False])
 def test_the_tagger_learns(ranks, tmp_path, tiny_bert, pretrained, tag):
     (tmp_path / "a.conll").write_text(("1 films O\n2 in O\n3 Paris {0}\n\n1 Paris {0}\n2 film O\n\n" * 20).format(tag))
     flags = ["--train", tmp_path / "a.conll", "--lr", 0.02, "--batch-size", 2, "--epochs", 4]

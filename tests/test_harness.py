@@ -71,6 +71,7 @@ def test_kept_ranks_are_replaced_after_a_failure_or_a_hang(cpu_ranks, request):
 
 @pytest.mark.parametrize("strategy", [STAGE_1, STAGE_2, STAGE_3])
 @pytest.mark.collectives("deepspeed")
+@pytest.mark.core("strategy", [STAGE_2])
 def test_deepspeeds_own_reduction_on_three_ranks(cpu_ranks, strategy):
     cpu_ranks.run(3, same_card.check, same_card.job_for(strategy))
 

@@ -16,7 +16,7 @@ from tests.support.callbacks import clip_twice, plain_clip_twice
 from tests.support.pool import reusable
 from tests.support.regression import Regressor, priced, train_regressor
 from tests.support.resuming import run, warm_up_and_clip, with_layout
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
+from tests.support.toy import NVME, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
 
 CARRIED = [strategy for strategy in STRATEGIES if strategy != NVME]  # whose operators compile against CANN
 
@@ -73,7 +73,7 @@ def clip_by_norm(optimizer):
 
 
 @pytest.mark.parametrize("strategy", CARRIED)
-@pytest.mark.core("strategy", [STAGE_0, "deepspeed_stage_2_offload"])
+@pytest.mark.core("strategy", ["deepspeed_stage_2_offload"])
 def test_bf16_with_the_engines_own_clipping(npu_ranks, strategy):
     job = Job(strategy=strategy, options={"precision": "bf16"}, callbacks=clip_by_norm, n_epochs=1)
     results = npu_ranks.run(2, toy.train, job)
@@ -99,7 +99,7 @@ def train_through_an_overflow(job):
 
 
 @pytest.mark.parametrize("strategy", CARRIED)
-@pytest.mark.core("strategy", [STAGE_1, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_3])
 def test_fp16_skips_the_step_that_overflows(npu_ranks, strategy):
     config = {"fp16": {"initial_scale_power": 8, "hysteresis": 1}}
     job = Job(strategy=strategy, options={"precision": "fp16", "config": config}, n_epochs=1)
@@ -224,14 +224,12 @@ def test_ranks_on_different_accelerators_are_refused(npu_ranks):
     npu_ranks.run(2, train_on_mixed_hosts)
 
 
-@pytest.mark.slow
 def test_doctor_reports_although_torch_cannot_be_imported(npu_script):
     job = npu_script.start("-m", "fastnlp_ds", "doctor", env={"ASCEND_HOME_PATH": ""})
     assert job.finish() == 1
     assert f"torch:       {metadata.version('torch')}\n" in job.output and "cannot load Ascend's CANN" in job.output
 
 
-@pytest.mark.slow
 def test_doctor_starts_two_ranks_on_the_visible_cards(npu_script):
     output = npu_script.run("-m", "fastnlp_ds", "doctor", env={"ASCEND_RT_VISIBLE_DEVICES": "2,5,6"})
     assert "npu, with hccl" in output and output.count("Ascend910B3") == 3 and "fp32, bf16, fp16" in output

@@ -18,6 +18,7 @@ from tests.support import toy
 from tests.support.checkpoints import FORMAT_1, alter, truncate
 from tests.support.pool import reusable
 from tests.support.resuming import StopAfter, Stopped
+from tests.support.tiers import repeat
 from tests.support.toy import STAGE_3, Job
 
 JOB = Job(strategy=STAGE_3, optimizer=toy.adamw, n_epochs=1)
@@ -73,7 +74,7 @@ def restart(path):
     return toy.weights_of(trainer.model)
 
 
-@pytest.mark.parametrize("count", [16, pytest.param(int(os.environ.get("DRAWS", 300)), marks=pytest.mark.soak)])
+@pytest.mark.parametrize("count", [16, repeat(int(os.environ.get("DRAWS", 300)))])
 @pytest.mark.slow
 def test_a_restart_falls_back_from_any_damaged_byte(ranks, tmp_path, count):
     ranks.run(2, save_twice, tmp_path)
@@ -165,7 +166,7 @@ def scores_in(folder):
 
 @pytest.mark.parametrize("how", ["elsewhere", "copied", "in place"])
 @pytest.mark.parametrize("options", [{}, {"async_save": True}], ids=["foreground", "background"])
-@pytest.mark.core(("how", "options"), [("elsewhere", {}), ("copied", {"async_save": True})])
+@pytest.mark.core(("how", "options"), [("copied", {"async_save": True})])
 def test_a_resumed_run_keeps_to_its_own_folder(ranks, tmp_path, how, options):
     """The first run's last checkpoint is of batch 6, and its top-k saves go on to batch 8."""
     first, second = tmp_path / "a", tmp_path / ("a" if how == "in place" else "b")

@@ -38,7 +38,7 @@ from tests.support.toy import NVME, NVME_ROWS, STAGE_0, STAGE_1, STAGE_2, STAGE_
 
 @pytest.mark.parametrize("first", STRATEGIES)
 @pytest.mark.parametrize("offset", [1, 3])
-@pytest.mark.core(("first", "offset"), [(STAGE_2, 1), (NVME, 1)])
+@pytest.mark.core(("first", "offset"), [(NVME, 1), (STAGE_1, 1)])
 def test_resume_under_other_strategies_and_world_sizes(ranks, tmp_path, first, offset):
     """Three legs, each with its own strategy, ranks and accumulation. The first stops inside an accumulation."""
     second, third = (STRATEGIES[(STRATEGIES.index(first) + offset * k) % len(STRATEGIES)] for k in (1, 2))
@@ -159,7 +159,7 @@ def test_with_the_same_layout_a_resume_of_a_resume_is_identical_with_dropout(ran
         "exception",
     ],
 )
-@pytest.mark.core(("stop", "every"), [(3, 2), (5, -1), (11, -1), (6, 2), (7, 2)])
+@pytest.mark.core(("stop", "every"), [(11, -1), (6, 2), (7, 2)])
 def test_no_event_is_lost_or_repeated_wherever_the_save_falls(ranks, tmp_path, stop, saver, every):
     """An epoch has 5 batches, and a step 3."""
     extras = partial(evaluated, every)
@@ -202,7 +202,7 @@ def with_workers(samples, batch_size=2):
 
 
 @pytest.mark.parametrize("loader", [bucketed, random_batches, weighted, with_workers])
-@pytest.mark.slow
+@pytest.mark.core("loader", [bucketed])
 def test_samplers_resume_in_their_own_order_on_any_number_of_ranks(ranks, tmp_path, loader):
     job = Job(loader=loader, n_epochs=3)
     expected = ranks.run(2, whole_run, job)[0][0]
@@ -253,7 +253,7 @@ def keep_best(folder, optimizer):
 
 @pytest.mark.parametrize("in_folder", [False, True])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, STAGE_3])
-@pytest.mark.slow
+@pytest.mark.core(("strategy", "in_folder"), [(STAGE_1, True)])
 def test_the_best_model_so_far_survives_a_resume(ranks, tmp_path, strategy, in_folder):
     best = str(tmp_path / "best") if in_folder else None
     job = Job(strategy=strategy, model=Counted, callbacks=partial(keep_best, best))

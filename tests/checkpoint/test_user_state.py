@@ -41,7 +41,7 @@ def in_batches(size, samples):
 
 
 @pytest.mark.parametrize("loader", [reshuffled, partial(in_batches, 2)], ids=["samples", "batches"])
-@pytest.mark.slow
+@pytest.mark.core("loader", [reshuffled])
 def test_a_sampler_with_a_state_resumes_exactly(ranks, tmp_path, loader):
     job = Job(loader=loader, n_epochs=3)
     for stop in (2, 14):

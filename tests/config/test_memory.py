@@ -82,7 +82,7 @@ def train_on_cards_of(mib, job):
 @pytest.mark.parametrize(
     ("mib", "expected"), [((999, 999), STAGE_1), ((999, 30), STAGE_2), ((16, 999), OFFLOAD_2), ((5, 5), OFFLOAD_3)]
 )
-@pytest.mark.core("expected", [STAGE_2, OFFLOAD_3])
+@pytest.mark.core("expected", [STAGE_2])
 def test_auto_takes_the_fastest_that_fits_the_smallest_card_and_it_does_fit(npu_ranks, mib, expected):
     config = {"zero_optimization": SMALL}
     job = Job(strategy="auto", model=Wide, optimizer=toy.adamw, num_samples=8, n_epochs=1, options={"config": config})
@@ -102,9 +102,7 @@ def estimated_and_measured(strategy, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, OFFLOAD_2, STAGE_3])
-@pytest.mark.core(
-    ("strategy", "precision"), [(STAGE_0, "fp32"), (STAGE_1, "bf16"), (OFFLOAD_2, "fp32"), (STAGE_3, "bf16")]
-)
+@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "bf16"), (OFFLOAD_2, "fp32")])
 def test_the_estimate_is_near_the_bytes_that_a_simulated_card_counts(npu_ranks, strategy, precision):
     estimate, measured = npu_ranks.run(2, estimated_and_measured, strategy, precision)[0]
     assert estimate == pytest.approx(measured, rel=0.15)
@@ -140,6 +138,7 @@ def train_automatically(job):
         (2, {"options": {"config": {"zero_optimization": {"stage": 3}}}}, 3),
     ],
 )
+@pytest.mark.core("stage", [0, 3])
 def test_auto_respects_the_optimizer_and_the_config(ranks, size, changes, stage):
     job = Job(strategy="auto", n_epochs=1, **changes)
     results = ranks.run(size, train_automatically, job)
@@ -160,7 +159,7 @@ def pinned_and_estimated(strategy, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("strategy", [OFFLOAD_2, OFFLOAD_3])
-@pytest.mark.core(("strategy", "precision"), [(OFFLOAD_2, "bf16"), (OFFLOAD_3, "fp32")])
+@pytest.mark.core(("strategy", "precision"), [(OFFLOAD_2, "bf16")])
 def test_the_estimate_counts_pinned_blocks_as_torch_rounds_them(npu_ranks, strategy, precision):
     pinned, estimate = npu_ranks.run(2, pinned_and_estimated, strategy, precision)[0]
     assert estimate == pytest.approx(pinned, rel=0.03)
@@ -174,6 +173,7 @@ def train_on_a_host_of(host_mib, job):
 
 
 @pytest.mark.parametrize(("host_mib", "pins"), [(999, True), (28, False)])
+@pytest.mark.core("pins", [False])
 def test_auto_does_not_pin_what_fits_only_unpinned(npu_ranks, host_mib, pins):
     config = {"zero_optimization": SMALL}
     job = Job(strategy="auto", model=Wide, optimizer=toy.adamw, num_samples=8, n_epochs=1, options={"config": config})

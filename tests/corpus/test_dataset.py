@@ -102,7 +102,6 @@ def train_in_epoch_0(job):
     return run(job, None)
 
 
-@pytest.mark.slow
 def test_a_run_masks_afresh_and_resumes_exactly(ranks, shards, tmp_path):
     job = Job(strategy=STAGE_3, model=Predictor, loader=partial(loader_of, tmp_path / "out", True))
     expected = ranks.run(2, run, job, None)[0][0]

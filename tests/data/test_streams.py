@@ -228,7 +228,7 @@ RESUMED = {
 
 
 @pytest.mark.parametrize("kind", RESUMED)
-@pytest.mark.slow
+@pytest.mark.core("kind", ["stateful"])
 def test_a_resume_is_exact_with_dropout_and_random_transforms(ranks, tmp_path, kind):
     trainer = {"accumulation_steps": 3, "use_dist_sampler": "own share" not in kind}
     strategy = STAGES[list(RESUMED).index(kind) % 4]

@@ -184,7 +184,7 @@ def set_up_differently(on_rank_1, message):
         ({"resume_from": "out"}, "having a checkpoint to resume from"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.core("on_rank_1", [{"strategy": toy.STAGE_1}])
 def test_ranks_that_are_set_up_differently_are_refused_together(ranks, on_rank_1, message):
     toy.assert_like_plain(ranks.run(2, set_up_differently, on_rank_1, message), Job())
 

@@ -12,7 +12,7 @@ from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import latest_checkpoint
 from tests.support.scripts import TORCHRUN, WARM_THEN_COLD
-from tests.support.toy import STAGE_0, STAGE_3, STAGES, Job, assert_close, train, weights_of
+from tests.support.toy import STAGE_3, STAGES, Job, assert_close, train, weights_of
 
 JOB = ["-m", "tests.support.failing"]
 
@@ -28,6 +28,7 @@ def ended(job):
     ("rank", "where"), [(1, "setup"), (0, "training"), (1, "evaluation"), (1, "saving"), (1, "afterwards")]
 )
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
+@pytest.mark.core("where", ["training", "saving"])
 def test_a_rank_that_raises_is_the_one_blamed(script, rank, where):
     job = script.start(*JOB, rank, "raise", where)
     assert ended(job) == 1
@@ -106,7 +107,7 @@ def raise_everywhere_then_go_on(job, folder):
 
 
 @pytest.mark.parametrize("strategy", STAGES)
-@pytest.mark.core("strategy", [STAGE_0, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_3])
 def test_an_error_on_all_ranks_saves_and_can_be_caught(ranks, tmp_path, strategy):
     job = Job(strategy=strategy, trainer={"accumulation_steps": 2})
     assert_close(ranks.run(2, raise_everywhere_then_go_on, job, tmp_path)[0], ranks.run(2, train, job)[0][0], 0)

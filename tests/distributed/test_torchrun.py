@@ -14,8 +14,6 @@ from tests.support import toy
 from tests.support.launchers import LAUNCH, PATH, SCRIPT, free_port
 from tests.support.scripts import TORCHRUN
 
-pytestmark = pytest.mark.slow
-
 
 def start_agent(script, kind, port, number, **variables):
     variables |= PATH | {"OMP_NUM_THREADS": "1"}
@@ -32,6 +30,7 @@ def assert_ends_as_if_undisturbed(script, ranks, agents):
     toy.assert_close(torch.load(script.folder / "0.pt"), ranks.run(2, toy.train, toy.Job())[0][0], 0)
 
 
+@pytest.mark.slow
 def test_two_agents_restart_when_ones_worker_fails(cpu_script, cpu_ranks):
     """The other's worker is busy, so its agent restarts for the change of membership, which it does not count."""
     cpu_script.write(SCRIPT)
@@ -44,6 +43,7 @@ def test_two_agents_restart_when_ones_worker_fails(cpu_script, cpu_ranks):
 
 
 @pytest.mark.parametrize("kind", ["static", "c10d"])
+@pytest.mark.slow
 def test_an_agent_is_replaced(cpu_script, cpu_ranks, kind):
     cpu_script.write(SCRIPT)
     unshared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # or c10d's new agent never starts a worker
@@ -58,6 +58,7 @@ def test_an_agent_is_replaced(cpu_script, cpu_ranks, kind):
 
 
 @pytest.mark.parametrize("by_file", [True, False], ids=["torchrun.sh", "bare torchrun"])
+@pytest.mark.slow
 def test_sigusr1_to_torchrun_saves(cpu_script, by_file):
     cpu_script.write(SCRIPT)
     variables = PATH | {"PREEMPT": "1", "ASYNC": "1", "NODE_RANK": "0", "NUM_HOSTS": "1", "RANKS_PER_HOST": "2"}
@@ -78,6 +79,7 @@ def test_sigusr1_to_torchrun_saves(cpu_script, by_file):
 @pytest.mark.parametrize(
     ("chosen", "expected"), [({}, 3), ({"OMP_NUM_THREADS": "1"}, 1), ({"SLURM_STEP_NUM_TASKS": "2"}, 3)]
 )
+@pytest.mark.slow
 def test_ranks_share_the_cores_unless_the_user_chose_one_thread(cpu_script, monkeypatch, chosen, expected):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     six_cores = (

@@ -25,7 +25,7 @@ def evaluate(job):
 @pytest.mark.parametrize(
     ("strategy", "config"), [*((s, None) for s in STRATEGIES), (STAGE_3, DOES_NOT_FIT), (NVME, DOES_NOT_FIT)], ids=str
 )
-@pytest.mark.core(("strategy", "config"), [(STAGE_2, None), (STAGE_3, None), (NVME, DOES_NOT_FIT)])
+@pytest.mark.core(("strategy", "config"), [(STAGE_2, None), (STAGE_3, DOES_NOT_FIT)])
 def test_a_standalone_evaluator(ranks, strategy, config):
     job = Job(strategy=strategy, model=Scored, options={"config": config})
     assert_same_results(ranks.run(3, evaluate, job), job.new_model())

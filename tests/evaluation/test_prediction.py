@@ -16,7 +16,7 @@ IN_STEP = {"config": {"zero_optimization": {"stage3_max_live_parameters": 10}}}
 
 @pytest.mark.parametrize("standalone", [False, True])
 @pytest.mark.parametrize(("strategy", "options"), [*((stage, {}) for stage in toy.STAGES), (STAGE_3, IN_STEP)])
-@pytest.mark.core(("strategy", "options", "standalone"), [(STAGE_3, IN_STEP, False), (STAGE_0, {}, True)])
+@pytest.mark.core(("strategy", "options", "standalone"), [(STAGE_0, {}, True)])
 def test_predictions_and_metrics_are_one_processs(ranks, strategy, options, standalone):
     ranks.run(2, predict_and_count, Job(strategy=strategy, options=options, model=Ragged, n_epochs=1), standalone)
 

@@ -44,9 +44,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
         (STAGE_2, 4, 4),
     ],
 )
-@pytest.mark.core(
-    ("strategy", "size", "parallel"), [(STAGE_0, 2, None), (OFFLOAD_2, 2, None), (STAGE_3, 2, None), (STAGE_2, 4, 2)]
-)
+@pytest.mark.core(("strategy", "size", "parallel"), [(STAGE_0, 2, None), (STAGE_2, 4, 2)])
 def test_clipping_accumulation_an_idle_expert_and_uneven_evaluation(ranks, strategy, size, parallel):
     job = Job(
         strategy=strategy,
@@ -86,6 +84,7 @@ def schedule_and_edit(optimizer):
 
 
 @pytest.mark.parametrize(("strategy", "recompute"), [(STAGE_0, False), (STAGE_2, [MoE])])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_the_users_groups_schedule_and_gradient_edits_under_recomputation(ranks, strategy, recompute):
     options = {"activation_checkpointing": recompute} | SMALL_BUCKETS
     job = Job(
@@ -114,6 +113,7 @@ class AllChosen(WithExperts):
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [(STAGE_0, "fp16"), (STAGE_2, "fp16"), (STAGE_1, "bf16")])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_16_bits_and_a_skipped_step(ranks, strategy, precision):
     config = {"fp16": {"initial_scale_power": 10, "hysteresis": 1}} if precision == "fp16" else {}
     options = {"precision": precision, "config": config | {"gradient_clipping": 0.5}}

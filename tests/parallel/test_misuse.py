@@ -137,6 +137,7 @@ def copies(job):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_3])
 def test_an_average_and_a_pickle_made_under_nested_weights(ranks, strategy):
     job = Job(strategy=strategy, model=Both, optimizer=plain_sgd, options={"precision": "bf16"}, num_samples=4)
     ranks.run(2, copies, job)

@@ -131,7 +131,7 @@ def try_splitting(build, options):
         (older, SEQUENCE, "BloomForCausalLM cannot run with sequence_parallel=2"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.core("build", [shifting])
 def test_a_trial_finds_what_a_split_would_change_and_the_model_is_kept(ranks, build, options, message):
     for error, _ in (results := ranks.run(2, try_splitting, build, options)):
         assert message in error
@@ -157,7 +157,6 @@ def misuse():
     return said, logits
 
 
-@pytest.mark.slow
 def test_slices_are_never_taken_for_the_weights(ranks):
     _, (said, logits) = ranks.run(2, misuse)
     assert all("trainer.driver.weights()" in message for message in said)

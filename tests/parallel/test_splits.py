@@ -54,12 +54,7 @@ MODELS += [("sequence", build) for build in (tiny.absolute, tiny.dora, tiny.one_
 @pytest.mark.parametrize(("strategy", "collate"), [(STAGE_1, tiny.padded), (STAGE_3, lm.pack)])
 @pytest.mark.parametrize(("split", "build"), MODELS)
 @pytest.mark.core(
-    ("split", "build", "strategy"),
-    [
-        ("sequence", tiny.capped, STAGE_3),
-        ("sequence", tiny.windowed, STAGE_1),
-        ("tensor", tiny.with_head_norms, STAGE_1),
-    ],
+    ("split", "build", "strategy"), [("sequence", tiny.capped, STAGE_3), ("tensor", tiny.with_head_norms, STAGE_1)]
 )
 def test_masks_windows_norms_and_adapters_hold(ranks, split, build, strategy, collate):
     script = Script(build, collate)
@@ -78,7 +73,7 @@ def test_four_ranks_share_one_batch(ranks, options, build):
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2, STAGE_3])
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.core(("split", "strategy"), [("sequence", STAGE_3)])
+@pytest.mark.slow
 def test_dpo_with_recomputed_layers(ranks, split, strategy):
     script, options = Script(wrapper=lm.DPO), {"strategy": strategy, "activation_checkpointing": True}
     script.assert_ends_at(ranks.run(2, train, script, options | SPLITS[split]))
@@ -343,7 +338,7 @@ def test_less_usual_passes_are_exact(ranks, split, how):
         ("cache", {"activation_checkpointing": True}, "This cache is empty.*activation_checkpointing"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.core("how", ["inner hook", "cache"])
 def test_or_they_are_refused(cpu_ranks, how, options, message):
     assert all(re.search(message, outcome.error) for outcome in cpu_ranks.attempt(2, train_unusually, how, options))
 
@@ -376,7 +371,7 @@ def draws_inside(options):
 
 
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.slow
+@pytest.mark.core("split", ["tensor"])
 def test_each_ranks_part_gets_dropout_of_its_own(cpu_ranks, split):
     first, second = cpu_ranks.run(2, draws_inside, SPLITS[split])
     assert len({*first, *second}) == 2 * len(first) > 0

@@ -10,6 +10,11 @@ from itertools import combinations
 import pytest
 
 
+def repeat(*values):
+    """A case for `make soak`."""
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
 def assign(items):
     """Mark the cases of one test.
 

@@ -5,6 +5,7 @@ import gc
 import importlib
 import inspect
 import types
+import weakref
 
 for name in (
     "fastnlp_ds.cli",
@@ -38,4 +39,6 @@ importlib.import_module("fastNLP.core.callbacks.callback_manager").inspect = typ
 )
 for _, method in inspect.getmembers(importlib.import_module("fastNLP").Callback, inspect.isfunction):
     source_of(method)
+for finalizer in weakref.finalize._registry:  # or each rank would take torch's operators apart as it exits
+    finalizer.atexit = False
 gc.freeze()  # DeepSpeed collects garbage as it starts, which would copy this whole heap into each rank

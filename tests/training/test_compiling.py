@@ -20,6 +20,7 @@ from fastnlp_ds.training import compiling
 from tests.support import lm as tiny
 from tests.support import reference, splits, toy
 from tests.support.splits import SEQUENCE, TENSOR, Script
+from tests.support.tiers import repeat
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES
 
 COMPILE = {"compile": True}
@@ -54,7 +55,7 @@ CASES |= {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*map(repeat, STAGES[:2]), *list(CASES)[2:]])
 @pytest.mark.slow
 def test_compiled_blocks_take_the_same_steps_and_new_lengths_compile_nothing(ranks, case):
     size, script, options = CASES[case]
@@ -75,7 +76,7 @@ def test_16_bits_take_the_same_steps_but_for_rounding(ranks, strategy, precision
     assert graphs[0] == graphs[-1] > 0
 
 
-@pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
+@pytest.mark.parametrize("strategy", [repeat(STAGE_2), STAGE_3])
 @pytest.mark.slow
 def test_on_the_simulated_npu(npu_ranks, strategy):
     weights, graphs = npu_ranks.run(2, train, Script(), {"strategy": strategy} | COMPILE)[0]

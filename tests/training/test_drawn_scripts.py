@@ -15,6 +15,7 @@ from tests.support.models import Change, TwoTasks
 from tests.support.optimizers import GlobalNorm, Lars
 from tests.support.resuming import run_and_record
 from tests.support.streams import Shuffled, Stateful, streamed
+from tests.support.tiers import repeat
 from tests.support.toy import NVME, STRATEGIES, Job
 
 KINDS = {
@@ -118,11 +119,8 @@ def draw(seed):
     return script, list(zip(sizes, jobs, strict=True)), pick([None, None, generator.randrange(accumulation, 10)])
 
 
-LONG_DRAWS = [pytest.param(seed, marks=pytest.mark.soak) for seed in range(40, int(os.environ.get("DRAWS", 300)))]
-
-
-@pytest.mark.parametrize("seed", [*range(40), *LONG_DRAWS])
-@pytest.mark.core("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(40), *map(repeat, range(40, int(os.environ.get("DRAWS", 300))))])
+@pytest.mark.core("seed", range(4))
 def test_a_drawn_script(ranks, tmp_path, seed):
     script, ((size, job), (later_size, later_job)), stop = draw(seed)
     print(script, job.strategy, size, job.trainer, stop, later_job.strategy, later_size)

@@ -56,7 +56,7 @@ def train_and_watch(job):
 
 @pytest.mark.parametrize("to_none", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core(("strategy", "to_none"), [(STAGE_0, True), (STAGE_2, False), (STAGE_3, True), (toy.NVME, False)])
+@pytest.mark.core(("strategy", "to_none"), [(STAGE_2, False), (STAGE_3, True)])
 def test_a_backbone_thaws_layer_by_layer(ranks, strategy, to_none):
     job = job_for(strategy, options={"set_grad_to_none": to_none})
     assert_like_script(ranks.run(2, train_and_watch, job), job)
@@ -70,6 +70,7 @@ def test_a_resume_thaws_and_adds_what_the_run_had(ranks, tmp_path, first, second
 
 
 @pytest.mark.parametrize(("strategy", "precision", "tolerance"), [(STAGE_2, "fp16", 4e-3), (STAGE_3, "bf16", 2e-2)])
+@pytest.mark.core("strategy", [STAGE_3])
 def test_in_16_bits(ranks, strategy, precision, tolerance):
     job = job_for(strategy, options={"precision": precision, "config": {"fp16": {"initial_scale_power": 8}}})
     assert_like_script(ranks.run(2, toy.train, job), job, tolerance)

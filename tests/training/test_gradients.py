@@ -59,7 +59,7 @@ def check_editing(ranks, job, tolerance):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core("strategy", [STAGE_0, STAGE_1, "deepspeed_stage_2_offload", STAGE_3, NVME])
+@pytest.mark.core("strategy", [STAGE_0, "deepspeed_stage_2_offload", STAGE_3])
 def test_callbacks_read_and_edit_the_reduced_gradients(ranks, strategy):
     check_editing(ranks, Job(strategy=strategy, callbacks=clip_norm, trainer={"accumulation_steps": 2}), 1e-5)
 

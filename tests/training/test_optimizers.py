@@ -113,6 +113,7 @@ def test_an_optimizer_that_needs_whole_tensors_across_a_resume(ranks, tmp_path, 
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, NVME])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_whole_state_is_spread_over_the_ranks(ranks, strategy):
     job = Job(strategy=strategy, optimizer=partial(named, "own"), n_epochs=1)
     results = ranks.run(2, train_and_count, job)

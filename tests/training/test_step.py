@@ -57,14 +57,9 @@ def train_and_measure(job, device):
 @pytest.mark.core(
     ("strategy", "config", "size"),
     [
-        ("deepspeed", "none", 2),
-        (STAGE_0, "none", 3),
         (STAGE_0, "file", 1),
         (STAGE_1, "file", 3),
-        (STAGE_2, "none", 1),
         (STAGE_3, "default", 2),
-        ("deepspeed_stage_2_offload", "file", 3),
-        (STAGE_3, "none", 3),
         ("deepspeed_stage_3_offload", "none", 2),
         (NVME, "none", 2),
     ],
@@ -161,7 +156,7 @@ def test_the_plain_case(ranks, strategy, config):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core("strategy", [STAGE_1, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_1])
 def test_accumulation_runs_across_the_end_of_an_epoch(ranks, strategy):
     job = Job(strategy=strategy, num_samples=20, n_epochs=3, trainer={"accumulation_steps": 4})
     assert_like_plain(ranks.run(2, toy.train, job), job)
@@ -216,7 +211,7 @@ def train_from_different_seeds(job):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core("strategy", [STAGE_0, STAGE_1, "deepspeed_stage_2_offload", STAGE_3])
+@pytest.mark.core("strategy", [STAGE_1, STAGE_3])
 def test_tied_frozen_and_unused_parameters_with_idle_groups_under_a_scheduler(ranks, strategy):
     job = Job(strategy=strategy, model=Tangled, optimizer=with_idle_groups, callbacks=clip_and_decay)
     results = ranks.run(2, train_from_different_seeds, job)
@@ -244,10 +239,7 @@ def named_optimizer(name, arguments, model):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.core(
-    ("strategy", "name"),
-    [(STAGE_2, "Adam"), (STAGE_2, "NAdam"), ("deepspeed_stage_3_offload", "RMSprop"), (NVME, "Adagrad")],
-)
+@pytest.mark.core(("strategy", "name"), [(STAGE_2, "Adam"), (NVME, "Adagrad")])
 def test_the_users_algorithm_is_kept(ranks, strategy, name, arguments):
     job = Job(strategy=strategy, optimizer=partial(named_optimizer, name, arguments), n_epochs=1)
     assert_like_plain(ranks.run(2, toy.train, job), job)
@@ -310,7 +302,7 @@ def two_passes(trainer, batch):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core("strategy", [STAGE_0, STAGE_2, "deepspeed_stage_2_offload", STAGE_3])
+@pytest.mark.core("strategy", [STAGE_0, "deepspeed_stage_2_offload", STAGE_3])
 def test_batch_step_fn(ranks, strategy):
     job = Job(strategy=strategy, trainer={"batch_step_fn": two_passes}, n_epochs=1)
     results = ranks.run(2, toy.train, job)
