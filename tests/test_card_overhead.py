@@ -66,7 +66,7 @@ def clip(optimizer):
 @pytest.mark.parametrize("clips", [False, True])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("strategy", [*STAGES, OFFLOAD_2, OFFLOAD_3])
-@pytest.mark.core(("strategy", "precision", "clips"), [(STAGE_0, "fp32", False), (STAGE_2, "bf16", True)])
+@pytest.mark.core(("strategy", "precision", "clips"), [(STAGE_2, "bf16", True)])
 def test_a_steady_step_adds_at_most_one_wait_to_bare_deepspeeds(npu_ranks, tmp_path, strategy, precision, clips):
     job = Job(strategy=strategy, optimizer=toy.adamw, num_samples=48, n_epochs=1, options={"precision": precision})
     job.callbacks = clip if clips else toy.no_callbacks
@@ -106,6 +106,7 @@ def waits_of_experts(job):
     return [[stop - start for start, stop in pairwise(marks)] for marks in (trained, trainer.model.waits[-1])]
 
 
+@pytest.mark.slow
 def test_a_layer_of_experts_waits_at_most_twice_in_a_pass(npu_ranks):
     job = Job(model=Routed, n_epochs=1, options={"precision": "bf16"})
     for (forward, _, backward), (fused,) in npu_ranks.run(2, waits_of_experts, job):
@@ -122,7 +123,7 @@ def copied_in_a_step(job):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.core(("count", "overlap"), [(1, False), (2, True)])
+@pytest.mark.core(("count", "overlap"), [(2, True)])
 def test_an_offloaded_gradient_goes_down_once_and_is_whole_when_it_is_clipped(npu_ranks, count, overlap):
     options = {"config": {"zero_optimization": {"overlap_comm": overlap}}}
     job = Job(strategy=OFFLOAD_2, model_kwargs={"rows": 2300}, callbacks=clip_twice, options=options, n_epochs=1)
@@ -134,7 +135,7 @@ def test_an_offloaded_gradient_goes_down_once_and_is_whole_when_it_is_clipped(np
 
 
 @pytest.mark.parametrize("callbacks", [toy.no_callbacks, clip])
-@pytest.mark.core("callbacks", [clip])
+@pytest.mark.slow
 def test_an_offloaded_sum_of_16_bits_travels_in_16_bits(npu_ranks, callbacks):
     job = Job(strategy=OFFLOAD_2, model_kwargs={"rows": 2300}, optimizer=toy.sgd, callbacks=callbacks, n_epochs=1)
     job.options, job.trainer, job.num_samples = {"precision": "bf16"}, {"accumulation_steps": 4}, 64

@@ -25,7 +25,7 @@ from tests.support.resuming import run
 from tests.support.same_card import TOLERANCES, check, job_for, train_and_compare
 from tests.support.streams import streamed
 from tests.support.swiglu import assert_rounded_once
-from tests.support.toy import NVME, OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Toy
+from tests.support.toy import NVME, OFFLOAD_2, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Toy
 
 pytestmark = pytest.mark.cards
 IN_MEMORY = [strategy for strategy in STRATEGIES if strategy != NVME]
@@ -38,7 +38,7 @@ def size(request):
 
 @pytest.mark.parametrize("precision", TOLERANCES)
 @pytest.mark.parametrize("strategy", IN_MEMORY)
-@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "bf16"), (OFFLOAD_2, "fp32"), (STAGE_3, "fp16")])
+@pytest.mark.core(("strategy", "precision"), [(OFFLOAD_2, "fp32"), (STAGE_3, "fp16")])
 def test_training_with_accumulation_and_evaluation(ranks, size, strategy, precision):
     ranks.run(size, check, job_for(strategy, precision))
 
@@ -50,7 +50,7 @@ def test_clipping_by_norm(ranks, size, strategy, precision):
 
 
 @pytest.mark.parametrize("strategy", IN_MEMORY)
-@pytest.mark.core("strategy", [STAGE_2, OFFLOAD_3])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_adamw_with_clipping_by_norm_and_by_value(ranks, size, strategy):
     ranks.run(size, check, job_for(strategy, optimizer=toy.grouped, callbacks=clip_twice), plain_clip_twice)
 
@@ -189,7 +189,7 @@ def train_and_load(job, folder):
     ("strategy", "precision"),
     [(STAGE_0, "fp32"), (STAGE_1, "bf16"), (STAGE_2, "fp32"), (STAGE_2, "fp16"), (STAGE_3, "fp32")],
 )
-@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "bf16"), (STAGE_3, "fp32")])
+@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "bf16")])
 def test_an_lstm_trains_and_loads(ranks, size, tmp_path, strategy, precision):
     ranks.run(size, train_and_load, job_for(strategy, precision, model=Recurrent), tmp_path)
 
@@ -218,7 +218,7 @@ def test_swiglu(ranks, size, precision):
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2, STAGE_3])
 @pytest.mark.parametrize("model", [spread.WithExperts, spread.WithTable], ids=["experts", "table"])
-@pytest.mark.core(("model", "strategy"), [(spread.WithExperts, STAGE_2), (spread.WithTable, STAGE_3)])
+@pytest.mark.core(("model", "strategy"), [(spread.WithExperts, STAGE_2)])
 def test_spread_layers(ranks, size, model, strategy):
     ranks.run(size, check, job_for(strategy, model=model, optimizer=spread.plain_sgd))
 

@@ -127,7 +127,7 @@ def clip(optimizer):
 
 
 @pytest.mark.parametrize("stage", range(4))
-@pytest.mark.core("stage", [0, 2, 3])
+@pytest.mark.core("stage", [0, 2])
 def test_an_engine_that_the_user_initialised(ranks, stage):
     job = Job(callbacks=clip)
     results = ranks.run(2, train_own_engine, job, stage, {"gradient_accumulation_steps": 3})
@@ -178,7 +178,7 @@ def train_in_two_phases(job, second_strategy, same_optimizer):
 @pytest.mark.parametrize(
     ("first", "second"), [*zip(STRATEGIES, [*STAGES[::-1], *STAGES], strict=False), (STAGE_3, STAGE_3)]
 )
-@pytest.mark.core(("first", "second"), [(STAGE_0, STAGE_3), (STAGE_1, STAGE_2), (STAGE_3, STAGE_0)])
+@pytest.mark.core(("first", "second"), [(STAGE_1, STAGE_2), (STAGE_3, STAGE_0)])
 def test_a_second_trainer_carries_on_with_the_same_model_and_optimizer(ranks, first, second):
     job = Job(strategy=first, optimizer=toy.adamw, n_epochs=1)
     assert_like_plain(ranks.run(2, train_in_two_phases, job, second, True), job)

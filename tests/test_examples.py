@@ -30,6 +30,7 @@ def figure(output, name):
 
 
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
+@pytest.mark.slow
 def test_the_demo_learns(script):
     assert figure(script.run(ROOT / "examples/text_classification.py", "--epochs", 3), "test accuracy") > 0.7
 

@@ -57,6 +57,7 @@ def test_a_product_is_cut_to_its_values_or_pairs_and_a_single_list_is_kept(pytes
         assert [names.count(f"test_{name}") for name in ("one", "two", "three")] == counts
 
 
+@pytest.mark.slow
 def test_kept_ranks_are_replaced_after_a_failure_or_a_hang(cpu_ranks, request):
     kept = KeptRanks(cpu_ranks)
     request.addfinalizer(kept.close)
@@ -94,6 +95,7 @@ def on_one_card(job):
     return torch.npu.device_count(), dist.get_backend()
 
 
+@pytest.mark.slow
 def test_two_ranks_share_one_simulated_card(npu_ranks):
     assert npu_ranks.run(2, on_one_card, same_card.job_for(STAGE_3)) == [(1, cards.ThroughHost.NAME)] * 2
 

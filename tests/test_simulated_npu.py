@@ -55,7 +55,7 @@ def train_and_evaluate(job, device):
 
 @pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 @pytest.mark.parametrize("strategy", CARRIED)
-@pytest.mark.core("strategy", [STAGE_2, "deepspeed_stage_3_offload"])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_every_strategy_on_the_cards_given_with_metrics_and_callbacks(npu_ranks, strategy):
     job = Job(
         strategy=strategy, model=evaluation.Scored, callbacks=clip_twice, n_epochs=1, trainer={"accumulation_steps": 2}
@@ -181,6 +181,7 @@ def train_on(accelerator, environment=None, launcher=True, **kwargs):
         ({}, "cpu", False, ("gloo", "cpu"), "Training on the CPU although this host has npu devices. Pass device=0"),
     ],
 )
+@pytest.mark.core("device", ["npu:3"])
 def test_where_training_runs(npu_ranks, options, device, launcher, placed, warning):
     results = npu_ranks.run(1, train_on, options, launcher=launcher, device=device)
     toy.assert_like_plain(results, Job())
@@ -230,6 +231,7 @@ def test_doctor_reports_although_torch_cannot_be_imported(npu_script):
     assert f"torch:       {metadata.version('torch')}\n" in job.output and "cannot load Ascend's CANN" in job.output
 
 
+@pytest.mark.slow
 def test_doctor_starts_two_ranks_on_the_visible_cards(npu_script):
     output = npu_script.run("-m", "fastnlp_ds", "doctor", env={"ASCEND_RT_VISIBLE_DEVICES": "2,5,6"})
     assert "npu, with hccl" in output and output.count("Ascend910B3") == 3 and "fp32, bf16, fp16" in output

@@ -40,7 +40,7 @@ def train(job, folder):
 
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_3_offload"])
 @pytest.mark.parametrize("model", [gpt2, bert, lora])
-@pytest.mark.core(("strategy", "model"), [(STAGE_2, gpt2), (STAGE_3, bert), (STAGE_3, lora)])
+@pytest.mark.core(("strategy", "model"), [(STAGE_2, gpt2), (STAGE_3, bert)])
 def test_transformers_models_train_as_in_pytorch(ranks, tmp_path, strategy, model):
     job = Job(strategy=strategy, model=model, n_epochs=1, trainer={"accumulation_steps": 2})
     results = ranks.run(2, train, job, tmp_path)
@@ -71,6 +71,7 @@ def load_adapters(job, folder):
     return toy.weights_of(trainer.model)
 
 
+@pytest.mark.slow
 def test_lora_saves_and_loads_its_trainable_parameters_alone(ranks, tmp_path):
     weights = ranks.run(2, train, Job(strategy=STAGE_3, model=lora, n_epochs=1), tmp_path)[0][0]
     saved = torch.load(tmp_path / "trainable" / "fastnlp_model.pkl.tar")
@@ -104,7 +105,7 @@ def fine_tune(job):
 
 
 @pytest.mark.parametrize(("strategy", "model"), [(STAGES[0], bert), (STAGES[1], t5), (STAGE_2, gpt2), (STAGE_3, lora)])
-@pytest.mark.core("model", [t5, lora])
+@pytest.mark.core("model", [t5])
 def test_a_language_model_is_weighed_by_its_labels_unasked(ranks, strategy, model):
     loader = partial(collated, batch_size=2)
     job = Job(strategy=strategy, model=model, loader=loader, n_epochs=1, trainer={"accumulation_steps": 2})

@@ -16,7 +16,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.10", pins: "--constraint constraints.txt" } # which gives it torch 2.9
+          - { python: "3.10", pins: "torch==2.9.0 transformers==5.16.0 deepspeed==0.20.3" }
           - { python: "3.11", pins: "--constraint constraints.txt" }
           - { python: "3.13", pins: "torch==2.14.1" }
     steps:

@@ -21,7 +21,7 @@ def with_a_worker(samples):
     ("number", "rank", "loader"),
     [(signal.SIGUSR1, 0, None), (signal.SIGTERM, 1, None), (signal.SIGTERM, 0, with_a_worker)],
 )
-@pytest.mark.core("loader", [None])
+@pytest.mark.core(("rank", "loader"), [(1, None)])
 def test_a_signal_to_one_rank_saves_and_stops_all(ranks, tmp_path, number, rank, loader):
     job = Job(**vars(JOB) | {"loader": loader, "options": {"async_save": rank == 1}})
     assert [outcome.code for outcome in ranks.attempt(2, run, job, tmp_path / "a", int(number), rank)] == [75, 75]
@@ -52,6 +52,7 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
+@pytest.mark.slow
 def test_a_self_launched_job_exits_75(script, ranks, tmp_path):
     script.write(SCRIPT)
     job = script.start("train.py")

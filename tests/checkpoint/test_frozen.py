@@ -33,7 +33,7 @@ def run_and_save(job, folder, stop=None):
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2, STAGE_3, NVME])
 @pytest.mark.parametrize("in_background", [False, True])
-@pytest.mark.core(("strategy", "in_background"), [(STAGE_2, True), (STAGE_3, False)])
+@pytest.mark.core(("strategy", "in_background"), [(STAGE_2, True)])
 def test_checkpoints_share_frozen_files_also_across_a_restart(ranks, tmp_path, strategy, in_background):
     job = job_for(strategy, async_save=in_background)
     ranks.run(2, run_and_save, job, tmp_path / "run", 4)

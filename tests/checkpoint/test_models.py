@@ -57,7 +57,7 @@ def load_every_way_then_train(job, folder):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core("strategy", ["deepspeed_stage_2_offload", STAGE_3, toy.NVME])
+@pytest.mark.core("strategy", ["deepspeed_stage_2_offload", STAGE_3])
 def test_loaded_weights_are_the_ones_that_train(ranks, tmp_path, strategy):
     job = Job(strategy=strategy, model=Tangled, n_epochs=1)
     model = job.new_model()
@@ -117,7 +117,7 @@ def load_into_an_evaluator(job, folders):
 
 
 @pytest.mark.parametrize("strategy", STAGES)
-@pytest.mark.core("strategy", [STAGE_0, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_3])
 def test_an_evaluator_loads_our_checkpoints_and_those_of_fastnlps_stock_driver(ranks, tmp_path, strategy):
     weights = ranks.run(2, save_as_the_stock_driver_does, Job(strategy=strategy, model=Tangled), tmp_path)[0]
     job = Job(strategy=STAGE_2 if strategy == STAGE_3 else STAGE_3, model=Tangled, seed=1)

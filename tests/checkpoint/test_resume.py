@@ -38,7 +38,7 @@ from tests.support.toy import NVME, NVME_ROWS, STAGE_0, STAGE_1, STAGE_2, STAGE_
 
 @pytest.mark.parametrize("first", STRATEGIES)
 @pytest.mark.parametrize("offset", [1, 3])
-@pytest.mark.core(("first", "offset"), [(NVME, 1), (STAGE_1, 1)])
+@pytest.mark.core(("first", "offset"), [(NVME, 1)])
 def test_resume_under_other_strategies_and_world_sizes(ranks, tmp_path, first, offset):
     """Three legs, each with its own strategy, ranks and accumulation. The first stops inside an accumulation."""
     second, third = (STRATEGIES[(STRATEGIES.index(first) + offset * k) % len(STRATEGIES)] for k in (1, 2))
@@ -159,7 +159,7 @@ def test_with_the_same_layout_a_resume_of_a_resume_is_identical_with_dropout(ran
         "exception",
     ],
 )
-@pytest.mark.core(("stop", "every"), [(11, -1), (6, 2), (7, 2)])
+@pytest.mark.core(("stop", "every"), [(11, -1), (7, 2)])
 def test_no_event_is_lost_or_repeated_wherever_the_save_falls(ranks, tmp_path, stop, saver, every):
     """An epoch has 5 batches, and a step 3."""
     extras = partial(evaluated, every)

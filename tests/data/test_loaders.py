@@ -86,6 +86,7 @@ def distributed(samples):
 
 
 @pytest.mark.parametrize("loader", [prepared, bucketed, mixed, distributed])
+@pytest.mark.core("loader", [prepared, distributed])
 def test_training_on_fastnlps_datasets_and_samplers(ranks, loader):
     job = Job(loader=loader)
     results = ranks.run(2, toy.train, job)

@@ -57,6 +57,7 @@ def test_two_jobs_share_a_host_and_a_master_port_and_one_is_a_module(cpu_script)
     assert_trained_like_plain(script, 3)
 
 
+@pytest.mark.slow
 def test_torchrun_with_the_default_device(script):
     script.write(TRAIN, "work/train.py")
     script.run(

@@ -28,7 +28,7 @@ def ended(job):
     ("rank", "where"), [(1, "setup"), (0, "training"), (1, "evaluation"), (1, "saving"), (1, "afterwards")]
 )
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
-@pytest.mark.core("where", ["training", "saving"])
+@pytest.mark.core("where", ["saving"])
 def test_a_rank_that_raises_is_the_one_blamed(script, rank, where):
     job = script.start(*JOB, rank, "raise", where)
     assert ended(job) == 1
@@ -54,7 +54,7 @@ def test_rank_0_leaving_early_does_not_strand_the_others(script):
 
 @pytest.mark.parametrize(("rank", "how"), [(1, "quit"), (0, "stop"), (0, "quit"), (1, "stop")])
 @pytest.mark.parametrize("script", WARM_THEN_COLD[:1], indirect=True)
-@pytest.mark.core(("rank", "how"), [(1, "quit"), (0, "stop")])
+@pytest.mark.core(("rank", "how"), [(1, "quit")])
 def test_a_rank_that_stops_alone_says_so(script, rank, how):
     job = script.start(*JOB, rank, how, "a callback")
     assert ended(job) != 0

@@ -116,9 +116,7 @@ def stop_early(strategy, progress):
 
 @pytest.mark.parametrize("progress", [RichCallback, RawTextCallback, TqdmCallback])
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
-@pytest.mark.core(
-    ("strategy", "progress"), [(STAGE_2, RichCallback), (STAGE_2, RawTextCallback), (STAGE_3, TqdmCallback)]
-)
+@pytest.mark.core(("strategy", "progress"), [(STAGE_3, RichCallback)])
 def test_early_stopping_and_progress_print_once(ranks, strategy, progress):
     assert ranks.run(2, stop_early, strategy, progress) == [6, 6]
     assert ranks.outputs[0].count("Eval. results") == 3

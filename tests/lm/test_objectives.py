@@ -239,7 +239,7 @@ def fine_tune_adversarially(strategy):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
-@pytest.mark.core("strategy", [STAGE_3])
+@pytest.mark.slow
 def test_a_callback_can_make_a_pass_of_its_own(ranks, strategy):
     plain = tiny.Plain(tiny.seeded(tiny.tied))
     reference.run(
@@ -268,7 +268,7 @@ def prefer(build, separate, options):
     ("build", "separate"),
     [(tiny.tied, True), (tiny.capped, False), (tiny.lora_on_head, False), (tiny.recurrent, False)],
 )
-@pytest.mark.core(("strategy", "build"), [("streaming", tiny.tied), (STAGE_1, tiny.lora_on_head)])
+@pytest.mark.core(("strategy", "build"), [(STAGE_1, tiny.lora_on_head)])
 def test_dpo_on_ranks_equals_the_papers_loss_on_whole_logits(ranks, strategy, build, separate):
     options = STREAMING if strategy == "streaming" else {"strategy": strategy}
     weights, held, predictions = ranks.run(2, prefer, build, separate, options)[0]
@@ -334,6 +334,7 @@ def generate(options):
 
 
 @pytest.mark.parametrize("options", [{"strategy": STAGE_3}, STREAMING], ids=["whole", "streaming"])
+@pytest.mark.core("options", [{"strategy": STAGE_3}])
 def test_predict_generates_what_each_prompt_gives_alone(ranks, options):
     alone = [talker().generate(p["input_ids"][None])[0, len(p["input_ids"]) :].tolist() for p in prompts()]
     assert len(set(map(len, alone))) > 1

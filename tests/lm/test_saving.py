@@ -105,7 +105,7 @@ ADAPTED = [
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.parametrize("build", ADAPTED)
-@pytest.mark.core(("strategy", "build"), [(STAGE_3, tiny.lora_on_head), (STAGE_2, unfrozen_norm)])
+@pytest.mark.core(("strategy", "build"), [(STAGE_2, unfrozen_norm)])
 def test_an_adapter_is_saved_exported_and_merged(ranks, tmp_path, strategy, build):
     expected = ranks.run(2, train_and_save, build, strategy, tmp_path)[0]
     for name, flags in (("exported", []), ("alone", ["--adapter-only"])):

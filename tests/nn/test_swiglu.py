@@ -30,6 +30,7 @@ def test_large_and_negative_values(dtype):
     assert_rounded_once(torch.stack([gates, torch.linspace(-1, 1, 10)]).to(dtype), 0)
 
 
+@pytest.mark.slow
 def test_the_size_of_a_large_model():
     torch.manual_seed(0)
     assert_rounded_once(torch.randn(8192, 1, 7808, dtype=torch.bfloat16), -1, rows=slice(0, None, 13))

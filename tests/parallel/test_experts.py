@@ -44,7 +44,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
         (STAGE_2, 4, 4),
     ],
 )
-@pytest.mark.core(("strategy", "size", "parallel"), [(STAGE_0, 2, None), (STAGE_2, 4, 2)])
+@pytest.mark.core(("strategy", "size", "parallel"), [(STAGE_0, 2, None), (STAGE_3, 2, None)])
 def test_clipping_accumulation_an_idle_expert_and_uneven_evaluation(ranks, strategy, size, parallel):
     job = Job(
         strategy=strategy,

@@ -31,7 +31,7 @@ def train(script, options):
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("strategy", [*STAGES, *OFFLOADS])
 @pytest.mark.parametrize("split", SPLITS)
-@pytest.mark.core(("split", "strategy", "size"), [("sequence", STAGE_2, 2), ("tensor", STAGE_3, 4)])
+@pytest.mark.core(("split", "strategy", "size"), [("sequence", STAGE_2, 2), ("tensor", STAGE_3, 2)])
 def test_split_ranks_take_the_steps_of_one_process(ranks, split, strategy, size):
     script = Script(optimizer=splits.adamw)
     script.assert_ends_at(ranks.run(size, train, script, {"strategy": strategy} | SPLITS[split]))
@@ -53,9 +53,7 @@ MODELS += [("sequence", build) for build in (tiny.absolute, tiny.dora, tiny.one_
 
 @pytest.mark.parametrize(("strategy", "collate"), [(STAGE_1, tiny.padded), (STAGE_3, lm.pack)])
 @pytest.mark.parametrize(("split", "build"), MODELS)
-@pytest.mark.core(
-    ("split", "build", "strategy"), [("sequence", tiny.capped, STAGE_3), ("tensor", tiny.with_head_norms, STAGE_1)]
-)
+@pytest.mark.core(("split", "build", "strategy"), [("tensor", tiny.with_head_norms, STAGE_1)])
 def test_masks_windows_norms_and_adapters_hold(ranks, split, build, strategy, collate):
     script = Script(build, collate)
     script.assert_ends_at(ranks.run(2, train, script, {"strategy": strategy} | SPLITS[split]))

@@ -92,6 +92,7 @@ ADAGRAD = {"lr_decay": 0.1, "initial_accumulator_value": 0.2}
         (STAGE_3, torch.optim.AdamW, ADAM, LazyAdamW),
     ],
 )
+@pytest.mark.core("strategy", [STAGE_3])
 def test_lazy_optimizers_match_torchs_sparse_ones(ranks, strategy, kind, settings, sparse_kind):
     own = settings | ({"weight_decay": 0.1} if kind is torch.optim.AdamW else {})
     job = Job(
@@ -114,7 +115,7 @@ class OverflowInTheTable(Callback):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, OFFLOAD_2, STAGE_3, "deepspeed_stage_3_offload"])
-@pytest.mark.core("strategy", [STAGE_0, OFFLOAD_2, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_0, OFFLOAD_2])
 def test_an_fp16_overflow_in_the_table_alone_skips_the_whole_step(ranks, strategy):
     options = {"precision": "fp16", "config": {"fp16": {"initial_scale_power": 8, "hysteresis": 1}}}
     job = Job(

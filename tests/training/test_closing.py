@@ -75,6 +75,7 @@ def two_trainers(job, later):
 
 
 @pytest.mark.parametrize(("first", "second"), [(STAGE_2, STAGE_3), (STAGE_3, STAGE_1), (STAGE_0, STAGE_2)])
+@pytest.mark.core("first", [STAGE_2])
 def test_an_optimizer_that_is_kept_keeps_its_state(ranks, first, second):
     job = Job(strategy=first, optimizer=toy.adamw, loader=toy.in_order, n_epochs=1)
     plain = job.new_model()
@@ -154,6 +155,7 @@ def copy_and_train_both(job):
     return [spread.whole_weights(trainer) for trainer in (first, *trainers)]
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_model_in_training_goes_into_another_trainer(ranks):
     job = Job(strategy=STAGE_2, loader=toy.in_order, options={"activation_checkpointing": [nn.LayerNorm]})
     first, *others = ranks.run(2, copy_and_train_both, job)[0]

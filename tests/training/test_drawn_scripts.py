@@ -120,7 +120,7 @@ def draw(seed):
 
 
 @pytest.mark.parametrize("seed", [*range(40), *map(repeat, range(40, int(os.environ.get("DRAWS", 300))))])
-@pytest.mark.core("seed", range(4))
+@pytest.mark.core("seed", range(2, 4))
 def test_a_drawn_script(ranks, tmp_path, seed):
     script, ((size, job), (later_size, later_job)), stop = draw(seed)
     print(script, job.strategy, size, job.trainer, stop, later_job.strategy, later_size)

@@ -72,7 +72,7 @@ def test_gradients_are_unscaled_under_fp16(ranks, strategy):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, "deepspeed_stage_2_offload", STAGE_3])
-@pytest.mark.core("strategy", [STAGE_2, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_gradients_accumulated_in_fp32(ranks, strategy):
     options = {"precision": "bf16", "config": {"data_types": {"grad_accum_dtype": "fp32"}}}
     job = Job(strategy=strategy, options=options, callbacks=clip_norm, trainer={"accumulation_steps": 2})
@@ -160,7 +160,7 @@ def train_with_an_overflow(job):
 
 
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_2_offload", NVME])
-@pytest.mark.core("strategy", [STAGE_0, STAGE_1, "deepspeed_stage_2_offload", STAGE_3])
+@pytest.mark.core("strategy", [STAGE_0, STAGE_3])
 def test_an_overflow_skips_the_step_and_halves_the_scale_even_under_clipping_by_value(ranks, strategy):
     config = {"fp16": {"initial_scale_power": 10, "hysteresis": 1}}
     job = Job(strategy=strategy, options={"config": config}, callbacks=clip_value, n_epochs=1)
@@ -182,7 +182,7 @@ def train_after_load_state_dict(job):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[:-1])
-@pytest.mark.core("strategy", [STAGE_0, "deepspeed_stage_2_offload", STAGE_3])
+@pytest.mark.core("strategy", [STAGE_0, STAGE_3])
 def test_weights_loaded_into_the_users_model_are_not_undone_by_the_next_step(ranks, strategy):
     job = Job(strategy=strategy, seed=5)
     assert_like_plain(ranks.run(2, train_after_load_state_dict, job), job)

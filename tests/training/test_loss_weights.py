@@ -49,7 +49,7 @@ def tagging(strategy, accumulation=3, **changes):
 
 @pytest.mark.parametrize("callbacks", [toy.no_callbacks, clip])
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.core(("strategy", "callbacks"), [(STAGE_0, clip), (STAGE_1, toy.no_callbacks), (OFFLOAD_2, clip)])
+@pytest.mark.core(("strategy", "callbacks"), [(STAGE_0, clip), (OFFLOAD_2, clip)])
 def test_a_mean_over_tokens_with_an_empty_first_micro_batch(ranks, strategy, callbacks):
     job = tagging(strategy, callbacks=callbacks)
     toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, chunks(range(36), 12))
@@ -83,7 +83,7 @@ def train_without_skips(job):
 
 @pytest.mark.parametrize("precision", ["fp16", "fp16-mixed", "bf16"])
 @pytest.mark.parametrize("strategy", [*STAGES, *OFFLOADS])
-@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "fp16"), (STAGE_2, "fp16-mixed"), (STAGE_3, "fp16")])
+@pytest.mark.core(("strategy", "precision"), [(STAGE_1, "fp16"), (STAGE_2, "fp16-mixed")])
 def test_very_unequal_weights_do_not_overflow(ranks, strategy, precision):
     options = {"precision": precision, "config": {"fp16": {"initial_scale_power": 12}}}
     job = tagging(strategy, model=Lopsided, options=options)
@@ -234,7 +234,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("count", [65, 67])
 @pytest.mark.parametrize("kind", LOADERS)
-@pytest.mark.core(("kind", "count"), [("plain", 65), ("fastNLP", 67), ("distributed", 67), ("overfitting", 65)])
+@pytest.mark.core(("kind", "count"), [("plain", 65), ("distributed", 67)])
 def test_no_sample_counts_twice(ranks, kind, count):
     strategy = STAGES[list(LOADERS).index(kind) % 4]
     job = Job(strategy=strategy, loader=partial(_once_ranks_exist, LOADERS[kind]), num_samples=count)

@@ -29,7 +29,7 @@ def in_turns(optimizer):
 
 @pytest.mark.parametrize("where", [None, "torch_kwargs", "deepspeed_kwargs"])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, STAGE_3])
-@pytest.mark.core(("strategy", "where"), [(STAGE_2, None), (STAGE_0, "torch_kwargs"), (STAGE_3, "deepspeed_kwargs")])
+@pytest.mark.core(("strategy", "where"), [(STAGE_2, None), (STAGE_0, "torch_kwargs")])
 def test_a_parameter_is_skipped_when_it_would_have_no_gradient(ranks, tmp_path, strategy, where):
     job = Job(strategy=strategy, model=partial(TwoTasks, 3), optimizer=toy.adamw, callbacks=in_turns)
     job.trainer = {"torch_kwargs": {"set_grad_to_none": True}} if where == "torch_kwargs" else {}
@@ -105,7 +105,7 @@ def named(name, model):
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, OFFLOAD_2, STAGE_3])
 @pytest.mark.parametrize("name", list(WHOLE)[:-1])
-@pytest.mark.core(("name", "strategy"), [("Transformers' Adafactor", STAGE_3), ("own", STAGE_1), ("mixing", OFFLOAD_2)])
+@pytest.mark.core(("name", "strategy"), [("own", STAGE_1), ("mixing", OFFLOAD_2)])
 def test_an_optimizer_that_needs_whole_tensors_across_a_resume(ranks, tmp_path, name, strategy):
     job = Job(strategy=strategy, optimizer=partial(named, name))
     weights, batches = resumed(ranks, tmp_path, job, STAGE_2)

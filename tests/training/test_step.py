@@ -54,16 +54,7 @@ def train_and_measure(job, device):
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("config", ["none", "default", "file"])
 @pytest.mark.parametrize("strategy", fastnlp_ds.STRATEGIES)
-@pytest.mark.core(
-    ("strategy", "config", "size"),
-    [
-        (STAGE_0, "file", 1),
-        (STAGE_1, "file", 3),
-        (STAGE_3, "default", 2),
-        ("deepspeed_stage_3_offload", "none", 2),
-        (NVME, "none", 2),
-    ],
-)
+@pytest.mark.core(("strategy", "config", "size"), [(STAGE_0, "file", 1), (STAGE_3, "default", 2), (NVME, "none", 2)])
 def test_every_strategy_config_and_world_size(ranks, tmp_path, strategy, config, size):
     (tmp_path / "config.json").write_text(json.dumps(fastnlp_ds.default_config(strategy)))
     source = {"none": None, "default": _create_default_config(stage=1), "file": tmp_path / "config.json"}[config]
@@ -172,19 +163,19 @@ def test_the_configs_accumulation_and_clipping_hold_when_the_trainer_has_none(ra
     )
 
 
-@pytest.mark.parametrize(
-    "zero",
-    [
-        {"stage": 1, "contiguous_gradients": False},
-        {"stage": 1, "offload_optimizer": {"device": "cpu"}},
-        {"stage": 2, "contiguous_gradients": False, "overlap_comm": True},
-        {"stage": 2, "reduce_bucket_size": 50, "overlap_comm": True, "round_robin_gradients": True},
-        {"stage": 2, "reduce_scatter": False, "parameter_alignment": True},
-        {"stage": 3, "sub_group_size": 40, "reduce_bucket_size": 50, "stage3_param_persistence_threshold": 20},
-        {"stage": 3, "offload_optimizer": {"device": "cpu"}, "zero_quantized_gradients": True},
-    ],
-    ids=lambda zero: "-".join(map(str, zero.items())),
-)
+SPEED_KEYS = [
+    {"stage": 1, "contiguous_gradients": False},
+    {"stage": 1, "offload_optimizer": {"device": "cpu"}},
+    {"stage": 2, "contiguous_gradients": False, "overlap_comm": True},
+    {"stage": 2, "reduce_bucket_size": 50, "overlap_comm": True, "round_robin_gradients": True},
+    {"stage": 2, "reduce_scatter": False, "parameter_alignment": True},
+    {"stage": 3, "sub_group_size": 40, "reduce_bucket_size": 50, "stage3_param_persistence_threshold": 20},
+    {"stage": 3, "offload_optimizer": {"device": "cpu"}, "zero_quantized_gradients": True},
+]
+
+
+@pytest.mark.parametrize("zero", SPEED_KEYS, ids=lambda zero: "-".join(map(str, zero.items())))
+@pytest.mark.core("zero", SPEED_KEYS[1::2])
 def test_keys_that_only_tune_speed_change_no_result(ranks, zero):
     job = Job(options={"config": {"zero_optimization": zero}}, callbacks=clip_twice, trainer={"accumulation_steps": 2})
     assert_like_plain(ranks.run(2, toy.train, job), job, before_step=plain_clip_twice)

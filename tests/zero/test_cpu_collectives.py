@@ -31,6 +31,7 @@ class Large(Toy):
 @pytest.mark.parametrize(
     ("strategy", "size"), [(STAGE_1, 2), (STAGE_2, 3), (STAGE_3, 3), ("deepspeed_stage_2_offload", 2)]
 )
+@pytest.mark.core("strategy", [STAGE_1, STAGE_3])
 def test_large_and_shared_gradients_are_reduced_once(cpu_ranks, strategy, size):
     options = {"config": {"zero_optimization": {"reduce_bucket_size": 100_000}}}
     job = Job(strategy=strategy, model=Large, options=options, num_samples=12, n_epochs=1)
@@ -49,5 +50,6 @@ def wait_for_a_slice():
         time.sleep(3)
 
 
+@pytest.mark.slow
 def test_waiting_for_a_slice_ends_at_the_latest_timeout(cpu_ranks):
     cpu_ranks.run(2, wait_for_a_slice)

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from tests.support import toy
 from tests.support.pool import reusable
-from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
+from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
 
 
 def train_and_look(job, adopt=False):
@@ -40,7 +40,7 @@ def train_and_look(job, adopt=False):
 
 
 @pytest.mark.parametrize(("strategy", "adopt"), [*((s, False) for s in STRATEGIES), *((s, True) for s in STAGES)])
-@pytest.mark.core(("strategy", "adopt"), [(STAGE_0, False), (STAGE_2, False), (NVME, False), (STAGE_3, True)])
+@pytest.mark.core(("strategy", "adopt"), [(STAGE_2, False), (STAGE_3, True)])
 def test_each_parameter_is_stepped_as_a_view_and_has_its_own_count(ranks, strategy, adopt):
     job = Job(strategy=strategy, optimizer=toy.grouped, num_samples=8, n_epochs=1)
     results = ranks.run(2, train_and_look, job, adopt)

@@ -33,9 +33,7 @@ class MultiTask(Toy):
 
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, "deepspeed_stage_2_offload"])
-@pytest.mark.core(
-    ("strategy", "accumulation"), [(STAGE_0, 1), (STAGE_1, 2), (STAGE_2, 2), ("deepspeed_stage_2_offload", 1)]
-)
+@pytest.mark.core(("strategy", "accumulation"), [(STAGE_1, 2), (STAGE_2, 2)])
 def test_ranks_may_use_different_heads(ranks, strategy, accumulation):
     config = {"zero_optimization": {"reduce_bucket_size": 60}}
     job = Job(

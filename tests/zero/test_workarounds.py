@@ -39,6 +39,7 @@ class WithLeaf(Toy):
 
 
 @pytest.mark.parametrize("call", ["no input needs a gradient", "by keyword", "a dict", "twice"])
+@pytest.mark.core("call", ["no input needs a gradient", "twice"])
 def test_a_leaf_trains_as_in_plain_pytorch(ranks, call):
     job = Job(strategy=STAGE_3, model=WithLeaf, model_kwargs={"call": call}, options=LEAF, n_epochs=1)
     toy.assert_like_plain(ranks.run(2, toy.train, job), job)
@@ -128,7 +129,7 @@ def released_at_each_move(reach, indexed):
 
 
 @pytest.mark.parametrize("reach", [0, 30, 31, 100, 10**9])
-@pytest.mark.core("reach", [31])
+@pytest.mark.slow
 def test_the_index_releases_what_deepspeeds_scan_releases(ranks, reach):
     indexed, scanned = (ranks.run(1, released_at_each_move, reach, indexed)[0] for indexed in (True, False))
     assert indexed == scanned and any(indexed)

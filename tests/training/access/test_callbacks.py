@@ -40,7 +40,7 @@ def test_one_callback(ranks, kind, strategy):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.core(("strategy", "accumulation"), [(OFFLOAD_2, 2), (STAGE_3, 1)])
+@pytest.mark.core(("strategy", "accumulation"), [(OFFLOAD_2, 2)])
 def test_all_callbacks_at_once(ranks, strategy, accumulation):
     job = Job(strategy=strategy, num_samples=12, trainer={"accumulation_steps": accumulation})
     job.options["set_grad_to_none"] = strategy in (STAGE_0, OFFLOAD_2)
@@ -49,7 +49,7 @@ def test_all_callbacks_at_once(ranks, strategy, accumulation):
 
 @pytest.mark.parametrize("strategy", [*STAGES, *OFFLOADS])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 1e-2), ("fp16-mixed", 1e-2), ("bf16", 6e-2)])
-@pytest.mark.core(("strategy", "precision"), [(STAGE_2, "fp16"), (STAGE_3, "bf16")])
+@pytest.mark.core(("strategy", "precision"), [(STAGE_2, "fp16")])
 def test_in_16_bits(ranks, strategy, precision, tolerance):
     options = {"precision": precision, "config": {"fp16": {"initial_scale_power": 8}}}
     job = Job(strategy=strategy, options=options, num_samples=8, optimizer=spread.plain_sgd)
@@ -93,7 +93,7 @@ class Follow(Logging):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3, NVME])
-@pytest.mark.core("strategy", [STAGE_3])
+@pytest.mark.slow
 def test_a_frozen_teacher_follows(ranks, strategy):
     check(ranks, 2, Job(strategy=strategy, model=Taught, n_epochs=1), Follow)
 
@@ -376,6 +376,7 @@ class KeepsAndClamps(Logging):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
+@pytest.mark.core("strategy", [STAGE_2])
 def test_a_kept_tensor_follows_train_step_and_a_direct_call_may_recompute(ranks, strategy):
     check(ranks, 2, Job(strategy=strategy, model=Updating, n_epochs=1), KeepsAndClamps)
 
