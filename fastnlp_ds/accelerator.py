@@ -98,7 +98,10 @@ class Accelerator:
             return problem
         if self.kind == "npu" and not hasattr(torch, "npu"):
             own = torch.__version__.partition("+")[0]  # or pip would replace torch to suit the newest torch_npu
-            return f"torch_npu is not installed. Install the one for this torch: `pip install torch-npu torch=={own}`."
+            return (
+                f"torch_npu is not installed. Install it with the CPU build of this torch: `pip install torch-npu "
+                f"torch=={own}+cpu --extra-index-url https://download.pytorch.org/whl/cpu`."
+            )
         if self.kind == "cuda" and torch.version.cuda is None:
             return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch."
         if self._is_listed_wrongly():

@@ -23,6 +23,7 @@ from torch.utils import data
 from fastnlp_ds import latest_checkpoint
 from tests.support import toy
 from tests.support.models import PartlyFrozen
+from tests.support.pool import reusable
 from tests.support.resuming import (
     Counted,
     Stopped,
@@ -160,6 +161,7 @@ def test_with_the_same_layout_a_resume_of_a_resume_is_identical_with_dropout(ran
     ],
 )
 @pytest.mark.core(("stop", "every"), [(11, -1), (7, 2)])
+@pytest.mark.keep(("stop", "every"), [(3, 2), (5, -1), (6, 2), (10, -1)])
 def test_no_event_is_lost_or_repeated_wherever_the_save_falls(ranks, tmp_path, stop, saver, every):
     """An epoch has 5 batches, and a step 3."""
     extras = partial(evaluated, every)
@@ -282,3 +284,17 @@ def test_resume_training_false_takes_weights_and_optimizer_state_and_starts_the_
     results = ranks.run(2, start_over_from, job, latest_checkpoint(tmp_path))
     assert len(results[0][1]) == 6
     toy.assert_like_plain([(weights, batches[:3] + batches) for weights, batches in results], job)
+
+
+@reusable
+def batches_after_a_load(job, folder):
+    trainer = job.new_trainer()
+    trainer.load_checkpoint(latest_checkpoint(folder))
+    return [[batch["index"].tolist() for batch in trainer.dataloader] for _ in range(2)]
+
+
+def test_a_loop_of_ones_own_gets_the_rest_of_the_epoch_and_then_whole_ones(ranks, tmp_path):
+    job = Job(loader=toy.in_order, num_samples=16)
+    ranks.run(2, run, job, tmp_path, stop=3)
+    for rank, (rest, whole) in enumerate(ranks.run(2, batches_after_a_load, job, tmp_path)):
+        assert whole == toy.chunks(range(rank, 16, 2), 2) and rest == whole[3:]

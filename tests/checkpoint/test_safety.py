@@ -55,6 +55,7 @@ def refused(job, folder):
         (alter, "manifest.json"),
     ],
 )
+@pytest.mark.keep("pattern", ["manifest.json"])
 def test_a_damaged_file_is_named_on_every_rank(ranks, tmp_path, capsys, damage, pattern):
     folder = shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / "checkpoint")
     (path,) = folder.glob(pattern)
@@ -63,6 +64,23 @@ def test_a_damaged_file_is_named_on_every_rank(ranks, tmp_path, capsys, damage, 
     assert first == second and str(path) in first
     assert main(["inspect", str(folder)]) == main(["export", str(folder), str(tmp_path / "out")]) == 1
     assert capsys.readouterr().err.count(str(path)) == 2
+
+
+@reusable
+def load_each(folders):
+    trainer = JOB.new_trainer()
+    for name, folder in folders.items():
+        with pytest.raises(CheckpointError, match=f"{name}.*checksum"):
+            trainer.load_checkpoint(folder)
+
+
+def test_the_ranks_verify_every_file_between_them(ranks, tmp_path):
+    names = [path.name for path in FORMAT_1.glob("checkpoint/*/*")]
+    folders = {name: shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / str(at)) for at, name in enumerate(names)}
+    for name, folder in folders.items():
+        alter(*folder.glob(f"*/{name}"))
+    assert len(folders) == 7
+    ranks.run(2, load_each, folders)
 
 
 class Renamed(Toy):

@@ -103,6 +103,7 @@ def estimated_and_measured(strategy, precision):
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, OFFLOAD_2, STAGE_3])
 @pytest.mark.core(("strategy", "precision"), [(STAGE_1, "bf16")])
+@pytest.mark.keep("precision", ["bf16"])
 def test_the_estimate_is_near_the_bytes_that_a_simulated_card_counts(npu_ranks, strategy, precision):
     estimate, measured = npu_ranks.run(2, estimated_and_measured, strategy, precision)[0]
     assert estimate == pytest.approx(measured, rel=0.15)

@@ -173,6 +173,7 @@ CHECKED = [*FAST, tiny.recurrent, tiny.convolving, tiny.prompt_tuned]
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_3_offload", "streaming"])
 @pytest.mark.parametrize("build", CHECKED)
 @pytest.mark.core(("strategy", "build"), [(STAGE_2, tiny.windowed), ("streaming", tiny.lora_on_head)])
+@pytest.mark.keep("strategy", [STAGE_3])
 def test_ranks_train_as_the_padded_model_does(ranks, strategy, build):
     results = ranks.run(2, fine_tune, build, STREAMING if strategy == "streaming" else {"strategy": strategy})
     plain = tiny.trained_plainly(tiny.Plain(tiny.seeded(build)), tiny.rows())
@@ -269,6 +270,9 @@ def prefer(build, separate, options):
     [(tiny.tied, True), (tiny.capped, False), (tiny.lora_on_head, False), (tiny.recurrent, False)],
 )
 @pytest.mark.core(("strategy", "build"), [(STAGE_1, tiny.lora_on_head)])
+@pytest.mark.keep(
+    ("strategy", "build"), [("streaming", tiny.tied), ("streaming", tiny.lora_on_head), (STAGE_3, tiny.lora_on_head)]
+)
 def test_dpo_on_ranks_equals_the_papers_loss_on_whole_logits(ranks, strategy, build, separate):
     options = STREAMING if strategy == "streaming" else {"strategy": strategy}
     weights, held, predictions = ranks.run(2, prefer, build, separate, options)[0]

@@ -81,6 +81,7 @@ def train_and_save(build, strategy, folder, wrapper=lm.CausalLM):
     ("build", "wrapper"), [(tiny.tied, lm.DPO), (tiny.biased, lm.CausalLM), (tiny.experts, lm.CausalLM)]
 )
 @pytest.mark.core(("strategy", "build"), [(STAGE_3, tiny.tied)])
+@pytest.mark.keep("strategy", [STAGE_3])
 def test_from_pretrained_opens_a_saved_or_exported_model(ranks, tmp_path, strategy, build, wrapper):
     expected = ranks.run(2, train_and_save, build, strategy, tmp_path, wrapper)[0]
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported")]) == 0
@@ -106,6 +107,7 @@ ADAPTED = [
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.parametrize("build", ADAPTED)
 @pytest.mark.core(("strategy", "build"), [(STAGE_2, unfrozen_norm)])
+@pytest.mark.keep("strategy", [STAGE_3])
 def test_an_adapter_is_saved_exported_and_merged(ranks, tmp_path, strategy, build):
     expected = ranks.run(2, train_and_save, build, strategy, tmp_path)[0]
     for name, flags in (("exported", []), ("alone", ["--adapter-only"])):

@@ -54,6 +54,7 @@ MODELS += [("sequence", build) for build in (tiny.absolute, tiny.dora, tiny.one_
 @pytest.mark.parametrize(("strategy", "collate"), [(STAGE_1, tiny.padded), (STAGE_3, lm.pack)])
 @pytest.mark.parametrize(("split", "build"), MODELS)
 @pytest.mark.core(("split", "build", "strategy"), [("tensor", tiny.with_head_norms, STAGE_1)])
+@pytest.mark.keep("build", [tiny.windowed, tiny.absolute, tiny.capped])
 def test_masks_windows_norms_and_adapters_hold(ranks, split, build, strategy, collate):
     script = Script(build, collate)
     script.assert_ends_at(ranks.run(2, train, script, {"strategy": strategy} | SPLITS[split]))

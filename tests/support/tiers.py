@@ -1,6 +1,6 @@
 """Which cases run where.
 
-`make test` runs those without a marker, `make test-all` adds the `slow` ones, and `make soak` runs the `soak` ones.
+`make soak` runs the `soak` ones, `make test-all` all others, and `make test` those of them that are not `slow`.
 """
 
 import operator
@@ -18,29 +18,26 @@ def repeat(*values):
 def assign(items):
     """Mark the cases of one test.
 
-    Those that its `core` marker leaves out are slow. If it is a product of several lists of parameters, only so many
-    stay slow that the cases cover each value of two lists, or each pair of values of more. The rest are repeats.
+    Those that its `core` marker leaves out are slow. If it is a product of several lists of parameters, CI runs those
+    that its `keep` marker names, and enough others to cover each value of two lists, or each pair of values of more.
+    The rest are repeats.
     """
-    if core := items[0].get_closest_marker("core"):
-        names, wanted = core.args
-        pick = operator.itemgetter(*[names] if isinstance(names, str) else names)
-        cases = [pick(item.callspec.params) for item in items]
-        assert all(case in cases for case in wanted), f"{items[0].originalname} lacks a case that `core` names."
-        for item, case in zip(items, cases, strict=True):
-            if case not in wanted:
+    if core := _named_by("core", items):
+        for item in items:
+            if item not in core:
                 item.add_marker(pytest.mark.slow)
     if len(axes := _axes(items[0])) < 2:
         return
-    quick, slow = [], {}
+    kept, given, slow = _named_by("keep", items), [], {}
     for item in items:
         case = tuple(tuple(id(item.callspec.params[name]) for name in axis) for axis in axes)  # some cannot be hashed
         if item.get_closest_marker("soak"):
             continue
-        if item.get_closest_marker("slow"):
+        if item.get_closest_marker("slow") and item not in kept:
             slow[case] = item
         else:
-            quick.append(case)
-    needed = cover(list(slow), strength=min(len(axes) - 1, 2), given=quick)
+            given.append(case)
+    needed = cover(list(slow), strength=min(len(axes) - 1, 2), given=given)
     for case, item in slow.items():
         if case not in needed:
             item.add_marker(pytest.mark.soak)
@@ -65,10 +62,24 @@ def cover(cases, strength=2, given=()):
     return chosen
 
 
+def _named_by(name, items):
+    """The cases whose parameters have the values that a marker lists."""
+    if (marker := items[0].get_closest_marker(name)) is None:
+        return []
+    names, wanted = marker.args
+    pick = operator.itemgetter(*_names(names))
+    cases = [pick(item.callspec.params) for item in items]
+    assert all(case in cases for case in wanted), f"{items[0].originalname} lacks a case that `{name}` names."
+    return [item for item, case in zip(items, cases, strict=True) if case in wanted]
+
+
+def _names(names):
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else list(names)
+
+
 def _axes(item):
     """The names in each list of parameters. A fixture's parameters are a list too."""
-    given = [marker.args[0] for marker in item.iter_markers("parametrize")]
-    axes = [[names] if isinstance(names, str) else list(names) for names in given]
+    axes = [_names(marker.args[0]) for marker in item.iter_markers("parametrize")]
     listed = {name for axis in axes for name in axis}
     params = item.callspec.params if hasattr(item, "callspec") else {}
     return axes + [[name] for name in params if name not in listed]

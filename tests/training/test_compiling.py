@@ -164,6 +164,10 @@ def test_experts_in_a_compiled_block_keep_their_gradients(ranks, strategy):
 @pytest.mark.parametrize("options", [{"strategy": STAGE_0}, {"strategy": STAGE_2}, {"strategy": STAGE_3}, COMPILE])
 @pytest.mark.parametrize("what", ["wrapped", "blocks"])
 @pytest.mark.slow
+@pytest.mark.keep(
+    ("what", "options"),
+    [("blocks", {"strategy": STAGE_3}), ("wrapped", {"strategy": STAGE_3}), ("wrapped", COMPILE), ("blocks", COMPILE)],
+)
 def test_a_model_that_the_user_compiled_trains_or_is_told_the_key(ranks, what, options):
     if what == "wrapped" and options.get("strategy") == STAGE_3:
         assert all("{'compile': True}" in each.error for each in ranks.attempt(2, train_stack, options, False, what))

@@ -84,6 +84,7 @@ def train_without_skips(job):
 @pytest.mark.parametrize("precision", ["fp16", "fp16-mixed", "bf16"])
 @pytest.mark.parametrize("strategy", [*STAGES, *OFFLOADS])
 @pytest.mark.core(("strategy", "precision"), [(STAGE_1, "fp16"), (STAGE_2, "fp16-mixed")])
+@pytest.mark.keep("precision", ["fp16", "fp16-mixed"])
 def test_very_unequal_weights_do_not_overflow(ranks, strategy, precision):
     options = {"precision": precision, "config": {"fp16": {"initial_scale_power": 12}}}
     job = tagging(strategy, model=Lopsided, options=options)
@@ -306,3 +307,37 @@ def test_batches_by_token_budget_train_and_resume(ranks, tmp_path, strategy, sta
     toy.assert_like_big_batches(results, job, toy.steps_of(rounds, 2))
     ranks.run(2, run, job, tmp_path, stop=len(rounds) - 2)
     toy.assert_close(ranks.run(2, run, replace(job, seed=5), tmp_path)[0][0], results[0][0])
+
+
+class BySample(Toy):
+    """Each sample has a parameter that no other reaches."""
+
+    def __init__(self):
+        super().__init__()
+        self.offsets = nn.ParameterList(torch.ones(5) for _ in range(3))
+
+    def train_step(self, index, words, x, target):
+        return super().train_step(words, x + torch.stack([self.offsets[at] for at in index.tolist()]), target)
+
+
+def test_what_only_a_repeat_reaches_gets_no_step(ranks):
+    loader, options = partial(toy.in_order, batch_size=1), {"set_grad_to_none": True}
+    job = Job(strategy=STAGE_1, model=BySample, loader=loader, num_samples=3, options=options)
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, [[0, 1], [2]] * 2)
+
+
+class Offset(Tagger):
+    """With `shared`, autograd gives `base` and `delta` gradients in the same memory."""
+
+    def __init__(self, shared):
+        super().__init__()
+        self.shared, self.base, self.delta = shared, nn.Parameter(torch.zeros(15)), nn.Parameter(torch.zeros(15))
+
+    def forward(self, words, x):
+        delta = self.delta if self.shared else self.delta * 1
+        return super().forward(words, x) + x @ (self.base.view(5, 3) + delta.view(5, 3))
+
+
+def test_gradients_in_the_same_memory_are_weighed_once(ranks):
+    job, apart = (tagging(STAGE_0, 1, model=partial(Offset, shared), num_samples=16) for shared in (True, False))
+    toy.assert_like_big_batches(ranks.run(2, toy.train, job), apart, chunks(range(4, 16), 4))

@@ -30,6 +30,7 @@ def in_turns(optimizer):
 @pytest.mark.parametrize("where", [None, "torch_kwargs", "deepspeed_kwargs"])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, STAGE_3])
 @pytest.mark.core(("strategy", "where"), [(STAGE_2, None), (STAGE_0, "torch_kwargs")])
+@pytest.mark.keep(("strategy", "where"), [(STAGE_2, "torch_kwargs"), (STAGE_3, "deepspeed_kwargs")])
 def test_a_parameter_is_skipped_when_it_would_have_no_gradient(ranks, tmp_path, strategy, where):
     job = Job(strategy=strategy, model=partial(TwoTasks, 3), optimizer=toy.adamw, callbacks=in_turns)
     job.trainer = {"torch_kwargs": {"set_grad_to_none": True}} if where == "torch_kwargs" else {}

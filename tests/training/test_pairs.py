@@ -1,4 +1,4 @@
-"""Each pair of a stage, a precision, an accumulation, an offload and a number of ranks takes one process's steps."""
+"""Each pair of a stage, precision, accumulation, offload, number of ranks and collectives takes one process's steps."""
 
 from itertools import product
 
@@ -12,16 +12,19 @@ TOLERANCES = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3, "bf16-mixed": 1e-2, "fp1
 STAGES_WITH = {"none": [0, 1, 2, 3], "optimizer": [1, 2, 3], "weights": [3], "nvme": [3]}
 OFFLOADED = {"optimizer": ["offload_optimizer"], "weights": ["offload_optimizer", "offload_param"]}
 SETUPS = [
-    (stage, precision, accumulation, offload, size)
-    for stage, precision, accumulation, offload, size in product(range(4), TOLERANCES, (1, 3), STAGES_WITH, (2, 3))
-    if stage in STAGES_WITH[offload]
+    (stage, precision, accumulation, offload, size, collectives)
+    for offload, stages in STAGES_WITH.items()
+    for stage, precision, accumulation, size in product(stages, TOLERANCES, (1, 3), (2, 3))
+    for collectives in ("ours", "deepspeed")
 ]
 IN_MEMORY = tiers.cover([setup for setup in SETUPS if "nvme" not in setup])
 ON_DISK = tiers.cover([setup for setup in SETUPS if "nvme" in setup], strength=1)
+BY_TRIPLES = tiers.cover(SETUPS, strength=3, given=IN_MEMORY + ON_DISK)
 
 
-def tier_of(setup):
-    return [] if setup in IN_MEMORY else pytest.mark.slow if setup in ON_DISK else pytest.mark.soak
+def case(setup):
+    tier = [] if setup in IN_MEMORY else [pytest.mark.slow if setup in ON_DISK else pytest.mark.soak]
+    return pytest.param(*setup[:-1], marks=[*tier, pytest.mark.collectives(setup[-1])], id="-".join(map(str, setup)))
 
 
 @reusable
@@ -34,7 +37,7 @@ def train(job):
 
 @pytest.mark.parametrize(
     ("stage", "precision", "accumulation", "offload", "size"),
-    [pytest.param(*setup, marks=tier_of(setup)) for setup in SETUPS],
+    [case(setup) for setup in SETUPS if setup in IN_MEMORY + ON_DISK + BY_TRIPLES],
 )
 def test_a_mean_over_tokens_with_a_short_last_batch(ranks, stage, precision, accumulation, offload, size):
     """There is no clipping, and the optimizer is SGD, so a gradient that is off by a factor shows."""
