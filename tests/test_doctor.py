@@ -39,7 +39,9 @@ def test_it_names_the_missing_compiler_and_fails_on_a_backend_that_sums_wrongly(
 @pytest.mark.parametrize("cpu_script", ["warm"], indirect=True)
 def test_its_examination_trains_on_two_ranks(cpu_script):
     output = cpu_script.run("-m", "fastnlp_ds.doctor.examination", "cpu")
-    assert output.count("on 2 rank(s) ends") == output.count("from plain PyTorch: ok") == 2, output
+    assert output.count("on 2 rank(s) ends") == output.count("from plain PyTorch: ok") == 4, (
+        output
+    )  # each rank, each stage
 
 
 def test_it_reports_when_importing_torch_crashes_the_process(tmp_path, monkeypatch, capsys):

@@ -34,7 +34,7 @@ def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
     ids = (5 + 3 * torch.arange(_LENGTH, device=device)[None]) % model.config.get_text_config().vocab_size
     alone = Batch(ids, ids.masked_fill(torch.arange(_LENGTH, device=device) == 0, IGNORED))
     name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
-    with torch.no_grad(), randomness.preserved(device):
+    with _without_gradients(), randomness.preserved(device):
         with evaluating(model):
             logits, finish = _own_logits(model, ids)
             expected = of_logits(logits, alone, *alone.targets())
@@ -75,6 +75,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
+
+
+@contextmanager
+def _without_gradients() -> Iterator[None]:
+    """Switch gradients off. torch 2.9's autocast would keep the weights that it casts meanwhile for the real pass."""
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 def _follows_positions(model: Any) -> bool:

@@ -94,6 +94,7 @@ def test_ranks_share_the_cores_unless_the_user_chose_one_thread(cpu_script, monk
 def test_a_torchrun_that_ignores_the_longer_wait_is_warned_of(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
     monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    monkeypatch.setattr(LaunchConfig, "shutdown_timeout", 30, raising=False)  # which torch 2.9 lacks
     assert torchrun.shutdown_warning() is None
     monkeypatch.delattr(LaunchConfig, "shutdown_timeout")
     assert "Use a newer torchrun" in torchrun.shutdown_warning()

@@ -113,8 +113,9 @@ def test_twice_the_documents_cost_twice_the_attention():
     for copies in (1, 1, 2):  # the first has the trial
         with FlopCounterMode(display=False) as counter:
             model.train_step(**lm.pack(tiny.rows(6) * copies))
-        counts.append(counter.get_flop_counts()["Global"][torch.ops.aten.bmm])
-    assert counts[2] == 2 * counts[1]
+        by_module = counter.get_flop_counts()  # in Transformers 5.16, the rotary embedding has a product too
+        counts.append(sum(flops[torch.ops.aten.bmm] for name, flops in by_module.items() if name.endswith("self_attn")))
+    assert counts[2] == 2 * counts[1] > 0
 
 
 @pytest.mark.parametrize("build", [tiny.biased, tiny.with_router_loss])
