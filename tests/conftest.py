@@ -26,12 +26,14 @@ def pytest_addoption(parser):
     parser.addoption("--collectives", choices=["ours", "deepspeed"], help="those of CPU ranks, in place of half each")
 
 
-def pytest_configure():
+def pytest_configure(config):
     """Has the tests' many processes share a few cores well."""
     torch.set_num_threads(1)
     # Or gloo's listening thread preempts the one whose lock it needs, and spins. Child processes inherit this.
     with contextlib.suppress(OSError):  # some sandboxes have one policy only
+        before = os.sched_getscheduler(0), os.sched_getparam(0)
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        config.add_cleanup(lambda: os.sched_setscheduler(0, *before))  # `make cards` goes on to its benchmarks
 
 
 def pytest_report_header(config):
