@@ -24,14 +24,11 @@ class Freezing:
         groups = [[[names.get(p) for p in g["params"]] for g in each.param_groups] for each in self._runtime.optimizer]
         return {"frozen": [name for parameter, name in names.items() if not parameter.requires_grad], "groups": groups}
 
-    def _accumulating(self) -> bool:
-        return bool(self._runtime.step.pending or self._runtime.step.gradients.inherited)
-
     def follow(self) -> None:
         """Take on any parameter that has become trainable. Collective, if there is one."""
         runtime, layout = self._runtime, self._runtime.zero.layout
         held = runtime.optimizer.by_parameter()
-        if not self._accumulating():
+        if not runtime.step.pending:
             self._frozen = {parameter for parameter in self._model.parameters() if not parameter.requires_grad}
         if any(p.requires_grad and layout.holder(p) not in layout.pieces for p in held):
             self._check(held)
@@ -64,7 +61,7 @@ class Freezing:
     def state(self) -> dict[str, Any] | None:
         """What a resumed run must repeat, or None if the run has changed nothing."""
         now, names = self._describe(), {p: name for name, p in self._model.named_parameters()}
-        if self._accumulating():
+        if self._runtime.step.pending:
             now["frozen"] = [name for parameter, name in names.items() if parameter in self._frozen]
         enrolled = [names[parameter] for group in self._runtime.trained_groups() for parameter in group]
         if now == self._at_start and set(enrolled).isdisjoint(now["frozen"]):

@@ -13,11 +13,12 @@ from ..accelerator import CPU
 from ..distributed import collectives
 from ..distributed.job import Job
 from ..parallel.layers import SpreadLayers
-from ..zero.attributes import own_part, whole_shape_of
+from ..zero.attributes import own_part, requiring_grad, whole_shape_of
 from ..zero.block_state import Sliceable, for_this_rank
 from ..zero.build import for_successor
 from ..zero.engine import Zero
 from ..zero.layouts import Piece
+from .access.backward import attached
 from .loss_weights import LossWeights, Weight
 
 Parameters = Iterable[torch.Tensor] | None
@@ -41,13 +42,27 @@ class Gradients:
         self.weights = LossWeights(job, self.scale, collective=collective, narrow=zero.scales_loss)
 
     @property
-    def inherited(self) -> bool:
-        """Whether some were accumulated in an earlier engine, and wait for this one's first backward pass."""
-        return bool(self._inherited)
+    def pending(self) -> bool:
+        """Whether any wait for a step, in this engine or inherited from the one that it replaced."""
+        return self._reducer.pending or bool(self._inherited)
+
+    def _make_buffers(self) -> None:
+        """Run a backward pass that adds nothing, unless one has run. Only such a pass makes the engine's buffers."""
+        if self._reducer.pending:
+            return
+        layout, reached, self.stepped = self._layout, set(self._reducer.reached), {}
+        # The last one, since stage 2 learns from a pass which gradients come first.
+        parameter = next(p for p in reversed(layout.pieces) if p not in self.tables and p not in layout.experts)
+        with torch.enable_grad(), requiring_grad({parameter: True}):
+            zeros = parameter.new_zeros(()).expand(whole_shape_of(parameter))
+            self._reducer.backward(attached(parameter, zeros).sum().float() * 0, self._zero.loss_scale)
+        self._reducer.reached = reached
 
     def finish(self) -> None:
         """Complete the weighing and the averaging, and add what an earlier engine had accumulated."""
         self._reducer.check()
+        if self._inherited:
+            self._make_buffers()
         self.weights.settle()
         self._reducer.finish()
         while self._inherited:
@@ -133,7 +148,7 @@ class Gradients:
     @contextmanager
     def exposed(self, parameters: Parameters, *, whole: bool) -> Iterator[dict[str, torch.Tensor]]:
         """Yield the gradients by name in fp32, whole or as this rank's elements, and then store any edits."""
-        if not self._reducer.pending:
+        if not self.pending:
             raise RuntimeError("There are no gradients now. Read them in on_before_optimizers_step.")
         wanted = set(self._names if parameters is None else parameters)
         shown: dict[str, torch.Tensor] = {}
@@ -171,12 +186,10 @@ class Gradients:
         if not collectives.maximum([has_any])[0]:
             return None
         device, stepped = self._zero.engine.device, self.stepped.get(piece.parameter)
-        if self._reducer.pending:
+        if self.pending:
             self.finish()
             values, scale = self._stored(piece)
             values = table.dense_gradient() if table else values.to(torch.float32, copy=True).reshape(-1).div_(scale)
-        elif parameter in self._inherited:
-            raise RuntimeError("Parameters were unfrozen inside an accumulation. Read gradients after a backward pass.")
         elif collectives.maximum([stepped is not None])[0]:
             values = (torch.zeros(piece.stop - piece.start) if stepped is None else stepped).clone()
         else:
@@ -186,7 +199,8 @@ class Gradients:
         return dict(self._layout.assemble(piece, values.to(device)))[parameter]
 
     def set_whole(self, edits: Mapping[nn.Parameter, torch.Tensor]) -> None:
-        """Replace gradients, of which some must be pending, by tensors that are the same on all ranks."""
+        """Replace gradients by tensors that are the same on all ranks."""
+        self._make_buffers()
         self._reducer.reached.update(edits)
         for piece in self._own_pieces(edits):
             values = edits[piece.parameter]
@@ -206,9 +220,8 @@ class Gradients:
     def discard(self, parameters: Parameters = None) -> None:
         """Set gradients to zero. If that is all of them, no step is pending any more."""
         wanted = set(self._layout.pieces if parameters is None else parameters)
-        self._inherited = {p: source for p, source in self._inherited.items() if p not in wanted}
         self.stepped = {p: values for p, values in self.stepped.items() if p not in wanted}
-        if self._reducer.pending and self._layout.trains_any(wanted):
+        if self.pending and self._layout.trains_any(wanted):
             for piece in self._own_pieces(wanted):
                 if piece.parameter in self.tables:
                     self.tables[piece.parameter].discard()
@@ -225,17 +238,16 @@ class Gradients:
 
     def hand_over(self) -> Callable[["Gradients"], None]:
         """Copy what has accumulated, and return the function that gives it to the gradients of a new engine."""
-        pieces = self._pieces(None) if self._reducer.pending else []
+        pieces = self._pieces(None) if self.pending else []
         stored = {piece: self._stored(piece) for piece in pieces if piece.parameter not in self.tables}
         copies = {
             p.parameter: for_successor(self._layout, p, values.float() / scale) for p, (values, scale) in stored.items()
         }
-        copies = self._inherited | copies
-        present, reached, factor = self.present, self._reducer.reached, self._inherited_factor if not pieces else 1.0
+        present, reached = self.present, self._reducer.reached
 
         def give(other: Gradients) -> None:
             other._inherited, other.present, other._reducer.reached = copies, present, reached
-            other._inherited_factor, other.weights = factor, self.weights
+            other.weights = self.weights
             other.weights.scale = other.scale
 
         return give

@@ -14,11 +14,9 @@ from ..distributed import collectives, consistency
 from ..distributed.job import Job
 from ..parallel.batch_group import BatchGroup
 from ..parallel.layers import SpreadLayers
-from ..zero.attributes import requiring_grad, whole_shape_of
 from ..zero.engine import Zero, without_gradients
 from ..zero.parameters import raw
 from . import stated_weights
-from .access.backward import attached
 from .access.sources import Kind
 from .access.user_code import EVERYTHING, Access
 from .gradients import Gradients
@@ -60,12 +58,12 @@ class Step:
     @property
     def pending(self) -> bool:
         """Whether gradients are waiting for a step."""
-        return self._reducer.pending
+        return self.gradients.pending
 
     def begin_batch(self, batch: MicroBatch | None) -> None:
         """Weigh the next backward passes as this micro-batch. With None, each forward pass begins one that weighs 1."""
         self.batch, self._is_fed = batch or MicroBatch(), batch is not None
-        if not (self.pending or self.gradients.inherited):
+        if not self.pending:
             self.gradients.weights.reset()
 
     def note_forward(self, batch: Any, outputs: Any, *, of_model_itself: bool) -> None:
@@ -131,18 +129,7 @@ class Step:
             self.gradients.discard(given)
             self.gradients.present.update(given)
         elif given:
-            if not self.pending:
-                self._begin_at_zero()
             self.gradients.set_whole(given)
-
-    def _begin_at_zero(self) -> None:
-        """Run a backward pass that adds nothing, since only such a pass makes the engine's buffers."""
-        layout, reached, self.gradients.stepped = self._zero.layout, set(self._reducer.reached), {}
-        parameter = next(p for p in self._trained if p not in self.gradients.tables and p not in layout.experts)
-        with torch.enable_grad(), requiring_grad({parameter: True}):
-            zeros = parameter.new_zeros(()).expand(whole_shape_of(parameter))
-            self._reducer.backward(attached(parameter, zeros).sum().float() * 0, self._zero.loss_scale)
-        self._reducer.reached = reached
 
     def run(self, lr_kwargs: Any = None) -> None:
         """Take one step, if there are gradients. Collective."""
@@ -155,11 +142,6 @@ class Step:
 
     def _run(self, lr_kwargs: Any) -> None:
         if not self.pending:
-            if self.gradients.inherited:
-                raise RuntimeError(
-                    "Parameters were unfrozen inside an accumulation, and no backward pass followed before its step. "
-                    "Unfreeze them after the step."
-                )
             return
         with without_gradients(self._zero.idle):
             self._reducer.check()  # the other ranks may still be inside the pass that failed here

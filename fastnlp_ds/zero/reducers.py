@@ -28,11 +28,12 @@ class Reducer:
     def __init__(self, layout: Layout, model: nn.Module, gate: Gate | None) -> None:
         self._layout, self._engine, self._zero, self._model = layout, layout.engine, layout.zero, model
         self._gate, self._reduced = gate, False
+        self._backward = self._engine.backward  # DeepSpeed's, and not the one that a callback later finds there
         self.arrivals: Counter[torch.Tensor] = Counter()  # how many gradients each parameter got since the last step
         self.reached: set[torch.Tensor] = set()  # the same parameters, but a pass that was discarded counts too
         self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in layout.pieces]
-        owner = self._engine if layout.replicated else self._zero
-        workarounds.keep_gradients_of_frozen(owner, self.DROPS_FROZEN, layout.pieces)
+        owner, seen = (self._engine, layout.parameters) if layout.replicated else (self._zero, layout.pieces)
+        workarounds.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in layout.pieces for p in seen})
         self._set_up()
 
     def _set_up(self) -> None:
@@ -67,7 +68,7 @@ class Reducer:
             loss = loss * loss_scale
         self._reopen()
         with self._layout.running("backward", again=retain_graph):
-            self._run_backward(functools.partial(self._engine.backward, loss, retain_graph, scale_wrt_gas=False))
+            self._run_backward(functools.partial(self._backward, loss, retain_graph, scale_wrt_gas=False))
 
     def _run_backward(self, run: Callable[[], Any]) -> None:
         run()

@@ -208,12 +208,15 @@ def replace_optimizer(engine: Any, inner: torch.optim.Optimizer) -> None:
         owner.optimizer, owner.deepspeed_adam_offload = inner, False  # with it, stage 3 calls CPU Adam's own methods
 
 
-def keep_gradients_of_frozen(owner: Any, name: str, parameters: Iterable[nn.Parameter]) -> None:
-    """Show a method all trained parameters as unfrozen. It would drop what one got before it was frozen."""
-    original, flags = getattr(owner, name), dict.fromkeys(parameters, True)
+def reduce_those_trained(owner: Any, name: str, is_trained: dict[nn.Parameter, bool]) -> None:
+    """Have a method go by `is_trained`, and not by `requires_grad`.
+
+    It would drop what a parameter got before it was frozen, and send one that only some ranks have unfrozen so far.
+    """
+    original = getattr(owner, name)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with attributes.requiring_grad(flags):
+        with attributes.requiring_grad(is_trained):
             return original(*args, **kwargs)
 
     setattr(owner, name, run)

@@ -38,7 +38,7 @@ class Pgd(Logging):
 
     def on_after_backward(self, trainer):
         model, weight = trainer.model, trainer.model.embedding.weight
-        if weight.grad is None or not weight.grad.any():
+        if not weight.requires_grad or weight.grad is None or not weight.grad.any():
             return
         gradients = {p: p.grad.clone() for p in model.parameters() if p.grad is not None}
         kept = weight.data.clone()

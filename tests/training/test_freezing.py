@@ -1,11 +1,14 @@
 """Freezing, unfreezing and adding parameters during a run."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 from fastNLP import Callback, TorchGradClipCallback
 from torch.utils._pytree import tree_leaves
 
-from tests.support import spread, toy
+from tests.support import callbacks, spread, toy
 from tests.support.models import frozen_backbone, thaw_all
 from tests.support.optimizers import without_the_head
 from tests.support.pool import reusable
@@ -63,6 +66,45 @@ def test_a_backbone_thaws_layer_by_layer(ranks, strategy, to_none):
     assert ranks.outputs[0].count("pass torch_kwargs={'set_grad_to_none': True}") == (not to_none)
 
 
+class ClipsBeforeBackward(Callback):
+    def on_before_backward(self, trainer, outputs):
+        torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.05)
+
+
+class ThawsBeforeTheStep(Callback):
+    """Its pass takes the layer on, and no backward pass follows."""
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        self.batch = batch
+
+    def on_before_optimizers_step(self, trainer, optimizers):
+        trainer.model.norm.requires_grad_()
+        trainer.train_step(self.batch)
+
+
+def thaw_beside(kind, optimizer):
+    return [Thaw(), kind()]
+
+
+def train_and_log(job):
+    recorder, own = toy.Recorder(), callbacks.Norms()
+    trainer = job.new_trainer(recorder, own)
+    trainer.run()
+    return toy.weights_of(trainer.model), recorder.batches, own.log
+
+
+@pytest.mark.parametrize("kind", [ClipsBeforeBackward, ThawsBeforeTheStep])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core(("strategy", "kind"), [(STAGE_0, ThawsBeforeTheStep), (STAGE_3, ClipsBeforeBackward)])
+def test_what_has_accumulated_before_a_thaw_can_be_read_edited_and_stepped(ranks, strategy, kind):
+    """Rank 0 alone reads, so that rank 1 has already thawed the layer when it serves the last batch's reads."""
+    job = job_for(strategy, optimizer=spread.plain_sgd, callbacks=partial(thaw_beside, kind), n_epochs=1)
+    results, plain = ranks.run(2, train_and_log, job), callbacks.Norms()
+    watched = replace(job, callbacks=lambda optimizer: [*job.callbacks(optimizer), plain])
+    assert_like_script([result[:2] for result in results], watched)
+    assert results[0][2] == pytest.approx(plain.log, abs=1e-5)
+
+
 @pytest.mark.parametrize(("first", "second"), [(STAGE_1, STAGE_3), (STAGE_3, STAGE_0)])
 def test_a_resume_thaws_and_adds_what_the_run_had(ranks, tmp_path, first, second):
     weights, batches = resumed(ranks, tmp_path, job := job_for(first), second)
@@ -110,6 +152,22 @@ def test_experts_and_tables_thaw(ranks, kind):
     results = ranks.run(2, spread.train, job)
     expected = toy.plain(job, [result[1] for result in results], model=model, after_step=lambda _: model.requires_grad_)
     toy.assert_close(results[1][0], expected)
+
+
+def thaw_all_and_read(optimizer):
+    return [*thaw_all(optimizer), callbacks.Norms()]
+
+
+@pytest.mark.parametrize("kind", [spread.WithExperts, spread.WithTable])
+@pytest.mark.core("kind", [spread.WithExperts])
+def test_reading_gradients_while_experts_and_tables_thaw_changes_nothing(ranks, kind):
+    settings = {"model_kwargs": {"kind": kind}, "optimizer": spread.plain_sgd, "trainer": {"accumulation_steps": 2}}
+    job = Job(model=frozen_backbone, callbacks=thaw_all_and_read, **settings)
+    model = spread.in_one_process(job)
+    results = ranks.run(2, spread.train, job)
+    expected = ranks.run(2, spread.train, replace(job, callbacks=thaw_all))
+    toy.assert_close(results[1][0], expected[1][0])
+    assert not torch.equal(results[1][0]["hidden.weight"], model.hidden.weight)
 
 
 class AddsTheHead(Callback):
