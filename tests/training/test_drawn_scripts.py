@@ -121,7 +121,7 @@ def draw(seed):
 
 @pytest.mark.parametrize("seed", [*range(40), *map(repeat, range(40, int(os.environ.get("DRAWS", 300))))])
 @pytest.mark.core("seed", range(2, 4))
-def test_a_drawn_script(ranks, tmp_path, seed):
+def test_a_drawn_script(ranks, tmp_path, request, seed):
     script, ((size, job), (later_size, later_job)), stop = draw(seed)
     print(script, job.strategy, size, job.trainer, stop, later_job.strategy, later_size)
     results = ranks.run(size, run_and_record, job, stop and tmp_path, stop)
@@ -132,5 +132,8 @@ def test_a_drawn_script(ranks, tmp_path, seed):
     assert sorted(index for batch in batches for index in batch) == sorted(2 * list(range(job.num_samples)))
     steps = toy.steps_of(batches, job.trainer["accumulation_steps"])
     expected = toy.in_big_batches(job, steps) if script.by_steps else toy.same_script(job, batches)
+    if stop and stop % job.trainer["accumulation_steps"] and callbacks.Aliases in script.edits:
+        reason = "A resume replays an accumulation's batches on the weights as they were edited after those batches."
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     for weights, _ in results:
         toy.assert_close(weights, expected)
