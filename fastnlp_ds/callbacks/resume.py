@@ -87,6 +87,7 @@ class Progress:
 
     def _on_train_batch_end(self, event: Callable[[], None]) -> None:
         self._steps_at_fetch = None
+        self._runtime.freezing.replay()
         if self.trainer.global_forward_batches > self._seen_batches:
             self._evaluation_due = "step"
             event()

@@ -1,6 +1,7 @@
 """Following a run that unfreezes parameters or adds groups, and doing the same when it is resumed."""
 
 import functools
+import itertools
 from typing import Any
 
 from torch import nn
@@ -17,19 +18,37 @@ class Freezing:
     def __init__(self, runtime: Any) -> None:
         self._runtime, self._model = runtime, runtime.model
         self._at_start = self._describe() if runtime.optimizer else {}
-        self._frozen: set[nn.Parameter] = set()  # as the accumulation began, from where a resume would replay it
+        # A resume replays the accumulation, and mutes events that may have frozen or unfrozen something in it.
+        self._frozen_at: dict[int, set[nn.Parameter]] = {}  # by the numbers of the accumulation's batches
+        self._to_replay: list[tuple[float, list[str]]] = []  # the share of it that is done, and what is then frozen
 
     def _describe(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self._model.named_parameters()}
         groups = [[[names.get(p) for p in g["params"]] for g in each.param_groups] for each in self._runtime.optimizer]
         return {"frozen": [name for parameter, name in names.items() if not parameter.requires_grad], "groups": groups}
 
+    def _frozen(self) -> set[nn.Parameter]:
+        return {parameter for parameter in self._model.parameters() if not parameter.requires_grad}
+
+    def _freeze(self, names: list[str]) -> None:
+        for name, parameter in self._model.named_parameters():
+            parameter.requires_grad_(name not in names)
+
+    def _share_done(self, batch: int) -> float:
+        """How far into the accumulation a batch begins."""
+        steps: int = self._runtime.config["gradient_accumulation_steps"]
+        return (batch - min(self._frozen_at, default=batch)) / steps
+
     def follow(self) -> None:
         """Take on any parameter that has become trainable. Collective, if there is one."""
         runtime, layout = self._runtime, self._runtime.zero.layout
         held = runtime.optimizer.by_parameter()
-        if not runtime.step.pending:
-            self._frozen = {parameter for parameter in self._model.parameters() if not parameter.requires_grad}
+        batch = runtime.step.batch_number()
+        is_repeat = len(self._frozen_at) > 1 and batch == max(self._frozen_at)  # perhaps after a callback's zero_grad
+        if not (runtime.step.pending or is_repeat):
+            self._frozen_at = {}
+        if batch not in self._frozen_at:
+            self._frozen_at[batch] = self._frozen()
         if any(p.requires_grad and layout.holder(p) not in layout.pieces for p in held):
             self._check(held)
             runtime.rebuild(set())
@@ -61,12 +80,23 @@ class Freezing:
     def state(self) -> dict[str, Any] | None:
         """What a resumed run must repeat, or None if the run has changed nothing."""
         now, names = self._describe(), {p: name for name, p in self._model.named_parameters()}
-        if self._runtime.step.pending:
-            now["frozen"] = [name for parameter, name in names.items() if parameter in self._frozen]
+        step, changes = self._runtime.step, []
+        if step.pending and self._frozen_at:
+            frozen_at = dict(self._frozen_at)
+            frozen_at.setdefault(step.batch_number(), self._frozen())
+            listed = [(self._share_done(at), [names[p] for p in names if p in own]) for at, own in frozen_at.items()]
+            now["frozen"] = listed[0][1]
+            changes = [later for earlier, later in itertools.pairwise(listed) if later[1] != earlier[1]]
+        changes += self._to_replay
         enrolled = [names[parameter] for group in self._runtime.trained_groups() for parameter in group]
-        if now == self._at_start and set(enrolled).isdisjoint(now["frozen"]):
+        if now == self._at_start and not changes and set(enrolled).isdisjoint(now["frozen"]):
             return None
-        return now | {"enrolled": enrolled}
+        return now | {"enrolled": enrolled, "changes": [list(change) for change in changes]}
+
+    def replay(self) -> None:
+        """At the end of a batch, freeze and unfreeze what the saved run had by the same point of its accumulation."""
+        while self._to_replay and self._to_replay[0][0] <= self._share_done(self._runtime.step.batch_number()):
+            self._freeze(self._to_replay.pop(0)[1])
 
     def fits(self, saved: dict[str, Any]) -> bool:
         """Whether each optimizer's groups are the first of those that it had in the saved run."""
@@ -84,8 +114,8 @@ class Freezing:
                 optimizer.add_param_group({"params": group})
             if added:
                 optimizer.add_param_group = functools.partial(_add_unless_resumed, optimizer, list(map(set, added)))
-        for name, parameter in parameters.items():
-            parameter.requires_grad_(name not in saved["frozen"])
+        self._freeze(saved["frozen"])
+        self._frozen_at, self._to_replay = {}, list(saved.get("changes", []))
         enrolled = {parameters[name] for name in saved["enrolled"]}
         if not all(runtime.zero.layout.holder(parameter) in runtime.zero.layout.pieces for parameter in enrolled):
             runtime.rebuild(enrolled)

@@ -13,12 +13,11 @@ from ..accelerator import CPU
 from ..distributed import collectives
 from ..distributed.job import Job
 from ..parallel.layers import SpreadLayers
-from ..zero.attributes import own_part, requiring_grad, whole_shape_of
+from ..zero.attributes import own_part, whole_shape_of
 from ..zero.block_state import Sliceable, for_this_rank
 from ..zero.build import for_successor
 from ..zero.engine import Zero
 from ..zero.layouts import Piece
-from .access.backward import attached
 from .loss_weights import LossWeights, Weight
 
 Parameters = Iterable[torch.Tensor] | None
@@ -47,16 +46,12 @@ class Gradients:
         return self._reducer.pending or bool(self._inherited)
 
     def _make_buffers(self) -> None:
-        """Run a backward pass that adds nothing, unless one has run. Only such a pass makes the engine's buffers."""
-        if self._reducer.pending:
-            return
-        layout, reached, self.stepped = self._layout, set(self._reducer.reached), {}
-        # The last one, since stage 2 learns from a pass which gradients come first.
-        parameter = next(p for p in reversed(layout.pieces) if p not in self.tables and p not in layout.experts)
-        with torch.enable_grad(), requiring_grad({parameter: True}):
-            zeros = parameter.new_zeros(()).expand(whole_shape_of(parameter))
-            self._reducer.backward(attached(parameter, zeros).sum().float() * 0, self._zero.loss_scale)
-        self._reducer.reached = reached
+        """Run a backward pass that reaches no parameter, unless any has run. Only a pass makes the engine's buffers."""
+        if not self._reducer.pending:
+            self.stepped = {}
+            with torch.enable_grad():
+                nothing = torch.zeros((), device=self._zero.engine.device, requires_grad=True)
+                self._reducer.backward(nothing.clone(), self._zero.loss_scale)
 
     def finish(self) -> None:
         """Complete the weighing and the averaging, and add what an earlier engine had accumulated."""

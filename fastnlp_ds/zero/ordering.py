@@ -84,12 +84,14 @@ class FixedOrder:
             self._agree([])
         self.send(len(self._order))
         if not self._learnt:
-            self._agree(list(self._arrived))
-        self._learnt, self._next = True, 0
+            self._learnt = self._agree(list(self._arrived))
+        self._next = 0
         self._arrived.clear()
         self._sent.clear()
 
-    def _agree(self, first: list[nn.Parameter]) -> None:
+    def _agree(self, first: list[nn.Parameter]) -> bool:
+        """Begin the order with rank 0's `first`, and return whether it has any."""
         numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
-        order = [numbers[parameter] for parameter in dict.fromkeys([*first, *reversed(self._parameters)])]
-        self._order = [self._parameters[number] for number in collectives.share(order)]
+        first = [self._parameters[number] for number in collectives.share([numbers[p] for p in first])]
+        self._order = list(dict.fromkeys([*first, *reversed(self._parameters)]))
+        return bool(first)

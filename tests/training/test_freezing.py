@@ -8,12 +8,13 @@ import torch
 from fastNLP import Callback, TorchGradClipCallback
 from torch.utils._pytree import tree_leaves
 
+from fastnlp_ds import latest_checkpoint
 from tests.support import callbacks, spread, toy
 from tests.support.models import frozen_backbone, thaw_all
 from tests.support.optimizers import without_the_head
 from tests.support.pool import reusable
 from tests.support.refusals import refused_in_the_run
-from tests.support.resuming import resumed
+from tests.support.resuming import Stopped, resumed, run_and_record
 from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, assert_like_script
 
 
@@ -67,6 +68,10 @@ def test_a_backbone_thaws_layer_by_layer(ranks, strategy, to_none):
 
 
 class ClipsBeforeBackward(Callback):
+    def on_train_begin(self, trainer):
+        for parameter in trainer.model.head.parameters():  # only the script's own passes may reach it
+            parameter.register_hook(lambda gradient: gradient + 0.1)
+
     def on_before_backward(self, trainer, outputs):
         torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.05)
 
@@ -109,6 +114,47 @@ def test_what_has_accumulated_before_a_thaw_can_be_read_edited_and_stepped(ranks
 def test_a_resume_thaws_and_adds_what_the_run_had(ranks, tmp_path, first, second):
     weights, batches = resumed(ranks, tmp_path, job := job_for(first), second)
     toy.assert_close(weights, toy.same_script(job, batches))
+
+
+def thaw_without_clipping(optimizer):
+    return [Thaw()]
+
+
+@pytest.mark.parametrize(("stop", "again"), [(1, False), (2, False), (2, True)])
+@pytest.mark.core(("stop", "again"), [(2, False)])
+def test_a_resume_thaws_what_the_end_of_a_replayed_batch_had(ranks, tmp_path, stop, again):
+    """With `again`, there is a second save inside the replay, before its thaw."""
+    job = job_for(STAGE_2, optimizer=spread.plain_sgd, callbacks=thaw_without_clipping, n_epochs=1)
+    job = replace(job, trainer={"accumulation_steps": 3})
+    ranks.run(2, run_and_record, job, tmp_path, stop)
+    if again:
+        ranks.run(2, saves_again, job, tmp_path)
+    assert_like_script(ranks.run(2, run_and_record, job, tmp_path), job)
+
+
+def saves_again(job, folder):
+    class Saves(Callback):
+        def on_after_backward(self, trainer):
+            trainer.save_checkpoint(folder / "again")
+            raise Stopped
+
+    with pytest.raises(Stopped):
+        job.new_trainer(Saves()).run(resume_from=latest_checkpoint(folder))
+    assert "again" in str(latest_checkpoint(folder))
+
+
+def order_of_reduction(job):
+    trainer = job.new_trainer()
+    trainer.run()
+    names = {parameter: name for name, parameter in trainer.model.named_parameters()}
+    return [names[parameter] for parameter in trainer.driver.runtime.zero.reducer._order._order]
+
+
+def test_a_read_after_a_thaw_leaves_stage_2_its_order_of_reduction(ranks):
+    """In another order, gradients would wait in memory for the rest of the run."""
+    job = job_for(STAGE_2, optimizer=spread.plain_sgd, callbacks=thaw_all)
+    with_reads = replace(job, callbacks=thaw_all_and_read)
+    assert ranks.run(2, order_of_reduction, with_reads) == ranks.run(2, order_of_reduction, job)
 
 
 @pytest.mark.parametrize(("strategy", "precision", "tolerance"), [(STAGE_2, "fp16", 4e-3), (STAGE_3, "bf16", 2e-2)])
