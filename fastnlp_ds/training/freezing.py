@@ -19,16 +19,16 @@ class Freezing:
         self._runtime, self._model = runtime, runtime.model
         self._at_start = self._describe() if runtime.optimizer else {}
         # A resume replays the accumulation, and mutes events that may have frozen or unfrozen something in it.
-        self._frozen_at: dict[int, set[nn.Parameter]] = {}  # by the numbers of the accumulation's batches
+        self._frozen_at: dict[int, list[str]] = {}  # by the numbers of the accumulation's batches
         self._to_replay: list[tuple[float, list[str]]] = []  # the share of it that is done, and what is then frozen
 
     def _describe(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self._model.named_parameters()}
         groups = [[[names.get(p) for p in g["params"]] for g in each.param_groups] for each in self._runtime.optimizer]
-        return {"frozen": [name for parameter, name in names.items() if not parameter.requires_grad], "groups": groups}
+        return {"frozen": self._frozen(), "groups": groups}
 
-    def _frozen(self) -> set[nn.Parameter]:
-        return {parameter for parameter in self._model.parameters() if not parameter.requires_grad}
+    def _frozen(self) -> list[str]:
+        return [name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
 
     def _freeze(self, names: list[str]) -> None:
         for name, parameter in self._model.named_parameters():
@@ -83,8 +83,8 @@ class Freezing:
         step, changes = self._runtime.step, []
         if step.pending and self._frozen_at:
             frozen_at = dict(self._frozen_at)
-            frozen_at.setdefault(step.batch_number(), self._frozen())
-            listed = [(self._share_done(at), [names[p] for p in names if p in own]) for at, own in frozen_at.items()]
+            frozen_at.setdefault(step.batch_number(), now["frozen"])
+            listed = [(self._share_done(batch), frozen) for batch, frozen in frozen_at.items()]
             now["frozen"] = listed[0][1]
             changes = [later for earlier, later in itertools.pairwise(listed) if later[1] != earlier[1]]
         changes += self._to_replay

@@ -76,11 +76,8 @@ class ClipsBeforeBackward(Callback):
         torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), 0.05)
 
 
-class ThawsBeforeTheStep(Callback):
+class ThawsBeforeTheStep(callbacks.Logging):
     """Its pass takes the layer on, and no backward pass follows."""
-
-    def on_train_batch_begin(self, trainer, batch, indices):
-        self.batch = batch
 
     def on_before_optimizers_step(self, trainer, optimizers):
         trainer.model.norm.requires_grad_()
