@@ -204,14 +204,16 @@ def _gather_for_model_functions() -> None:
         function = bound.arguments.get(keyword)
         if not (_is_ours(controller.driver) and callable(function)):
             return original(*args, **kwargs)
-        from .checkpoint import models
+        from .checkpoint import model_functions
 
         runtime, folder = controller.driver.runtime, bound.arguments["folder"]
         if keyword == "model_load_fn":
-            bound.arguments[keyword] = functools.partial(models.call_load_function, runtime, function)
+            bound.arguments[keyword] = functools.partial(model_functions.call_load_function, runtime, function)
         elif isinstance(folder, str | os.PathLike):
             # fastNLP calls it on rank 0 alone, and gathering needs every rank.
-            models.call_save_function(runtime, function, folder if "model" in original.__name__ else Path(folder))
+            model_functions.call_save_function(
+                runtime, function, folder if "model" in original.__name__ else Path(folder)
+            )
             bound.arguments[keyword] = lambda folder: None
         return original(*bound.args, **bound.kwargs)
 
