@@ -12,7 +12,7 @@ from typing import Any
 
 import wrapt
 
-from . import messages, overrides
+from . import messages
 from .origin import in_notebook
 
 _CONTROLLERS = "fastNLP.core.controllers"
@@ -252,18 +252,20 @@ def _drop_prefetch_without_workers() -> None:
 
 
 def _load_own_pickles() -> None:
-    """The plain driver pickles whole models and sampler states, which torch.load now refuses by default."""
+    """The plain driver pickles whole models and sampler states, which torch.load refuses, or else runs as code."""
+    from .checkpoint import pickles
 
-    def load(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-        # Even with only_state_dict: by default fastNLP saves without it, and loads with it.
-        name = "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"
-        value = os.environ.get(name, "0" if "TORCH_FORCE_WEIGHTS_ONLY_LOAD" in os.environ else "1")
-        with warnings.catch_warnings(), overrides.variable(name, value):
-            warnings.filterwarnings("ignore", message=f".*{name}")
+    module = importlib.import_module(f"{_TORCH_DRIVER}.torch_driver")
+
+    @_wrap(module.__name__, "TorchDriver.load_model")
+    def load_model(original: Any, driver: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with pickles.as_torch_load_of(module, functools.partial(pickles.load_weights, model=driver.unwrap_model())):
             return original(*args, **kwargs)
 
-    for name in ("load_model", "load_checkpoint"):
-        _wrap(f"{_TORCH_DRIVER}.torch_driver", f"TorchDriver.{name}")(load)
+    @_wrap(module.__name__, "TorchDriver.load_checkpoint")
+    def load_checkpoint(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with pickles.as_torch_load_of(module, pickles.load_values):
+            return original(*args, **kwargs)
 
 
 def _make_model_folder() -> None:
