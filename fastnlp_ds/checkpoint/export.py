@@ -1,12 +1,15 @@
 """A checkpoint seen from outside a job: its description, and its weights as one safetensors file."""
 
+import contextlib
 import math
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 
-from . import adapters, manifest, pretrained
+from . import adapters, folders, manifest, pretrained
 from .manifest import CheckpointError
 from .tensors import Lazy, Store, Stored
 
@@ -54,6 +57,7 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
     files: pretrained.Files = {} if adapter_only else {"model.safetensors": weights}
     if transformers["config"] is not None and not adapter_only:
         files["config.json"] = transformers["config"] | {"dtype": str(dtype or torch.float32).removeprefix("torch.")}
+        files["config.json"].pop(pretrained.OWN_FILE_NAME, None)
         if "generation_config" in transformers:
             files["generation_config.json"] = transformers["generation_config"]
     for name, adapter in content.get("adapters", {}).items():
@@ -65,12 +69,55 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
             f"{folder} describes no LoRA adapter. If its model has one, load it into a Trainer and call "
             f"trainer.driver.save_pretrained."
         )
+    folder, written = out, files
     if out.suffix == ".safetensors":
-        out, files = out.parent, {out.name: next(iter(files.values()))}
-    pretrained.check_folder(out, files)
-    for name, each in files.items():
-        pretrained.write(out / name, pretrained.chunks_of(name, each))
-    return [out / name for name in files]
+        folder, written = out.parent, {out.name: next(iter(files.values()))}
+    chunks = {name: pretrained.chunks_of(name, each) for name, each in written.items()}
+    if folder != out and out.name not in (folders.SAFETENSORS.name, folders.ADAPTER.name):
+        folders.put(folder, chunks)  # no reader of the folder takes a file of this name
+        return [out]
+    for form in (folders.SAFETENSORS, folders.ADAPTER):
+        if form.name in written and form.config not in written:
+            _check_kept_config(folder, form, written[form.name], files.get(str(form.config)))
+    write = folders.Write(folder, written, torch.nn.Module())
+    for form in write.others:
+        write.compare(form, ((tensor.whole(), _is_trained(content, tensor)) for tensor in stored.values()))
+    write.check()
+    folders.put(folder, chunks)
+    write.finish()
+    return [folder / name for name in written]
+
+
+def _is_trained(content: manifest.Manifest, tensor: Stored) -> bool:
+    return not manifest.is_frozen(content["tensors"][tensor.key]["pieces"][0]["file"])
+
+
+def _check_kept_config(folder: Path, form: folders.Form, weights: dict[str, Lazy], own: dict[str, Any] | None) -> None:
+    """Raise if weights that are written without a config would lie beside that of another model.
+
+    Without a config of their `own`, they must have the names and shapes of the weights that they replace.
+    """
+    if not form.has_config_in(folder):
+        return
+    if own is not None:
+        fits = folders.read_config(folder / str(form.config)) == own
+    else:
+        replaced = _shapes_in(form.files_in(folder))
+        fits = not form.files_in(folder) or replaced == {key: lazy.shape for key, lazy in weights.items()}
+    if not fits:
+        fix = "Choose another folder" if own is None else "Export to the folder itself, which writes the config too"
+        raise CheckpointError(
+            f"{folder} has the {form.config} of another model, which from_pretrained would mix with these weights. "
+            f"{fix}. Nothing was written."
+        )
+
+
+def _shapes_in(files: list[Path]) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for path in files:
+        with contextlib.suppress(SafetensorError), safe_open(path, framework="pt") as file:  # one may be the index
+            shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+    return shapes
 
 
 def _tied_on_loading(content: manifest.Manifest, stored: dict[str, Stored]) -> list[str]:

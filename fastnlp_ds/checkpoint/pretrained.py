@@ -1,10 +1,11 @@
 """Writing the Transformers or peft model of a running job as `from_pretrained` opens it, one tensor at a time."""
 
+import contextlib
 import functools
 import json
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ from ..distributed import collectives
 from ..training.runtime import Runtime
 from ..zero.attributes import whole_shape_of
 from ..zero.copies import twin
-from . import adapters, manifest
+from . import adapters, folders, manifest
+from .background import Background
+from .contents import Contents
 from .manifest import CheckpointError
 from .tensors import Lazy, safetensors_chunks
 
 Files = dict[str, dict[str, Any]]
 """By file name, the tensors of a safetensors file or the content of a JSON file."""
+OWN_FILE_NAME = "transformers_weights"  # a config's key that would send `from_pretrained` to the file it was read with
 
 
 def outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -112,6 +116,7 @@ class Pretrained:
                 merge = functools.partial(adapters.merged, layer, key.removeprefix(path), self._whole)
                 tensors[key], state[key] = Lazy(tensors[key].dtype, tensors[key].shape, merge), object()
         config = json.loads(base.config.to_json_string()) | {"architectures": [type(base).__name__]}
+        config.pop(OWN_FILE_NAME, None)
         tied = {a: b for a, b in (getattr(base, "all_tied_weights_keys", None) or {}).items() if {a, b} <= state.keys()}
         is_tied = all(state[target] is state[source] for target, source in tied.items())
         for target in tied.keys() - set(tied.values()) if is_tied else ():
@@ -145,21 +150,22 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool) -> None:
     runtime.check_edits()
     found, writes = Pretrained(runtime), runtime.mesh.rank == 0
     files = found.adapter_files() if getattr(found.model, "peft_config", None) and not merge else found.model_files()
-    collectives.together(lambda: check_folder(folder, files) if writes else None)
+    write = plan_write(runtime, folder, files)
     if found.left_out:
         messages.warn(
             f"{messages.some(found.left_out)} are trained outside the Transformers model, so {folder} lacks them. "
             f"trainer.save_model writes them too."
         )
-    for name, content in files.items():
-        chunks, failure = chunks_of(name, content), None
-        try:
-            if writes:
-                write(folder / name, chunks)
-        except CheckpointError as error:
-            failure = error
-        deque(chunks, maxlen=0)  # every rank takes part in each gathering, whatever became of the file
-        collectives.together(functools.partial(_raise, failure))
+    chunks, failure = {name: chunks_of(name, content) for name, content in files.items()}, None
+    try:
+        if write:
+            folders.put(folder, chunks)
+    except CheckpointError as error:
+        failure = error
+    for rest in chunks.values():
+        deque(rest, maxlen=0)  # every rank takes part in each gathering, whatever became of the files
+    collectives.together(functools.partial(_raise, failure))
+    collectives.together(lambda: write.finish() if write else None)
     if "config.json" in files and (base := adapters.base_of(found.model))._auto_class is not None:
         from transformers.dynamic_module_utils import custom_object_save
 
@@ -171,25 +177,44 @@ def _raise(failure: Exception | None) -> None:
         raise failure
 
 
-def check_folder(folder: Path, names: Mapping[str, Any]) -> None:
-    """Transformers applies an adapter to a model that lies beside it, which may have it merged in already."""
-    for own, other in ((adapters.CONFIG, "config.json"), ("config.json", adapters.CONFIG)):
-        if own in names and (folder / other).exists():
-            raise CheckpointError(
-                f"{folder} has a {other}, which from_pretrained would mix with this model. Choose another folder."
-            )
+def plan_write(runtime: Runtime, folder: Path, names: Collection[str]) -> folders.Write | None:
+    """Raise unless the live model may be written into a folder as the named files. Changes nothing. Collective.
+
+    Rank 0 gets the write, and calls its `finish` once the files are in place.
+    """
+    is_first = runtime.mesh.rank == 0
+    if collectives.share(is_first and any(folder.glob(manifest.DATA_FOLDER))):
+        Background.of(runtime.job).wait()  # a checkpoint may be on its way into this folder
+    write = collectives.together(lambda: folders.Write(folder, names, runtime.model) if is_first else None)
+    others = [(form, form.has_config_in(folder)) for form in write.others] if write else []
+    for form, has_config in collectives.share(others):
+        weights = _weights_for(runtime, form.config if has_config else None)
+        if write:
+            write.compare(form, weights)
+        deque(weights, maxlen=0)
+    collectives.together(lambda: write.check() if write else None)
+    return write
+
+
+def _weights_for(runtime: Runtime, config: str | None) -> Iterator[tuple[torch.Tensor, bool]]:
+    """The `Weights` that a file of the live model would hold beside a config of this name. Collective."""
+    files = Files()
+    if config and any(getattr(model, "peft_config", None) for _, model in outermost_models(runtime.model)):
+        with contextlib.suppress(CheckpointError):
+            found = Pretrained(runtime)
+            files = found.model_files() if config == folders.CONFIG else found.adapter_files()
+    for content in files.values():
+        yield from ((each.fetch(), False) for each in content.values() if isinstance(each, Lazy))
+    if folders.CONFIG in files:  # beside that, the base weights without the adapter would be another model
+        return
+    contents = Contents(runtime)
+    for parameter, whole in runtime.zero.state.whole_weights(lambda parameter: parameter not in contents.tables):
+        yield whole, parameter.requires_grad
+    for placeholder, table in contents.tables.items():
+        yield table.whole(keep=runtime.mesh.rank == 0), placeholder.requires_grad
+    yield from ((value, False) for value in contents.others.values() if isinstance(value, torch.Tensor))
 
 
 def chunks_of(name: str, content: dict[str, Any]) -> Iterator[bytes | memoryview]:
     """The bytes of one of the `Files`."""
     return iter([json.dumps(content, indent=2).encode()]) if name.endswith(".json") else safetensors_chunks(content)
-
-
-def write(path: Path, chunks: Iterator[bytes | memoryview]) -> None:
-    """Write a file, and any folders for it, so that it is whole or as it was."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise manifest.cannot_write(path, error) from error
-    with manifest.replacing(path) as file:
-        file.writelines(chunks)
