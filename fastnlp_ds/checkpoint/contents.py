@@ -51,24 +51,49 @@ class Contents:
         shapes |= {self.names[placeholder]: table.shape for placeholder, table in self.tables.items()}
         shapes |= {alias: shapes[name] for alias, name in self.aliases.items()}
         shapes |= {key: tuple(v.shape) for key, v in self.others.items() if hasattr(v, "shape")}
-        present = {self.aliases.get(key, key) for key in source}
-        missing = [key for key in (*self.names.values(), *self.others) if key not in present]
-        unknown = [key for key in source if key not in shapes and key not in self.others]
+        missing, unknown = self.unmatched(source)
+        missing = [key for key in missing if key not in self.aliases]
+        loads_nothing = self._loads_nothing(source)
         problems = []
-        if missing and (strict or len(unknown) == len(source)):
+        if missing and (strict or loads_nothing):
             problems.append(f"it lacks {messages.some(missing)}")
-        if unknown and (strict or len(unknown) == len(source)):
+        if unknown and (strict or loads_nothing):
             problems.append(f"the model has no {messages.some(unknown)}")
         found = {key: getattr(source[key], "shape", None) for key in shapes if key in source}
         if wrong := [f"{key} is {shape}, not {shapes[key]}" for key, shape in found.items() if shape != shapes[key]]:
             problems.append(messages.some(wrong, 4))
         if problems:
             fix = "Build the same model, or use load_model(..., strict=False) to load the names that both have."
-            if wrong or len(unknown) == len(source):
+            if wrong or loads_nothing:
                 fix = "Build the model as it was saved and load that. Then resize it or replace its head."
+            if loads_nothing:
+                fix = f"It has none of the model's parameters. {self._how_to_rename(source) or fix}"
             raise CheckpointError(
                 f"{origin} was saved from another model: {'; '.join(problems)}. {fix} Nothing was loaded."
             )
+
+    def unmatched(self, source: Mapping[str, Any]) -> tuple[list[str], list[str]]:
+        """The model's names that `source` gives no value, and the names in `source` that the model lacks."""
+        known = dict.fromkeys([*self.state_dict, *self.names.values()])
+        present = {self.aliases.get(key, key) for key in source}
+        missing = [key for key in known if self.aliases.get(key, key) not in present]
+        return missing, [key for key in source if key not in known]
+
+    def _loads_nothing(self, source: Mapping[str, Any]) -> bool:
+        return source.keys().isdisjoint([*self.names.values(), *self.aliases] or self.others)
+
+    def _how_to_rename(self, source: Mapping[str, Any]) -> str | None:
+        """The fix, if the model's parameters are in `source` under other names."""
+        for key, value in source.items():
+            if isinstance(value, Mapping) and not self._loads_nothing(value):
+                return f"They are within its entry {key!r}. Save that entry alone."
+        for name in self.names.values():
+            for key in source:
+                if key.endswith(f".{name}"):
+                    return f"Its names start with {key.removesuffix(name)!r}. Save them without that."
+                if name.endswith(f".{key}"):
+                    return f"The model's names start with {name.removesuffix(key)!r}. Save them with that."
+        return None
 
     def load(
         self,

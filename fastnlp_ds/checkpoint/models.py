@@ -1,22 +1,23 @@
 """A model's weights alone: one ordinary state dict out, and any of the usual files in."""
 
+import functools
 import io
-import json
 import os
-import pickle
 from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any
 
 import safetensors.torch
 import torch
-from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from deepspeed.utils import zero_to_fp32
+from torch.nn.modules.module import _IncompatibleKeys
 
+from .. import messages
 from ..accelerator import CPU
 from ..distributed import collectives
 from ..training.runtime import Runtime
 from ..zero.block_state import InMemory
-from . import manifest
+from . import adapters, folders, manifest, pickles, pretrained
 from .background import Background
 from .contents import Contents
 from .load import Opened, Verified
@@ -24,7 +25,8 @@ from .manifest import CheckpointError
 
 Target = str | os.PathLike[str] | IO[bytes]
 _PARTIAL = "fastnlp_ds.trainable_only"  # a key of the state dict's `_metadata`, which `load_state_dict` passes over
-_MODEL_FILES = (manifest.MODEL_FILE, "model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_SCALING = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora")  # what the shapes do not show
+_MODEL_FILES = [name for form in folders.MODELS for name in form.entries]
 
 
 def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> None:
@@ -32,6 +34,9 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
     if collectives.alone() and runtime.mesh.size > 1:
         raise CheckpointError("The weights are spread over the ranks, so every rank must call save_model.")
     runtime.check_edits()
+    write = None
+    if isinstance(target, str | os.PathLike) and Path(target).name in _MODEL_FILES:
+        write = pretrained.plan_write(runtime, Path(target).parent, [Path(target).name])
     contents = Contents(runtime)
     keeps = runtime.mesh.rank == 0 or not isinstance(target, str | os.PathLike)
     wanted = runtime.zero.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only)
@@ -46,7 +51,14 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
         elif key in contents.others:
             state[key] = value.detach().to(CPU, copy=True) if isinstance(value, torch.Tensor) else value
     state._metadata = {**getattr(contents.state_dict, "_metadata", {}), _PARTIAL: {"value": trainable_only}}
-    collectives.together(lambda: _write(state, target) if keeps else None)
+
+    def finish() -> None:
+        if keeps:
+            _write(state, target)
+        if write:
+            write.finish()
+
+    collectives.together(finish)
 
 
 def _write(state: dict[str, Any], target: Target) -> None:
@@ -55,10 +67,7 @@ def _write(state: dict[str, Any], target: Target) -> None:
         target.truncate()
         return
     path = Path(target)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise manifest.cannot_write(path, error) from error
+    folders.make_folder_of(path)
     with manifest.replacing(path) as file:
         try:
             torch.save(state, file)
@@ -66,40 +75,68 @@ def _write(state: dict[str, Any], target: Target) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only: bool) -> None:
-    """Load weights from a file, a folder or a buffer. Collective."""
+def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only: bool) -> _IncompatibleKeys:
+    """Load weights from a file, a folder or a buffer, and return what `load_state_dict` would. Collective."""
     Background.of(runtime.job).wait()
     contents = Contents(runtime)
     place = collectives.together(lambda: _locate(Path(origin))) if isinstance(origin, str | os.PathLike) else origin
-    opened = None
+    name, opened = place if isinstance(place, Path) else "The buffer", None
     if isinstance(place, Path) and (place / manifest.NAME).is_file():
         opened = Opened(runtime, Verified(runtime, place, trainable_only=trainable_only))
 
-    def checked() -> dict[str, Any]:
+    def checked() -> tuple[dict[str, Any], str, bool]:
         state = opened.weights() if opened else _read(place, runtime.model)
         partial = (opened and trainable_only) or getattr(state, "_metadata", {}).get(_PARTIAL, {}).get("value")
+        if isinstance(place, Path) and place.name.startswith("adapter_model."):
+            state, partial = _under_live_names(runtime, state, place), True
         source = {key: InMemory(value) if isinstance(value, torch.Tensor) else value for key, value in state.items()}
-        part = contents.transformers_part()
-        if part and source.keys().isdisjoint(contents.state_dict):  # as `fastnlp-ds export` writes it
-            source = {part[0] + key: value for key, value in source.items()}
-        complete = strict and not (partial and source.keys() <= contents.state_dict.keys())
-        contents.check(source, place if isinstance(place, Path) else "The buffer", strict=complete)
-        return source
+        prefix, _ = contents.transformers_part() or ("", None)
+        if contents.state_dict.keys().isdisjoint(prefix + key for key in source) or source.keys() & contents.state_dict:
+            prefix = ""
+        source = {prefix + key: value for key, value in source.items()}  # `fastnlp-ds export` leaves it out
+        contents.check(source, name, strict=strict and not (partial and source.keys() <= contents.state_dict.keys()))
+        return source, prefix, bool(partial)
 
-    contents.load(collectives.together(checked))
+    source, prefix, partial = collectives.together(checked)
+    contents.load(source)
+    missing, unknown = contents.unmatched(source)
+    result = _IncompatibleKeys(missing, [key.removeprefix(prefix) for key in unknown])
+    _log_unloaded(contents, name, result, partial=partial)
+    return result
+
+
+def _log_unloaded(contents: Contents, origin: object, result: _IncompatibleKeys, *, partial: bool) -> None:
+    """A `partial` file is meant to lack the frozen parameters and an adapter the buffers, so those are no news."""
+    trained = {name for parameter, name in contents.names.items() if parameter.requires_grad}
+    if missing := [key for key in result.missing_keys if key in trained or not partial]:
+        messages.warn(f"{origin} lacks {messages.some(missing)}, which keep the values that they had.")
+    if result.unexpected_keys:
+        messages.warn(f"{origin} has {messages.some(result.unexpected_keys)}, which the model lacks. They are unused.")
 
 
 def _locate(path: Path) -> Path:
     """The Trainer appends fastNLP's file name to whatever it was given, so a miss is looked up one level higher."""
     if path.name == manifest.MODEL_FILE and not path.exists():
         path = path.parent
-    if path.is_file() or (path / manifest.NAME).is_file() or (path / "latest").is_file():
+    if path.is_file():
         return path
-    for name in (*_MODEL_FILES, manifest.STOCK_CHECKPOINT):
-        if (path / name).exists():
-            return path / name
+    found = [path / name for name in _MODEL_FILES if (path / name).exists()]
+    if is_outdated := folders.has_outdated_checkpoint(path):
+        found += [file for file in sorted(path.glob(f"*/{adapters.FILE}")) if file.parent.name != folders.SUPERSEDED]
+    if (path / manifest.NAME).is_file():
+        is_ours = any(path.glob(manifest.DATA_FOLDER))
+        has_newer = is_outdated or path / manifest.MODEL_FILE in found
+        if not found or (is_ours and not has_newer):
+            return path
+    if found:
+        return found[0]
+    if (path / "latest").is_file():
+        return path
+    if (path / manifest.STOCK_CHECKPOINT).exists():
+        return path / manifest.STOCK_CHECKPOINT
     if path.is_dir():
-        raise CheckpointError(f"{path} holds no model: none of {', '.join(_MODEL_FILES)} or {manifest.NAME} is there.")
+        names = ", ".join(form.name for form in folders.MODELS)
+        raise CheckpointError(f"{path} holds no model: none of {names} or {manifest.NAME} is there.")
     raise FileNotFoundError(f"There is no model at {path}: the path does not exist.")
 
 
@@ -108,20 +145,18 @@ def _read(place: Path | IO[bytes], model: torch.nn.Module) -> dict[str, Any]:
         if not isinstance(place, Path):
             return _read_buffer(place, model)
         if place.is_dir():
-            return _read_stock_checkpoint(place)
+            return _read_stock_checkpoint(place, model)
         if place.name.endswith(".index.json"):
-            files = sorted(set(json.loads(place.read_bytes())["weight_map"].values()))
+            files = folders.shards_of(place)
             return {key: value for file in files for key, value in _read(place.parent / file, model).items()}
         with open(place, "rb") as file:
             head = file.read(9)
-        return safetensors.torch.load_file(place) if _is_safetensors(head) else _torch_load(str(place), model, head)
+        return safetensors.torch.load_file(place) if _is_safetensors(head) else _read_pickle(place, model)
     except CheckpointError:
         raise
     except Exception as error:
-        cause = "it is truncated, or is no state dict"
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-            cause = "loading it would run its code. Load it yourself if you trust it, and save its state_dict()"
-        raise CheckpointError(f"Cannot read {place}: {cause} ({str(error).splitlines()[-1:]}).") from error
+        cause = str(error).splitlines()[-1:]
+        raise CheckpointError(f"Cannot read {place}: it is truncated, or is no state dict ({cause}).") from error
 
 
 def _is_safetensors(head: bytes) -> bool:
@@ -133,26 +168,48 @@ def _read_buffer(buffer: IO[bytes], model: torch.nn.Module) -> dict[str, Any]:
     if not data:  # it was just written, and not rewound
         buffer.seek(0)
         data = buffer.read()
-    return safetensors.torch.load(data) if _is_safetensors(data) else _torch_load(io.BytesIO(data), model, b"")
+    return safetensors.torch.load(data) if _is_safetensors(data) else _read_pickle(io.BytesIO(data), model)
 
 
-def _torch_load(source: str | IO[bytes], model: torch.nn.Module, head: bytes) -> dict[str, Any]:
-    """The state dict in a file of torch's. A file is named by a string, as torch_npu 2.9.0 maps no Path."""
-    # fastNLP's plain driver pickles the whole model by default. The live model's own classes are safe to rebuild.
-    with torch.serialization.safe_globals(list({type(module) for module in model.modules()})):
-        loaded = torch.load(source, map_location=CPU, weights_only=True, mmap=head.startswith(b"PK"))
-    state: dict[str, Any] = loaded.state_dict() if isinstance(loaded, torch.nn.Module) else loaded
-    if not isinstance(state, dict):
-        raise TypeError(f"it holds a {type(state).__name__}")
+def _read_pickle(source: Path | IO[bytes], model: torch.nn.Module) -> dict[str, Any]:
+    state = pickles.state_dict_in(source, model)
+    for key, value in state.items():
+        if not isinstance(key, str):
+            raise TypeError(f"its key {key!r} is no name")
+        if isinstance(value, torch.Tensor) and value.is_meta:
+            raise TypeError(f"{key} was saved from the meta device, without values")
     return state
 
 
-def _read_stock_checkpoint(folder: Path) -> dict[str, Any]:
+def _read_stock_checkpoint(folder: Path, model: torch.nn.Module) -> dict[str, Any]:
     """What fastNLP's own DeepSpeed driver saved. These files are pickles, as DeepSpeed wrote them."""
     tagged = folder / (folder / "latest").read_text().strip()
     whole = tagged / "mp_rank_00_model_states.pt"
-    state = torch.load(whole, map_location=CPU, weights_only=False)["module"] if whole.exists() else {}
+    load = functools.partial(pickles.load_with_stand_ins, model=model, map_location=CPU)
+    state = load(whole)["module"] if whole.exists() else {}
     if any(tagged.glob("*zero_pp_rank_*_optim_states.pt")):
-        state |= get_fp32_state_dict_from_zero_checkpoint(str(folder))
+        with pickles.as_torch_load_of(zero_to_fp32, load):
+            state |= zero_to_fp32.get_fp32_state_dict_from_zero_checkpoint(str(folder))
+    elif not whole.exists():
+        raise CheckpointError(f"{folder / 'latest'} names {tagged}, which holds no weights.")
+    pickles.check_real(state, folder)
     wrapped = all(key.startswith("model.") for key in state)
     return {key.removeprefix("model.") if wrapped else key: value for key, value in state.items()}
+
+
+def _under_live_names(runtime: Runtime, state: dict[str, Any], file: Path) -> dict[str, Any]:
+    """The tensors in the file of a LoRA adapter, by the names that the live model has for them."""
+    described = pretrained.describe_adapters(runtime).get("adapters", {})
+    adapter = described.get(file.parent.name) or described.get("default")
+    if adapter is None:
+        raise CheckpointError(
+            f"{file} is an adapter, and the model has no LoRA adapter to take it. Open it with "
+            f"PeftModel.from_pretrained before you make the Trainer. Nothing was loaded."
+        )
+    saved = folders.read_config(file.with_name(adapters.CONFIG))
+    if differing := [key for key in _SCALING if key in saved and saved[key] != adapter["config"].get(key)]:
+        raise CheckpointError(
+            f"{file} is an adapter with another {messages.some(differing)} than the model's. Open it with "
+            f"PeftModel.from_pretrained before you make the Trainer. Nothing was loaded."
+        )
+    return {adapter["tensors"].get(key, key): value for key, value in state.items()}

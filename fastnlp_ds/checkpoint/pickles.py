@@ -8,6 +8,7 @@ constructor of each class that it allows, and cannot fill a defaultdict such as 
 
 import _compat_pickle
 import contextlib
+import enum
 import functools
 import gc
 import io
@@ -51,10 +52,11 @@ _HARMLESS = {
     "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
     "torch._C": "Generator",
     "fastNLP.core.controllers.utils.state": "State",
+    "deepspeed.runtime.zero.config": "ZeroStageEnum",
 }
 _LIBRARIES = ("torch", "fastNLP", "fastnlp_ds", "deepspeed", "transformers", "tokenizers", "peft", "numpy")
-_WRAPPERS = (  # how pickle writes methods, partial functions, patterns and loggers
-    *("builtins.getattr", "builtins.object", "builtins.type", "copyreg._reconstructor", "copyreg.__newobj_ex__"),
+_WRAPPERS = (  # how pickle writes partial functions, patterns, loggers and the like
+    *("builtins.object", "builtins.type", "copyreg._reconstructor", "copyreg.__newobj_ex__"),
     *("functools.partial", "re._compile", "logging.getLogger"),
 )
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType)
@@ -79,7 +81,16 @@ def load_weights(source: Source, model: nn.Module, **options: Any) -> Any:
         return loaded
     state = _rebuilt(loaded, model, names).state_dict()
     names.check_real(state)
-    return types.SimpleNamespace(state_dict=lambda: state)
+    return _WholeModel(state)
+
+
+def state_dict_in(source: Source, model: nn.Module) -> dict[str, Any]:
+    """The state dict in a file of either kind, mapped from the disk where that is possible."""
+    loaded = load_weights(source, model, map_location="cpu", mmap=True)
+    state = loaded.state_dict() if isinstance(loaded, _WholeModel) else loaded
+    if not isinstance(state, dict):
+        raise TypeError(f"it holds a {type(state).__name__}")
+    return state
 
 
 def load_with_stand_ins(source: Source, model: nn.Module, **options: Any) -> Any:
@@ -96,6 +107,16 @@ def as_torch_load_of(module: types.ModuleType, load: Callable[..., Any]) -> cont
     """Within the block, `load` is what the code of one Python module calls as `torch.load`."""
     proxy = type("Torch", (wrapt.ObjectProxy,), {"load": staticmethod(load)})
     return overrides.attribute(module, "torch", proxy(torch))
+
+
+class _WholeModel:
+    """What is kept of a pickled model."""
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self._state = state
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
 
 
 class _StandIn:
@@ -146,6 +167,8 @@ class _Names:
         if name in _HARMLESS.get(module, "").split():
             module = module.replace("numpy.core.", "numpy._core.") if hasattr(np, "_core") else module
             return pkgutil.resolve_name(f"{module.removesuffix('._local')}:{name}")
+        if self._model is not None and full_name == "builtins.getattr":
+            return _member
         if self._model is not None and (
             module.partition(".")[0] in _LIBRARIES or full_name in _WRAPPERS or full_name in self._live_names
         ):
@@ -252,6 +275,11 @@ def _stand_in(name: str) -> type[_StandIn]:
 
 def _is_stand_in_class(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, _StandIn)
+
+
+def _member(owner: Any, name: str) -> Any:
+    """In place of `getattr`, by which pickle writes methods, and in some Pythons the members of an enum."""
+    return owner[name] if isinstance(owner, enum.EnumMeta) else _stand_in("builtins.getattr")()
 
 
 def _empty_array(*_: Any) -> Any:

@@ -10,6 +10,7 @@ import torch
 from fastNLP import Accuracy, Evaluator
 from torch.utils.data import DataLoader
 
+from fastnlp_ds.checkpoint import models
 from fastnlp_ds.checkpoint.manifest import CheckpointError
 from tests.support import toy
 from tests.support.models import Tangled
@@ -92,6 +93,48 @@ def test_a_refused_load_leaves_the_model_as_it_was(ranks, tmp_path):
     torch.save({"scale": os.path.join}, tmp_path / "code.pt")
     (tmp_path / "cut.pt").write_bytes((tmp_path / "other.pt").read_bytes()[:-40])
     ranks.run(2, load_what_is_no_model, tmp_path)
+
+
+@reusable
+def load_parts(job):
+    trainer, state = job.new_trainer(), dataclasses.replace(job, seed=1).new_model().state_dict()
+
+    def load(content, *, strict=False):
+        buffer = io.BytesIO()
+        torch.save(content, buffer)
+        with trainer.driver.runtime.access.paused("a test"):
+            return models.load_model(trainer.driver.runtime, buffer, strict=strict, trainable_only=False)
+
+    partial = io.BytesIO()
+    trainer.save_model(partial, trainable_only=True)
+    trainable, emptied = (torch.load(io.BytesIO(partial.getvalue())) for _ in range(2))
+    for key in emptied.keys() - {"offset"}:
+        del emptied[key]
+    for content, message in [
+        ({}, "none of the model's parameters"),
+        ({"offset": state["offset"], "other": torch.ones(1)}, "none of the model's parameters"),
+        (emptied, "none of the model's parameters"),
+        ({f"module.{key}": value for key, value in state.items()}, "Its names start with 'module.'"),
+        ({"model": state, "offset": state["offset"]}, "within its entry 'model'"),
+        ({"scale": state["scale"].to("meta")}, "scale was saved from the meta device"),
+    ]:
+        for strict in (True, False):
+            with pytest.raises(CheckpointError, match=message):
+                load(content, strict=strict)
+    toy.assert_close(toy.weights_of(trainer.model), toy.weights_of(job.new_model()), 0)
+    toy.assert_close(trainer.model.offset.cpu(), job.new_model().offset, 0)
+    assert load(trainable, strict=True) == (["hidden.weight", "hidden.bias"], [])
+    assert load(state, strict=True) == ([], [])
+    part = {key: value for key, value in state.items() if key not in ("head.bias", "offset")} | {"old": torch.ones(1)}
+    result, plain = load(part), job.new_model().load_state_dict(part, strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (plain.missing_keys, ["old"])
+
+
+def test_a_load_tells_what_it_left_and_never_loads_nothing(ranks):
+    ranks.run(2, load_parts, Job(strategy=STAGE_3, model=Tangled))
+    output = " ".join(ranks.outputs[0].split())
+    assert "lacks offset, head.bias, which keep" in output and "has old, which the model lacks" in output
+    assert "hidden.weight" not in output
 
 
 @reusable

@@ -1,6 +1,7 @@
 """No file runs its code as it is loaded, and what fastNLP saves still loads."""
 
 import argparse
+import array
 import collections
 import dataclasses
 import functools
@@ -9,11 +10,13 @@ import os
 import pickle
 import random
 import re
+import shutil
 from pathlib import Path
 
 import fastNLP
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from fastNLP import Callback, CheckpointCallback, Trainer, Vocabulary
 from torch import nn
@@ -22,7 +25,8 @@ from torch.utils.data import DataLoader
 from fastnlp_ds.checkpoint import pickles
 from fastnlp_ds.checkpoint.manifest import MODEL_FILE, STOCK_CHECKPOINT, CheckpointError
 from tests.support import toy
-from tests.support.toy import Toy
+from tests.support.pool import reusable
+from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, Job, Toy
 
 
 class Call:
@@ -132,8 +136,8 @@ class Varied(Toy):
         self.settings = argparse.Namespace(path=Path("data"), pattern=re.compile("a"), sizes=np.arange(3))
         self.index, self.count = collections.defaultdict(list, a=[1]), Count(int(torch.randint(10**6, ())))
         self.register_buffer("unsaved", torch.ones(1), persistent=False)
-        self.register_state_dict_post_hook(leave_out_the_crf)
-        self.register_load_state_dict_post_hook(miss_no_crf)
+        self.register_state_dict_post_hook(rename_on_saving)
+        self.register_load_state_dict_pre_hook(rename_on_loading)
 
     def get_extra_state(self):
         return self.count
@@ -142,12 +146,12 @@ class Varied(Toy):
         self.count = state
 
 
-def leave_out_the_crf(module, state, prefix, metadata):
-    del state["crf.trans_m"]
+def rename_on_saving(module, state, prefix, metadata):
+    state["count"] = state.pop("_extra_state")
 
 
-def miss_no_crf(module, result):
-    result.missing_keys.remove("crf.trans_m")
+def rename_on_loading(module, state, *_):
+    state["_extra_state"] = state.pop("count")
 
 
 def with_transformers():
@@ -172,12 +176,12 @@ def test_the_plain_driver_loads_the_whole_models_that_it_pickles(tmp_path, make,
     (tmp_path / "old").mkdir()
     torch.save(first.model.state_dict(), tmp_path / "old" / MODEL_FILE, _use_new_zipfile_serialization=False)
     wanted = first.model.state_dict()
-    count = wanted.pop("_extra_state", None)
+    count = wanted.pop("count", None)
     for name in ("whole", "state", "old"):
         second = plain_trainer(make())
         second.load_model(tmp_path / name)
         state = second.model.state_dict()
-        assert state.pop("_extra_state", None) == count
+        assert state.pop("count", None) == count
         toy.assert_close(state, wanted, 0)
 
 
@@ -232,3 +236,56 @@ def test_what_the_user_has_allowed_loads_and_stays_allowed(tmp_path):
         trainer.load_checkpoint(tmp_path)
         assert {Count, Toy} <= set(torch.serialization.get_safe_globals())
     assert keeper.state == Count(3)
+
+
+@reusable
+def load_stock_folders(job, folder):
+    trainer, marker = job.new_trainer(), folder / "marker"
+    trainer.run()
+    trainer.save_model(weights := io.BytesIO())
+    state = {"callback_states": {"best": np.float64(1)}, "sampler_states": {"index_list": array.array("I", [1])}}
+    trainer.driver.model.save_checkpoint(folder / "stock" / STOCK_CHECKPOINT, client_state=state)
+    other = dataclasses.replace(job, seed=1).new_trainer()
+    other.load_model(folder / "stock")
+    other.save_model(loaded := io.BytesIO())
+    found, wanted = (dict(torch.load(io.BytesIO(each.getvalue()))) for each in (loaded, weights))
+    if job.strategy == STAGE_0:  # without ZeRO's files, the weights are those of the 16-bit model
+        dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[job.options["precision"]]
+        wanted = {key: value.to(dtype).float() for key, value in wanted.items()}
+    toy.assert_close(found, wanted, 0)
+    files = sorted(path.name for path in folder.glob("stock/*/global_step*/*.pt"))
+    for name in files:
+        if other.driver.global_rank == 0:
+            shutil.copytree(folder / "stock" / STOCK_CHECKPOINT, folder / name)
+            torch.save(Call(mark, str(marker)), next(folder.glob(f"{name}/*/{name}")))
+        other.driver.barrier()
+        with pytest.raises(CheckpointError, match=rf"{name} holds a .*mark, .*add_safe_globals"):
+            other.load_model(folder / name)
+    if other.driver.global_rank == 0:
+        safetensors.torch.save_model(job.new_model(), folder / files[0] / "model.safetensors")
+    other.driver.barrier()
+    other.load_model(folder / files[0])
+    assert not marker.exists()
+
+
+@pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.core(("strategy", "precision"), [(STAGE_2, "bf16")])
+def test_a_stock_drivers_folder_loads_and_runs_no_code(ranks, tmp_path, strategy, precision):
+    job = Job(strategy=strategy, options={"precision": precision}, n_epochs=1, num_samples=8)
+    ranks.run(2, load_stock_folders, job, tmp_path)
+
+
+@reusable
+def load_a_whole_model(folder):
+    trainer = Job(strategy=STAGE_3, model=Varied, seed=1).new_trainer()
+    trainer.load_model(folder)
+    return toy.weights_of(trainer.model), trainer.model.count
+
+
+def test_our_driver_loads_a_whole_model_of_the_plain_one(ranks, tmp_path):
+    plain = plain_trainer(Varied())
+    plain.save_model(tmp_path)
+    for weights, count in ranks.run(2, load_a_whole_model, tmp_path):
+        assert count == plain.model.count
+        toy.assert_close(weights, toy.weights_of(plain.model), 0)
