@@ -21,12 +21,30 @@ def check_size(config: Any, name: str) -> None:
     waiting, count = [(config, 0)], 0
     while waiting:
         value, depth = waiting.pop()
-        value = value.value if isinstance(value, yaml.CollectionNode) else value
-        inner = list(value.values()) if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+        if not isinstance(value, Mapping | list | tuple | yaml.CollectionNode):
+            continue
+        inner = _inner_values(value, depth)
         count += len(inner)
-        if count > _MOST_VALUES or depth > _DEEPEST:
+        if count > _MOST_VALUES or depth >= _DEEPEST:
             raise ValueError(_too_large(name))
-        waiting += [(each, depth + 1) for each in inner]
+        waiting += inner
+
+
+def _inner_values(collection: Any, depth: int) -> list[tuple[Any, int]]:
+    """The values in a section or a list, each with its depth."""
+    if isinstance(collection, yaml.MappingNode):
+        inner = []
+        for key, value in collection.value:
+            if key.tag == "tag:yaml.org,2002:merge":  # its sections become part of this one
+                inner += [(each, depth) for each in (value.value if isinstance(value, yaml.SequenceNode) else [value])]
+            else:
+                inner.append((value, depth + 1))
+            if isinstance(key, yaml.CollectionNode):
+                inner.append((key, depth + 1))
+        return inner
+    if isinstance(collection, yaml.SequenceNode):
+        collection = collection.value
+    return [(each, depth + 1) for each in (collection.values() if isinstance(collection, Mapping) else collection)]
 
 
 def _too_large(name: str) -> str:
@@ -39,6 +57,18 @@ def _too_large(name: str) -> str:
 class _Loader(yaml.SafeLoader):
     """A YAML loader that refuses duplicate keys, and aliases that multiply."""
 
+    def fetch_flow_collection_start(self, TokenClass: Any) -> None:
+        if self.flow_level > 2 * _DEEPEST:  # each token costs time in proportion to the brackets that are open
+            raise RecursionError
+        super().fetch_flow_collection_start(TokenClass)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, OverflowError) as error:  # such as a date that does not exist
+            problem = f"{error}. Correct the value, or put it in quotes"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
+
     def construct_document(self, node: yaml.Node) -> Any:
         check_size(node, "The config file")
         return super().construct_document(node)
@@ -46,17 +76,22 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if str(key.value) in seen:
+            if not isinstance(key, yaml.ScalarNode):
+                continue  # which is refused below
+            if key.value in seen:
                 raise yaml.MarkedYAMLError(problem=f"duplicate key {key.value!r}", problem_mark=key.start_mark)
-            seen.add(str(key.value))
+            seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
 # YAML 1.1 reads 1e-5 and 5.0e8 as strings.
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_STRING_OR_HASH_COMMENT = re.compile(r"""("(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|//.*|/\*[\s\S]*?\*/)|#.*""")
+# A string or comment that is never closed matches too, or each mark within it would be searched from again.
+_STRING_OR_HASH_COMMENT = re.compile(
+    r"""("(?:\\[\s\S]|[^"\\\n])*"?|'(?:\\[\s\S]|[^'\\\n])*'?|//.*|/\*[\s\S]*?\*/)|(/\*[\s\S]*)|#.*"""
+)
 
 
 def read_config(file: str | os.PathLike[str]) -> Config:
@@ -77,9 +112,19 @@ def read_config(file: str | os.PathLike[str]) -> Config:
         raise ValueError(_too_large(f"The config file {path}")) from None
     if not isinstance(config, dict):
         raise ValueError(f"The config file {path} must hold keys and values, such as {{'gradient_clipping': 1.0}}.")
-    if "\N{REPLACEMENT CHARACTER}" in repr(config):
+    check_size(config, f"The config file {path}")
+    if any("\N{REPLACEMENT CHARACTER}" in each for each in _strings(config)):
         raise ValueError(f"The config file {path} holds text that is not UTF-8. Save it as UTF-8.")
     return config
+
+
+def _strings(value: Any) -> set[str]:
+    """The keys and values that are text, each once, however often an alias repeats it."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set):
+        return set().union(*map(_strings, value))
+    return {value} if isinstance(value, str) else set()
 
 
 def _parse_yaml(text: str, path: Path) -> Any:
@@ -95,8 +140,15 @@ def _parse_yaml(text: str, path: Path) -> Any:
 def _parse_json(text: str, path: Path) -> Any:
     if not text.strip():
         return None
+
+    def without_hash_comment(found: re.Match[str]) -> str:
+        if found[2]:
+            raise _broken(path, text, text.count("\n", 0, found.start()) + 1, "this /* is never closed. Add */")
+        return found[1] or ""
+
+    plain = _STRING_OR_HASH_COMMENT.sub(without_hash_comment, text)
     try:
-        return json5.loads(_STRING_OR_HASH_COMMENT.sub(lambda m: m[1] or "", text), allow_duplicate_keys=False)
+        return json5.loads(plain, allow_duplicate_keys=False)
     except ValueError as error:
         if place := re.match(r"<string>:(\d+) (.*)", str(error), re.DOTALL):
             raise _broken(path, text, int(place[1]), place[2]) from None
@@ -106,5 +158,5 @@ def _parse_json(text: str, path: Path) -> Any:
 
 
 def _broken(path: Path, text: str, line: int, problem: str) -> ValueError:
-    shown = "".join(text.split("\n")[line - 1 : line]).strip()
+    shown = "".join(text.split("\n")[line - 1 : line]).strip()[:200]
     return ValueError(f"The config file {path} is broken at line {line}: {problem.rstrip('.')}.\n    {shown}")
