@@ -1,17 +1,27 @@
-"""Loading a stream's `state_dict`. Streams differ in how long a loaded state holds, so that is found out by trying."""
+"""A stream's state: loading its `state_dict`, and undoing a trial reading.
+
+Streams differ in how long a loaded state holds, so that is found out by trying.
+"""
 
 import copy
-from collections.abc import Iterator
+import functools
+import io
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+from torch.utils import data
 
-from .. import messages
+from . import randomness
 
 _DEEPEST = 3  # of objects within objects, which may refer to each other
+_MOST_PARTS = 1000  # a longer container holds samples, and no streams
 
 
 class StreamState:
@@ -21,8 +31,12 @@ class StreamState:
         self._stream = stream
         self._loaded: tuple[Any, int | None] | None = None  # the state before a load, and how the next pass began
 
-    def _load(self, state: Any) -> None:
+    def note_start(self) -> None:
+        """Keep the present state as the one from which a whole pass can be read."""
         self._loaded = self._loaded or (copy.deepcopy(self._stream.state_dict()), None)
+
+    def _load(self, state: Any) -> None:
+        self.note_start()
         self._stream.load_state_dict(copy.deepcopy(state))
 
     def _peek(self, count: int = 1) -> tuple[Iterator[Any], int | None]:
@@ -31,28 +45,11 @@ class StreamState:
         first = list(islice(samples, count))
         return chain(first, samples), digest(self._stream.state_dict()) if len(first) == count else None
 
-    def _begin_at(self, state: Any) -> Iterator[Any]:
+    def carry_on(self, state: Any) -> Iterator[Any]:
+        """The rest of the pass in which `state` was taken."""
         self._load(state)
         samples, beginning = self._peek()
         self._loaded = self._loaded and (self._loaded[0], beginning)
-        return samples
-
-    def carry_on(self, state: Any) -> Iterator[Any] | None:
-        """The rest of the pass in which `state` was taken, or None if the stream cannot load it."""
-        name = type(self._stream).__name__
-        try:
-            samples = self._begin_at(state)
-        except (LookupError, ValueError) as error:
-            messages.alert(f"Your {name} cannot load its own state ({error!r}), so it is read again up to its place.")
-            assert self._loaded is not None
-            self._stream.load_state_dict(self._loaded[0])
-            self._loaded = None
-            return None
-        if _has_shuffle_buffer(self._stream):
-            messages.alert(
-                f"The state of your {name} leaves out its shuffle buffer, so this epoch misses the samples that were "
-                f"in it. For an exact resume, which reads the start again, wrap it in a stream without state_dict."
-            )
         return samples
 
     def load_after_pass(self, state: Any, *, ended: bool) -> None:
@@ -60,9 +57,9 @@ class StreamState:
         if not ended:
             self._load(state)
             _, second = self._peek(2)
-            self._begin_at(state)
+            self.carry_on(state)
             if self._peek()[1] != second:  # a new iterator starts anew
-                self._begin_at(state)
+                self.carry_on(state)
                 return
         self._load(state)
         self._loaded = self._loaded and (self._loaded[0], None)
@@ -71,22 +68,70 @@ class StreamState:
         """An iterator from the start. Hugging Face's streams would begin every pass at the state that was loaded."""
         if self._loaded is not None:
             (before, resumed), self._loaded = self._loaded, None
+            generators = randomness.capture(None)
             for _ in range(2):
                 samples, beginning = self._peek()
                 if beginning not in (None, resumed):
                     return samples
+                randomness.restore(generators, None)
             self._stream.load_state_dict(before)
         return chain(self._stream)
 
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Undo what a block loads into the stream and reads from it."""
+        with ExitStack() as undo:
+            undo.callback(Attributes(self._stream).restore)
+            # For what lies beyond its attributes, such as a file's position.
+            undo.callback(self._stream.load_state_dict, copy.deepcopy(self._stream.state_dict()))
+            yield
 
-def _has_shuffle_buffer(part: Any) -> bool:
-    """Whether any link of a Hugging Face stream has one."""
-    inner = [getattr(part, name, None) for name in ("_ex_iterable", "ex_iterable")] + list(
-        getattr(part, "ex_iterables", ())
-    )
-    return "BufferShuffled" in type(part).__name__ or any(
-        _has_shuffle_buffer(each) for each in inner if each is not None
-    )
+
+class Attributes:
+    """The attributes of a stream and of the streams within it, as they are now. Samples are not copied."""
+
+    def __init__(self, stream: Any) -> None:
+        self.hold_an_iterator = False  # which cannot be put back
+        self._undo: list[Callable[[], Any]] = []
+        waiting, seen = [stream], set()
+        while waiting:
+            value = waiting.pop()
+            if id(value) not in seen:
+                seen.add(id(value))
+                waiting += self._record(value)
+
+    def restore(self) -> None:
+        """Put them back, in place."""
+        for undo in self._undo:
+            undo()
+
+    def _record(self, value: Any) -> list[Any]:
+        """Note how to put one value back, and return the values in it."""
+        if isinstance(value, data.IterableDataset) or hasattr(type(value), "load_state_dict"):
+            return [] if isinstance(value, torch.nn.Module) else [getattr(value, "__dict__", None)]
+        if type(value) in (list, deque, dict, set):
+            self._undo.append(functools.partial(_refill, value, value.copy()))
+            if len(value) <= _MOST_PARTS:
+                return list(value.values() if isinstance(value, dict) else value)
+        elif type(value) is tuple and len(value) <= _MOST_PARTS:
+            return list(value)
+        elif type(value) is random.Random:
+            self._undo.append(functools.partial(value.setstate, value.getstate()))
+        elif isinstance(value, np.random.RandomState | torch.Generator):
+            self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
+        elif isinstance(value, np.random.Generator):
+            self._undo.append(functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state))
+        elif isinstance(value, Iterator) and not (isinstance(value, io.IOBase) and (value.closed or value.seekable())):
+            self.hold_an_iterator = True
+        return []
+
+
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(content)
+    else:
+        container.extend(content)
 
 
 def digest(value: Any, depth: int = 0) -> int:

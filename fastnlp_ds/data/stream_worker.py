@@ -1,18 +1,31 @@
 """One iterator over a stream, in a DataLoader's worker or in the rank itself: dealing its samples, and resuming it."""
 
+import enum
 import pickle
+import random
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+import torch
 from torch.utils import data
 
 from .. import messages
 from . import randomness
 from .reading import Start
-from .stream_state import StreamState, digest
+from .stream_state import Attributes, StreamState, digest
+
+_NUM_COMPARED = 32  # samples on each side of a saved place. So many do not agree by chance, even from a small buffer
+_NEAR_THE_START = 2 * _NUM_COMPARED
+Seed = tuple[int, ...]  # three numbers, one for each global generator, or four to be mixed
+Reading = tuple[Iterator[Any], randomness.Generators]
+Lock = AbstractContextManager[Any]
+Passes = tuple[tuple[Seed, int], ...]  # each one's seed, and how often it was asked for a sample
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +49,16 @@ class Progress:
     digest: int | None = None  # of the last sample
     ended: bool = False
     snapshot: bytes | None = None
+    recent: tuple[int, ...] = ()  # the digests of the last few samples
+    earlier_samples: int = 0
+    earlier_snapshot: bytes | None = None  # after `earlier_samples`, which is a few batches back
+    seed: Seed | None = None
+    passes: Passes = ()  # those over the same object before this one
+
+    @property
+    def passes_with_this(self) -> Passes:
+        """The earlier passes and this one."""
+        return (*self.passes, (self.seed, self.samples + self.ended)) if self.seed else self.passes
 
 
 @dataclass(frozen=True)
@@ -53,54 +76,72 @@ class StreamWorker(data.IterableDataset[Any]):
 
     The stream draws from global generators of its own, so that it gives the same samples on every rank and after a
     resume, whatever the model and the collate function draw. With `keeps_seeds` they follow from the process's.
+
+    :param lasts: whether each pass reads the object that the last one left.
+    :param lock: lets one worker at a time begin a pass during a resume. Each repeats earlier passes, and they may
+        share the stream's epoch, as those of Hugging Face's streams do.
     """
 
-    def __init__(self, stream: Any, collate: Callable[[Any], Any], share: Share, *, keeps_seeds: bool) -> None:
+    def __init__(
+        self, stream: Any, collate: Callable[[Any], Any], share: Share, *, keeps_seeds: bool, lasts: bool, lock: Lock
+    ) -> None:
         self.stream: Any = stream
-        self._collate, self._share, self._keeps_seeds = collate, share, keeps_seeds
+        self._collate, self._share, self._keeps_seeds, self._lasts = collate, share, keeps_seeds, lasts
         has_state = all(hasattr(stream, name) for name in ("state_dict", "load_state_dict"))
         self._state = StreamState(stream) if share.training and has_state else None
+        self._progress = Progress()
+        self._lock = lock
+        self._resumed_at: Progress | None = None  # in the last pass
         self.begin(Start(), (), 0, inside=False)
 
     def begin(self, start: Start, saved: Sequence[Progress], turn: int, *, inside: bool) -> None:
         """Prepare the next pass. `saved` is from `inside` its epoch, or from the end of the one before."""
         self._seed, self._epoch, self._saved, self._turn, self._inside = start.seed, start.epoch, saved, turn, inside
+        self._is_cut_short = start.stop is not None
 
     def __iter__(self) -> Iterator[tuple[Any, Report]]:
         info = data.get_worker_info()
         worker, share = info.id if info else 0, self._share
-        epoch, saved = self._epoch, self._saved[worker] if self._saved else Progress()
+        epoch, saved = self._epoch, self._saved[worker] if self._saved else None
         inside, waits = self._inside, worker < self._turn
         self._epoch, self._saved, self._turn, self._inside = epoch + 1, (), 0, False  # for a persistent worker
-        seed = self._seed, epoch, worker, share.rank if share.by_user else 0
-        generators = randomness.Generators(None if self._keeps_seeds else seed)
-        return self._items(worker, info.num_workers if info else 0, seed, generators, saved, inside, waits)
+        rank = share.rank if share.by_user else 0
+        seed = self._seed, epoch, worker, rank
+        stream_seed = _drawn_seed() if self._keeps_seeds else seed
+        if saved is not None and saved.seed is None:  # an older checkpoint, or a worker that had given nothing yet
+            count = 1 if self._is_cut_short else sys.maxsize
+            passes = tuple(((self._seed, each, worker, rank), count) for each in range(epoch if self._lasts else 0))
+            recent = () if saved.digest is None else (saved.digest,)
+            saved = replace(saved, seed=stream_seed if inside else None, passes=passes, recent=recent)
+        return self._items(worker, info.num_workers if info else 0, seed, stream_seed, saved, inside, waits)
 
     def _items(
         self,
         worker: int,
         num_workers: int,
-        seed: tuple[int, ...],
-        generators: randomness.Generators,
-        saved: Progress,
+        seed: Seed,
+        stream_seed: Seed,
+        saved: Progress | None,
         inside: bool,
         waits: bool,
     ) -> Iterator[tuple[Any, Report]]:
-        share, progress = self._share, saved if inside else Progress()
-        if waits:  # the DataLoader starts with the first worker
-            yield None, Report(worker, progress)
-        samples = self._open(saved, generators, inside=inside)
+        share = self._share
+        if saved is not None and inside:
+            progress = self._progress = self._resumed_at = saved
+            samples, generators = _Resume(self.stream, self._state, saved, self._lock).rest_of_pass()
+            yield None, Report(worker, progress)  # so that no batch is trained on before every worker has its place
+            if waits:  # the DataLoader starts with the first worker
+                yield None, Report(worker, progress)
+        else:
+            passes, (samples, generators) = self._new_pass(stream_seed, saved)
+            progress = Progress(seed=stream_seed, passes=passes)
         size = (share.batch_size or 1) * (share.ways if share.training else 1)
+        snapshots = deque([(progress.earlier_samples, progress.earlier_snapshot)])
         while not progress.ended:
             with generators.in_use():
                 group = list(islice(samples, size))
             number = progress.samples // size * max(num_workers, 1) + worker
-            progress = Progress(
-                samples=progress.samples + len(group),
-                digest=digest(group[-1]) if group else progress.digest,
-                ended=len(group) < size,
-                snapshot=pickle.dumps((self.stream.state_dict(), generators.state)) if self._state else None,
-            )
+            progress = self._progress = self._after(group, size, progress, generators, snapshots)
             if not group or (progress.ended and share.drop_last):
                 yield None, Report(worker, progress)
             elif not share.training and number % share.ways != share.rank:
@@ -115,28 +156,229 @@ class StreamWorker(data.IterableDataset[Any]):
                     Report(worker, progress, len(kept), len(own)),
                 )
 
-    def _open(self, saved: Progress, generators: randomness.Generators, *, inside: bool) -> Iterator[Any]:
-        """The samples that are left. A stream without a state is read again up to its place."""
-        if saved.snapshot is not None and self._state is not None:
-            state, random = pickle.loads(saved.snapshot)
-            if not inside or saved.ended:
-                with randomness.preserved(None):
-                    self._state.load_after_pass(state, ended=saved.ended)
-            else:
-                at_start, generators.state = generators.state, random
-                with generators.in_use():
-                    rest = self._state.carry_on(state)
-                if rest is not None:
-                    return rest
-                generators.state = at_start
-        if inside and saved.ended:
-            return iter(())
-        with generators.in_use():
-            samples = self._state.new_pass() if self._state else iter(self.stream)
-            last = deque(islice(samples, saved.samples if inside else 0), maxlen=1)
-        if inside and saved.samples and (not last or digest(last[0]) != saved.digest):
-            messages.alert(
-                f"Your {type(self.stream).__name__} gives other samples than it did before the checkpoint, so the rest "
-                f"of this epoch repeats some and misses others. Give it state_dict and load_state_dict."
+    def _new_pass(self, seed: Seed, saved: Progress | None) -> tuple[Passes, Reading]:
+        """The earlier passes, and the reading of a new one. `saved` is from the end of the last."""
+        resumed_at, self._resumed_at = self._resumed_at, None
+        if resumed_at is not None and resumed_at.ended:  # then this object has not had that pass
+            saved = resumed_at
+        passes, generators = self._progress.passes_with_this, _generators(seed)
+        with self._lock if saved or resumed_at else nullcontext():
+            if saved is not None:
+                passes = _Resume(self.stream, self._state, saved, nullcontext()).end_pass()
+            with generators.in_use():
+                return passes, (_begun(self._state.new_pass() if self._state else self.stream), generators)
+
+    def _after(
+        self,
+        group: list[Any],
+        size: int,
+        before: Progress,
+        generators: randomness.Generators,
+        snapshots: deque[tuple[int, bytes | None]],
+    ) -> Progress:
+        """The progress after a group of samples. `snapshots` is kept to those that a resume may be checked from."""
+        count, num_digests = before.samples + len(group), _NUM_COMPARED if self._share.training else 1
+        recent = (*before.recent, *map(digest, group[-num_digests:]))[-num_digests:]
+        snapshots.append((before.samples, before.snapshot))
+        while len(snapshots) > 1 and (snapshots[0][1] is None or snapshots[1][0] <= count - _NUM_COMPARED):
+            snapshots.popleft()
+        return replace(
+            before,
+            samples=count,
+            digest=recent[-1] if recent else None,
+            ended=len(group) < size,
+            snapshot=pickle.dumps((self.stream.state_dict(), generators.state)) if self._state else None,
+            recent=recent,
+            earlier_samples=snapshots[0][0],
+            earlier_snapshot=snapshots[0][1],
+        )
+
+
+class _Verdict(enum.Enum):
+    """What a trial shows of a saved state."""
+
+    EXACT = enum.auto()
+    INEXACT = enum.auto()
+    UNKNOWN = enum.auto()  # the checkpoint has no earlier state to try it with
+
+
+class _Resume:
+    """Brings a new stream to a saved place: by its state where a trial shows that to be exact, or else by reading.
+
+    A state may leave something out, as Hugging Face's does its shuffle buffer. So the trial loads an earlier state.
+    From there the stream must give the samples that the saved run had, and then go on as it does from the saved state.
+    """
+
+    def __init__(self, stream: Any, state: StreamState | None, saved: Progress, lock: Lock) -> None:
+        self._stream, self._saved, self._lock, self._name = stream, saved, lock, type(stream).__name__
+        self._state = state if saved.snapshot is not None else None
+        self._attributes = Attributes(stream)
+
+    def end_pass(self) -> Passes:
+        """Leave the stream as the saved pass did, and return the passes that it has had."""
+        saved = self._saved
+        begun = _only_begun(saved.passes_with_this)
+        if not self._attributes.hold_an_iterator:
+            if self._state is not None and not self._can_load():
+                self._repeat(saved.passes_with_this)
+                return saved.passes_with_this
+            if self._state is not None:
+                self._state.note_start()
+            self._repeat(begun)
+        if self._state is None or saved.snapshot is None:
+            return begun
+        with randomness.preserved(None):
+            self._state.load_after_pass(pickle.loads(saved.snapshot)[0], ended=saved.ended)
+        return saved.passes_with_this
+
+    def rest_of_pass(self) -> Reading:
+        """The samples that are left, and the generators to read them with. Raises if the stream has changed."""
+        saved = self._saved
+        if saved.ended:
+            return iter(()), _generators(saved.seed)
+        verdict = self._try_state() if self._state is not None else _Verdict.INEXACT
+        if verdict is not _Verdict.EXACT and (reading := self._read_again()) is not None:
+            return reading
+        if verdict is _Verdict.INEXACT:
+            raise ValueError(
+                f"The checkpoint stopped inside an epoch, and your {self._name} gives other samples than it did then. "
+                f"Use the same data and seeds, or pass resume_training=False to start a new run from it. A stream "
+                f"that cannot repeat itself resumes only from a checkpoint that has its state: give it state_dict and "
+                f"load_state_dict, with its place and any seed that it drew. For live data the state may be empty."
             )
-        return samples
+        if verdict is _Verdict.UNKNOWN:
+            self._say_unchecked("does not come to the saved place when it is read again")
+        assert self._state is not None and saved.snapshot is not None
+        state, generators = _unpickled(saved.snapshot)
+        with self._lock, generators.in_use():
+            return self._state.carry_on(state), generators
+
+    def _try_state(self) -> _Verdict:
+        """Whether the saved state continues the pass. A stream that cannot be tried is taken at its word."""
+        saved = self._saved
+        is_far_enough = saved.earlier_snapshot is not None and saved.samples - saved.earlier_samples >= _NUM_COMPARED
+        if not self._attributes.hold_an_iterator and not self._can_load():
+            return _Verdict.INEXACT
+        if self._attributes.hold_an_iterator or not self._repeats_itself(saved.snapshot):
+            self._say_unchecked("cannot give the same samples twice")
+            return _Verdict.EXACT
+        expected = None
+        if not is_far_enough and saved.samples <= _NEAR_THE_START:
+            expected = self._try(None, skip=saved.samples)
+        if expected is None:
+            if saved.earlier_snapshot is None:
+                return _Verdict.UNKNOWN
+            expected = self._try(saved.earlier_snapshot, skip=saved.samples - saved.earlier_samples)
+        return _Verdict.EXACT if expected == self._try(saved.snapshot) else _Verdict.INEXACT
+
+    def _can_load(self) -> bool:
+        """Whether the stream can begin at the saved state. In a worker, some of Hugging Face's cannot."""
+        try:
+            self._try(self._saved.snapshot, count=1)
+        except (LookupError, ValueError) as error:
+            messages.alert(f"Your {self._name} cannot load its own state ({error!r}), so it is read again.")
+            return False
+        return True
+
+    def _repeats_itself(self, snapshot: bytes | None) -> bool:
+        """Whether two readings agree. One sample comes first, since what is read from live data is lost."""
+        return all(self._try(snapshot, count=n) == self._try(snapshot, count=n) for n in (1, _NUM_COMPARED))
+
+    def _try(self, snapshot: bytes | None, *, skip: int = 0, count: int = _NUM_COMPARED) -> list[int] | None:
+        """The digests of some samples from a snapshot, or else the start. None if `skip` misses the saved place."""
+        if self._state is None:
+            digests = self._digests(snapshot, skip, count)
+            self._attributes.restore()
+            return digests
+        with self._state.trial():
+            return self._digests(snapshot, skip, count)
+
+    def _digests(self, snapshot: bytes | None, skip: int, count: int) -> list[int] | None:
+        samples, generators = self._begin(snapshot, _only_begun(self._saved.passes))
+        with generators.in_use():
+            return [digest(sample) for sample in islice(samples, count)] if self._arrives(samples, skip) else None
+
+    def _begin(self, snapshot: bytes | None, passes: Passes) -> Reading:
+        """Begin to read at a snapshot, or else at the start of the saved pass, after `passes`."""
+        with self._lock:
+            if snapshot is None:
+                self._repeat(passes)
+                generators = _generators(self._saved.seed)
+            else:
+                state, generators = _unpickled(snapshot)
+                self._stream.load_state_dict(state)
+            with generators.in_use():
+                return _begun(self._stream), generators
+
+    def _read_again(self) -> Reading | None:
+        """Read up to the saved place. None if other samples lie there.
+
+        A stream may change with each pass, as by shuffling a list in place. Mostly it is enough to begin the earlier
+        passes. If it is not, they are read as far as they were, and last left out, as by a run that was itself resumed.
+        """
+        saved = self._saved
+        if not saved.samples:  # then nothing would show that beginning them is not enough
+            return self._begin(None, saved.passes)
+        for number, passes in enumerate(dict.fromkeys([_only_begun(saved.passes), saved.passes, ()])):
+            if number == 1 and not self._repeats_itself(None):
+                break
+            samples, generators = self._begin(None, passes)
+            with generators.in_use():
+                if self._arrives(samples, saved.samples):
+                    return samples, generators
+            del samples  # which runs its `finally`
+            self._attributes.restore()
+        return None
+
+    def _repeat(self, passes: Passes) -> None:
+        for seed, count in passes:
+            with _generators(seed).in_use():
+                deque(islice(self._stream, count), maxlen=0)
+
+    def _arrives(self, samples: Iterator[Any], count: int) -> bool:
+        """Read `count` samples, and tell whether they end as those before the saved place did."""
+        saved = self._saved
+        recent = saved.recent[-count:] if count else ()
+        deque(islice(samples, count - len(recent)), maxlen=0)
+        if tuple(digest(sample) for sample in islice(samples, len(recent))) != recent:
+            return False
+        if self._state is not None and saved.snapshot is not None and len(recent) == 1 < count:  # an older checkpoint
+            return digest(self._stream.state_dict()) == digest(pickle.loads(saved.snapshot)[0])
+        return True
+
+    def _say_unchecked(self, reason: str) -> None:
+        messages.alert(
+            f"Your {self._name} {reason}, so its state is loaded unchecked. What that leaves out, such as a shuffle "
+            f"buffer, is missed in this epoch."
+        )
+
+
+def _begun(stream: Iterable[Any]) -> Iterator[Any]:
+    """An iterator that has fetched its first sample, and so has run the start of a generator's `__iter__`."""
+    samples = iter(stream)
+    return chain(list(islice(samples, 1)), samples)
+
+
+def _only_begun(passes: Passes) -> Passes:
+    return tuple((seed, 1) for seed, _ in passes)
+
+
+def _unpickled(snapshot: bytes) -> tuple[Any, randomness.Generators]:
+    generators = randomness.Generators((0,))
+    state, generators.state = pickle.loads(snapshot)
+    return state, generators
+
+
+def _drawn_seed() -> Seed:
+    return random.getrandbits(32), int(np.random.randint(2**32)), int(torch.randint(2**32, ()))
+
+
+def _generators(seed: Seed | None) -> randomness.Generators:
+    assert seed is not None
+    generators = randomness.Generators(seed)
+    if len(seed) == 3:
+        with generators.in_use():
+            random.seed(seed[0])
+            np.random.seed(seed[1])
+            torch.default_generator.manual_seed(seed[2])
+    return generators

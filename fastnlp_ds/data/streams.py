@@ -5,9 +5,11 @@ iterator, as under a plain DataLoader.
 """
 
 import functools
+import multiprocessing
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -28,16 +30,18 @@ class Place:
 
     def to_plain(self) -> dict[str, Any]:
         """As it is stored in a checkpoint."""
-        workers = [asdict(w) | {"snapshot": w.snapshot and pickle.loads(w.snapshot)} for w in self.workers]
+        workers = [_with_snapshots(asdict(worker), pickle.loads) for worker in self.workers]
         return {"epoch": self.epoch, "turn": self.turn, "workers": workers}
 
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> "Place":
         """The reverse of `to_plain`."""
-        workers = [
-            Progress(**w | {"snapshot": w["snapshot"] and pickle.dumps(w["snapshot"])}) for w in saved["workers"]
-        ]
+        workers = [Progress(**_with_snapshots(worker, pickle.dumps)) for worker in saved["workers"]]
         return cls(saved["epoch"], tuple(workers), saved["turn"])
+
+
+def _with_snapshots(progress: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    return progress | {key: convert(progress[key]) for key in ("snapshot", "earlier_snapshot") if progress.get(key)}
 
 
 def is_stream(loader: Any) -> bool:
@@ -137,7 +141,15 @@ class StreamReader(Reader):
         loader = self.loader
         seeds_itself = loader.num_workers and not _only_fastnlps(loader.worker_init_fn)
         own_seeds = self.share.by_user and (not loader.num_workers or seeds_itself)
-        worker = StreamWorker(loader.dataset, loader.collate_fn, self.share, keeps_seeds=bool(own_seeds))
+        lock = (loader.multiprocessing_context or multiprocessing).Lock() if self.persistent else nullcontext()
+        worker = StreamWorker(
+            loader.dataset,
+            loader.collate_fn,
+            self.share,
+            keeps_seeds=bool(own_seeds),
+            lasts=self._keeps_state,
+            lock=lock,
+        )
         names = "num_workers", "pin_memory", "timeout", "multiprocessing_context", "generator", "prefetch_factor"
         return worker, data.DataLoader(
             worker,

@@ -53,6 +53,30 @@ class Stateful(Stream):
             yield own[(self.state["at"] + self.state["epoch"] - 1) % len(own)]
 
 
+class Buffered(Stream):
+    """As in Hugging Face's datasets, its state leaves out its shuffle buffer, and holds for every later pass."""
+
+    def __init__(self, items, size=6):
+        super().__init__(items)
+        self.size, self.at, self.start, self.epoch = size, 0, {"epoch": 0, "at": 0}, 0
+
+    def state_dict(self):
+        return {"epoch": self.epoch, "at": self.at}
+
+    def load_state_dict(self, state):
+        self.start = state
+
+    def __iter__(self):
+        self.at = self.start["at"] if self.start["epoch"] == self.epoch else 0
+        chance, buffer = random.Random(self.epoch), []
+        for item in self.own()[self.at :]:
+            self.at += 1
+            buffer.append(item)
+            if len(buffer) == self.size:
+                yield buffer.pop(chance.randrange(self.size))
+        yield from buffer
+
+
 def streamed(samples, kind=Stream, batch_size=2, endless=False, **options):
     return data.DataLoader(kind(samples, True) if endless else kind(samples), batch_size, **options)
 
