@@ -6,10 +6,11 @@ import functools
 import inspect
 import os
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import deepspeed
 import torch
@@ -20,7 +21,7 @@ from fastNLP.core.utils import auto_param_call
 from fastNLP.envs import FASTNLP_NO_SYNC
 
 from . import messages, overrides
-from .callbacks import adapters
+from .callbacks import adapters, public_calls
 from .callbacks.display import Display
 from .callbacks.ending import Ending
 from .callbacks.means import Means
@@ -35,20 +36,37 @@ from .config.resolve import Run, with_config_keys
 from .data import batches, loaders, orders
 from .distributed import collectives, consistency, launch
 from .distributed.job import Job
-from .evaluation import metrics, prediction
+from .evaluation import entry, metrics, prediction
 from .evaluation.loop import Evaluation
 from .nn.spread import called_by_trainer
 from .tensors import map_tensors
-from .training import closing, error_hints, setup_checks, startup, summary
+from .training import closing, error_hints, setup_checks, shared_data, startup, summary
 from .training.access.sources import Kind
 from .training.access.user_code import EVERYTHING
 from .training.feed import Feed
 from .training.runtime import Runtime
 from .training.step import Step
-from .training.weight_blocks import whole_model
+from .training.weight_blocks import users_block
 from .zero import engine, sharded_init
 from .zero.forward import Call, user_model
 from .zero.user_optimizer import Optimizers
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _together(*, others_can_join: bool = False) -> Callable[[Method], Method]:
+    """Mark a method that takes all ranks. If `others_can_join`, rank 0 may call it alone, and they then call it too."""
+
+    def mark(method: Method) -> Method:
+        @functools.wraps(method)
+        def call(driver: Any, *args: Any, **kwargs: Any) -> Any:
+            calls, bound = driver.runtime.access.calls, types.MethodType(method, driver)
+            name, on_others = f"driver.{method.__name__}()", call if others_can_join else None
+            return public_calls.together(calls, name, driver, bound, on_others, *args, **kwargs)
+
+        return cast(Method, call)
+
+    return mark
 
 
 class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
@@ -65,6 +83,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     _runtime: Runtime | None = None
     _is_closed = False
     _verified: load.Verified | None = None
+    _unloaded: Any = None  # what the last load_model returned
 
     def __init__(
         self,
@@ -117,6 +136,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self._progress: Progress | None = None
         self._means: Means | None = None
         self._stated: dict[str, Any] = {}
+        self._fingerprint: Any = None  # of the training data, if the ranks have compared it
         self._prediction: dict[str, Any] = {}  # the Evaluator's arguments that say how to call the model
         self._take_arguments(fp16=fp16, **kwargs)
 
@@ -170,8 +190,10 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             return
         self._options = with_config_keys(self._options, self.world_size)
         run = self._run()
+        if (job := Job.current()) and job.access and not collectives.alone():
+            job.access.calls.wait_at("the set-up of a Trainer or an Evaluator")
         join = functools.partial(engine.join, self._placement, self._options.timeout, self.output_from_new_proc)
-        with job.access.paused(None, EVERYTHING) if (job := Job.current()) and job.access else contextlib.nullcontext():
+        with job.access.paused(None, EVERYTHING) if job and job.access else contextlib.nullcontext():
             if isinstance(self.model, deepspeed.DeepSpeedEngine):
                 self._runtime = startup.start_on_engine(self.model, run, self._options, join, again=self._has_setup)
             else:
@@ -179,6 +201,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
                     self.unwrap_model(), run, self._options, self._placement, self.world_size, join
                 )
         self._runtime.belong_to(self)
+        self._runtime.access.calls.register(self)
         self._is_closed = False
         self.config, self.global_rank = self._runtime.config, self._runtime.mesh.rank
         self.accumulation_steps = self.config["gradient_accumulation_steps"]
@@ -239,11 +262,13 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         setup_checks.follow(trainer)
         adapters.adapt(trainer, self.runtime, self._stated.get("callbacks"))
         self._feed = Feed(trainer, self.runtime)
-        self._progress = Progress(trainer, self.runtime, self._feed)
+        rows = shared_data.describe(trainer.dataloader, self._fingerprint)
+        self._progress = Progress(trainer, self.runtime, self._feed, rows)
         RunLength(trainer, self.runtime, self._feed, self._progress)
         self._means = Means(trainer, self.runtime)
         Display(trainer, self._means, self._stated.get("callbacks"))
         Ending(trainer, self.runtime)
+        public_calls.follow(trainer, self.runtime.access.calls)
         own = {key: trainer.kwargs.get(f"evaluate_{key}") for key in ("input_mapping", "output_mapping")}
         shared = {key: getattr(trainer, key) for key in own if trainer.kwargs.get(f"train_{key}") is None}
         self._prediction = {"evaluate_fn": trainer.evaluate_fn} | {key: own[key] or shared.get(key) for key in own}
@@ -281,11 +306,10 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     def predict(self, dataloader: Any) -> list[dict[str, Any]]:
         """What `evaluate_step` returns for each sample, on the host and in one process's order.
 
-        Every rank must call it with the whole dataloader, and gets all the samples. The Trainer's `evaluate_fn` and
+        Each rank that calls it passes the whole dataloader, and gets all the samples. The Trainer's `evaluate_fn` and
         mappings apply, or without a Trainer the Evaluator's.
         """
-        with self.runtime.access.paused("a prediction"):
-            return prediction.predict(self, dataloader, self._prediction)
+        return prediction.predict(self, dataloader, self._prediction)
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add a loss's gradients to those since the last step."""
@@ -327,18 +351,19 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     def weights(
         self, parameters: Iterable[torch.Tensor] | None = None, *, write: bool = False
     ) -> contextlib.AbstractContextManager[None]:
-        """A block in which the model has its whole weights, at any stage. Every rank must enter it. Edits are kept.
+        """A block in which the model has its whole weights, at any stage. Edits are kept.
 
         :param parameters: the ones wanted; by default all.
         :param write: keep rank 0's edits, whatever the others do. Otherwise all ranks must make the same.
         """
-        return whole_model(self.runtime, [parameters] if torch.is_tensor(parameters) else parameters, write=write)
+        return users_block(self.runtime, [parameters] if torch.is_tensor(parameters) else parameters, write=write)
 
     def close(self) -> None:
         """Free the engine, and leave an ordinary fp32 model and ordinary optimizers. Every rank must call it."""
         model = self.unwrap_model()
         if self._runtime is not None and not self._runtime.released:
-            with self._runtime.access.paused("driver.close()"):
+            access = self._runtime.access
+            with access.calls.entered("driver.close()", self), access.paused("driver.close()"):
                 Background.of(self._runtime.job).wait(free_memory=True)
                 closing.close(self._runtime)
         self._model, self._runtime, self._is_closed = model, None, True
@@ -365,6 +390,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             self._evaluation.finish_pass(
                 call, evaluator.dataloaders.get(getattr(evaluator, "cur_dataloader_name", None))
             )
+        entry.break_off_if_cut(self.runtime.job)
         with metrics.combined(evaluator.metrics_wrapper._metrics, self.runtime.job, self.runtime.group.size):
             return get_metric()
 
@@ -373,10 +399,14 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         if isinstance(dist, ReproducibleSampler | ReproducibleBatchSampler):
             dist.set_distributed(num_replicas=num_replicas, rank=rank, pad=True)
             return orders.with_sampler(dataloader, dist)
+        if dist not in ("dist", "unrepeatdist", None):
+            raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
+        if self.world_size > 1:
+            fingerprint = shared_data.agree_on(dataloader, driver_splits=dist is not None)
+            if dataloader is self._stated.get("train_dataloader"):
+                self._fingerprint = fingerprint
         if dist is None:
             return loaders.unsplit(dataloader)
-        if dist not in ("dist", "unrepeatdist"):
-            raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
         shard = loaders.shard_for_training if dist == "dist" else loaders.shard_for_evaluation
         return shard(dataloader, rank, num_replicas, collectives.share)
 
@@ -388,16 +418,18 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             dataloader, lambda own: compare(own).differing, same_length=cur_epoch_idx >= 0 and not has_own_share
         )
 
+    @_together(others_can_join=True)
     def save_model(
         self, filepath: Any, only_state_dict: bool = False, *, trainable_only: bool = False, **kwargs: Any
     ) -> None:
-        """Write one ordinary state dict, whatever `only_state_dict` says. Every rank must call it."""
+        """Write one ordinary state dict, whatever `only_state_dict` says."""
         _check_spelling(DeepSpeedDriver.save_model, kwargs)
         with self.runtime.access.paused("the saving of a model"):
             models.save_model(self.runtime, filepath, trainable_only=trainable_only)
 
+    @_together(others_can_join=True)
     def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
-        """Write the Transformers model within the Trainer's, in fp32, for `from_pretrained`. Every rank must call it.
+        """Write the Transformers model within the Trainer's, in fp32, for `from_pretrained`.
 
         Of a peft model it writes the adapter, for `PeftModel.from_pretrained`. No rank holds the whole model.
 
@@ -406,6 +438,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         with self.runtime.access.paused("the saving of a model"):
             pretrained.save_pretrained(self.runtime, Path(folder), merge=merge)
 
+    @_together()
     def load_model(
         self,
         filepath: Any,
@@ -414,15 +447,19 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         strict: bool = True,
         trainable_only: bool = False,
         **kwargs: Any,
-    ) -> None:
+    ) -> Any:
         """Load a state dict, safetensors or the weights of a checkpoint. Every rank must call it.
+
+        Like `load_state_dict`, it returns the `missing_keys` and the `unexpected_keys`.
 
         :param trainable_only: leave a checkpoint's frozen weights unread, and the model's as they are.
         """
         _check_spelling(DeepSpeedDriver.load_model, kwargs)
         with self.runtime.access.paused("the loading of a model", EVERYTHING):
-            models.load_model(self.runtime, filepath, strict=strict, trainable_only=trainable_only)
+            self._unloaded = models.load_model(self.runtime, filepath, strict=strict, trainable_only=trainable_only)
+        return self._unloaded
 
+    @_together()
     def save_checkpoint(
         self,
         folder: str | Path,
@@ -445,6 +482,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
                 states["sampler_states"] = self.get_sampler_state(dataloader, num_batches)
             training.save_states(self.runtime, Path(folder), states, **how)
 
+    @_together()
     def load_checkpoint(
         self,
         folder: str | Path,
@@ -481,15 +519,14 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         job = Job.current() if self._has_setup else None
         if job and not (muted or job.supervisor.broken):
             job.placement.accelerator.synchronize()  # as the cards' own barrier does
-            job.access.meet("a barrier")
-            consistency.compare("a barrier", None)
+            job.access.calls.wait_at("a barrier")
 
     def all_gather(self, obj: Any, group: Any = None) -> list[Any]:
         return list(super().all_gather(obj, group))
 
     def on_exception(self) -> None:
         error = sys.exc_info()[1]
-        if self._runtime is not None and error is not None:
+        if self._runtime is not None and error is not None and not isinstance(error, entry.Interrupted):
             error_hints.explain(error, self._runtime.config)
             self._runtime.access.serve_after(error)
             batch = self._progress.trainer.global_forward_batches if self._progress else 0

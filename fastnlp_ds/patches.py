@@ -5,14 +5,16 @@ import importlib.util
 import inspect
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import wrapt
 
-from . import messages
+from . import messages, overrides
 from .origin import in_notebook
 
 _CONTROLLERS = "fastNLP.core.controllers"
@@ -41,6 +43,8 @@ def _apply(_: Any) -> None:
     _construct_our_driver()
     _attach_to_trainer()
     _remember_how_to_evaluate()
+    _surround_evaluations()
+    _return_what_was_not_loaded()
     _allow_loaders_without_length()
     _count_overfit_batches()
     _look_into_mappings()
@@ -51,6 +55,7 @@ def _apply(_: Any) -> None:
     _drop_prefetch_without_workers()
     _load_own_pickles()
     _make_model_folder()
+    _end_contexts_after_errors()
     _print_lines_without_widgets()
 
 
@@ -123,7 +128,12 @@ def _remember_how_to_evaluate() -> None:
 
     @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.__init__")
     def construct(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> None:
-        original(*args, **kwargs)
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        asked = kwargs.get("deepspeed_kwargs") is not None
+        if _is_ours(given.get("driver")) or given.get("driver") == "deepspeed" or asked:
+            _public_calls().construct_evaluator(evaluator, given["model"], lambda: original(*args, **kwargs))
+        else:
+            original(*args, **kwargs)
         if _is_ours(evaluator.driver) and evaluator.progress_bar == "raw" and evaluator.verbose <= 1:
             evaluator.progress_bar = None  # all that it would print is a row of stars
         if _is_ours(evaluator.driver) and evaluator._dist_sampler:
@@ -131,6 +141,40 @@ def _remember_how_to_evaluate() -> None:
         if _is_ours(evaluator.driver) and evaluator.driver._progress is None:  # or the Trainer's hold
             names = "evaluate_fn", "input_mapping", "output_mapping"
             evaluator.driver._prediction = {name: getattr(evaluator, name) for name in names}
+
+
+def _public_calls() -> Any:
+    return importlib.import_module("fastnlp_ds.callbacks.public_calls")  # late, as the driver is
+
+
+def _surround_evaluations() -> None:
+    """An evaluation on one rank alone would hang, and a preemption would have to wait for its end."""
+
+    @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.run")
+    def run(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> Any:
+        evaluate = functools.partial(original, *args, **kwargs)
+        return _public_calls().run_evaluator(evaluator, evaluate) if _is_ours(evaluator.driver) else evaluate()
+
+    @_wrap(f"{_CONTROLLERS}.loops.evaluate_batch_loop", "EvaluateBatchLoop.run")
+    def run_pass(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
+        evaluator, loader = inspect.signature(original).bind(*args, **kwargs).args
+        return original(
+            evaluator, _public_calls().until_break(evaluator, loader) if _is_ours(evaluator.driver) else loader
+        )
+
+
+def _return_what_was_not_loaded() -> None:
+    """The Trainer and the Evaluator drop what a driver's `load_model` returns."""
+
+    def load(original: Any, controller: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not _is_ours(controller.driver):
+            return original(*args, **kwargs)
+        with overrides.own_attribute(controller.driver, "_unloaded", None):
+            original(*args, **kwargs)
+            return controller.driver._unloaded
+
+    _wrap(f"{_CONTROLLERS}.trainer", "Trainer.load_model")(load)
+    _wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.load_model")(load)
 
 
 def _loaders() -> Any:
@@ -223,7 +267,7 @@ def _gather_for_model_functions() -> None:
 
 
 def _verify_before_loading() -> None:
-    """A Trainer turns the result of `latest_checkpoint` into a plain path, which has nothing to fall back to."""
+    """A Trainer shows a checkpoint to a `model_load_fn` before the driver could fall back from a damaged one."""
 
     @_wrap(f"{_CONTROLLERS}.trainer", "Trainer.load_checkpoint")
     def load(original: Any, trainer: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -277,6 +321,22 @@ def _make_model_folder() -> None:
         if isinstance(target, str | os.PathLike):
             os.makedirs(os.path.dirname(target) or ".", exist_ok=True)
         return original(*args, **kwargs)
+
+
+def _end_contexts_after_errors() -> None:
+    """Two of fastNLP's blocks stay in force after an exception, so that a rank skips every later barrier."""
+    envs = importlib.import_module("fastNLP.envs")
+
+    def no_sync(level: int = 2) -> AbstractContextManager[None]:
+        return overrides.variable(envs.FASTNLP_NO_SYNC, str(level))
+
+    def as_rank_zero() -> AbstractContextManager[None]:
+        return overrides.variable(envs.FASTNLP_GLOBAL_RANK, "0")
+
+    for name, function in (("fastnlp_no_sync_context", no_sync), ("all_rank_call_context", as_rank_zero)):
+        for module_name, module in list(sys.modules.items()):
+            if module_name.partition(".")[0] == "fastNLP" and name in vars(module):
+                setattr(module, name, function)
 
 
 def _print_lines_without_widgets() -> None:

@@ -51,7 +51,7 @@ def _own_parameters(clip: Any) -> Any:
 def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
     """Adapt the Trainer's callbacks. `given` is its argument `callbacks`."""
     manager = trainer.callback_manager
-    savers.adapt(manager.all_callbacks, runtime)
+    savers.adapt(trainer, runtime)
     for callback in manager.all_callbacks:
         if isinstance(callback, TorchGradClipCallback):
             _clip_through_driver(callback, runtime, in_config=callback is _clip_in_config(given))
@@ -65,6 +65,7 @@ def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
             _check_best_is_shared(callback, runtime)
     for event in ("on_train_batch_end", "on_train_epoch_end", "on_evaluate_end"):
         manager.callback_fns[event].sort(key=_saves_last)
+    manager.callback_fns["on_evaluate_begin"].sort(key=lambda hook: _saves_last(hook) != 3)  # PreemptionCallback first
     manager.callback_fns["on_before_optimizers_step"].sort(key=lambda hook: min(_saves_last(hook), 0))
 
 

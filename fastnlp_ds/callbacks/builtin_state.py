@@ -20,6 +20,7 @@ from fastNLP import (
 )
 from fastNLP.envs import FASTNLP_MODEL_FILENAME
 
+from ..checkpoint import claims
 from ..distributed import collectives
 from .hooks import replace_hook
 from .throughput import ThroughputCallback
@@ -136,6 +137,7 @@ def _best_model_files(callback: Any) -> dict[str, torch.Tensor]:
         return {FASTNLP_MODEL_FILENAME: torch.from_numpy(np.frombuffer(callback.buffer.getbuffer(), dtype=np.uint8))}
     folder = getattr(callback, "real_save_folder", None)
     files = [path for path in sorted(Path(folder).rglob("*")) if path.is_file()] if folder else []
+    files = [path for path in files if path.name != claims.NAME]
     return {
         str(path.relative_to(folder or "")): torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
         for path in files

@@ -4,10 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from fastNLP.core.callbacks.callback import _CallbackWrapper
+
 
 def listed(callbacks: Any) -> list[Any]:
     """A Trainer's argument `callbacks` as a list."""
     return list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
+
+
+def is_users(hook: Any) -> bool:
+    """Whether a hook is the user's code, and not that of one of fastNLP's callbacks or ours."""
+    owner = getattr(hook, "__self__", None)
+    return isinstance(owner, _CallbackWrapper) or not type(owner).__module__.startswith(("fastNLP.", "fastnlp_ds."))
 
 
 def replace_hook(trainer: Any, callback: Any, event: str, function: Callable[..., None]) -> None:

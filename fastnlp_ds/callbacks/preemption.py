@@ -7,17 +7,22 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from fastNLP import Callback, CheckpointCallback, logger
+from fastNLP import Callback, CheckpointCallback, MoreEvaluateCallback, logger
 from fastNLP.envs import FASTNLP_LAUNCH_TIME
 
 from .. import messages, overrides
+from ..checkpoint import manifest
 from ..checkpoint.background import Background
-from ..checkpoint.manifest import wait_for_writer
 from ..distributed import collectives, torchrun
 from ..distributed.supervisor import PREEMPTED
+from ..evaluation.entry import Breaks
+from ..training.access.sources import Kind
+from .event_place import EventPlace
+from .hooks import is_users
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -38,7 +43,8 @@ def _is_no_false_alarm(record: logging.LogRecord) -> bool:
 class PreemptionCallback(Callback):  # type: ignore[misc]
     """On SIGTERM or SIGUSR1 to any rank, all ranks save after the current batch and exit with code 75.
 
-    They do so too when their torchrun has ended, as it does on a SIGUSR1 that it was not told to pass on.
+    That may be a batch of an evaluation, which the resumed run then does. They stop too when their torchrun has ended,
+    as it does on a SIGUSR1 that it was not told to pass on.
 
     :param folder: where to save, such that `latest_checkpoint(folder)` finds it. By default, the folder of the
         Trainer's CheckpointCallback.
@@ -47,7 +53,9 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         super().__init__()
         self.folder = None if folder is None else Path(folder)
-        self._asked = self._stopping = False
+        self._asked = self._stopping = self._is_sanity_check = self._has_trained = False
+        self._before_evaluation: Path | None = None  # a checkpoint, during an evaluation that has one
+        self._key, self._num_weight_changes = "", 0
         self._handlers: dict[signal.Signals, Any] = {}
 
     def on_after_trainer_initialized(self, trainer: Any, driver: Any) -> None:
@@ -55,6 +63,10 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
             raise ValueError("PreemptionCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         savers = [c.topk_saver for c in trainer.callback_manager.all_callbacks if isinstance(c, CheckpointCallback)]
         self._savers, self._job = savers, driver.runtime.job
+        self._trainer, self._events = trainer, EventPlace(trainer, self._note_weights)
+        if self._job.mesh.size > 1:
+            self._store = self._job.supervisor.store.clone()
+            self._job.supervisor.every_second(self._spread_request)
         if self.folder is None:
             if not savers:
                 raise ValueError("PreemptionCallback has nowhere to save. Pass it a folder: PreemptionCallback('out').")
@@ -69,42 +81,116 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def on_sanity_check_begin(self, trainer: Any) -> None:
         self._listen()
+        self._is_sanity_check = True
 
     def on_train_begin(self, trainer: Any) -> None:
         self._listen()
+        self._is_sanity_check = False
 
     def _listen(self) -> None:
-        self._handlers = self._handlers or {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        if not self._handlers:
+            self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+            self._key = f"preempted/{next(self._job.numbers)}"
+        self._job.breaks = Breaks(self._watch_evaluation, self._on_break)
+        self._events.follow_hooks()
+        self._note_weights()
 
     def _on_signal(self, *_: Any) -> None:
         self._asked = True
 
+    def _is_asked(self) -> bool:
+        return self._asked or (self._agent is not None and self._agent.pid != os.getppid())
+
+    def _spread_request(self) -> None:
+        """Tell the other ranks through the store, since in an evaluation they are not in step."""
+        if self._handlers:
+            key, store = self._key, self._store
+            if self._asked:
+                store.set(key, "")
+            elif store.check([key]) and key == self._key:
+                self._asked = True
+
     def on_train_batch_end(self, trainer: Any) -> None:
-        is_orphan = self._agent is not None and self._agent.pid != os.getppid()
-        if collectives.maximum([self._asked or is_orphan]) == [0]:
-            return
+        self._has_trained = True
+        self._stop_if_asked()
+
+    def on_train_epoch_end(self, trainer: Any) -> None:
+        self._stop_if_asked()
+
+    def on_evaluate_begin(self, trainer: Any) -> None:
+        """The user's hooks may now swap in other weights, such as a moving average, which no checkpoint must hold."""
+        if any(map(is_users, trainer.callback_manager.callback_fns["on_evaluate_begin"])):
+            self._before_evaluation = self._save("before-evaluation")
+
+    def on_evaluate_end(self, trainer: Any, results: Any) -> None:
+        path, self._before_evaluation = self._before_evaluation, None
+        self._stop_if_asked()
+        if path is not None and self._job.mesh.rank == 0:
+            Background.of(self._job).then(functools.partial(manifest.delete, path))
+
+    def _stop_if_asked(self) -> None:
+        self._note_weights()
+        if collectives.maximum([self._is_asked()]) == [1]:
+            self._exit(self._save("preempted"))
+
+    def _note_weights(self) -> None:
+        self._num_weight_changes = self._job.access.sources.num_weight_changes
+
+    def _watch_evaluation(self) -> Callable[[], bool]:
+        """An evaluation runs to its end if its callback has edited the weights, which may be for its length only."""
+        access = self._job.access
+        with access.meetings.in_session():
+            has_edits = any(key.kind is Kind.WEIGHT for key in access.wholes.edited())
+        has_edits = has_edits or access.sources.num_weight_changes != self._num_weight_changes
+        is_the_trainers = not (access.in_user_code or self._events.running)
+        if has_edits and not (is_the_trainers or self._before_evaluation):
+            return lambda: False
+        return self._is_asked
+
+    def _on_break(self) -> None:
+        """Save, and exit if a resume will be exact. Otherwise a better save follows, unless the job is killed first."""
+        if self._before_evaluation or (self._is_sanity_check and not self._has_trained):
+            self._exit(self._before_evaluation)
+        hook, progress = self._events.running, self._trainer.driver._progress
+        with ExitStack() as stack:
+            if hook is not None:
+                stack.enter_context(overrides.attribute(progress, "unfinished_event", hook.to_plain()))
+            if hook is not None and "monitor_value" in vars(hook.callback):
+                stack.enter_context(overrides.attribute(hook.callback, "monitor_value", hook.monitor_value))
+            path = self._save("preempted")
+        if not self._job.access.in_user_code or (hook is not None and type(hook.callback) is MoreEvaluateCallback):
+            self._exit(path)
+        messages.warn(f"Preempted: saved {path}, and letting the callback that is evaluating finish.")
+
+    def _save(self, suffix: str) -> Path:
         assert self.folder is not None
-        name = f"trainer-epoch_{trainer.cur_epoch_idx}-batch_{trainer.global_forward_batches}-preempted"
+        trainer = self._trainer
+        name = f"trainer-epoch_{trainer.cur_epoch_idx}-batch_{trainer.global_forward_batches}-{suffix}"
         places = [saver.timestamp_path for saver in self._savers if saver.folder == self.folder]  # the run's own
-        path = next(iter(places), self.folder / os.environ[FASTNLP_LAUNCH_TIME]) / name
-        background = Background.of(self._job)
-        background.wait_and_warn()
-        with overrides.attribute(
-            background, "is_off", True
-        ):  # nothing is left to overlap, and it needs torchrun's store
+        path: Path = next(iter(places), self.folder / os.environ[FASTNLP_LAUNCH_TIME]).absolute() / name
+        background, is_last = Background.of(self._job), suffix == "preempted"
+        if is_last:
+            background.wait_and_warn()
+        with overrides.attribute(background, "is_off", is_last):  # nothing is left to overlap, and torchrun may be gone
             trainer.save_checkpoint(path)
-        messages.warn(f"Preempted: saved {path}, and exiting with code {PREEMPTED}.")
+        return path
+
+    def _exit(self, saved: Path | None) -> NoReturn:
+        Background.of(self._job).wait()
+        outcome = f"saved {saved}" if saved else "nothing was trained yet"
+        messages.warn(f"Preempted: {outcome}, and exiting with code {PREEMPTED}.")
         self._stopping = True
         logger.addFilter(_is_no_false_alarm)
         raise Preempted(PREEMPTED)
 
     def on_train_end(self, trainer: Any) -> None:
         if not self._job.supervisor.broken:
-            wait_for_writer()  # while a signal still cannot end it
+            manifest.wait_for_writer()  # while a signal still cannot end it
         for number, handler in self._handlers.items():
             # torchrun sends SIGTERM to the other ranks as the first exits, and they should still exit with 75.
             signal.signal(number, signal.SIG_IGN if self._stopping else handler)
-        self._handlers, self._asked, self._stopping = {}, False, False
+        self._handlers, self._key, self._asked, self._stopping = {}, "", False, False
+        self._job.breaks = self._before_evaluation = None
 
 
 def _outlive_signals(then: Callable[[int], None] | None, worker_id: int) -> None:

@@ -10,7 +10,8 @@ import torch
 from fastNLP import TorchWarmupCallback
 
 from .. import messages
-from ..data import position, randomness, streams
+from ..checkpoint.training import stated_settings
+from ..data import position, randomness, same_data, streams
 from ..data.orders import batch_size_of
 from ..data.randomness import RandomState
 from ..data.reading import Start
@@ -18,7 +19,7 @@ from ..distributed import collectives
 from ..evaluation.loop import running_statistics
 from ..training.feed import Feed
 from ..training.runtime import Runtime
-from . import builtin_state
+from . import builtin_state, event_place
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,14 +36,22 @@ class Mark:
 
 
 class Progress:
-    """Follows one Trainer, through wrappers around its own event methods, so that it runs before any callback."""
+    """Follows one Trainer, through wrappers around its own event methods, so that it runs before any callback.
 
-    def __init__(self, trainer: Any, runtime: Runtime, feed: Feed) -> None:
+    :param rows: describes the training data, as it was when the Trainer was built.
+    """
+
+    def __init__(self, trainer: Any, runtime: Runtime, feed: Feed, rows: dict[str, Any] | None) -> None:
         assert runtime.step is not None
         self.trainer, self._runtime, self._step = trainer, runtime, runtime.step
         state = trainer.trainer_state  # and not the Trainer, which the model must not keep alive
         self._step.batch_number = lambda: state.global_forward_batches
         self._device, self._feed, self._replicas = runtime.job.device, feed, runtime.group.replicas
+        self._rows = rows
+        self._stated_settings: list[dict[str, Any]] | None = None  # the optimizer's, as the first run began
+        self.unfinished_event: dict[str, Any] | None = None  # whose callbacks a resumed run must finish
+        self._seen_event: dict[str, Any] | None = None
+        self._evaluating: str | None = None  # which kind of evaluation, up to the end of its callbacks
         self._batches_done: int | None = None
         self._statistics = running_statistics(runtime.model)
         self._mark: Mark | None = None
@@ -56,6 +65,7 @@ class Progress:
         self._seen_batches = self._seen_epochs = -1.0
         self._seen_due: str | None = None
         self._epochs_begun = self._seen_beginnings = 0
+        self._events = {name: getattr(trainer, name) for name in event_place.EVENTS}
         for name in _WRAPPED:
             setattr(trainer, name, functools.partial(getattr(self, f"_{name}"), getattr(trainer, name)))
         for callback in trainer.callback_manager.all_callbacks:
@@ -63,6 +73,7 @@ class Progress:
                 builtin_state.stated_warmup(callback)
 
     def _on_train_begin(self, event: Callable[[], None]) -> None:
+        self._stated_settings = self._stated_settings or stated_settings(self._step.optimizer.param_groups)
         event()
         action, self._at_train_begin = self._at_train_begin, None
         if action is not None:
@@ -106,9 +117,15 @@ class Progress:
 
     def _evaluate_if_unseen(self, evaluate: Callable[[], None], kind: str, ahead: float) -> None:
         if ahead > 0 or (ahead == 0 and self._seen_due == kind):
-            self._seen_due, self._evaluation_due = None, kind
-            evaluate()
-        self._evaluation_due = None
+            self._seen_due, self._evaluation_due, self._evaluating = None, kind, kind
+            unfinished, self._seen_event = self._seen_event, None
+            if unfinished and unfinished["event"] == "on_evaluate_end":
+                self._evaluation_due = None
+            if unfinished:
+                event_place.finish_event(self.trainer, self._events[unfinished["event"]], unfinished)
+            if self._evaluation_due:
+                evaluate()
+        self._evaluation_due = self._evaluating = None
 
     def _on_evaluate_end(self, event: Callable[[Any], None], results: Any) -> None:
         self._evaluation_due = None
@@ -143,6 +160,7 @@ class Progress:
         trainer, mesh = self.trainer, self._runtime.mesh
         replaying = trainer.global_forward_batches < self._seen_batches
         cut = self._feed.stopped  # by n_batches, so a longer run goes on inside that epoch
+        due = None if cut else self._evaluation_due or (self.unfinished_event and self._evaluating)
         return {
             "epoch": mark.epoch,
             "batch": mark.batch,
@@ -150,7 +168,10 @@ class Progress:
             - mark.global_batch,
             "epochs_begun": max(self._epochs_begun, self._seen_beginnings),
             "epochs_ended": max(trainer.cur_epoch_idx - cut, self._seen_epochs),
-            "evaluation_due": self._seen_due if replaying else None if cut else self._evaluation_due,
+            "evaluation_due": self._seen_due if replaying else due,
+            "unfinished_event": self._seen_event if replaying else self.unfinished_event,
+            "rows": self._rows,
+            "stated_settings": self._stated_settings,
             "global_batch": mark.global_batch,
             "seed": self._feed.seed,
             "streams": self._places(mark),
@@ -193,6 +214,12 @@ class Progress:
         self._own_place(saved)
         return position.batches_now(saved["data"], saved["batch"], loader, self._replicas.size)
 
+    def check_data(self, saved: dict[str, Any]) -> None:
+        """Raise if rank 0 would go on with other rows than the saved run had, where that loses or leaks some."""
+        if saved.get("rows") and self._rows and self._runtime.mesh.rank == 0:
+            is_inside = 0 < saved["batch"] != saved["data"]["num_batches"]
+            same_data.check_resumed(saved["rows"], self._rows, inside_epoch=is_inside)
+
     def resume(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]:
         """The dataloader to go on with, and its count of finished batches. `random` is None for a new rank."""
         trainer, batch = self.trainer, self.plan(saved)
@@ -207,12 +234,13 @@ class Progress:
             done = saved["global_batch"] * before // now
             self._batches_done = done if steps == saved["accumulation"] and before == now else done - done % steps
         self._compare_layouts(saved, loader, batch)
-        self._first = saved["first"]
+        self._first, self._stated_settings = saved["first"], saved.get("stated_settings")
         builtin_state.restore(trainer, saved["callbacks"], self._first["accumulation"])
         self._mark = self._epoch_random = self._steps_at_fetch = None
         self._epochs_begun = self._seen_beginnings = saved.get("epochs_begun", 0)
         position.catch_up(loader, saved["data"], saved["epoch"])
         self._seen_epochs, self._seen_due = saved["epochs_ended"], saved["evaluation_due"]
+        self._seen_event = saved.get("unfinished_event")
 
         def restore(key: str) -> None:
             if random and random[key]:

@@ -2,6 +2,8 @@
 
 import functools
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +11,48 @@ from fastNLP.core.callbacks.topk_saver import Saver, TopkQueue, TopkSaver
 from fastNLP.envs import FASTNLP_EVALUATE_RESULT_FILENAME
 
 from .. import messages
-from ..checkpoint import manifest
+from ..checkpoint import claims, manifest
 from ..checkpoint.background import Background
+from ..checkpoint.discovery import NUMBERING
+from ..checkpoint.save import claim
 from ..distributed import collectives
 from ..training.runtime import Runtime
 
 _NUMBER = r"-?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf|nan)"
 
 
-def adapt(callbacks: list[Any], runtime: Runtime) -> None:
-    """Change how the callbacks' savers resume and delete."""
+def adapt(trainer: Any, runtime: Runtime) -> None:
+    """Change how the savers of a Trainer's callbacks save, resume and delete."""
+    callbacks = trainer.callback_manager.all_callbacks
     savers = [value for callback in callbacks for value in vars(callback).values() if isinstance(value, Saver)]
     for saver in savers:
+        saver.save = functools.partial(_save, saver, runtime)
         saver.load_state_dict = functools.partial(_resume, saver, savers, runtime)
         saver.rm = functools.partial(_remove, saver, runtime)
+        if runtime.mesh.rank == 0 and saver.save_object == "trainer":
+            NUMBERING.follow_runs_in(saver.folder)
+    run = trainer.run
+
+    @functools.wraps(run)
+    def run_with_claims(*args: Any, **kwargs: Any) -> Any:
+        with claims.OWN.held():
+            for saver in savers:
+                _on_rank_zero(runtime, functools.partial(claims.OWN.claim, saver.timestamp_path))
+            result = run(*args, **kwargs)
+            manifest.wait_for_writer()
+        return result
+
+    trainer.run = run_with_claims
+
+
+def _on_rank_zero(runtime: Runtime, work: Callable[[], Any]) -> Any:
+    return collectives.together(lambda: work() if runtime.mesh.rank == 0 else None)
+
+
+def _save(saver: Any, runtime: Runtime, trainer: Any, folder_name: str) -> Any:
+    with claims.OWN.held():
+        _on_rank_zero(runtime, lambda: claim(saver.timestamp_path))
+        return type(saver).save(saver, trainer, folder_name)
 
 
 def _resume(saver: Any, savers: list[Any], runtime: Runtime, states: dict[str, Any]) -> None:
@@ -34,12 +64,13 @@ def _resume(saver: Any, savers: list[Any], runtime: Runtime, states: dict[str, A
         name = Path(states["timestamp_path"]).name
         is_there = name not in ("", "..") and (saver.folder / name).is_dir()
         place = saver.folder / name if is_there else saver.timestamp_path
+        claims.OWN.claim(place)
         ranked = _ranked_in(place, saver, runtime) if _names_of(saver) else {}
         if [_names_of(other) for other in savers].count(_names_of(saver)) > 1:  # a name does not tell whose it is
             ranked = {name: value for name, value in ranked.items() if name in states.get("topk_queue", ())}
         return place, ranked
 
-    found: Any = collectives.share(collectives.together(lambda: look() if runtime.mesh.rank == 0 else None))
+    found: Any = collectives.share(_on_rank_zero(runtime, look))
     saver.timestamp_path = found[0]
     if _names_of(saver):
         saver.topk_queue = _Queue(saver.topk_queue.topk)
@@ -89,13 +120,16 @@ def _remove(saver: Any, runtime: Runtime, folder_name: str) -> None:
     while queue is not None and len(queue.topk_dict) > queue.topk > 0:
         names.append(min(queue.topk_dict, key=queue.topk_dict.get))
         del queue.topk_dict[names[-1]]
-    paths = [Path(saver.timestamp_path, each).absolute() for each in names]
+    place = saver.timestamp_path.absolute()
 
     def delete() -> None:
-        for path in paths if job.mesh.rank == 0 else ():
+        for name in names if job.mesh.rank == 0 else ():
             try:
-                manifest.delete(path)
+                manifest.delete(place / name)
             except OSError as error:
-                messages.warn(f"Cannot delete {path}: {error.strerror}.")
+                messages.warn(f"Cannot delete {place / name}: {error.strerror}.")
+            for parent in Path(name).parents[:-1]:  # which the slashes in a monitor's name have made
+                with suppress(OSError):
+                    (place / parent).rmdir()
 
     Background.of(job).then(delete)

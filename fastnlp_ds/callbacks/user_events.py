@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fastNLP import Trainer
-from fastNLP.core.callbacks.callback import _CallbackWrapper
 from fastNLP.core.controllers.loops import TrainBatchLoop
 from fastNLP.core.controllers.utils.utils import TrainerEventTrigger
 
@@ -15,6 +14,7 @@ from .. import overrides
 from ..distributed import collectives
 from ..training.access.user_code import EVERYTHING, aliases_of
 from ..training.runtime import Runtime
+from .hooks import is_users
 
 _EVENTS = [name for name in vars(TrainerEventTrigger) if name.startswith("on_")]
 _ALWAYS = ("on_train_end", "on_save_checkpoint", "on_load_checkpoint")  # the first refreshes what the user has kept
@@ -55,7 +55,7 @@ class UserEvents:
         manager = self._trainer.callback_manager
         if len(manager.all_callbacks) != self._num_seen:
             self._num_seen = len(manager.all_callbacks)
-            self._access.wanted.update(name for name, own in manager.callback_fns.items() if any(map(_is_users, own)))
+            self._access.wanted.update(name for name, own in manager.callback_fns.items() if any(map(is_users, own)))
 
     @contextmanager
     def _meeting_afterwards(self) -> Iterator[None]:
@@ -85,8 +85,3 @@ class UserEvents:
                 if own and own is not getattr(TrainBatchLoop, name):
                     stack.enter_context(overrides.own_attribute(loop, name, self._as_users(getattr(loop, name))))
             return run(*args, **kwargs)
-
-
-def _is_users(function: Any) -> bool:
-    owner = getattr(function, "__self__", None)
-    return isinstance(owner, _CallbackWrapper) or not type(owner).__module__.startswith(("fastNLP.", "fastnlp_ds."))

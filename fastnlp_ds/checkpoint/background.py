@@ -4,6 +4,7 @@ The threads talk through the job's store, since a collective of theirs could cro
 """
 
 import atexit
+import contextlib
 import functools
 import math
 import mmap
@@ -28,6 +29,8 @@ from .tensors import Lazy, safetensors_header
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _POLL_SECONDS = 0.02
+_SILENT_SECONDS = 5.0  # after which a rank counts as dead, once the job is ending
+_LOST = "A checkpoint that was saved in the background is lost."
 
 
 class Background:
@@ -41,8 +44,10 @@ class Background:
         self._failure: str | None = None
         self._lock, self._is_open, self._actions = threading.Lock(), False, list[Callable[[], None]]()
         self._store: Any = None
+        self._is_ending = False
         self.is_off = False  # then every save is made in the foreground
         atexit.register(self._at_exit)
+        job.supervisor.finishers.append(self._finish_before_the_end)
 
     @classmethod
     def of(cls, job: Job) -> "Background":
@@ -87,6 +92,7 @@ class Background:
         copied, self._copied, key = self._copied, {}, f"save/{next(self._job.numbers)}"
         if self._store is None and self._job.mesh.size > 1:  # a connection of its own, which no wait of the job's holds
             self._store = self._job.supervisor.store.clone()  # type: ignore[attr-defined]
+            threading.Thread(target=self._beat, args=[self._store.clone()], daemon=True).start()
         self._buffers = {name: buffer for name, buffer in self._buffers.items() if name in copied}
 
         def write() -> Any:
@@ -108,29 +114,44 @@ class Background:
         rank, others = self._job.mesh.rank, range(1, self._job.mesh.size)
         if rank:
             self._put(f"{key}/{rank}", own)
-            failure = self._take(f"{key}/outcome/{rank}")
+            failure = self._take(f"{key}/outcome/{rank}", 0)
             self._put(f"{key}/seen/{rank}", None)
             return failure
-        reports = [own, *(_result_or_failure(functools.partial(self._take, f"{key}/{other}")) for other in others)]
+        reports = [
+            own,
+            *(_result_or_failure(functools.partial(self._take, f"{key}/{other}", other)) for other in others),
+        ]
         failure = next((report for report in reports if isinstance(report, str)), None)
         if failure := failure or _result_or_failure(lambda: commit(reports)):
             undo()
         for other in others:
             self._put(f"{key}/outcome/{other}", failure)
         for other in others:  # the store may end with this process
-            _result_or_failure(functools.partial(self._take, f"{key}/seen/{other}"))
+            _result_or_failure(functools.partial(self._take, f"{key}/seen/{other}", other))
         return failure
 
     def _put(self, key: str, value: Any) -> None:
         content: Any = zlib.compress(pickle.dumps(value))  # the store takes 8 MB at most
         self._store.set(key, content)
 
-    def _take(self, key: str) -> Any:
-        supervisor = self._job.supervisor
-        deadline = time.monotonic() + supervisor.timeout
+    def _beat(self, store: Any) -> None:
+        """Show the other ranks that this one lives, for as long as it has a save under way."""
+        with contextlib.suppress(RuntimeError):
+            while True:
+                time.sleep(_SILENT_SECONDS / 10)
+                if self._is_open:
+                    store.add(f"save/beats/{self._job.mesh.rank}", 1)
+
+    def _take(self, key: str, source: int) -> Any:
+        supervisor, beats = self._job.supervisor, None
+        began = heard = time.monotonic()
         while not self._store.check([key]):
-            if time.monotonic() > deadline:
+            if time.monotonic() > began + supervisor.timeout:
                 raise TimeoutError(f"A rank has not finished writing within timeout={supervisor.timeout:g} s.")
+            if not self._is_ending or beats != (beats := self._store.add(f"save/beats/{source}", 0)):
+                heard = time.monotonic()
+            if time.monotonic() > heard + _SILENT_SECONDS:
+                raise CheckpointError(f"Rank {source} ended before its part was written.")
             time.sleep(_POLL_SECONDS)
         value = pickle.loads(zlib.decompress(self._store.get(key)))
         self._store.delete_key(key)
@@ -159,7 +180,7 @@ class Background:
         if free_memory:
             self._buffers.clear()
         if failure:
-            raise CheckpointError(f"A checkpoint that was saved in the background is lost. {failure}")
+            raise CheckpointError(f"{_LOST} {failure}")
 
     def wait_and_warn(self) -> None:
         """Wait, and only warn of a failure: before a last save, which that must not cost too."""
@@ -168,14 +189,21 @@ class Background:
         except CheckpointError as error:
             messages.warn(str(error))
 
+    def _finish_before_the_end(self) -> None:
+        """A failure ends the job only once the save is on disk, or a rank that it needs has died."""
+        self._is_ending = True
+        if (thread := self._thread) is not None:
+            thread.join(self._job.supervisor.timeout)
+        failure, self._failure = self._failure, None
+        if failure:
+            messages.alert(f"{_LOST} {failure}")
+
     def _at_exit(self) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._job.supervisor.has_failed:
             return
+        self._is_ending = True
         try:
-            if not self._job.supervisor.broken:
-                self.wait()
-            elif self._is_open:
-                messages.alert("The job has failed, so the checkpoint that is being written may not be finished.")
+            self.wait()
         except CheckpointError as error:
             self._job.supervisor.fail(str(error))
 

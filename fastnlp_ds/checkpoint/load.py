@@ -11,7 +11,7 @@ from ..training.runtime import Runtime
 from . import codec, manifest
 from .background import Background
 from .contents import Contents
-from .discovery import Latest
+from .discovery import NUMBERING, fallbacks_of
 from .manifest import CheckpointError, DamagedError
 from .tensors import Store, Stored
 
@@ -58,9 +58,11 @@ class Verified:
 
 def verify(runtime: Runtime, given: str | os.PathLike[str], *, trainable_only: bool) -> Verified:
     """Verify a checkpoint. From a damaged one that `latest_checkpoint` found, fall back to the next. Collective."""
-    found = collectives.share([given, *given.earlier] if isinstance(given, Latest) else None)
+    earlier = fallbacks_of(given)
+    found = collectives.share(None if earlier is None else [os.fspath(given), *earlier])
     damages: list[DamagedError] = []
     for folder in found or [os.fspath(given)]:
+        NUMBERING.follow([Path(folder)] if runtime.mesh.rank == 0 else [])
         try:
             verified = Verified(runtime, Path(folder), trainable_only=trainable_only)
         except DamagedError as error:
@@ -96,6 +98,10 @@ class Opened:
     def shared_state(self) -> dict[str, Any]:
         """The Trainer's state that all ranks share."""
         return dict(self._state("state", "trainer"))
+
+    def settings(self) -> list[dict[str, Any]]:
+        """The settings of each of the saved optimizers' groups."""
+        return [group["settings"] for group in (self._state("state", "optimizer") or {}).get("groups", [])]
 
     def own_state(self, key: str) -> Any:
         """This rank's state under `key`. A rank that the saved job did not have gets rank 0's."""

@@ -5,6 +5,7 @@ import os
 import platform
 import shutil
 import threading
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,7 +19,9 @@ VERSION = 2  # it adds pieces that are columns, and a checkpoint without any is 
 MODEL_FILE = "fastnlp_model.pkl.tar"
 STOCK_CHECKPOINT = "fastnlp_checkpoint.pkl.tar"
 DATA_FOLDER = "data-" + "[0-9a-f]" * 12
+PARTIAL = "." + "[0-9a-f]" * 12 + ".partial"
 WRITER_THREAD = "fastnlp_ds checkpoint writer"
+_ABANDONED_SECONDS = 3600
 
 Manifest = dict[str, Any]
 
@@ -44,29 +47,85 @@ def _checksum(manifest: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
+def begin(folder: Path, data: str) -> None:
+    """Make the data folder of a new save, after the empty file that will become its manifest."""
+    try:
+        _pending(folder, data).touch()
+        (folder / data).mkdir()
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+
+
+def _pending(folder: Path, data: str) -> Path:
+    return folder / f".{data}.pending"
+
+
 def commit(folder: Path, content: Manifest) -> None:
-    """Write the manifest, which turns the files that it lists into a checkpoint."""
+    """Write the manifest of a save that was begun, which turns the files that it lists into a checkpoint."""
     has_columns = any("columns" in entry["pieces"][0] for entry in content["tensors"].values())
     manifest = {"format": FORMAT, "version": VERSION if has_columns else 1, **content}
-    with replacing(folder / NAME) as file:
-        file.write(json.dumps(manifest | {"checksum": _checksum(manifest)}).encode())
+    pending = _pending(folder, content["data"])
+    try:
+        with open(pending, "r+b") as file:
+            file.write(json.dumps(manifest | {"checksum": _checksum(manifest)}).encode())
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(pending, folder / NAME)
+    except FileNotFoundError:
+        raise CheckpointError(f"Another job saved into {folder} meanwhile. Give each job its own folder.") from None
+    except OSError as error:
+        raise cannot_write(folder / NAME, error) from error
+    sync_folder(folder)
+
+
+def discard(folder: Path, data: str) -> None:
+    """Delete a data folder unless the manifest names it, whichever job is writing either.
+
+    Its pending manifest goes first. After that it cannot be committed, so what the manifest says stays true.
+    """
+    with suppress(OSError, DamagedError):
+        _pending(folder, data).unlink(missing_ok=True)
+        if not (folder / NAME).exists() or read(folder)["data"] != data:
+            shutil.rmtree(folder / data, ignore_errors=True)
+
+
+@contextmanager
+def partial_in(folder: Path) -> Iterator[Path]:
+    """A path of its own, for a file or folder that is being written. It is deleted afterwards, if it is still there.
+
+    So is what killed writers have left long before.
+    """
+    own = folder / f".{uuid.uuid4().hex[:12]}.partial"
+    try:
+        yield own
+    finally:
+        _remove(own)
+    with suppress(OSError):
+        now = folder.stat().st_mtime  # by the file system's clock
+        for other in folder.glob(PARTIAL):
+            if all(now - path.stat().st_mtime > _ABANDONED_SECONDS for path in (other, *other.rglob("*"))):
+                _remove(other)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once it is whole and on disk."""
-    temporary = path.with_name(f".{path.name}.partial")
     try:
-        with open(temporary, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
+        with partial_in(path.parent) as temporary:
+            with open(temporary, "xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
     except OSError as error:
         raise cannot_write(path, error) from error
-    finally:
-        if os.path.lexists(temporary):
-            temporary.unlink()
     sync_folder(path.parent)
 
 

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,21 +12,39 @@ from ..distributed import collectives, consistency
 from ..training.access.user_code import EVERYTHING
 from ..training.runtime import Runtime
 from ..training.weight_blocks import whole_model
+from . import claims, folders
+from .pretrained import plan_write
+from .staging import Stage, staged
 
 
 def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder: str | os.PathLike[str]) -> None:
-    """Call the user's `model_save_fn` on rank 0, with the whole model. Collective."""
+    """Call the user's `model_save_fn` on rank 0, with the whole model. Its files appear once it returns. Collective."""
+    with ExitStack() as stack:
 
-    def call() -> None:
-        if runtime.mesh.rank == 0:
-            os.makedirs(folder, exist_ok=True)
-            with collectives.as_if_alone():
-                function(folder)
+        def call() -> Stage | None:
+            if runtime.mesh.rank:
+                return None
+            stage = stack.enter_context(staged(Path(folder)))
+            claims.OWN.claim(Path(folder))
+            with collectives.as_if_alone("model_save_fn"):
+                function(str(stage.path) if isinstance(folder, str) else stage.path)
+            return stage
 
-    with runtime.access.paused("the saving of a model", EVERYTHING), whole_model(runtime):
-        before = set(runtime.zero.state.edited())
-        collectives.together(call)
-        _follow_rank_zero(runtime, before)
+        stack.enter_context(runtime.access.paused("the saving of a model", EVERYTHING))
+        with whole_model(runtime):
+            before = set(runtime.zero.state.edited())
+            stage = collectives.together(call)
+            _follow_rank_zero(runtime, before)
+        _publish(runtime, Path(folder), stage)
+
+
+def _publish(runtime: Runtime, folder: Path, stage: Stage | None) -> None:
+    """Move rank 0's files into the folder. If they hold a model in a known form, an older one gives way to it."""
+    names = collectives.share(stage.written() if stage else [])
+    is_model = any(name in names for form in folders.MODELS for name in form.entries)
+    write = plan_write(runtime, folder, names) if is_model and not runtime.fault else None
+    collectives.together(lambda: stage.publish() if stage else None)
+    collectives.together(lambda: write.finish() if write else None)
 
 
 def _follow_rank_zero(runtime: Runtime, edited_before: set[torch.nn.Parameter]) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import shutil
 import time
 import uuid
 from collections.abc import Mapping
@@ -17,15 +16,27 @@ from ..config.resolve import precision_of
 from ..distributed import collectives
 from ..tensors import tensors_in
 from ..training.runtime import Runtime
-from . import manifest, pretrained
+from . import claims, folders, manifest, pretrained
 from .background import Background
 from .contents import Contents
+from .discovery import NUMBERING
 from .files import Files
 from .manifest import CheckpointError, Manifest
 from .share import Share, digests_of
 from .tensors import Lazy, safetensors_chunks
 
+_OUR_FILES = (
+    manifest.NAME,
+    manifest.DATA_FOLDER,
+    f".{manifest.DATA_FOLDER}.pending",
+    manifest.PARTIAL,
+    claims.NAME,
+    folders.SUPERSEDED,
+    FASTNLP_EVALUATE_RESULT_FILENAME,
+)
 
+
+@claims.OWN.held()
 def save(
     runtime: Runtime,
     folder: Path,
@@ -46,17 +57,20 @@ def save(
         raise CheckpointError("An optimizer step was interrupted, so the weights are half updated and are not saved.")
     background, contents, first = Background.of(runtime.job), Contents(runtime), runtime.mesh.rank == 0
     background.wait()
-    in_background = in_background and not background.is_off
+    in_background = (
+        in_background and not collectives.maximum([background.is_off or runtime.access.calls.has_script_ended])[0]
+    )
     runtime.check_edits()
+    replacement = None if has_users_files else pretrained.plan_write(runtime, folder, [manifest.NAME])
     contents.others.update({name: value for name, value in buffers.items() if name in contents.others})
     place = folder.absolute() if in_background else folder  # the script may change its folder meanwhile
     folder, data, digests = collectives.share((place, f"data-{uuid.uuid4().hex[:12]}", first and digests_of(contents)))
     _note_resumed_files(runtime, folder)
     share, files = Share(runtime, contents, data), Files(folder, data, runtime.frozen_files)
-    described = _describe(runtime, contents, data, shared) if first else {}
+    described = _describe(runtime, contents, data, shared) | {"number": NUMBERING.next(folder)} if first else {}
     if has_users_files:
         described["users_files"] = collectives.together(lambda: _users_files(folder) if first else {})
-    commit = functools.partial(_commit, folder, described)
+    commit = functools.partial(_commit, folder, described, replacement)
     if in_background:
         in_background = background.has_room(share.num_bytes() + sum(t.nbytes for t in tensors_in([shared, own])))
 
@@ -65,11 +79,11 @@ def save(
         share.write(background.copy if in_background else functools.partial(_write, files), shared, own, digests or {})
 
     def undo() -> None:
-        if first and not _is_committed(folder, data):
-            shutil.rmtree(folder / data, ignore_errors=True)
+        if first:
+            manifest.discard(folder, data)
 
     try:
-        collectives.together(lambda: _make(folder, data) if first else None)
+        collectives.together(lambda: _begin(folder, data) if first else None)
         collectives.together(write)
         if not in_background:
             reports = collectives.gather((files.entries, share.tensors))
@@ -92,27 +106,26 @@ def _note_resumed_files(runtime: Runtime, folder: Path) -> None:
 
 def _users_files(folder: Path) -> dict[str, str]:
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
-    ours = (manifest.NAME, f".{manifest.NAME}.partial", FASTNLP_EVALUATE_RESULT_FILENAME)
-    own = (name for name in names if str(name) not in ours and not Path(name.parts[0]).match(manifest.DATA_FOLDER))
+    own = (name for name in names if not any(map(Path(name.parts[0]).match, _OUR_FILES)))
     return {name.as_posix(): manifest.checksum_of(folder / name) for name in own}
 
 
-def _make(folder: Path, data: str) -> None:
+def claim(folder: Path) -> None:
+    """Make a folder to save into, and raise if another live job saves there."""
     try:
-        (folder / data).mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise manifest.cannot_write(folder, error) from error
+    claims.OWN.claim(folder)
+
+
+def _begin(folder: Path, data: str) -> None:
+    claim(folder)
+    manifest.begin(folder, data)
 
 
 def _write(files: Files, name: str, content: Mapping[str, Lazy] | bytes) -> None:
     files.add(name, lambda: [content] if isinstance(content, bytes) else safetensors_chunks(content))
-
-
-def _is_committed(folder: Path, data: str) -> bool:
-    try:
-        return bool(manifest.read(folder)["data"] == data)
-    except CheckpointError:
-        return False
 
 
 def _describe(runtime: Runtime, contents: Contents, data: str, shared: dict[str, Any]) -> Manifest:
@@ -138,7 +151,7 @@ def _describe(runtime: Runtime, contents: Contents, data: str, shared: dict[str,
     return content | {"transformers": transformers} | pretrained.describe_adapters(runtime)
 
 
-def _commit(folder: Path, described: Manifest, reports: list[Any]) -> None:
+def _commit(folder: Path, described: Manifest, replacement: folders.Write | None, reports: list[Any]) -> None:
     files: dict[str, Any] = {}
     tensors: dict[str, Any] = {}
     for rank_files, rank_tensors in reports:
@@ -151,6 +164,8 @@ def _commit(folder: Path, described: Manifest, reports: list[Any]) -> None:
     manifest.commit(folder, content)
     for parent in folder.absolute().parents[:2]:
         manifest.sync_folder(parent)
-    for old in folder.iterdir():
-        if old.match(manifest.DATA_FOLDER) and old.name != data:
-            shutil.rmtree(old, ignore_errors=True)
+    for other in folder.glob(manifest.DATA_FOLDER):
+        if other.name != data:
+            manifest.discard(folder, other.name)
+    if replacement:
+        replacement.finish()

@@ -18,7 +18,35 @@ class Follower(Protocol):
     def mark(self) -> Any: ...
     def describe(self, mark: Any) -> dict[str, Any]: ...
     def plan(self, saved: dict[str, Any]) -> int: ...
+    def check_data(self, saved: dict[str, Any]) -> None: ...
     def resume(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]: ...
+
+
+def stated_settings(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The numbers among the settings of an optimizer's groups, with the learning rate as it was before any schedule."""
+    rates = [{"lr": group.get("initial_lr", group.get("lr"))} for group in groups]
+    return [
+        {
+            key: value
+            for key, value in (group | rate).items()
+            if type(value) in (int, float, tuple) and key != "initial_lr"
+        }
+        for group, rate in zip(groups, rates, strict=True)
+    ]
+
+
+def _tell_of_overridden(script: list[dict[str, Any]], saved: list[dict[str, Any]]) -> None:
+    changes = {
+        f"{'the learning rate' if key == 'lr' else key} is {earlier[key]} and not the script's {value}": None
+        for own, earlier in zip(script, saved, strict=False)
+        for key, value in own.items()
+        if earlier.get(key, value) != value
+    }
+    if changes:
+        messages.warn(
+            f"The run goes on with the checkpoint's optimizer settings, so {messages.some(changes, 4)}. For other "
+            f"settings, pass resume_training=False to start a new run from it, or set them in on_train_begin."
+        )
 
 
 def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], follower: Follower, **how: bool) -> None:
@@ -55,6 +83,10 @@ def load(
             if "progress" not in shared:
                 raise CheckpointError(f"{folder} was saved without a Trainer. Pass resume_training=False to load it.")
             follower.plan(shared["progress"])
+            follower.check_data(shared["progress"])
+        if resume and runtime.optimizer:
+            first = shared.get("progress", {}).get("stated_settings") or stated_settings(opened.settings())
+            _tell_of_overridden(stated_settings(runtime.optimizer.param_groups), first)
         return shared, opened.own_state("states"), opened.own_state("random") if opened.had_this_rank else None
 
     shared, states, random = collectives.together(checked)

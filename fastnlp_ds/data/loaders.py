@@ -108,7 +108,8 @@ def check_agreement(loader: Any, differing: Callable[[Any], list[Any]], *, same_
     if len(set(digests)) > 1:
         raise ValueError(
             "The ranks' samplers differ, so the data cannot be split among them. Build the same dataset and sampler "
-            "on every rank. If each rank already has its own share, pass use_dist_sampler=False."
+            "on every rank, with the same seed for any split. If each rank already has its own share, pass "
+            "use_dist_sampler=False."
         )
     if len(set(lengths)) > 1:
         raise ValueError(
@@ -181,6 +182,13 @@ def shard_for_evaluation(loader: Any, rank: int, world_size: int, share: Share) 
         if isinstance(sampler, _FASTNLP_SAMPLERS) and hasattr(sampler, "seed"):
             sampler.seed = share(sampler.seed)
     return with_order(loader, DealtBatches(order, seed=0, rank=rank, world_size=world_size, pad=False))
+
+
+def for_one_process(sharded: Any) -> Any:
+    """An evaluation loader that gives all the batches, of which `sharded` gives a rank's share."""
+    if isinstance(sharded, OverfitDataLoader):
+        raise RuntimeError("With overfit_batches each rank keeps its own, so every rank must call evaluator.run().")
+    return shard_for_evaluation(sharded, 0, 1, lambda value: value)
 
 
 def in_own_order(whole: Any, sharded: Any, share: Share) -> Any:

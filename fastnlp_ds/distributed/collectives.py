@@ -1,8 +1,8 @@
 """Exchanges between all ranks. Objects and numbers go over the mesh's side group, so no card waits for them."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,8 @@ from ..accelerator import CPU
 from .job import Job
 
 T = TypeVar("T")
+_ON_ALL_RANKS = "_raised_on_all_ranks"
+_lone_calls: list[str] = []
 
 
 def alone() -> bool:
@@ -21,9 +23,20 @@ def alone() -> bool:
     return os.environ.get(FASTNLP_NO_SYNC) == "2"
 
 
-def as_if_alone() -> AbstractContextManager[None]:
-    """Mute all collectives in a block. fastNLP's own context for this stays in force after an exception."""
-    return overrides.variable(FASTNLP_NO_SYNC, "2")
+@contextmanager
+def as_if_alone(call: str) -> Iterator[None]:
+    """Mute all collectives in a block, for which the other ranks wait. `call` names it in errors."""
+    _lone_calls.append(call)
+    try:
+        with overrides.variable(FASTNLP_NO_SYNC, "2"):
+            yield
+    finally:
+        _lone_calls.pop()
+
+
+def others_are_waiting() -> str | None:
+    """The name of the `as_if_alone` block that is running, if one is."""
+    return _lone_calls[-1] if _lone_calls and alone() else None
 
 
 def _group() -> Any:
@@ -89,8 +102,14 @@ def together(work: Callable[[], T]) -> T:
     reports = gather(None if failure is None else _portable(failure))
     for rank, report in enumerate(reports):
         if report is not None:
+            vars(report)[_ON_ALL_RANKS] = True
             raise report from (failure if rank == dist.get_rank() and failure is not report else None)
     return result
+
+
+def is_raised_on_all(error: Exception) -> bool:
+    """Whether an error comes from `together`."""
+    return _ON_ALL_RANKS in vars(error)
 
 
 def _portable(error: Exception) -> Exception:

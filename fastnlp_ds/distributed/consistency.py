@@ -6,8 +6,31 @@ import xxhash
 
 from . import collectives
 
-_NUM_COUNTS = 4  # every message has one size, so that ranks in different checks still understand each other
+MESSAGE_LENGTH = 9  # of every check and meeting, so that ranks in different ones still understand each other
 _NO_OPINION = -(2**62)
+
+
+class Place(NamedTuple):
+    """Where a rank is. The last three fields are for `calls`, and say whether it can help rank 0 there."""
+
+    topic: str
+    owner: int | None = None  # the number of the object whose call it is
+    is_call: bool = False  # of the script's
+    part: Any = None
+    targets: list[int] | None = None
+    moment: Any = None
+
+
+class DifferentPlaces(RuntimeError):
+    """The ranks have made different calls."""
+
+
+class WaitsElsewhere(DifferentPlaces):
+    """A rank will never come to a meeting, as it waits for this one in an exchange."""
+
+    def __init__(self, call: str, rank: int) -> None:
+        super().__init__(*not_on_every_rank(call, f"rank {rank} waits in a torch.distributed call").args)
+        self.rank = rank
 
 
 class Comparison(NamedTuple):
@@ -29,17 +52,30 @@ def compare(topic: str, value: Any, *counts: int) -> Comparison:
     """
     digests = [digest(topic), digest(value)]
     claim = [_NO_OPINION] * 2 if value is None else [digests[1], -digests[1]]
-    found = collectives.maximum([digests[0], -digests[0], *claim, *counts, *[0] * (_NUM_COUNTS - len(counts))])
+    message = [0, digests[0], -digests[0], *claim, *counts]  # a meeting has a request in the first place
+    found = collectives.maximum(message + [0] * (MESSAGE_LENGTH - len(message)))[1:]
     if found[0] != -found[1]:
-        raise at_different_places(collectives.gather(topic))
+        raise at_different_places(collectives.gather(Place(topic)))
     return Comparison(collectives.gather(value) if found[2] > -found[3] else [], found[4 : 4 + len(counts)])
 
 
-def at_different_places(topics: list[str]) -> RuntimeError:
-    """The error for ranks that are at these topics."""
-    one, another, *_ = dict.fromkeys(topics)
-    return RuntimeError(
-        f"One rank is at {one} while another is at {another}. Check that every rank makes the same calls (none "
-        f"under `if rank == 0`), and that none has skipped a step alone. Decide to skip on all ranks together, for "
-        f"instance with any(trainer.driver.all_gather(skip, None))."
+def at_different_places(places: list[Place]) -> RuntimeError:
+    """The error for ranks that are at these places."""
+    one = next((place for place in places if place.is_call), places[0])
+    another = next((place for place in places if place[:2] != one[:2]), one)
+    if one.is_call:
+        where = f"{another.topic} of another object" if another.topic == one.topic else another.topic
+        return not_on_every_rank(one.topic, f"another is at {where}")
+    return DifferentPlaces(
+        f"One rank is at {one.topic} while another is at {another.topic}. Check that every rank makes the same calls "
+        f"(none under `if rank == 0`), and that none has skipped a step alone. Decide to skip on all ranks together, "
+        f"for instance with any(trainer.driver.all_gather(skip, None))."
+    )
+
+
+def not_on_every_rank(call: str, whereas: str) -> RuntimeError:
+    """The error for a call that only some ranks have made, and that the others cannot help with."""
+    return DifferentPlaces(
+        f"One rank is at {call} while {whereas}. Here every rank must make that call. Check that every rank makes the "
+        f"same calls, and move this one out of any `if rank == 0`."
     )

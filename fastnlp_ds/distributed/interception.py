@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from . import collectives
 from .job import Job
 from .stalls import Stalls
 
@@ -23,6 +24,8 @@ def install() -> None:
 def _wrap_methods(kind: Any) -> None:
     for name in [name for name in vars(kind) if name.startswith(_CALLS)]:
         setattr(kind, name, _intercepted(name, getattr(kind, name)))
+    if "shutdown" in vars(kind):
+        kind.shutdown = _with_last_meeting(kind.shutdown)
 
 
 def _intercepted(name: str, method: Any) -> Any:
@@ -30,7 +33,7 @@ def _intercepted(name: str, method: Any) -> Any:
         if (job := Job.latest) is None or (stalls := job.supervisor.stalls) is None or not stalls.is_current:
             return method(group, *args, **kwargs)
         if job.access:
-            job.access.meetings.before_call(among_all=name not in _PAIRWISE and group.size() == job.mesh.size)
+            _before_call(job, name, among_all=name not in _PAIRWISE and group.size() == job.mesh.size)
         stalls.counts[key := _key(name, group, args, stalls)] += 1  # before, as a group's first call may block
         if name not in _PAIRWISE:
             stalls.last_calls[key] = name
@@ -40,6 +43,29 @@ def _intercepted(name: str, method: Any) -> Any:
             stalls.counts[key] -= 1
             stalls.last_calls.pop(key, None)
             raise
+
+    return run
+
+
+def _before_call(job: Job, name: str, *, among_all: bool) -> None:
+    if among_all and job.access.meetings.can_meet and (call := collectives.others_are_waiting()):
+        raise RuntimeError(
+            f"{call} runs on one rank only, so the torch.distributed call within it would wait for ever. Take that "
+            f"out, or do this work on every rank."
+        )
+    if among_all and name == "barrier" and job.access.meetings.can_meet:
+        job.access.calls.wait_at("torch.distributed.barrier()")
+    else:
+        job.access.meetings.before_call(among_all=among_all)
+
+
+def _with_last_meeting(shutdown: Any) -> Any:
+    """`destroy_process_group` ends a rank's part in the job, as the end of its script does."""
+
+    def run(group: Any) -> Any:
+        if (job := Job.latest) and job.access and any(group is own for own in job.mesh.groups()):
+            job.access.calls.stay_for_the_others()
+        return shutdown(group)
 
     return run
 

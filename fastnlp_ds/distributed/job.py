@@ -29,6 +29,7 @@ class Job:
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)  # the same on all ranks, for store keys
     in_sharded_init: bool = False
     background: Any = None  # the checkpoint layer's Background
+    breaks: Any = None  # the evaluation layer's Breaks, while a PreemptionCallback listens
     access: Any = None  # the training layer's Access, from the first engine on
     built_under: Any = field(default_factory=WeakIdKeyDictionary)  # the options of sharded_init, by parameter
     latest: ClassVar["Job | None"] = None

@@ -19,10 +19,10 @@ from fastNLP.envs import FASTNLP_NO_SYNC
 
 from ..accelerator import CPU
 from . import collectives, consistency
+from .consistency import Place
 from .job import Job
 
 FAILED = "an exception"
-_MESSAGE_LENGTH = 7
 _BLOCKED_SECONDS = 8
 _FROM_DRIVER = "_raised_in_driver"
 
@@ -35,6 +35,12 @@ def mark_as_drivers(error: BaseException) -> None:
 def is_drivers(error: BaseException) -> bool:
     """Whether an error has that mark."""
     return _FROM_DRIVER in vars(error)
+
+
+def _can_help_rank_zero(places: list[Place]) -> bool:
+    """Whether all ranks are at one moment of the script, and still have the object that rank 0 needs them for."""
+    first = places[0]
+    return bool(first.part) and all(p.moment == first.moment and first.part[1] in (p.targets or ()) for p in places)
 
 
 class Meetings:
@@ -79,21 +85,28 @@ class Meetings:
                 if served == request:
                     return answer
 
-    def attend(self, topic: str, *flags: bool) -> list[bool]:
-        """Serve requests until all ranks are at `topic`, and return which of a few flags any rank has set."""
-        digest = consistency.digest(topic)
+    def attend(
+        self, topic: str, *flags: bool, place: Callable[[], Place] | None = None
+    ) -> tuple[list[bool], list[Place]]:
+        """Serve requests until all ranks have come, and return which of a few flags any rank has set.
+
+        All must be at `topic`, unless they can help rank 0 with a call. Then each one's `place` is returned too.
+        """
+        digest, places = consistency.digest(topic), []
         with self.in_session():
-            while (found := self._round([0, digest, -digest, *flags]))[0]:
+            while (found := self._round([0, digest, -digest, *flags], place))[0]:
                 self._answer(found[0])
             if found[1] != -found[2]:
-                self.due, topics = False, collectives.gather(topic)
-                if FAILED in topics and topic != FAILED:
+                places = collectives.gather(place() if place else Place(topic))
+            if places and not _can_help_rank_zero(places):
+                self.due = False
+                if topic != FAILED and any(each.topic == FAILED for each in places):
                     collectives.barrier()  # which fails once that rank has ended, so that the blame is its own
-                raise consistency.at_different_places(topics)
-        return list(map(bool, found[3 : 3 + len(flags)]))
+                raise consistency.at_different_places(places)
+        return list(map(bool, found[3 : 3 + len(flags)])), places
 
-    def _round(self, message: list[int]) -> list[int]:
-        message, self._seconds_away = message + [0] * (_MESSAGE_LENGTH - len(message)), None
+    def _round(self, message: list[int], place: Callable[[], Place] | None = None) -> list[int]:
+        message, self._seconds_away = message + [0] * (consistency.MESSAGE_LENGTH - len(message)), None
         if self._job.mesh.size == 1:
             return message
         began, tensor = time.perf_counter(), torch.tensor(message, dtype=torch.int64, device=CPU)
@@ -107,6 +120,12 @@ class Meetings:
                     "torch.distributed call among only some of them, and cannot serve it. Read it before that call, "
                     "with trainer.driver.barrier() in between."
                 )
+        stalls = self._job.supervisor.stalls
+        while place and stalls and stalls.watches_others and not work.is_completed():
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=0.5))
+            if not work.is_completed() and (rank := stalls.waiting_elsewhere) is not None:
+                raise consistency.WaitsElsewhere(place().topic, rank)
         work.wait()
         self._num_rounds += 1
         self.seconds += time.perf_counter() - began
@@ -124,9 +143,14 @@ class Meetings:
         is_in_torch = frame is not None and frame.f_globals is vars(dist.distributed_c10d)
         return is_in_torch and stalls is not None and stalls.seconds_idle >= _BLOCKED_SECONDS
 
+    @property
+    def can_meet(self) -> bool:
+        """Whether this is the script's thread, and it is in no meeting."""
+        return not self._busy and threading.get_ident() == self._thread
+
     def before_call(self, *, among_all: bool) -> None:
         """Hold a meeting that is due before a process group's call, if all ranks will make it."""
-        if not self.due or self._busy or threading.get_ident() != self._thread:
+        if not (self.due and self.can_meet):
             return
         if among_all:
             self._before_collective()

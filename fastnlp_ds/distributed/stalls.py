@@ -21,6 +21,7 @@ from .. import messages
 
 _LONG_WAIT_SECONDS = 180
 _SILENT_SECONDS = 30  # far more than hosts' clocks differ by
+_LOOKS_TO_BE_SURE = 3
 _LEFT = "left"
 
 
@@ -36,6 +37,9 @@ class Stalls:
         self.last_calls: dict[str, str] = {}
         self.members: dict[str, Iterable[int]] = {}  # for each count, the ranks that must reach it
         self.seconds_idle, self._seconds, self.has_store = 0, 0, True
+        self.is_quiet = False  # whether a long wait is no cause for an alert
+        self.watches_others = False  # whether to keep `waiting_elsewhere` up to date
+        self._ahead: list[tuple[int, dict[str, int]]] = []  # at the last looks: a rank, and this one's counts then
         self._a_second_ago: dict[str, int] = {}
         self._left: dict[int, dict[str, int]] = {}  # the last counts of the ranks whose script has ended
 
@@ -44,6 +48,18 @@ class Stalls:
         """Whether the default group is still this job's. A later one reuses the groups' names, among any ranks."""
         return self._world() is dist.group.WORLD
 
+    @property
+    def num_world_calls(self) -> int:
+        """How many collectives this rank has begun in the default group."""
+        return self.counts[dist.distributed_c10d._world.pg_names.get(dist.group.WORLD, "")]  # type: ignore[arg-type]
+
+    @property
+    def waiting_elsewhere(self) -> int | None:
+        """A rank that has for some seconds been in an exchange which needs this one, and which this has not begun."""
+        ahead, counts = list(self._ahead), dict(self.counts)
+        is_certain = len(ahead) >= _LOOKS_TO_BE_SURE and all(each == (ahead[0][0], counts) for each in ahead)
+        return ahead[0][0] if is_certain else None
+
     def look(self, timeout: float) -> None:
         """Call it once a second. After a long wait, one rank says who is behind, and where."""
         counts, before = dict(self.counts), self._a_second_ago
@@ -51,11 +67,28 @@ class Stalls:
         self._seconds += 1
         if self.has_store and (self.seconds_idle or self._seconds % max(_SILENT_SECONDS // 3, 1) == 0):
             with self._using_store():
-                place = [time.time(), counts, dict(self.last_calls), _main_stack()]
+                pairs = {key: list(self.members[key]) for key in counts if key not in self.last_calls}
+                place = [time.time(), counts, dict(self.last_calls), _main_stack(), pairs]
                 self._store.set(f"place/{self._rank}", json.dumps(place))
                 self._read_departures()
-                if self.seconds_idle and self.seconds_idle % max(min(_LONG_WAIT_SECONDS, int(timeout / 2)), 3) == 0:
+                rank = self._find_one_ahead(counts) if self.watches_others and self.seconds_idle else None
+                self._ahead = [] if rank is None else [*self._ahead, (rank, counts)][-_LOOKS_TO_BE_SURE:]
+                period = max(min(_LONG_WAIT_SECONDS, int(timeout / 2)), 3)
+                if self.seconds_idle and self.seconds_idle % period == 0 and not self.is_quiet:
                     self._name_the_last(timeout)
+
+    def _find_one_ahead(self, own: dict[str, int]) -> int | None:
+        """Rank 0 looks at all others, and they look at it."""
+        for rank in [0] if self._rank else range(1, self._size):
+            if self._store.check([f"place/{rank}"]):
+                _, counts, _, stack, pairs = json.loads(self._store.get(f"place/{rank}"))
+                members = self.members | pairs
+                is_waiting = not self._waits_in_sight or ".wait(" in stack.rstrip().rpartition("\n")[2]
+                if is_waiting and any(
+                    n > own.get(k, 0) and self._rank in members.get(k, ()) for k, n in counts.items()
+                ):
+                    return rank
+        return None
 
     def awaited_in_vain(self) -> list[int]:
         """The ranks that have ended without a call that this rank has made."""
@@ -98,10 +131,10 @@ class Stalls:
         others = [rank for rank in range(self._size) if rank != self._rank and rank not in self._left]
         known = {r: json.loads(self._store.get(f"place/{r}")) for r in others if self._store.check([f"place/{r}"])}
         places = {rank: place for rank, (when, *place) in known.items() if time.time() - when < _SILENT_SECONDS}
-        behind = [rank for rank, (counts, _, _) in places.items() if self._is_behind(rank, counts)]
+        behind = [rank for rank, (counts, *_) in places.items() if self._is_behind(rank, counts)]
         differing = [  # each of such a pair sees the other so, and the lower one speaks
             rank
-            for rank, (counts, calls, _) in places.items()
+            for rank, (counts, calls, *_) in places.items()
             if rank > self._rank and self._made_another_call(counts, calls)
         ]
         if late := behind or differing:

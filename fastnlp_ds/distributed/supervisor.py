@@ -46,6 +46,7 @@ class Supervisor:
         self.timeout = 0.0
         self.stalls: Stalls | None = None  # once there are several ranks
         self.cleanups: list[Callable[[], None]] = []  # run however the process ends, short of being killed
+        self.finishers: list[Callable[[], None]] = []  # run before a failure ends it, while the other ranks live
         self._pid = os.getpid()
         self._store: dist.Store | None = None
         self._rank, self._size, self._owns_group = 0, 1, False
@@ -148,6 +149,16 @@ class Supervisor:
         """Whether a failure was not shared by all ranks, after which no collective can succeed."""
         return self._judged is not None and not self._judged[1]
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether this process is ending for an error."""
+        return self._failed
+
+    @staticmethod
+    def is_peer_gone(error: BaseException) -> bool:
+        """Whether an exchange has failed because another rank's process has ended."""
+        return _is_collective_error(error, _PEER_GONE)
+
     def check(self) -> None:
         """Raise if the script has caught such a failure, and goes on."""
         if self._judged and self.broken:
@@ -235,6 +246,8 @@ class Supervisor:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
+        if self._failed:
+            self._finish()
         self._exiting.set()
         if self._ticker.is_alive():
             self._ticker.join(_GRACE_SECONDS)  # a thread that is inside torch as Python shuts down aborts the process
@@ -283,8 +296,13 @@ class Supervisor:
             child.kill()
             child.wait()
 
+    def _finish(self) -> None:
+        for finish in self.finishers:
+            finish()
+
     def _end(self, code: int) -> NoReturn:
         try:
+            self._finish()
             self._kill_children()
             for worker in multiprocessing.active_children():
                 worker.kill()

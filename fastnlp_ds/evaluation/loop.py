@@ -39,6 +39,17 @@ def _warn_of_drifting_buffers(runtime: Runtime) -> None:
         )
 
 
+def weights_fit(runtime: Runtime) -> bool:
+    """Whether this rank has room for all the weights during an evaluation."""
+    limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
+    placement = runtime.job.placement
+    if limit not in (None, max_live_numel(placement.accelerator)) and limit < measure(runtime.model).numel:
+        return False  # the user has set a limit
+    free_bytes = placement.accelerator.free_bytes(len(placement.devices))
+    num_bytes = sum(shape_of(p).numel() * p.element_size() for p in runtime.model.parameters())
+    return num_bytes <= _SHARE_OF_FREE_MEMORY * free_bytes
+
+
 class Evaluation:
     """One `Evaluator.run`. Ranks keep step only around spread layers, or if stage 3's weights do not fit a device."""
 
@@ -69,7 +80,7 @@ class Evaluation:
         runtime = self._runtime
         if collectives.alone() and runtime.mesh.size > 1:
             raise RuntimeError("At ZeRO stage 3 no rank can evaluate alone. Run the Evaluator on every rank.")
-        if collectives.maximum([not self._fits()]) == [0]:
+        if collectives.maximum([not weights_fit(runtime)]) == [0]:
             stack.enter_context(runtime.zero.layout.gathered(None))
             return
         self._keep_step = True
@@ -77,16 +88,6 @@ class Evaluation:
         stack.enter_context(runtime.zero.layout.evaluating())
         if runtime.zero.lockstep:
             stack.enter_context(runtime.zero.lockstep.evaluating())
-
-    def _fits(self) -> bool:
-        runtime = self._runtime
-        limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
-        placement = runtime.job.placement
-        if limit not in (None, max_live_numel(placement.accelerator)) and limit < measure(runtime.model).numel:
-            return False  # the user has set a limit
-        free_bytes = placement.accelerator.free_bytes(len(placement.devices))
-        num_bytes = sum(shape_of(p).numel() * p.element_size() for p in runtime.model.parameters())
-        return num_bytes <= _SHARE_OF_FREE_MEMORY * free_bytes
 
     def forward(self, call: Call, batch: Any) -> Any:
         """Run `call(batch)`, and return its outputs in fp32."""

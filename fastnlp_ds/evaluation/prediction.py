@@ -15,12 +15,23 @@ from ..data import loaders, orders, reading, streams
 from ..data.samplers import DealtBatches
 from ..distributed import collectives
 from ..tensors import moved, tensors_in
+from .entry import evaluating, interruptible
 
 
 def predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict[str, Any]]:
     """Run an Evaluator with these settings over the loader, and return a dict for each sample. Collective."""
     if not isinstance(dataloader, torch.utils.data.DataLoader | OverfitDataLoader):
         raise TypeError(f"predict takes one DataLoader, not a {type(dataloader).__name__}.")
+
+    def run() -> list[dict[str, Any]]:
+        with driver.runtime.access.paused("a prediction"):
+            return _predict(driver, dataloader, settings)
+
+    with evaluating(driver.runtime, "driver.predict()", driver):
+        return interruptible(driver.runtime.job, run)
+
+
+def _predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict[str, Any]]:
     model, own = driver.unwrap_model(), list[dict[str, Any]]()
     modes = {module: module.training for module in model.modules()}
 

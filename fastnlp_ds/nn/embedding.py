@@ -1,5 +1,6 @@
 """An embedding table that is split over the ranks by row."""
 
+import copy
 import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from ..accelerator import CPU
 from . import rows
 from .exchange import Peers
 from .lookup import Lookup
-from .spread import SpreadLayer, refuse_unlinked
+from .spread import WHOLE_FIX, SpreadLayer, refuse_unlinked
 
 EDITED = (
     "The weight of a ShardedEmbedding was changed while it held no rows, and that is lost. To initialise it, pass "
@@ -226,15 +227,25 @@ class ShardedEmbedding(SpreadLayer):
         if write or whole._version != version:
             rows.fill(lent[0], self.num_embeddings, peers, lambda low, high: whole[low:high])
 
-    def _key(self, peers: Peers) -> str:
-        return "weight" if peers.size == 1 else f"weight_rank{peers.rank}_of_{peers.size}"
+    def _as_whole(self) -> dict[str, Any]:
+        """The attributes in which a copy differs whose `weight` is the whole table."""
+        lookup = copy.copy(self._lookup)
+        lookup.holding = False
+        return {"_trained_rows": None, "_peers": Peers(), "_alone": True, "_lookup": lookup}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         own, peers = self._own_rows()
         if self._trained_rows and keep_vars:
             destination[f"{prefix}weight"] = self.weight
+        elif self._link and (whole := self._link.read_whole(self.weight)) is not None:
+            destination[f"{prefix}weight"] = whole
+        elif peers.size > 1:
+            raise RuntimeError(
+                f"This ShardedEmbedding is spread over the ranks, so state_dict() would hold only this rank's part. "
+                f"{WHOLE_FIX if self._trained_rows else 'On every rank, take its full_weight().'}"
+            )
         else:
-            destination[prefix + self._key(peers)] = own if keep_vars else own.detach()
+            destination[f"{prefix}weight"] = own if keep_vars else own.detach()
 
     def _load_from_state_dict(
         self,
@@ -246,8 +257,9 @@ class ShardedEmbedding(SpreadLayer):
         odd: list[str],
         errors: list[str],
     ) -> None:
-        """It takes a whole `weight`, or the rows that this rank saved."""
-        whole_key, own_key = f"{prefix}weight", prefix + self._key(Peers.of(None))
+        """It takes a whole `weight`, or this rank's rows, as files that users have stored hold them."""
+        world = Peers.of(None)
+        whole_key, own_key = f"{prefix}weight", f"{prefix}weight_rank{world.rank}_of_{world.size}"
         odd += [key for key in state if key.startswith(prefix) and key not in (whole_key, own_key)]
         shape = (self.num_embeddings, self.embedding_dim)
         if whole_key in state and state[whole_key].shape != shape:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
 
 from .exchange import Peers
+
+WHOLE_FIX = "Use trainer.save_model, or do this under `with trainer.driver.weights():`."
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,12 @@ class Link:
     peers: Peers
     refuse_alone: Callable[[], None]
     announce: Callable[[torch.dtype | None], None]
+    reads_whole: Callable[[], bool]  # whether the code that is running sees the layer's weights whole
     edit_gradient: Callable[[torch.Tensor], torch.Tensor] | None = None  # before this rank's is sent to the others
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Link, (Peers(), _refuse_copy, _refuse_copy)
-
-
-def _refuse_copy(*_: Any) -> None:
-    raise RuntimeError(
-        "This model was copied while its experts or tables were spread over ranks, so it holds only a part of them. "
-        "Copy it on every rank under `with trainer.driver.weights():`."
-    )
+    def read_whole(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """A weight as the user's code would read it, if that is whole. A layer's own reads get this rank's part."""
+        return weight.detach() if self.reads_whole() else None
 
 
 _in_trainer = ContextVar("in_trainer", default=False)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from ..distributed import collectives, consistency
+from ..distributed.job import in_user_code
 from ..nn.exchange import FLOATS, Peers
 from ..nn.spread import Link, SpreadLayer
 from ..zero.ordering import FixedOrder
@@ -28,7 +29,8 @@ class ExchangeOrder:
 
     def link(self, layer: SpreadLayer, peers: Peers) -> Link:
         """The link by which a layer announces its exchanges."""
-        return Link(peers, functools.partial(self._refuse_alone, layer), lambda d: self._call(self._codes[layer, d]))
+        refuse_alone = functools.partial(self._refuse_alone, layer)
+        return Link(peers, refuse_alone, lambda dtype: self._call(self._codes[layer, dtype]), in_user_code)
 
     def _refuse_alone(self, layer: SpreadLayer) -> None:
         if collectives.alone():

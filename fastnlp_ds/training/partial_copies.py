@@ -1,33 +1,43 @@
-"""What a copy, a pickle or a state dict of a model in training leaves out, and a warning if that includes weights."""
+"""Keeping a copy, a pickle or a state dict of a model with spread layers from holding only one rank's part."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from .. import messages, overrides
+from .. import overrides
 from ..distributed.job import in_user_code
-from ..nn import MoE, ShardedEmbedding
-from ..nn.spread import SpreadLayer
+from ..nn import ShardedEmbedding
+from ..nn.spread import WHOLE_FIX
+from ..parallel.layers import SpreadLayers
 
 
 def leave_out_ours(module: nn.Module, attributes: dict[str, Any]) -> None:
     """Take what this package has attached to a module out of the attributes that a copy of it will get."""
     overrides.remove_forwards(attributes)
-    if isinstance(module, MoE) and in_user_code():  # where all experts read whole
-        attributes.pop("_link", None)
-    elif attributes.get("_link"):
-        _warn_of_part("a copy or pickle of the model")
+    if not attributes.get("_link"):
+        return
+    if not in_user_code():  # where experts and tables read whole
+        raise _only_a_part("a copy or pickle of the model")
+    del attributes["_link"]
+    if isinstance(module, ShardedEmbedding):
+        attributes.update(module._as_whole())
 
 
-def before_state_dict(model: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """A hook for a model with spread layers."""
-    partial = ShardedEmbedding if in_user_code() else SpreadLayer
-    if not keep_vars and any(isinstance(module, partial) and module._link for module in model.modules()):
-        _warn_of_part("the model's state_dict()")
+def guard_experts(model: nn.Module, layers: SpreadLayers) -> list[Callable[[], None]]:
+    """Hook the `state_dict` of each module that has another rank's expert. Returns the functions that undo it."""
+    absent = {parameter for parameter, expert in layers.experts.sets.items() if expert.own is not parameter}
+    holders = [module for module in model.modules() if not absent.isdisjoint(module.parameters(recurse=False))]
+    return [module.register_state_dict_pre_hook(functools.partial(_refuse_part, layers)).remove for module in holders]
 
 
-def _warn_of_part(action: str) -> None:
-    messages.warn_once(
-        f"With experts or tables spread over ranks, {action} holds only this rank's part. Use trainer.save_model, or "
-        f"do it on every rank under `with trainer.driver.weights():`."
+def _refuse_part(layers: SpreadLayers, module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if not (keep_vars or layers.is_whole or in_user_code()):
+        raise _only_a_part("state_dict()")
+
+
+def _only_a_part(action: str) -> RuntimeError:
+    return RuntimeError(
+        f"Experts or tables are spread over the ranks, so {action} would hold only this rank's part. {WHOLE_FIX}"
     )

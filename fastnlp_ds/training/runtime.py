@@ -46,9 +46,7 @@ class Runtime:
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
         self.step = Step(zero, layers, self.precision, job, self.group) if zero.inner else None
         self.on_release = [self.precision.mark_buffers(self.model)]
-        self.on_release += (
-            [self.model.register_state_dict_pre_hook(partial_copies.before_state_dict).remove] if layers else []
-        )
+        self.on_release += partial_copies.guard_experts(self.model, layers)
         self._unhook_optimizers, self._unguard_optimizers = state_dicts.install(self)
         self.freezing = Freezing(self)
         self.released = False
@@ -61,6 +59,7 @@ class Runtime:
         self._show_to_user()
         torch_patches.install()
         job.runtimes[id(self)] = self
+        self.access.calls.register(self)
 
     def _show_to_user(self) -> None:
         self.access.sources.add(self)

@@ -14,7 +14,7 @@ from ..config.options import Options
 from ..config.presets import Config, strategy_of
 from ..config.resolve import DTYPES, Hardware, Run, precision_of, reconcile, resolve, stated_stage
 from ..config.schedule import new_optimizers
-from ..distributed import collectives, launch
+from ..distributed import collectives, consistency, launch
 from ..distributed.job import Job
 from ..distributed.placement import Placement
 from ..parallel import experts, sequence, tables, tensor
@@ -47,6 +47,8 @@ def start(
     if not training and len(holders) == 1 and _can_share(holders[0], model, config, options):
         return holders[0]
 
+    if collectives.others_are_waiting():
+        raise consistency.not_on_every_rank("the building of an engine", "the others are not")
     _check_device(config, placement)
     Precision.of(config).check_model(model, held=bool(holders))
     partitioning.check_untouched(model)

@@ -1,11 +1,15 @@
+import dataclasses
+import os
 import signal
+import time
 
 import pytest
 import torch
-from fastNLP import LoadBestModelCallback
+from fastNLP import Accuracy, Callback, LoadBestModelCallback, MoreEvaluateCallback
 from torch.utils.data import DataLoader
 
-from fastnlp_ds import latest_checkpoint
+from fastnlp_ds import latest_checkpoint, messages
+from fastnlp_ds.callbacks import PreemptionCallback
 from tests.support import toy
 from tests.support.preemption import JOB, run
 from tests.support.resuming import Counted, peaked
@@ -66,3 +70,90 @@ def test_torchrun_restarts_by_itself(script, ranks, tmp_path):
     output = script.run(*TORCHRUN, "--nproc-per-node=2", "--max-restarts=1", "train.py")
     assert output.count("Preempted: saved") == 1
     toy.assert_close(torch.load(tmp_path / "weights0.pt"), ranks.run(2, run, JOB, tmp_path / "whole")[0], 0)
+
+
+class Evaluated(toy.Toy):
+    """It signals its own process in the third batch of an evaluation, after which each batch takes a while."""
+
+    signals_at, num_batches, is_slow = None, 0, False
+
+    def evaluate_step(self, words, x):
+        self.num_batches += 1
+        if self.num_batches == self.signals_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.1 * self.is_slow)
+        return super().evaluate_step(words, x)
+
+
+class Results(Callback):
+    def __init__(self):
+        self.log = []
+
+    def on_evaluate_end(self, trainer, results):
+        self.log.append((trainer.global_forward_batches, results["acc#acc"]))
+
+    def on_save_checkpoint(self, trainer):
+        return {"log": self.log}
+
+    def on_load_checkpoint(self, trainer, states):
+        self.log = states["log"]
+
+
+class SwapsWeights(Callback):
+    def on_evaluate_begin(self, trainer):
+        self.kept = trainer.model.head.weight.data.clone()
+        trainer.model.head.weight.data.neg_()
+
+    def on_evaluate_end(self, trainer, results):
+        trainer.model.head.weight.data.copy_(self.kept)
+
+
+class Decays(Callback):
+    """It shows a hook that is called twice, or not at all."""
+
+    def on_train_epoch_end(self, trainer):
+        trainer.optimizers.param_groups[0]["lr"] *= 0.5
+
+
+class EvaluatesItself(Results):
+    def on_train_epoch_end(self, trainer):
+        self.log.append((0, trainer.evaluator.run()["acc#acc"]))
+
+
+def run_with_evaluations(job, folder, where, rank=None):
+    model, dev = job.new_model(), DataLoader(toy.samples(200), 1)
+    more = {"topk": 5, "topk_monitor": "acc#m", "folder": folder / "more", "num_eval_sanity_batch": 0, "verbose": 0}
+    own = {
+        "swapped": lambda: SwapsWeights(),
+        "more": lambda: MoreEvaluateCallback(dev, {"m": Accuracy()}, progress_bar=None, **more),
+        "callback": lambda: EvaluatesItself(),
+    }.get(where, Callback)()
+    callbacks = [Decays(), own, Decays(), results := Results(), PreemptionCallback(folder / "run")]
+    evaluation = {
+        "evaluate_dataloaders": dev,
+        "metrics": {"acc": Accuracy()},
+        "evaluate_every": 3 if where == "step" else -1,
+    }
+    trainer = job.new_trainer(*callbacks, model=model, **evaluation)
+    model.signals_at, model.is_slow = 3 if rank == trainer.driver.global_rank else None, rank is not None
+    if where == "callback" and rank is not None:  # as the scheduler's SIGKILL does
+        messages.warn = lambda text: print(text, model.num_batches, flush=True) or os._exit(9)
+    try:
+        trainer.run(resume_from=latest_checkpoint(folder / "run"), num_eval_sanity_batch=-(where == "sanity"))
+    finally:
+        assert rank is None or model.num_batches < 60
+    names = sorted(path.name for path in folder.glob("more/*/*"))
+    assert rank is not None or not list(folder.glob("run/*/*before-evaluation")) or folder.name == "a"
+    return toy.weights_of(model), results.log, getattr(own, "log", None), names
+
+
+@pytest.mark.parametrize("where", ["epoch", "step", "swapped", "more", "callback", "sanity"])
+@pytest.mark.core("where", ["epoch"])
+def test_an_evaluation_is_broken_off_and_the_resumed_run_does_it(ranks, tmp_path, where):
+    job = dataclasses.replace(JOB, model=Evaluated, num_samples=16)
+    outcomes = ranks.attempt(2, run_with_evaluations, job, tmp_path / "a", where, 1)
+    assert outcomes[0].code == (9 if where == "callback" else 75) and "Preempted" in outcomes[0].output, outcomes
+    assert (latest_checkpoint(tmp_path / "a/run") is None) == (where == "sanity")
+    resumed, whole = (ranks.run(2, run_with_evaluations, job, tmp_path / name, where)[0] for name in "ab")
+    toy.assert_close(resumed[0], whole[0], 0)
+    assert resumed[1:] == whole[1:] and len(whole[1]) == 2

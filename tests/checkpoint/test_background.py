@@ -1,15 +1,19 @@
 """Saving while training goes on."""
 
+import atexit
 import dataclasses
 import os
+import sys
+import time
 
 import pytest
 import torch.distributed as dist
-from fastNLP import CheckpointCallback
+from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import estimate_memory, latest_checkpoint
 from fastnlp_ds.checkpoint import background, files, manifest
 from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.distributed import supervisor
 from tests.support import spread, toy
 from tests.support.checkpoints import check_both_ways
 from tests.support.models import PartlyFrozen
@@ -123,3 +127,34 @@ def test_the_estimate_counts_the_one_copy(ranks, tmp_path):
     without, counted = (estimate_memory(**arguments, async_save=flag)[STAGE_2] for flag in (False, True))
     held = sum(ranks.run(2, bytes_copied, job, tmp_path)) / 2
     assert counted.host_bytes - without.host_bytes == pytest.approx(held, rel=0.02)
+
+
+class LeavesAlone(Callback):
+    def __init__(self, folder, rank, how):
+        self.folder, self.rank, self.how = folder, rank, how
+
+    def on_train_batch_end(self, trainer):
+        write, rank = files._write, trainer.driver.global_rank
+        files._write = lambda *args: time.sleep(2 if self.how != "is killed" else 100 * rank) or write(*args)
+        trainer.save_checkpoint(self.folder)
+        if rank == self.rank:
+            sys.exit(3) if self.how == "exits" else 1 / 0 if self.how == "raises" else os._exit(9)
+
+
+def leave_alone(folder, rank, how):
+    supervisor._AGREEMENT_SECONDS, supervisor._GRACE_SECONDS, background._SILENT_SECONDS = 0.2, 0.5, 1.5
+    try:
+        ASYNC.new_trainer(LeavesAlone(folder, rank, how)).run()
+    finally:
+        atexit._run_exitfuncs()
+
+
+@pytest.mark.parametrize(("rank", "how"), [(1, "exits"), (0, "raises"), (1, "is killed")])
+@pytest.mark.core("how", ["exits"])
+def test_a_rank_that_leaves_alone_finishes_the_save_if_it_can(ranks, tmp_path, rank, how):
+    outcomes = ranks.attempt(2, leave_alone, tmp_path, rank, how, timeout=60)
+    assert all(outcome.code > 0 for outcome in outcomes)
+    if how == "is killed":
+        assert "Rank 1 ended before its part was written" in outcomes[0].output and not list(tmp_path.iterdir())
+    else:
+        assert manifest.read_verified(tmp_path)["run"]["steps"] == 1

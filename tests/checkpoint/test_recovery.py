@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -89,14 +90,24 @@ def refused(path):
     return str(caught.value)
 
 
+def restart_from_a_wrapped_path(folder, wrap):
+    trainer = JOB.new_trainer()
+    trainer.run(resume_from=wrap(latest_checkpoint(folder)))
+    return toy.weights_of(trainer.model)
+
+
+def refused_without_the_recipe(path):
+    return refused(path)
+
+
 def test_only_the_recipe_falls_back_and_never_to_nothing(ranks, tmp_path):
     expected = ranks.run(2, save_twice, tmp_path)[0]
-    newest = latest_checkpoint(tmp_path)
-    alter(next(Path(newest).glob("*/rank1-0.safetensors")))
-    toy.assert_close(ranks.run(2, restart, tmp_path)[1], expected, 0)
+    earlier, newest = sorted(tmp_path.glob("*/trainer-*"))
+    alter(next(newest.glob("*/rank1-0.safetensors")))
+    toy.assert_close(ranks.run(2, restart_from_a_wrapped_path, tmp_path, Path)[1], expected, 0)
     assert "Falling back to" in ranks.outputs[0]
-    assert "checksum is wrong" in ranks.run(2, refused, str(newest))[1]
-    alter(next(Path(newest.earlier[0]).glob("*/state.json")))
+    assert "checksum is wrong" in ranks.run(2, refused_without_the_recipe, str(newest))[1]
+    alter(next(earlier.glob("*/state.json")))
     assert "None of the 2 checkpoint(s) is whole" in ranks.run(2, refused, tmp_path)[1]
 
 
@@ -213,6 +224,7 @@ def test_an_export_stays_tied_in_transformers(ranks, tmp_path, is_recorded):
     if not is_recorded:  # as by an earlier release
         content = manifest.read(tmp_path / "saved")
         del content["transformers"]["tied"]
+        (tmp_path / "saved" / f".{content['data']}.pending").touch()
         manifest.commit(tmp_path / "saved", content)
     assert main(["export", str(tmp_path / "saved"), str(tmp_path / "out")]) == 0
     weights, model = (
@@ -229,9 +241,24 @@ def test_a_run_whose_only_checkpoint_is_cut_does_not_start_over(tmp_path):
         latest_checkpoint(tmp_path)
 
 
-def test_a_monitor_may_have_a_slash(tmp_path):
-    place = shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / "launch/trainer-epoch_1-batch_2-val/acc_0.5")
+@pytest.mark.parametrize("monitor", ["val/acc", "val/ner/f1", "a/b/c/d"])
+def test_a_monitor_may_have_slashes(tmp_path, monitor):
+    place = shutil.copytree(FORMAT_1 / "checkpoint", tmp_path / f"launch/trainer-epoch_1-batch_2-{monitor}_0.5")
     assert latest_checkpoint(tmp_path) == str(place)
+
+
+def train_by_a_clock(folder, hours_ahead, n_epochs, resumes):
+    now = time.time_ns
+    time.time_ns = lambda: now() + hours_ahead * 3600 * 10**9
+    saver = CheckpointCallback(folder, every_n_epochs=1, save_object="trainer")
+    trainer = Job(n_epochs=n_epochs, num_samples=4).new_trainer(saver)
+    trainer.run(resume_from=latest_checkpoint(folder) if resumes else None)
+
+
+def test_the_latest_is_the_last_saved_whatever_the_hosts_clocks_say(ranks, tmp_path):
+    for hours_ahead, n_epochs, resumes in [(1, 1, False), (0, 4, True), (-1, 2, False)]:
+        ranks.run(1, train_by_a_clock, tmp_path, hours_ahead, n_epochs, resumes)
+        assert latest_checkpoint(tmp_path).endswith(f"epoch_{n_epochs}")
 
 
 @reusable

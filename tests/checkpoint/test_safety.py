@@ -1,14 +1,16 @@
 """Damage is refused on every rank and changes nothing. A failed save leaves the previous checkpoint."""
 
+import functools
 import json
 import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
-from fastNLP import Accuracy, Callback, CheckpointCallback, MoreEvaluateCallback
+from fastNLP import Accuracy, Callback, CheckpointCallback, Metric, MoreEvaluateCallback
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
@@ -273,3 +275,68 @@ def load_own_class(folder):
 def test_the_users_own_classes_load_only_once_trusted(ranks, tmp_path):
     assert ranks.run(2, load_own_class, tmp_path) == [[0, 1, 2]] * 2
     assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".json", ".safetensors"}
+
+
+class ReturnsASet(Metric):
+    def update(self, pred):
+        pass
+
+    def get_metric(self):
+        return {"score": 1.0, "labels": {"a"}}
+
+
+@reusable
+def keep_results_that_json_refuses(folder):
+    saver = CheckpointCallback(folder, topk=2, monitor="score#m")
+    JOB.new_trainer(
+        saver, evaluate_dataloaders=toy.in_order(toy.samples(4)), metrics={"m": ReturnsASet()}, n_epochs=2
+    ).run()
+
+
+def test_an_error_on_rank_0_that_fastnlp_catches_leaves_the_ranks_in_step(ranks, tmp_path):
+    ranks.run(2, keep_results_that_json_refuses, tmp_path, timeout=40)
+    assert len(list(tmp_path.glob("*/*/fastnlp_model.pkl.tar"))) == 2
+
+
+def save_by_a_function(folder):
+    def write(place, text, then=lambda: None):
+        (place / "weights").write_text(text)
+        with open(place / "log", "a") as log:
+            log.write(text)
+        Path(f"{place}.txt").write_text(place.name)
+        then()
+
+    trainer = JOB.new_trainer()
+    for text in "ab":
+        trainer.save_model(folder, model_save_fn=functools.partial(write, text=text))
+    with pytest.raises(ZeroDivisionError):
+        trainer.save_model(folder, model_save_fn=functools.partial(write, text="c", then=lambda: 1 / 0))
+    trainer.driver.barrier()
+    assert sorted(os.listdir(folder)) == ["log", "weights"]
+    trainer.driver.barrier()
+    trainer.save_checkpoint(folder, model_save_fn=functools.partial(write, text="d", then=lambda: os._exit(9)))
+
+
+def test_the_files_of_model_save_fn_appear_whole_or_not_at_all(ranks, tmp_path):
+    outcome = ranks.attempt(2, save_by_a_function, tmp_path / "model")[0]
+    assert outcome.code == 9, outcome.error
+    assert [(tmp_path / name).read_text() for name in ("model/weights", "model/log", "model.txt")] == [
+        "b",
+        "ab",
+        "model",
+    ]
+
+
+@reusable
+def save_by_a_function_over_a_model(folder):
+    trainer = JOB.new_trainer()
+    trainer.save_model(folder)
+    trainer.run()
+    expected, model = toy.weights_of(trainer.model), trainer.model
+    trainer.save_model(folder, model_save_fn=lambda place: torch.save(model.state_dict(), place / "pytorch_model.bin"))
+    assert trainer.load_model(folder) == ([], [])
+    toy.assert_close(toy.weights_of(model), expected, 0)
+
+
+def test_what_model_save_fn_writes_outranks_an_older_model(ranks, tmp_path):
+    ranks.run(2, save_by_a_function_over_a_model, tmp_path)

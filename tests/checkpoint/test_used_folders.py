@@ -37,6 +37,10 @@ def contents_of(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def is_replaced(name):
+    return name.parts[0].startswith(("model-", "model.safetensors.index", "data-"))
+
+
 def on_rank_zero(work):
     """Its result on every rank. No rank is still reading when it starts."""
     collectives.barrier()
@@ -119,7 +123,7 @@ class Run:
 @reusable
 def write_in_pairs(build, strategy, place, firsts):
     run, refused = Run(build, strategy, place), set()
-    seconds = [name for name in run.writers if name not in (*FOREIGN, "checkpoint")]
+    seconds = [name for name in run.writers if name not in FOREIGN]
     pairs = list(itertools.product(firsts or run.writers, seconds))
     for first in firsts or run.writers:
         run.writers[first](place / first)
@@ -137,9 +141,9 @@ def write_in_pairs(build, strategy, place, firsts):
         run.assert_is_read(folder, is_merged=second == "merged")
         after = contents_of(folder)
         for name in before.keys() - after.keys():
-            assert after.get(SUPERSEDED / name) == before[name] or name.name.startswith("model"), (folder, name)
+            assert after.get(SUPERSEDED / name) == before[name] or is_replaced(name), (folder, name)
         assert not list(folder.glob("model-*")) and (folder / "tokenizer.json").exists()
-        if first == "checkpoint":
+        if first == "checkpoint" != second:
             assert before.items() <= after.items()
     return refused
 

@@ -102,8 +102,6 @@ def uneven(samples):
     return data.DataLoader(samples[: 24 - 4 * int(os.environ["RANK"])], 2)
 
 
-@pytest.mark.parametrize(
-    ("loader", "message"), [(own_share, "samplers differ"), (uneven, r"\[6, 5\] training batches")]
-)
+@pytest.mark.parametrize(("loader", "message"), [(own_share, "samplers differ"), (uneven, r"\[24, 20\] samples")])
 def test_ranks_with_different_data_are_refused(ranks, loader, message):
     ranks.run(2, refused, Job(loader=loader), message)

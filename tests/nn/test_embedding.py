@@ -125,11 +125,12 @@ def traffic_and_faults():
             layer(torch.tensor([bad if rank else 0], device=device))
     with pytest.raises(ValueError, match="agree on the sum of hot_ids"):
         seeded(11, 2, hot_ids=[rank + 1]).to(device)(torch.tensor([0], device=device))
-    for state in (layer.state_dict(), {"weight": layer.full_weight()}):
+    for state in ({f"weight_rank{rank}_of_2": layer.weight.detach()}, {"weight": layer.full_weight()}):
         other = ShardedEmbedding(11, 2).to(device)
         other.load_state_dict(state)
         assert torch.equal(other.full_weight(), layer.full_weight())
-    assert list(layer.state_dict()) == [f"weight_rank{rank}_of_2"]
+    with pytest.raises(RuntimeError, match=r"only this rank's part.*full_weight\(\)"):
+        layer.state_dict()
     with pytest.raises(RuntimeError, match="DistributedDataParallel would average"):
         nn.parallel.DistributedDataParallel(seeded(10, 2).to(device))(torch.tensor([0], device=device))
 

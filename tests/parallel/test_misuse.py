@@ -162,3 +162,29 @@ def evaluate_under_autocast():
 
 def test_an_idle_rank_serves_fp32_tokens_with_16_bit_experts(ranks):
     assert sum(ranks.run(2, evaluate_under_autocast)) == sum(evaluation.SIZES)
+
+
+class TakesCopies(Callback):
+    def on_train_end(self, trainer):
+        if trainer.driver.global_rank == 0:
+            self.state, self.copy = copy.deepcopy(trainer.model.state_dict()), copy.deepcopy(trainer.model)
+
+
+def take_state_dicts(job):
+    trainer = job.new_trainer(callback := TakesCopies())
+    trainer.run()
+    model = trainer.model
+    for part in (model, model.embedding, model.first, model.first.experts):
+        with pytest.raises(RuntimeError, match="only this rank's part.*save_model"):
+            part.state_dict()
+    with pytest.raises(RuntimeError, match="only this rank's part"):
+        pickle.dumps(model)
+    with trainer.driver.weights():
+        whole = copy.deepcopy(model.state_dict())
+    assert whole["embedding.weight"].shape == (23, 11) and all(tensor.numel() for tensor in whole.values())
+    for state in (callback.state, callback.copy.state_dict()) if trainer.driver.global_rank == 0 else ():
+        torch.testing.assert_close(state, whole, atol=0, rtol=0, check_device=False)
+
+
+def test_a_state_dict_is_whole_or_an_error(ranks):
+    ranks.run(2, take_state_dicts, Job(model=Both, optimizer=plain_sgd, num_samples=4))

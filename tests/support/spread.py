@@ -147,8 +147,8 @@ def two_trainers(job):
         alone = copy.deepcopy(model)
     if first.driver.global_rank == 0:
         alone(batch["words"], batch["x"])
-    with pytest.raises(RuntimeError, match="holds only a part"):
-        copy.deepcopy(model)(batch["words"], batch["x"])
+    with pytest.raises(RuntimeError, match="would hold only this rank's part"):
+        copy.deepcopy(model)
     second = dataclasses.replace(job, strategy=STAGE_1, optimizer=lambda _: optimizer).new_trainer(
         recorder, model=model
     )

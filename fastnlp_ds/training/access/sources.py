@@ -64,6 +64,7 @@ class Sources:
     def __init__(self) -> None:
         self._parameters = weakref.WeakValueDictionary[int, nn.Parameter]()
         self._numbers = itertools.count(1)
+        self.num_weight_changes = 0
 
     def add(self, runtime: Any) -> None:
         """Number a runtime's parameters."""
@@ -108,6 +109,7 @@ class Sources:
         gradients: dict[Any, dict[nn.Parameter, torch.Tensor | None]] = {}
         for key, values in edits.items():
             parameter, runtime = self.find(key)
+            self.num_weight_changes += key.kind is Kind.WEIGHT
             if key.kind is Kind.GRADIENT:
                 gradients.setdefault(runtime, {})[parameter] = values
             elif table := runtime.layers.tables.get(parameter):

@@ -14,6 +14,8 @@ from torch.utils.hooks import RemovableHandle
 from ... import overrides
 from ...config.tensor_plan import transformers_models
 from ...distributed import collectives, consistency
+from ...distributed.calls import Calls
+from ...distributed.consistency import Place
 from ...distributed.job import Job
 from ...distributed.meetings import FAILED, Meetings, is_drivers, mark_as_drivers
 from ...nn.spread import SpreadLayer
@@ -40,7 +42,8 @@ class Access:
         self._job, self.sources = job, Sources()
         self.meetings = Meetings(job, self._answer, lambda: self.meet("an exchange between the ranks"))
         self.wholes = WholeTensors(job, self.sources, self.meetings.ask)
-        self.in_user_code = False
+        self.calls = Calls(job, self._hold_meeting)
+        self.in_user_code, self._num_blocks = False, 0
         self.wanted: set[str] = set()  # the Trainer's events for which this rank has code of the user's
         self.watched: set[str] = set()  # those for which any rank had, at the last meeting
         self._mode = WholeMode(self, self.wholes)
@@ -70,6 +73,7 @@ class Access:
             yield
             return
         outer, self._runtime = self._runtime, runtime
+        self._num_blocks += 1
         try:
             self._enter()
             yield
@@ -119,6 +123,7 @@ class Access:
             raise
         finally:
             self.wholes.expire(changes)
+            self.sources.num_weight_changes += Kind.WEIGHT in changes
             if was_in_user_code:
                 self._enter(refresh=not has_failed)
 
@@ -146,18 +151,27 @@ class Access:
 
     def meet(self, topic: str) -> None:
         """If a meeting is due, serve the other ranks until all are here. Outside the user's code, store the edits."""
-        if not self.meetings.due or self._job.supervisor.broken:
-            return
+        if self.meetings.due and not self._job.supervisor.broken:
+            self._hold_meeting(topic, None)
+
+    def _hold_meeting(self, topic: str, place: Callable[[], Place] | None) -> list[Place]:
+        def with_moment() -> Place:
+            assert place is not None
+            own = place()
+            return own._replace(moment=(own.moment, self.in_user_code, self._num_blocks))
+
         with self.meetings.in_session():
             has_edits = not self.in_user_code and bool(self.wholes and self.wholes.edited())
             flags = self.in_user_code, has_edits, not self.wanted <= self.watched, bool(self.wholes)
-            goes_on, any_edits, has_news, self._any_kept = self.meetings.attend(topic, *flags)
+            found, places = self.meetings.attend(topic, *flags, place=place and with_moment)
+            goes_on, any_edits, has_news, self._any_kept = found
             if has_news:
                 self.watched = self.watched.union(*collectives.gather(self.wanted))
             self.meetings.due = goes_on
             if any_edits and not goes_on:
                 self.wholes.write_back()
                 self.wholes.drop_idle()
+        return places
 
     def serve_after(self, error: BaseException) -> None:
         """Serve the ranks that are still in the user's code. They may be about to raise the same error."""

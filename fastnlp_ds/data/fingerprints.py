@@ -1,0 +1,152 @@
+"""A summary of a few of a dataset's rows, by which two processes can tell whether they have the same data."""
+
+import copy
+import math
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from . import randomness
+from .stream_state import digest
+
+_RUN = 16  # rows that are read from the start. As many again are spread over the rest
+_DEEPEST = 6
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+
+@dataclass(frozen=True)
+class Column:
+    """One field of the rows that were read."""
+
+    rows: list[int | float]  # hashes, or sums for floating-point values, whose last digits differ between hosts
+    identifies: bool  # whether it follows no pattern, so that it would not agree between other rows
+    is_label: bool  # whether each row has a single integer
+    numbering: int | None  # a hash of which of its integers are equal, if it holds integers that repeat
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """A dataset's length, and the fields that two readings gave alike."""
+
+    length: int | None = None
+    columns: dict[str, Column] = field(default_factory=dict)
+
+
+def is_same(one: list[Any], other: list[Any]) -> bool:
+    """Whether the `rows` of two columns agree."""
+    return len(one) == len(other) and all(
+        math.isclose(a, b, rel_tol=1e-5) if isinstance(a, float) else a == b for a, b in zip(one, other, strict=True)
+    )
+
+
+def of(dataset: Any) -> Fingerprint:
+    """Read some rows twice, and leave the dataset as it was. One that cannot be read by row has no columns."""
+    try:
+        length = len(dataset)
+    except (TypeError, NotImplementedError):
+        return Fingerprint()
+    spread = np.linspace(0, length - 1, _RUN, dtype=np.int64).tolist() if length else []
+    indices = sorted({*range(min(length, _RUN)), *spread})
+    try:
+        with _unchanged(dataset):
+            first, second = _read(dataset, indices), _read(dataset, indices)
+    except Exception:  # if training meets this error too, it is raised there
+        return Fingerprint(length)
+    stable = {name: column for name, column in first.items() if name in second and column.rows == second[name].rows}
+    return Fingerprint(length, stable)
+
+
+def nested(dataset: Any, depth: int = 0) -> list[Any]:
+    """A dataset, and those that it wraps or joins."""
+    found = [dataset]
+    if depth < _DEEPEST:
+        for name, value in getattr(dataset, "__dict__", {}).items():
+            if name == "datasets" and isinstance(value, list | tuple):
+                found += [each for inner in value for each in nested(inner, depth + 1)]
+            elif name == "dataset" or isinstance(value, data.Dataset):
+                found += nested(value, depth + 1)
+    return found
+
+
+@contextmanager
+def _unchanged(dataset: Any) -> Iterator[None]:
+    """Undo what reading does to a dataset's attributes: counters, generators, and files that workers must open."""
+    with ExitStack() as stack:
+        for attributes in (vars(each) for each in nested(dataset) if isinstance(getattr(each, "__dict__", 0), dict)):
+            stack.callback(attributes.update, dict(attributes))
+            stack.callback(attributes.clear)
+            for name, value in list(attributes.items()):
+                if type(value) is dict or type(value) in _GENERATORS:
+                    attributes[name] = dict(value) if type(value) is dict else copy.deepcopy(value)
+        yield
+
+
+def _read(dataset: Any, indices: list[int]) -> dict[str, Column]:
+    with randomness.seeded(0):
+        rows = [_fields(dataset[index]) for index in indices]
+    names = [name for name in rows[0] if all(name in row for row in rows)] if rows else []
+    return {name: _column([_plain(row[name]) for row in rows]) for name in names}
+
+
+def _fields(row: Any, prefix: str = "") -> dict[str, Any]:
+    if callable(getattr(row, "items", None)):
+        parts = list(row.items())
+    elif isinstance(row, tuple):
+        parts = list(enumerate(row))
+    elif isinstance(getattr(row, "__dict__", None), dict) and not isinstance(row, torch.Tensor | np.ndarray | type):
+        return {f"{prefix}{name}": value for name, value in vars(row).items() if not name.startswith("_")}
+    else:
+        return {prefix.removesuffix(".") or "the sample": row}
+    return {name: value for key, part in parts for name, value in _fields(part, f"{prefix}{key}.").items()}
+
+
+def _plain(value: Any) -> Any:
+    """Numbers as one array, in whatever form they came."""
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        value = value.detach().cpu()
+        return (value.float() if value.is_floating_point() else value).numpy()
+    is_numbers = isinstance(value, list) and all(isinstance(each, int | float) for each in value)
+    return np.asarray(value) if is_numbers or isinstance(value, int | float | np.number) else value
+
+
+def _kind(value: Any) -> str:
+    return value.dtype.kind if isinstance(value, np.ndarray) else ""
+
+
+def _summary(value: Any) -> int | float:
+    if _kind(value) == "f":
+        flat = np.nan_to_num(value.astype(np.float64).reshape(-1), posinf=0, neginf=0)
+        return float((np.abs(flat) * (1 + np.arange(flat.size) % 7 + (flat < 0) / 2)).sum())
+    return digest(value.astype(np.int64) if _kind(value) in ("i", "u", "b") else value)
+
+
+def _column(values: list[Any]) -> Column:
+    rows, numbering = [_summary(value) for value in values], None
+    is_integers = all(_kind(value) in ("i", "u") for value in values)
+    if is_integers:
+        flat = np.concatenate([value.reshape(-1) for value in values])
+        _, first_places, kinds = np.unique(flat, return_index=True, return_inverse=True)
+        numbering = digest(first_places[kinds]) if len(first_places) < len(flat) else None
+    start = rows[:_RUN]
+    repeats = any(start[period:] == start[:-period] for period in range(1, _RUN // 2 + 1))
+    is_label = is_integers and all(value.size == 1 for value in values)
+    return Column(rows, not repeats and not _is_sorted(values), is_label, numbering)
+
+
+def _is_sorted(values: list[Any]) -> bool:
+    """As a row's number is, or a name that is made from it."""
+    keys: list[Any]
+    if all(isinstance(value, str) for value in values):
+        keys = [(len(value), value) for value in values]
+    elif all(_kind(value) in ("i", "u", "f") and value.size == 1 for value in values):
+        keys = [value.item() for value in values]
+    else:
+        return False
+    return all(a <= b for a, b in pairwise(keys)) or all(a >= b for a, b in pairwise(keys))

@@ -1,0 +1,120 @@
+"""The script's calls that take all ranks, and making them work when only rank 0 makes them.
+
+The ranks meet as such a call begins, at each barrier, and as the script ends. If rank 0 turns out to be at a call that
+the others have passed by, as under `if rank == 0`, they do their part of it, and then go on from where they were.
+"""
+
+import atexit
+import itertools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from fastNLP.envs import FASTNLP_NO_SYNC
+
+from .. import overrides
+from . import collectives, consistency
+from .consistency import Place
+from .job import Job
+
+_END = "the end of its script"
+_LONGEST_STAY = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Part:
+    """What the other ranks do for a call: `function(their own copy of target, *arguments)`. The rest is pickled."""
+
+    function: Callable[..., Any]
+    target: object
+    arguments: tuple[Any, ...] = ()
+
+
+class Calls:
+    """A job's meetings in the script. `meet` holds one, and returns each rank's Place if they are not all at one."""
+
+    def __init__(self, job: Job, meet: Callable[[str, Callable[[], Place]], list[Place]]) -> None:
+        self._job, self._meet, self._pid = job, meet, os.getpid()
+        self._numbers = weakref.WeakKeyDictionary[Any, int]()
+        self._targets = weakref.WeakValueDictionary[int, Any]()
+        self._counter = itertools.count()
+        self.has_script_ended = False
+        if job.mesh.size > 1:
+            atexit.register(self.stay_for_the_others)
+
+    def register(self, target: object) -> None:
+        """Number an object that all ranks have made, so that rank 0 can name it to the others."""
+        if not collectives.alone() and target not in self._numbers:
+            self._numbers[target] = number = next(self._counter)
+            self._targets[number] = target
+
+    @contextmanager
+    def entered(self, call: str, owner: object, part: Callable[[], Part | None] = lambda: None) -> Iterator[bool]:
+        """Begin a call of `owner`'s. Yields whether other ranks have passed it by, and are doing their `part`."""
+        if self._is_needless() or collectives.others_are_waiting():
+            yield False
+            return
+        with overrides.variable(FASTNLP_NO_SYNC, "0") if collectives.alone() else nullcontext():  # `rank_zero_call`
+            yield self._wait(call, owner, part)
+
+    def wait_at(self, topic: str) -> None:
+        """Wait until all ranks are at `topic`, which completes "A rank is at ...", and meanwhile help rank 0."""
+        if not self._is_needless():
+            self._wait(topic, None, None)
+
+    def _is_needless(self) -> bool:
+        return self._job.mesh.size == 1 or self._job.supervisor.broken or Job.current() is not self._job
+
+    def _wait(self, topic: str, owner: object, part: Callable[[], Part | None] | None) -> bool:
+        stalls, number = self._job.supervisor.stalls, None if owner is None else self._numbers.get(owner)
+        assert stalls is not None
+
+        def place() -> Place:
+            own = part() if part and self._job.mesh.rank == 0 else None
+            portable = own and (own.function, self._numbers.get(own.target), own.arguments)
+            known = list(self._targets)
+            return Place(topic, number, part is not None, portable, known, stalls.num_world_calls)
+
+        is_watched = part is not None or topic == _END
+        while True:
+            with overrides.attribute(stalls, "watches_others", is_watched):
+                places = self._meet(f"{topic} {number}", place)
+            if not places:
+                return False
+            function, target, arguments = places[0].part
+            if (topic, number) == (places[0].topic, places[0].owner):
+                return True
+            self._help(function, self._targets[target], arguments)
+
+    def _help(self, function: Callable[..., Any], target: object, arguments: tuple[Any, ...]) -> None:
+        try:
+            function(target, *arguments)
+        except Exception as error:
+            if not collectives.is_raised_on_all(error):  # or it is for the rank that made the call to handle
+                raise
+
+    def stay_for_the_others(self) -> None:
+        """Wait until every rank's script has ended, since rank 0 may still need this one."""
+        supervisor, stalls = self._job.supervisor, self._job.supervisor.stalls
+        if self.has_script_ended or os.getpid() != self._pid or supervisor.has_failed or self._is_needless():
+            return
+        if stalls is None or not stalls.is_current:
+            return
+        if isinstance(sys.exc_info()[1], Exception):  # the script is cleaning up after an error
+            return
+        self.has_script_ended = stalls.is_quiet = True
+        with suppress(Exception):  # a backend may not be able to change it
+            dist.distributed_c10d._set_pg_timeout(_LONGEST_STAY, self._job.mesh.side)
+        try:
+            self._wait(_END, None, None)
+        except consistency.WaitsElsewhere as error:
+            supervisor.fail(f"Rank {self._job.mesh.rank}'s script has ended while rank {error.rank} waits for it.")
+        except Exception as error:
+            if not (isinstance(error, consistency.DifferentPlaces) or supervisor.is_peer_gone(error)):
+                supervisor.fail(f"This rank could not do its part of a call that rank 0 made alone: {error!r}")
