@@ -55,6 +55,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         self.folder = None if folder is None else Path(folder)
         self._asked = self._stopping = self._is_sanity_check = self._has_trained = False
         self._before_evaluation: Path | None = None  # a checkpoint, during an evaluation that has one
+        self._is_temporary = False
         self._key, self._num_weight_changes = "", 0
         self._handlers: dict[signal.Signals, Any] = {}
 
@@ -120,18 +121,20 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
     def on_evaluate_begin(self, trainer: Any) -> None:
         """The user's hooks may now swap in other weights, such as a moving average, which no checkpoint must hold."""
         if any(map(is_users, trainer.callback_manager.callback_fns["on_evaluate_begin"])):
-            self._before_evaluation = self._save("before-evaluation")
+            self._before_evaluation = self._path("before-evaluation")
+            self._is_temporary = not self._before_evaluation.exists()  # or the run has resumed from it
+            trainer.save_checkpoint(self._before_evaluation)
 
     def on_evaluate_end(self, trainer: Any, results: Any) -> None:
         path, self._before_evaluation = self._before_evaluation, None
         self._stop_if_asked()
-        if path is not None and self._job.mesh.rank == 0:
+        if path is not None and self._is_temporary and self._job.mesh.rank == 0:
             Background.of(self._job).then(functools.partial(manifest.delete, path))
 
     def _stop_if_asked(self) -> None:
         self._note_weights()
         if collectives.maximum([self._is_asked()]) == [1]:
-            self._exit(self._save("preempted"))
+            self._exit(self._save())
 
     def _note_weights(self) -> None:
         self._num_weight_changes = self._job.access.sources.num_weight_changes
@@ -157,22 +160,23 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
                 stack.enter_context(overrides.attribute(progress, "unfinished_event", hook.to_plain()))
             if hook is not None and "monitor_value" in vars(hook.callback):
                 stack.enter_context(overrides.attribute(hook.callback, "monitor_value", hook.monitor_value))
-            path = self._save("preempted")
+            path = self._save()
         if not self._job.access.in_user_code or (hook is not None and type(hook.callback) is MoreEvaluateCallback):
             self._exit(path)
         messages.warn(f"Preempted: saved {path}, and letting the callback that is evaluating finish.")
 
-    def _save(self, suffix: str) -> Path:
+    def _path(self, suffix: str) -> Path:
         assert self.folder is not None
-        trainer = self._trainer
-        name = f"trainer-epoch_{trainer.cur_epoch_idx}-batch_{trainer.global_forward_batches}-{suffix}"
+        name = f"trainer-epoch_{self._trainer.cur_epoch_idx}-batch_{self._trainer.global_forward_batches}-{suffix}"
         places = [saver.timestamp_path for saver in self._savers if saver.folder == self.folder]  # the run's own
-        path: Path = next(iter(places), self.folder / os.environ[FASTNLP_LAUNCH_TIME]).absolute() / name
-        background, is_last = Background.of(self._job), suffix == "preempted"
-        if is_last:
-            background.wait_and_warn()
-        with overrides.attribute(background, "is_off", is_last):  # nothing is left to overlap, and torchrun may be gone
-            trainer.save_checkpoint(path)
+        return Path(next(iter(places), self.folder / os.environ[FASTNLP_LAUNCH_TIME]), name).absolute()
+
+    def _save(self) -> Path:
+        """Save in the foreground, since nothing is left to overlap, and torchrun's store may be gone."""
+        path, background = self._path("preempted"), Background.of(self._job)
+        background.wait_and_warn()
+        with overrides.attribute(background, "is_off", True):
+            self._trainer.save_checkpoint(path)
         return path
 
     def _exit(self, saved: Path | None) -> NoReturn:

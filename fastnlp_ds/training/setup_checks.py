@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fastNLP import CheckpointCallback, LoadBestModelCallback
 from torch import nn
 
 from .. import messages
@@ -15,6 +16,7 @@ from ..zero.attributes import whole_shape_of
 from ..zero.user_optimizer import Optimizers
 
 _MAY_DIFFER = ("nvme_path", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
+_SAVERS = (CheckpointCallback, LoadBestModelCallback)
 _SAME_FILES = "Start every rank with the same script, arguments and files."
 
 
@@ -40,6 +42,9 @@ def follow(trainer: Any) -> None:
     every = trainer.evaluate_every if isinstance(trainer.evaluate_every, int) else "a function"
     stated = {"n_epochs": trainer.n_epochs, "n_batches": trainer.n_batches, "evaluate_every": every}
     _check("built another Trainer", stated | {"having an evaluator": trainer.evaluator is not None}, _SAME_FILES)
+    savers = [type(each).__name__ for each in trainer.callback_manager.all_callbacks if isinstance(each, _SAVERS)]
+    advice = "Give those to every rank, outside any `if rank == 0`. They see to it that each file is written once."
+    _check("built another Trainer", {"the callbacks that save": savers}, advice)
     run = trainer.run
 
     @functools.wraps(run)

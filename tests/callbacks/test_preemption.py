@@ -143,7 +143,6 @@ def run_with_evaluations(job, folder, where, rank=None):
     finally:
         assert rank is None or model.num_batches < 60
     names = sorted(path.name for path in folder.glob("more/*/*"))
-    assert rank is not None or not list(folder.glob("run/*/*before-evaluation")) or folder.name == "a"
     return toy.weights_of(model), results.log, getattr(own, "log", None), names
 
 
@@ -156,4 +155,5 @@ def test_an_evaluation_is_broken_off_and_the_resumed_run_does_it(ranks, tmp_path
     assert (latest_checkpoint(tmp_path / "a/run") is None) == (where == "sanity")
     resumed, whole = (ranks.run(2, run_with_evaluations, job, tmp_path / name, where)[0] for name in "ab")
     toy.assert_close(resumed[0], whole[0], 0)
+    assert not list(tmp_path.glob("b/run/*/*")) and (where == "sanity" or latest_checkpoint(tmp_path / "a/run"))
     assert resumed[1:] == whole[1:] and len(whole[1]) == 2

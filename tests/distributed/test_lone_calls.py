@@ -1,14 +1,16 @@
 """Calls under `if rank == 0` give what they give on all ranks, or end the job at once and are named."""
 
 import io
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
-from fastNLP import Accuracy, Callback, Evaluator, rank_zero_call
+from fastNLP import Accuracy, Callback, CheckpointCallback, Evaluator, rank_zero_call
 
 from fastnlp_ds.checkpoint import manifest
 from tests.support import checkpoints, spread, toy
+from tests.support.pool import reusable
 from tests.support.scripts import WARM_THEN_COLD
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, Job
 
@@ -150,3 +152,13 @@ def call_in_vain(folder, how):
 def test_a_call_that_the_others_cannot_help_with_is_named(ranks, tmp_path, how, call):
     error = ranks.attempt(2, call_in_vain, tmp_path, how, timeout=45)[0].error
     assert f"One rank is at {call}" in error and "every rank must make that call" in error, error
+
+
+@reusable
+def give_rank_0_a_saver(folder):
+    with pytest.raises(ValueError, match="differ in the callbacks that save.*CheckpointCallback"):
+        Job().new_trainer(*[CheckpointCallback(folder, last=True)] * (os.environ["RANK"] == "0"))
+
+
+def test_a_saver_on_one_rank_is_refused(ranks, tmp_path):
+    ranks.run(2, give_rank_0_a_saver, tmp_path)
