@@ -58,15 +58,9 @@ def read_table(path, text_column=None, label_column=None, encoding=None):
         del rows[first]  # the header, when the columns were given by number
     for line in totals(rows):
         print(f"{path}, line {line}: {' '.join(rows.pop(line)).strip()!r} is left out as a row of totals or units.")
-    labels = {label for _, label in rows.values()}
-    for line, (text, label) in cells:
-        if line in rows and NO_LABEL.fullmatch(rows[line][1]):
-            raise DataError(f"{path}, line {line}: {clean(text)[:40]!r} has no label. Add one, or delete the row.")
-        if label in labels and holds_rows(text, labels):
-            raise DataError(
-                f"{path}, line {line}: a quotation mark opens here, and closes some rows later. If it is part of the "
-                f"text, write it twice and put the text in quotes. If this is one text, remove its line breaks."
-            )
+    for line, (text, label) in rows.items():
+        if NO_LABEL.fullmatch(label):
+            raise DataError(f"{path}, line {line}: {text[:40]!r} has no label. Add one, or delete the row.")
     counts = Counter(label for _, label in rows.values())
     lone = [f"{label!r} (line {line})" for line, (_, label) in rows.items() if counts[label] == 1]
     if lone:
@@ -99,15 +93,6 @@ def counts_up(label, others):
     numbers = [Decimal(other) for other in others if NUMBER.fullmatch(other)]
     is_beyond = NUMBER.fullmatch(label) and Decimal(label) > max(numbers, default=0) + 1
     return is_beyond and Decimal(label) in (len(others), sum(numbers))
-
-
-def holds_rows(text, labels):
-    """Whether a text of several lines has a label at each line break, as when a stray quote joins rows."""
-    lines = [re.split(r"[,;|]", line) for line in text.split("\n") if line]
-    return len(lines) > 1 and any(
-        all(any(cell.strip() in labels for cell in cells[beside]) for cells in part)
-        for beside, part in ((slice(1, None), lines[:-1]), (slice(-1), lines[1:]))
-    )
 
 
 def one_spelling(labels):

@@ -33,6 +33,7 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, data):
         ("a,b\n1,2\n", "no header with a text column"),
         ("text,label\nfine,x\none, two,x\n", "line 3: it has 3 cells"),
         ("text,label\nunlabelled,\n", "line 2: 'unlabelled' has no label"),
+        ("```csv\ntext,label\nfine,x\n```\n", "line 4: '```' has 1 of the table's 2 cells"),
         ('text,label\n"open,x\nnext,y\n', "line 2"),
     ],
 )

@@ -1,5 +1,6 @@
 """Input files as a stream of documents, whatever their form."""
 
+import itertools
 import re
 import reprlib
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,8 @@ _JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _HAS_CELLS = re.compile(r'[\t,;|]|^"', re.MULTILINE)
 _NAME_THE_COLUMN = "Name the column of text with --text_column, or give its number from 1 if the table has no header."
+_DIVIDER = re.compile(r"\]\](?![^\w\s])")  # unlike the ]]> of XML or the ]], of code
+_MOST_PARAGRAPHS = 50  # in the mean document between lines of ]]
 _END_OF_DOCUMENT = None
 Lines = Iterator[str | None]
 
@@ -50,7 +53,7 @@ class Source:
         head = self.file.head(MAX_DOCUMENT_CHARACTERS + 3)
         self._is_json = self.file.suffix in _JSON_SUFFIXES or bool(_LOOKS_LIKE_JSON.match(head))
         self.table = None if self._is_json else self._table(head)
-        self.sentence_per_line = not (self._is_json or self.table) and (head.startswith("]]") or "\n]]" in head)
+        self.sentence_per_line = not (self._is_json or self.table) and _is_divided_by_brackets(head)
 
     def documents(self) -> Iterator[str]:
         """Yield each document that is not empty as its lines, stripped and joined by newlines.
@@ -94,7 +97,7 @@ class Source:
     def _paragraphs(self) -> Lines:
         size, warned = 0, False
         for number, line in self.file.lines():
-            if line.startswith("]]") and not warned and bool(line[2:].strip()) == self.sentence_per_line:
+            if line.startswith("]]") and not warned and (line[2:].strip() or not self.sentence_per_line):
                 warned = True
                 fate = "ends a document, and its text is dropped" if self.sentence_per_line else "is read as text"
                 messages.warn(f"{self.file.path}, line {number}: this line of ]] {fate}, as with later ones.")
@@ -131,6 +134,30 @@ class Source:
             if bad := NOT_TEXT.search(text):
                 raise self.file.error(line, f"the escape \\u{ord(bad[0]):04x} is not text. Remove it.")
             yield text.replace("\ufeff", "").replace("\r", "\n")
+
+
+def _is_divided_by_brackets(head: str) -> bool:
+    """Whether lines of ]] end a text's documents. Prose, whose documents end at blank lines, may have a stray one."""
+    if not head.startswith("]]") and "\n]]" not in head:
+        return False
+    kinds, open_brackets = [], 0
+    for line in head.split("\n"):
+        if _DIVIDER.match(line) and open_brackets < 2:
+            kinds.append("titled" if line[2:].strip() else "bare")
+            open_brackets = 0
+        else:
+            kinds.append("text" if line.strip() else "blank")
+            open_brackets = max(open_brackets + line.count("[") - line.count("]"), 0) if line.strip() else 0
+    runs = [kind for kind, _ in itertools.groupby(kinds)]
+    filled = [kind for kind in runs if kind != "blank"]
+    num_bare, num_dividers = kinds.count("bare"), kinds.count("bare") + kinds.count("titled")
+    if num_dividers < 2:
+        return num_bare == 1 and "blank" not in runs[1:-1]
+    num_breaks = sum(three == ("text", "blank", "text") for three in zip(runs, runs[1:], runs[2:], strict=False))
+    if num_bare < 2:  # the text of a divider is dropped, so this takes more evidence
+        return num_dividers > (num_breaks if num_dividers > 2 else runs[1:-1].count("blank"))
+    is_at_an_end = filled[0] == "bare" or (filled[-1] == "bare" and len(head) <= MAX_DOCUMENT_CHARACTERS)
+    return num_breaks <= num_bare * (_MOST_PARAGRAPHS if is_at_an_end else min(num_bare + 1, _MOST_PARAGRAPHS))
 
 
 def _lines_of(texts: Iterable[str]) -> Lines:

@@ -1,5 +1,6 @@
 """The command: the forms of input that it reads or refuses, and runs that are split, repeated or killed."""
 
+import csv
 import gzip
 import json
 import os
@@ -14,7 +15,7 @@ import pytest
 from fastnlp_ds.corpus import prepare as preparing
 from fastnlp_ds.corpus import sources
 from fastnlp_ds.corpus.sources import Source
-from fastnlp_ds.data import read_documents
+from fastnlp_ds.data import read_documents, read_table
 from fastnlp_ds.files import json_records
 from tests.support.corpus import line, read_shards
 
@@ -187,6 +188,93 @@ def test_text_that_looks_like_a_table_is_read_with_a_warning(tmp_path, warnings,
     (tmp_path / "a.txt").write_text(text)
     assert list(read_documents(tmp_path / "a.txt")) == ["\n".join(row.strip() for row in text.split("\n"))]
     assert ["looks like a table" in warning for warning in warnings] == [True] * is_suspect
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a\nb\n\nc\n]]\nd\n\ne",
+        "]]\na\n\nb",
+        "a\n\nb\n]]",
+        "a\n\n]]\n\nb",
+        "a\n]] closes it\nb",
+        "a\n\n]] x\n\n]] y\n\nb",
+        "<![CDATA[\n]]>\n\nx\n]]>\n\ny\n]]>",
+        "[[File:a\n]]\n\n[[File:b\n]]\n\nc",
+        "a\n]]\nb\n\n" * 2 + "c\n\n" * 20 + "d",
+    ],
+)
+def test_a_stray_line_of_brackets_in_prose_is_text(tmp_path, warnings, text):
+    (tmp_path / "a.txt").write_text(text + "\n")
+    assert list(read_documents(tmp_path / "a.txt")) == text.split("\n\n")
+    assert not Source(tmp_path / "a.txt").sentence_per_line and "is read as text" in warnings[0]
+
+
+@pytest.mark.parametrize("form", ["{}\n]]\n{}\n]]\n{}", "{}\n\n]]\n\n" * 3, "]]\n{}\n" * 3, "]] 7\n{}\n\n" * 3])
+@pytest.mark.parametrize("gap", ["\n", "\n\n"])
+def test_lines_of_brackets_divide_documents_that_have_blank_lines(tmp_path, warnings, form, gap):
+    (tmp_path / "a.txt").write_text(form.format(f"a{gap}b", "c", f"d{gap}e"))
+    assert list(read_documents(tmp_path / "a.txt")) == ["a\nb", "c", "d\ne"]
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize(("stray", "columns"), [("oops", ["text", "label"]), ("```", ["text"]), ("oops", ["label"])])
+def test_a_row_may_end_early_but_not_before_a_wanted_column(tmp_path, delimiter, stray, columns):
+    text = "text,label,note\na,x,seen\nb,y\nc,\n \n".replace(",", delimiter)
+    (tmp_path / "a.csv").write_text(text)
+    assert [row for _, row in read_table(tmp_path / "a.csv", ["text", "label"])] == [["a", "x"], ["b", "y"], ["c", ""]]
+    (tmp_path / "a.csv").write_text(text + stray)
+    with pytest.raises(ValueError, match=f"line 6: '{stray}' has 1 of the table's 3 cells. Delete it"):
+        list(read_table(tmp_path / "a.csv", columns))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", 'id,text\n1,"Great\n2,fine\n3,a size of 5"\n'),
+        ("a.csv", 'id,text\n1,"Great\n2,said so"\n3,"one, two"\n'),
+        ("a.csv", 'id, text\n1, "Great\n2, said so"\n'),
+        ("a.csv", 'text;label\n"Great;pos\n\nfine;neg\nso";neg\n"a;b";pos\nc;neg\nd;pos\n'),
+        ("a.csv", 'title,text,note\nOne,"Great\nTwo,fine,seen\nThree,so"\n'),
+        ("a.csv", 'id,text,label\n1,"Great,pos\n2,so,neg"\n'),
+        ("a.csv", 'text\n"Great\nfine\nhe said"\nmore\n'),
+        ("a.csv", 'text\n"Great\na size of 5"\nmore\n'),
+        ("a.csv", 'text\n"Great\nhe said"\nsaid "no" twice\n'),
+        ("a.csv", 'text\n"Great\nfine\nhe said"\n"one, two"\nmore\n'),
+        ("a.csv", 'label,text\na,"Great\nb,he said"\nc,"one, two"\nd,more\n'),
+        ("a.tsv", 'text\n"Great\nfine\nhe said"\n'),
+        ("a.txt", 'text,id\n"Great,1\nfine,2\nso",3\nmore,4\n'),
+        ("a.txt", 'text,id\n"Great,1\nfine,2\n'),
+    ],
+)
+def test_a_stray_quotation_mark_joins_no_rows(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match="line 2: .*quotation mark"):
+        list(read_documents(tmp_path / name))
+
+
+def test_a_quotation_mark_that_never_closes_in_a_lone_column(tmp_path):
+    (tmp_path / "a.csv").write_text('text\n"Great\nfine\n')
+    assert list(read_documents(tmp_path / "a.csv")) == ['"Great', "fine"]
+    (tmp_path / "a.csv").write_text('text\n"one, two"\n"Great\nfine\n')
+    with pytest.raises(ValueError, match="line 3: .*quotation mark"):
+        list(read_documents(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize("header", ["text", "id text", "label text", "text label", "id text label"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_texts_of_several_lines_that_a_program_quoted_are_kept(tmp_path, header, quoting):
+    texts = ["Hello, you\nWell, then", "好,很好\n1,便宜\n2,好用", "a\nb\nc 5", "one, two", *["plain"] * 100]
+    with open(tmp_path / "a.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, header.split(), extrasaction="ignore", quoting=quoting)
+        writer.writeheader()
+        writer.writerows({"id": at, "text": text, "label": at % 2} for at, text in enumerate(texts))
+    assert list(read_documents(tmp_path / "a.csv")) == texts
+
+
+def test_a_lone_text_of_two_lines_between_other_cells_is_kept(tmp_path):
+    (tmp_path / "a.csv").write_text('name,text,label\nAnn,"Rates\nnow?",fx\n')
+    assert list(read_documents(tmp_path / "a.csv")) == ["Rates\nnow?"]
 
 
 def test_a_released_shard_is_kept_unless_it_took_a_table_for_text(prepare, tmp_path):
