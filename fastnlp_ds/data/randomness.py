@@ -1,7 +1,7 @@
 """The state of every global random generator: Python's, NumPy's and torch's."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,10 +53,11 @@ def apart(device: torch.device, rank: int) -> Iterator[None]:
 
 def seed_from(*numbers: int) -> None:
     """Seed the host's generators from several numbers."""
-    _seed_each(*_mixed(numbers))
+    _seed_each(*mixed(numbers))
 
 
-def _mixed(numbers: tuple[int, ...]) -> list[int]:
+def mixed(numbers: tuple[int, ...]) -> list[int]:
+    """A seed for each of the host's three generators."""
     return list(map(int, np.random.SeedSequence([number % 2**64 for number in numbers]).generate_state(3)))
 
 
@@ -67,12 +68,11 @@ def _seed_each(python: int, numpy: int, pytorch: int) -> None:
 
 
 class Generators:
-    """A state of the host's generators that is kept apart. Without `seed`, each is seeded by a draw from itself."""
+    """A state of the host's generators that is kept apart. `seeds` are those of Python's, NumPy's and torch's."""
 
-    def __init__(self, seed: tuple[int, ...] | None) -> None:
-        drawn = None if seed else (random.getrandbits(32), np.random.randint(2**32), int(torch.randint(2**32, ())))
+    def __init__(self, seeds: Sequence[int]) -> None:
         with preserved(None):
-            _seed_each(*drawn or _mixed(seed or ()))
+            _seed_each(*seeds)
             self.state = capture(None)
 
     @contextmanager

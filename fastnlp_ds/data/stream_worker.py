@@ -1,31 +1,23 @@
-"""One iterator over a stream, in a DataLoader's worker or in the rank itself: dealing its samples, and resuming it."""
+"""One iterator over a stream, in a DataLoader's worker or in the rank itself: dealing its samples."""
 
-import enum
 import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
-from .. import messages
 from . import randomness
 from .reading import Start
-from .stream_state import Attributes, StreamState, digest
-
-_NUM_COMPARED = 32  # samples on each side of a saved place. So many do not agree by chance, even from a small buffer
-_NEAR_THE_START = 2 * _NUM_COMPARED
-Seed = tuple[int, ...]  # three numbers, one for each global generator, or four to be mixed
-Reading = tuple[Iterator[Any], randomness.Generators]
-Lock = AbstractContextManager[Any]
-Passes = tuple[tuple[Seed, int], ...]  # each one's seed, and how often it was asked for a sample
+from .stream_resume import NUM_COMPARED, Lock, Passes, Progress, Reading, Resume, Seed, begun_iterator, generators_from
+from .stream_state import StreamState, digest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,26 +31,6 @@ class Share:
     training: bool
     by_user: bool = False  # whether the stream is one rank's share already, and so has one way
     smallest: int = 1  # as SamplerReader's
-
-
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    """How far an iterator has come. `snapshot` is the pickled state of a stream that has one, with its generators."""
-
-    samples: int = 0
-    digest: int | None = None  # of the last sample
-    ended: bool = False
-    snapshot: bytes | None = None
-    recent: tuple[int, ...] = ()  # the digests of the last few samples
-    earlier_samples: int = 0
-    earlier_snapshot: bytes | None = None  # after `earlier_samples`, which is a few batches back
-    seed: Seed | None = None
-    passes: Passes = ()  # those over the same object before this one
-
-    @property
-    def passes_with_this(self) -> Passes:
-        """The earlier passes and this one."""
-        return (*self.passes, (self.seed, self.samples + self.ended)) if self.seed else self.passes
 
 
 @dataclass(frozen=True)
@@ -128,7 +100,7 @@ class StreamWorker(data.IterableDataset[Any]):
         share = self._share
         if saved is not None and inside:
             progress = self._progress = self._resumed_at = saved
-            samples, generators = _Resume(self.stream, self._state, saved, self._lock).rest_of_pass()
+            samples, generators = Resume(self.stream, self._state, saved, self._lock).rest_of_pass()
             yield None, Report(worker, progress)  # so that no batch is trained on before every worker has its place
             if waits:  # the DataLoader starts with the first worker
                 yield None, Report(worker, progress)
@@ -161,12 +133,12 @@ class StreamWorker(data.IterableDataset[Any]):
         resumed_at, self._resumed_at = self._resumed_at, None
         if resumed_at is not None and resumed_at.ended:  # then this object has not had that pass
             saved = resumed_at
-        passes, generators = self._progress.passes_with_this, _generators(seed)
+        passes, generators = self._progress.passes_with_this, generators_from(seed)
         with self._lock if saved or resumed_at else nullcontext():
             if saved is not None:
-                passes = _Resume(self.stream, self._state, saved, nullcontext()).end_pass()
+                passes = Resume(self.stream, self._state, saved, nullcontext()).end_pass()
             with generators.in_use():
-                return passes, (_begun(self._state.new_pass() if self._state else self.stream), generators)
+                return passes, (begun_iterator(self._state.new_pass() if self._state else self.stream), generators)
 
     def _after(
         self,
@@ -177,10 +149,10 @@ class StreamWorker(data.IterableDataset[Any]):
         snapshots: deque[tuple[int, bytes | None]],
     ) -> Progress:
         """The progress after a group of samples. `snapshots` is kept to those that a resume may be checked from."""
-        count, num_digests = before.samples + len(group), _NUM_COMPARED if self._share.training else 1
+        count, num_digests = before.samples + len(group), NUM_COMPARED if self._share.training else 1
         recent = (*before.recent, *map(digest, group[-num_digests:]))[-num_digests:]
         snapshots.append((before.samples, before.snapshot))
-        while len(snapshots) > 1 and (snapshots[0][1] is None or snapshots[1][0] <= count - _NUM_COMPARED):
+        while len(snapshots) > 1 and (snapshots[0][1] is None or snapshots[1][0] <= count - NUM_COMPARED):
             snapshots.popleft()
         return replace(
             before,
@@ -194,191 +166,5 @@ class StreamWorker(data.IterableDataset[Any]):
         )
 
 
-class _Verdict(enum.Enum):
-    """What a trial shows of a saved state."""
-
-    EXACT = enum.auto()
-    INEXACT = enum.auto()
-    UNKNOWN = enum.auto()  # the checkpoint has no earlier state to try it with
-
-
-class _Resume:
-    """Brings a new stream to a saved place: by its state where a trial shows that to be exact, or else by reading.
-
-    A state may leave something out, as Hugging Face's does its shuffle buffer. So the trial loads an earlier state.
-    From there the stream must give the samples that the saved run had, and then go on as it does from the saved state.
-    """
-
-    def __init__(self, stream: Any, state: StreamState | None, saved: Progress, lock: Lock) -> None:
-        self._stream, self._saved, self._lock, self._name = stream, saved, lock, type(stream).__name__
-        self._state = state if saved.snapshot is not None else None
-        self._attributes = Attributes(stream)
-
-    def end_pass(self) -> Passes:
-        """Leave the stream as the saved pass did, and return the passes that it has had."""
-        saved = self._saved
-        begun = _only_begun(saved.passes_with_this)
-        if not self._attributes.hold_an_iterator:
-            if self._state is not None and not self._can_load():
-                self._repeat(saved.passes_with_this)
-                return saved.passes_with_this
-            if self._state is not None:
-                self._state.note_start()
-            self._repeat(begun)
-        if self._state is None or saved.snapshot is None:
-            return begun
-        with randomness.preserved(None):
-            self._state.load_after_pass(pickle.loads(saved.snapshot)[0], ended=saved.ended)
-        return saved.passes_with_this
-
-    def rest_of_pass(self) -> Reading:
-        """The samples that are left, and the generators to read them with. Raises if the stream has changed."""
-        saved = self._saved
-        if saved.ended:
-            return iter(()), _generators(saved.seed)
-        verdict = self._try_state() if self._state is not None else _Verdict.INEXACT
-        if verdict is not _Verdict.EXACT and (reading := self._read_again()) is not None:
-            return reading
-        if verdict is _Verdict.INEXACT:
-            raise ValueError(
-                f"The checkpoint stopped inside an epoch, and your {self._name} gives other samples than it did then. "
-                f"Use the same data and seeds, or pass resume_training=False to start a new run from it. A stream "
-                f"that cannot repeat itself resumes only from a checkpoint that has its state: give it state_dict and "
-                f"load_state_dict, with its place and any seed that it drew. For live data the state may be empty."
-            )
-        if verdict is _Verdict.UNKNOWN:
-            self._say_unchecked("does not come to the saved place when it is read again")
-        assert self._state is not None and saved.snapshot is not None
-        state, generators = _unpickled(saved.snapshot)
-        with self._lock, generators.in_use():
-            return self._state.carry_on(state), generators
-
-    def _try_state(self) -> _Verdict:
-        """Whether the saved state continues the pass. A stream that cannot be tried is taken at its word."""
-        saved = self._saved
-        is_far_enough = saved.earlier_snapshot is not None and saved.samples - saved.earlier_samples >= _NUM_COMPARED
-        if not self._attributes.hold_an_iterator and not self._can_load():
-            return _Verdict.INEXACT
-        if self._attributes.hold_an_iterator or not self._repeats_itself(saved.snapshot):
-            self._say_unchecked("cannot give the same samples twice")
-            return _Verdict.EXACT
-        expected = None
-        if not is_far_enough and saved.samples <= _NEAR_THE_START:
-            expected = self._try(None, skip=saved.samples)
-        if expected is None:
-            if saved.earlier_snapshot is None:
-                return _Verdict.UNKNOWN
-            expected = self._try(saved.earlier_snapshot, skip=saved.samples - saved.earlier_samples)
-        return _Verdict.EXACT if expected == self._try(saved.snapshot) else _Verdict.INEXACT
-
-    def _can_load(self) -> bool:
-        """Whether the stream can begin at the saved state. In a worker, some of Hugging Face's cannot."""
-        try:
-            self._try(self._saved.snapshot, count=1)
-        except (LookupError, ValueError) as error:
-            messages.alert(f"Your {self._name} cannot load its own state ({error!r}), so it is read again.")
-            return False
-        return True
-
-    def _repeats_itself(self, snapshot: bytes | None) -> bool:
-        """Whether two readings agree. One sample comes first, since what is read from live data is lost."""
-        return all(self._try(snapshot, count=n) == self._try(snapshot, count=n) for n in (1, _NUM_COMPARED))
-
-    def _try(self, snapshot: bytes | None, *, skip: int = 0, count: int = _NUM_COMPARED) -> list[int] | None:
-        """The digests of some samples from a snapshot, or else the start. None if `skip` misses the saved place."""
-        if self._state is None:
-            digests = self._digests(snapshot, skip, count)
-            self._attributes.restore()
-            return digests
-        with self._state.trial():
-            return self._digests(snapshot, skip, count)
-
-    def _digests(self, snapshot: bytes | None, skip: int, count: int) -> list[int] | None:
-        samples, generators = self._begin(snapshot, _only_begun(self._saved.passes))
-        with generators.in_use():
-            return [digest(sample) for sample in islice(samples, count)] if self._arrives(samples, skip) else None
-
-    def _begin(self, snapshot: bytes | None, passes: Passes) -> Reading:
-        """Begin to read at a snapshot, or else at the start of the saved pass, after `passes`."""
-        with self._lock:
-            if snapshot is None:
-                self._repeat(passes)
-                generators = _generators(self._saved.seed)
-            else:
-                state, generators = _unpickled(snapshot)
-                self._stream.load_state_dict(state)
-            with generators.in_use():
-                return _begun(self._stream), generators
-
-    def _read_again(self) -> Reading | None:
-        """Read up to the saved place. None if other samples lie there.
-
-        A stream may change with each pass, as by shuffling a list in place. Mostly it is enough to begin the earlier
-        passes. If it is not, they are read as far as they were, and last left out, as by a run that was itself resumed.
-        """
-        saved = self._saved
-        if not saved.samples:  # then nothing would show that beginning them is not enough
-            return self._begin(None, saved.passes)
-        for number, passes in enumerate(dict.fromkeys([_only_begun(saved.passes), saved.passes, ()])):
-            if number == 1 and not self._repeats_itself(None):
-                break
-            samples, generators = self._begin(None, passes)
-            with generators.in_use():
-                if self._arrives(samples, saved.samples):
-                    return samples, generators
-            del samples  # which runs its `finally`
-            self._attributes.restore()
-        return None
-
-    def _repeat(self, passes: Passes) -> None:
-        for seed, count in passes:
-            with _generators(seed).in_use():
-                deque(islice(self._stream, count), maxlen=0)
-
-    def _arrives(self, samples: Iterator[Any], count: int) -> bool:
-        """Read `count` samples, and tell whether they end as those before the saved place did."""
-        saved = self._saved
-        recent = saved.recent[-count:] if count else ()
-        deque(islice(samples, count - len(recent)), maxlen=0)
-        if tuple(digest(sample) for sample in islice(samples, len(recent))) != recent:
-            return False
-        if self._state is not None and saved.snapshot is not None and len(recent) == 1 < count:  # an older checkpoint
-            return digest(self._stream.state_dict()) == digest(pickle.loads(saved.snapshot)[0])
-        return True
-
-    def _say_unchecked(self, reason: str) -> None:
-        messages.alert(
-            f"Your {self._name} {reason}, so its state is loaded unchecked. What that leaves out, such as a shuffle "
-            f"buffer, is missed in this epoch."
-        )
-
-
-def _begun(stream: Iterable[Any]) -> Iterator[Any]:
-    """An iterator that has fetched its first sample, and so has run the start of a generator's `__iter__`."""
-    samples = iter(stream)
-    return chain(list(islice(samples, 1)), samples)
-
-
-def _only_begun(passes: Passes) -> Passes:
-    return tuple((seed, 1) for seed, _ in passes)
-
-
-def _unpickled(snapshot: bytes) -> tuple[Any, randomness.Generators]:
-    generators = randomness.Generators((0,))
-    state, generators.state = pickle.loads(snapshot)
-    return state, generators
-
-
 def _drawn_seed() -> Seed:
     return random.getrandbits(32), int(np.random.randint(2**32)), int(torch.randint(2**32, ()))
-
-
-def _generators(seed: Seed | None) -> randomness.Generators:
-    assert seed is not None
-    generators = randomness.Generators(seed)
-    if len(seed) == 3:
-        with generators.in_use():
-            random.seed(seed[0])
-            np.random.seed(seed[1])
-            torch.default_generator.manual_seed(seed[2])
-    return generators

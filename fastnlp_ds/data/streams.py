@@ -17,7 +17,8 @@ from fastNLP.core.drivers.torch_driver import TorchDriver
 from torch.utils import data
 
 from .reading import Batches, Fetched, Reader, Start, paired
-from .stream_worker import Progress, Report, Share, StreamWorker
+from .stream_resume import Progress
+from .stream_worker import Report, Share, StreamWorker
 
 
 @dataclass(frozen=True)
