@@ -24,7 +24,7 @@ def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder:
         def call() -> Stage | None:
             if runtime.mesh.rank:
                 return None
-            stage = stack.enter_context(staged(Path(folder)))
+            stage = stack.enter_context(staged(Path(folder), _bytes_of_a_save(runtime)))
             claims.OWN.claim(Path(folder))
             with collectives.as_if_alone("model_save_fn"):
                 function(str(stage.path) if isinstance(folder, str) else stage.path)
@@ -36,6 +36,11 @@ def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder:
             stage = collectives.together(call)
             _follow_rank_zero(runtime, before)
         _publish(runtime, Path(folder), stage)
+
+
+def _bytes_of_a_save(runtime: Runtime) -> int:
+    """As much as a function might replace: the weights in fp32, an optimizer's state, and small files."""
+    return 16 * sum(parameter.numel() for parameter in runtime.model.parameters()) + 2**28
 
 
 def _publish(runtime: Runtime, folder: Path, stage: Stage | None) -> None:
