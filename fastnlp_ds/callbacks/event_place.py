@@ -31,6 +31,7 @@ class EventPlace:
 
     def __init__(self, trainer: Any, on_event: Callable[[], None]) -> None:
         self.running: RunningHook | None = None
+        self.raised: RunningHook | None = None  # the last that ended with an exception
         self._trainer, self._on_event = trainer, on_event
 
     def follow_hooks(self) -> None:
@@ -51,6 +52,9 @@ class EventPlace:
         self.running = outer or own
         try:
             hook(trainer, *arguments)
+        except BaseException:
+            self.raised = self.running
+            raise
         finally:
             self.running = outer
 

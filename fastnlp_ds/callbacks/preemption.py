@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 from fastNLP import Callback, CheckpointCallback, MoreEvaluateCallback, logger
+from fastNLP.core.utils.exceptions import EarlyStopException
 from fastNLP.envs import FASTNLP_LAUNCH_TIME
 
 from .. import messages, overrides
@@ -21,7 +22,7 @@ from ..distributed import collectives, torchrun
 from ..distributed.supervisor import PREEMPTED
 from ..evaluation.entry import Breaks
 from ..training.access.sources import Kind
-from .event_place import EventPlace
+from .event_place import EventPlace, RunningHook
 from .hooks import is_users
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -55,7 +56,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         self.folder = None if folder is None else Path(folder)
         self._asked = self._stopping = self._is_sanity_check = self._has_trained = False
         self._before_evaluation: Path | None = None  # a checkpoint, during an evaluation that has one
-        self._is_temporary = False
+        self._is_temporary = self._is_ending = False
+        self._exception: BaseException | None = None
         self._key, self._num_weight_changes = "", 0
         self._handlers: dict[signal.Signals, Any] = {}
 
@@ -65,6 +67,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         savers = [c.topk_saver for c in trainer.callback_manager.all_callbacks if isinstance(c, CheckpointCallback)]
         self._savers, self._job = savers, driver.runtime.job
         self._trainer, self._events = trainer, EventPlace(trainer, self._note_weights)
+        trainer.on_train_end = functools.partial(self._end_run, trainer.on_train_end)
         if self._job.mesh.size > 1:
             self._store = self._job.supervisor.store.clone()
             self._job.supervisor.every_second(self._spread_request)
@@ -120,14 +123,27 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def on_evaluate_begin(self, trainer: Any) -> None:
         """The user's hooks may now swap in other weights, such as a moving average, which no checkpoint must hold."""
-        if any(map(is_users, trainer.callback_manager.callback_fns["on_evaluate_begin"])):
-            self._before_evaluation = self._path("before-evaluation")
-            self._is_temporary = not self._before_evaluation.exists()  # or the run has resumed from it
-            trainer.save_checkpoint(self._before_evaluation)
+        if self._has_users_hooks("on_evaluate_begin") and not self._is_ending:
+            self._save_beforehand("before-evaluation")
+
+    def _has_users_hooks(self, event: str) -> bool:
+        """Whether any rank has. Collective."""
+        has_own = any(map(is_users, self._trainer.callback_manager.callback_fns[event]))
+        return collectives.maximum([has_own]) == [1]
+
+    def _save_beforehand(self, suffix: str) -> None:
+        path = self._path(suffix)
+        self._is_temporary = not path.exists()  # or the run has resumed from it
+        self._trainer.save_checkpoint(path)
+        self._before_evaluation = path
 
     def on_evaluate_end(self, trainer: Any, results: Any) -> None:
-        path, self._before_evaluation = self._before_evaluation, None
-        self._stop_if_asked()
+        if not self._is_ending:
+            path, self._before_evaluation = self._before_evaluation, None
+            self._stop_if_asked()
+            self._delete_if_temporary(path)
+
+    def _delete_if_temporary(self, path: Path | None) -> None:
         if path is not None and self._is_temporary and self._job.mesh.rank == 0:
             Background.of(self._job).then(functools.partial(manifest.delete, path))
 
@@ -144,6 +160,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         access = self._job.access
         with access.meetings.in_session():
             has_edits = any(key.kind is Kind.WEIGHT for key in access.wholes.edited())
+        if self._is_ending:
+            return self._is_asked if self._before_evaluation or self._stopping else lambda: False
         has_edits = has_edits or access.sources.num_weight_changes != self._num_weight_changes
         is_the_trainers = not (access.in_user_code or self._events.running)
         if has_edits and not (is_the_trainers or self._before_evaluation):
@@ -152,18 +170,26 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def _on_break(self) -> None:
         """Save, and exit if a resume will be exact. Otherwise a better save follows, unless the job is killed first."""
+        if self._stopping:
+            raise Preempted(PREEMPTED)
         if self._before_evaluation or (self._is_sanity_check and not self._has_trained):
             self._exit(self._before_evaluation)
-        hook, progress = self._events.running, self._trainer.driver._progress
+        with self._as_if_before(hook := self._events.running):
+            path = self._save()
+        if not self._job.access.in_user_code or (hook is not None and type(hook.callback) is MoreEvaluateCallback):
+            self._exit(path)
+        messages.warn(f"Preempted: saved {path}, and letting the callback that is evaluating finish.")
+
+    @contextmanager
+    def _as_if_before(self, hook: RunningHook | None) -> Iterator[None]:
+        """A run that resumes from a checkpoint that is saved in this block calls the hook again."""
+        progress = self._trainer.driver._progress
         with ExitStack() as stack:
             if hook is not None:
                 stack.enter_context(overrides.attribute(progress, "unfinished_event", hook.to_plain()))
             if hook is not None and "monitor_value" in vars(hook.callback):
                 stack.enter_context(overrides.attribute(hook.callback, "monitor_value", hook.monitor_value))
-            path = self._save()
-        if not self._job.access.in_user_code or (hook is not None and type(hook.callback) is MoreEvaluateCallback):
-            self._exit(path)
-        messages.warn(f"Preempted: saved {path}, and letting the callback that is evaluating finish.")
+            yield
 
     def _path(self, suffix: str) -> Path:
         assert self.folder is not None
@@ -187,14 +213,41 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         logger.addFilter(_is_no_false_alarm)
         raise Preempted(PREEMPTED)
 
-    def on_train_end(self, trainer: Any) -> None:
+    def on_exception(self, trainer: Any, exception: BaseException) -> None:
+        self._exception = exception
+
+    def _end_run(self, on_train_end: Callable[[], None]) -> None:
+        self._is_ending, self._before_evaluation = True, None
+        try:
+            self._save_before_end()
+            on_train_end()
+            if self._before_evaluation and collectives.maximum([self._is_asked()]) == [1]:
+                self._exit(self._before_evaluation)
+            self._delete_if_temporary(self._before_evaluation)
+        finally:
+            self._stop_listening()
+
+    def _save_before_end(self) -> None:
+        """The user's hooks may evaluate for long, and by then the best model may have replaced the last."""
+        is_early_stop = isinstance(self._exception, EarlyStopException)
+        has_failed = sys.exc_info()[1] or self._job.supervisor.broken or (self._exception and not is_early_stop)
+        if has_failed or not self._has_users_hooks("on_train_end"):
+            return
+        try:
+            with self._as_if_before(self._events.raised if is_early_stop else None):
+                self._save_beforehand("before-end")
+        except manifest.CheckpointError as error:  # those hooks may save the model elsewhere
+            messages.warn(f"A preemption during on_train_end would lose the end of this run. {error}")
+
+    def _stop_listening(self) -> None:
         if not self._job.supervisor.broken:
             manifest.wait_for_writer()  # while a signal still cannot end it
         for number, handler in self._handlers.items():
             # torchrun sends SIGTERM to the other ranks as the first exits, and they should still exit with 75.
             signal.signal(number, signal.SIG_IGN if self._stopping else handler)
-        self._handlers, self._key, self._asked, self._stopping = {}, "", False, False
-        self._job.breaks = self._before_evaluation = None
+        self._handlers, self._key = {}, ""
+        self._asked = self._stopping = self._is_ending = False
+        self._job.breaks = self._before_evaluation = self._exception = self._events.raised = None
 
 
 def _outlive_signals(then: Callable[[int], None] | None, worker_id: int) -> None:

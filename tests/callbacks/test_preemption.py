@@ -5,7 +5,8 @@ import time
 
 import pytest
 import torch
-from fastNLP import Accuracy, Callback, LoadBestModelCallback, MoreEvaluateCallback
+from fastNLP import Accuracy, Callback, EarlyStopCallback, LoadBestModelCallback, MoreEvaluateCallback
+from fastNLP.core.utils.exceptions import EarlyStopException
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import latest_checkpoint, messages
@@ -157,3 +158,43 @@ def test_an_evaluation_is_broken_off_and_the_resumed_run_does_it(ranks, tmp_path
     toy.assert_close(resumed[0], whole[0], 0)
     assert not list(tmp_path.glob("b/run/*/*")) and (where == "sanity" or latest_checkpoint(tmp_path / "a/run"))
     assert resumed[1:] == whole[1:] and len(whole[1]) == 2
+
+
+class EvaluatesAtTheEnd(Callback):
+    def __init__(self, rank, stops):
+        self.rank, self.stops = rank, stops
+
+    def on_evaluate_end(self, trainer, results):
+        if self.stops and trainer.cur_epoch_idx == 2:
+            raise EarlyStopException("enough")
+
+    def on_train_end(self, trainer):
+        model = trainer.model
+        model.num_batches, model.is_slow = 0, self.rank is not None
+        model.signals_at = 3 if self.rank == trainer.driver.global_rank else None
+        self.result = trainer.evaluator.run(), trainer.global_forward_batches
+
+
+def run_to_a_last_evaluation(folder, ending, rank=None):
+    job, last = dataclasses.replace(JOB, model=Evaluated, num_samples=8), EvaluatesAtTheEnd(rank, ending == "own stop")
+    results, worse = Results(), {"monitor": lambda _: len(results.log), "larger_better": False}
+    callbacks = [results, LoadBestModelCallback(**worse), PreemptionCallback(folder), last]
+    callbacks += [EarlyStopCallback(**worse, patience=1)] * (ending == "early stop")
+    evaluation = {"evaluate_dataloaders": DataLoader(toy.samples(120), 1), "metrics": {"acc": Accuracy()}}
+    trainer = job.new_trainer(*callbacks, **evaluation, n_epochs=3)
+    try:
+        trainer.run(resume_from=latest_checkpoint(folder))
+    finally:
+        assert rank is None or trainer.model.num_batches < 50
+    return toy.weights_of(trainer.model), last.result, results.log
+
+
+@pytest.mark.parametrize("ending", ["last epoch", "early stop", "own stop"])
+@pytest.mark.slow
+def test_so_is_one_in_on_train_end(ranks, tmp_path, ending):
+    assert [each.code for each in ranks.attempt(2, run_to_a_last_evaluation, tmp_path / "a", ending, 1)] == [75, 75]
+    assert latest_checkpoint(tmp_path / "a").endswith("before-end")
+    resumed, whole = (ranks.run(2, run_to_a_last_evaluation, tmp_path / name, ending)[0] for name in "ab")
+    toy.assert_close(resumed[0], whole[0], 0)
+    assert resumed[1:] == whole[1:] and len(whole[2]) == 2 + (ending == "last epoch")
+    assert latest_checkpoint(tmp_path / "b") is None
