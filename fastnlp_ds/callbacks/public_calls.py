@@ -25,7 +25,13 @@ def follow(trainer: Any, calls: Calls) -> None:
         method = getattr(trainer, name)
         on_others = functools.partial(_call, name) if name.startswith("save_") else None
         wrapper = functools.partial(together, calls, f"trainer.{name}()", trainer, method, on_others)
-        setattr(trainer, name, functools.wraps(method)(wrapper))
+        setattr(trainer, name, functools.wraps(method)(functools.partial(_call_and_keep, wrapper, trainer, calls)))
+
+
+def _call_and_keep(method: Function, trainer: Any, calls: Calls, /, *args: Any, **kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    calls.keep(trainer)
+    return result
 
 
 def together(

@@ -5,6 +5,7 @@ the others have passed by, as under `if rank == 0`, they do their part of it, an
 """
 
 import atexit
+import gc
 import itertools
 import os
 import sys
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from fastNLP.envs import FASTNLP_NO_SYNC
 
 from .. import overrides
-from . import collectives, consistency
+from . import call_sites, collectives, consistency
 from .consistency import Place
 from .job import Job
 
@@ -36,6 +37,10 @@ class Part:
     arguments: tuple[Any, ...] = ()
 
 
+def _name(topic: str, number: int | None, site: call_sites.Site) -> str:
+    return f"{topic} {number} {[line for *_, line in site]}"
+
+
 class Calls:
     """A job's meetings in the script. `meet` holds one, and returns each rank's Place if they are not all at one."""
 
@@ -44,15 +49,30 @@ class Calls:
         self._numbers = weakref.WeakKeyDictionary[Any, int]()
         self._targets = weakref.WeakValueDictionary[int, Any]()
         self._counter = itertools.count()
-        self.has_script_ended = False
+        self._is_helping = self.has_script_ended = False
+        self._kept: object = None
         if job.mesh.size > 1:
             atexit.register(self.stay_for_the_others)
+        if job.mesh.rank:
+            gc.callbacks.append(self._drop_if_asked)
 
     def register(self, target: object) -> None:
         """Number an object that all ranks have made, so that rank 0 can name it to the others."""
         if not collectives.alone() and target not in self._numbers:
             self._numbers[target] = number = next(self._counter)
             self._targets[number] = target
+
+    def keep(self, target: object) -> None:
+        """Keep one object from automatic collections, since rank 0 may need it after this script has dropped it.
+
+        A `gc.collect()` frees it as ever.
+        """
+        self._kept = target if self._job.mesh.rank else None
+
+    def _drop_if_asked(self, phase: str, _: Any) -> None:
+        is_automatic = gc.isenabled() and 0 < gc.get_threshold()[0] < gc.get_count()[0]
+        if phase == "start" and not is_automatic:
+            self._kept = None
 
     @contextmanager
     def entered(self, call: str, owner: object, part: Callable[[], Part | None] = lambda: None) -> Iterator[bool]:
@@ -68,33 +88,42 @@ class Calls:
         if not self._is_needless():
             self._wait(topic, None, None)
 
+    def pass_by(self, topic: str) -> None:
+        """As `wait_at`, for a rank that must not wait, and so cannot help."""
+        if not self._is_needless():
+            self._job.access.meetings.pass_by(_name(topic, None, ()))
+
     def _is_needless(self) -> bool:
         return self._job.mesh.size == 1 or self._job.supervisor.broken or Job.current() is not self._job
 
     def _wait(self, topic: str, owner: object, part: Callable[[], Part | None] | None) -> bool:
         stalls, number = self._job.supervisor.stalls, None if owner is None else self._numbers.get(owner)
         assert stalls is not None
+        site = call_sites.here() if part and not self._is_helping else ()
 
         def place() -> Place:
             own = part() if part and self._job.mesh.rank == 0 else None
             portable = own and (own.function, self._numbers.get(own.target), own.arguments)
             known = list(self._targets)
-            return Place(topic, number, part is not None, portable, known, stalls.num_world_calls)
+            return Place(
+                topic, number, part is not None, portable, known, stalls.num_world_calls, call_sites.describe(site)
+            )
 
         is_watched = part is not None or topic == _END
         while True:
             with overrides.attribute(stalls, "watches_others", is_watched):
-                places = self._meet(f"{topic} {number}", place)
+                places = self._meet(_name(topic, number, site), place)
             if not places:
                 return False
             function, target, arguments = places[0].part
-            if (topic, number) == (places[0].topic, places[0].owner):
+            if places[self._job.mesh.rank].is_with(places[0]):
                 return True
             self._help(function, self._targets[target], arguments)
 
     def _help(self, function: Callable[..., Any], target: object, arguments: tuple[Any, ...]) -> None:
         try:
-            function(target, *arguments)
+            with overrides.attribute(self, "_is_helping", True):
+                function(target, *arguments)
         except Exception as error:
             if not collectives.is_raised_on_all(error):  # or it is for the rank that made the call to handle
                 raise

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from . import collectives
+from . import call_sites, collectives
 
 MESSAGE_LENGTH = 9  # of every check and meeting, so that ranks in different ones still understand each other
 _NO_OPINION = -(2**62)
 
 
 class Place(NamedTuple):
-    """Where a rank is. The last three fields are for `calls`, and say whether it can help rank 0 there."""
+    """Where a rank is. The fields from `part` on are for `calls`, and say whether it can help rank 0 there."""
 
     topic: str
     owner: int | None = None  # the number of the object whose call it is
@@ -19,6 +19,11 @@ class Place(NamedTuple):
     part: Any = None
     targets: list[int] | None = None
     moment: Any = None
+    site: list[call_sites.Frame] | None = None
+
+    def is_with(self, other: "Place") -> bool:
+        """Whether both are at one call, though perhaps in the two branches of an `if`."""
+        return self[:2] == other[:2] and not call_sites.are_in_sequence(self.site or [], other.site or [])
 
 
 class DifferentPlaces(RuntimeError):
@@ -62,9 +67,11 @@ def compare(topic: str, value: Any, *counts: int) -> Comparison:
 def at_different_places(places: list[Place]) -> RuntimeError:
     """The error for ranks that are at these places."""
     one = next((place for place in places if place.is_call), places[0])
-    another = next((place for place in places if place[:2] != one[:2]), one)
+    another = next((place for place in places if not place.is_with(one)), one)
     if one.is_call:
-        where = f"{another.topic} of another object" if another.topic == one.topic else another.topic
+        where = another.topic
+        if another.topic == one.topic:
+            where += " in another line" if another.owner == one.owner else " of another object"
         return not_on_every_rank(one.topic, f"another is at {where}")
     return DifferentPlaces(
         f"One rank is at {one.topic} while another is at {another.topic}. Check that every rank makes the same calls "

@@ -9,6 +9,7 @@ from . import collectives
 from .job import Job
 from .stalls import Stalls
 
+_BARRIER = "torch.distributed.barrier()"
 _PAIRWISE = ("send", "recv", "recv_anysource")
 _COLLECTIVES = ("allreduce", "allgather", "all_gather", "_allgather", "alltoall", "all_to_all", "barrier", "broadcast")
 _CALLS = (*_COLLECTIVES, "gather", "reduce", "_reduce_scatter", "scatter", *_PAIRWISE)
@@ -33,7 +34,7 @@ def _intercepted(name: str, method: Any) -> Any:
         if (job := Job.latest) is None or (stalls := job.supervisor.stalls) is None or not stalls.is_current:
             return method(group, *args, **kwargs)
         if job.access:
-            _before_call(job, name, among_all=name not in _PAIRWISE and group.size() == job.mesh.size)
+            _before_call(job, name, group, [*args, *kwargs.values()])
         stalls.counts[key := _key(name, group, args, stalls)] += 1  # before, as a group's first call may block
         if name not in _PAIRWISE:
             stalls.last_calls[key] = name
@@ -47,16 +48,20 @@ def _intercepted(name: str, method: Any) -> Any:
     return run
 
 
-def _before_call(job: Job, name: str, *, among_all: bool) -> None:
-    if among_all and job.access.meetings.can_meet and (call := collectives.others_are_waiting()):
+def _before_call(job: Job, name: str, group: Any, arguments: list[Any]) -> None:
+    meetings, among_all = job.access.meetings, name not in _PAIRWISE and group.size() == job.mesh.size
+    if among_all and meetings.can_meet and (call := collectives.others_are_waiting()):
         raise RuntimeError(
             f"{call} runs on one rank only, so the torch.distributed call within it would wait for ever. Take that "
             f"out, or do this work on every rank."
         )
-    if among_all and name == "barrier" and job.access.meetings.can_meet:
-        job.access.calls.wait_at("torch.distributed.barrier()")
+    # A group of the user's own may have a longer timeout than the meetings have.
+    if name != "barrier" or group is not dist.group.WORLD or not meetings.can_meet:
+        meetings.before_call(among_all=among_all)
+    elif any(getattr(options, "asyncOp", False) for options in arguments) and not meetings.due:
+        job.access.calls.pass_by(_BARRIER)
     else:
-        job.access.meetings.before_call(among_all=among_all)
+        job.access.calls.wait_at(_BARRIER)
 
 
 def _with_last_meeting(shutdown: Any) -> Any:

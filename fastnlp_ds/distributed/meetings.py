@@ -24,6 +24,7 @@ from .job import Job
 
 FAILED = "an exception"
 _BLOCKED_SECONDS = 8
+_ABSENT = 2**62  # in a message's last place
 _FROM_DRIVER = "_raised_in_driver"
 
 
@@ -96,14 +97,27 @@ class Meetings:
         with self.in_session():
             while (found := self._round([0, digest, -digest, *flags], place))[0]:
                 self._answer(found[0])
+            if place and found[1] != -found[2] and found[-1] == _ABSENT:
+                raise consistency.not_on_every_rank(place().topic, "another has begun an asynchronous barrier")
             if found[1] != -found[2]:
                 places = collectives.gather(place() if place else Place(topic))
+            if place and all(each.is_with(places[0]) for each in places):
+                places = []
             if places and not _can_help_rank_zero(places):
                 self.due = False
                 if topic != FAILED and any(each.topic == FAILED for each in places):
                     collectives.barrier()  # which fails once that rank has ended, so that the blame is its own
                 raise consistency.at_different_places(places)
         return list(map(bool, found[3 : 3 + len(flags)])), places
+
+    def pass_by(self, topic: str) -> None:
+        """Tell ranks that may be waiting at `topic` that this one has been there, without waiting for them."""
+        digest = consistency.digest(topic)
+        message = [0, digest, -digest] + [0] * (consistency.MESSAGE_LENGTH - 4) + [_ABSENT]
+        with self.in_session():
+            tensor = torch.tensor(message, dtype=torch.int64, device=CPU)
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, self._job.mesh.side, async_op=True)
+        self._num_rounds += 1
 
     def _round(self, message: list[int], place: Callable[[], Place] | None = None) -> list[int]:
         message, self._seconds_away = message + [0] * (consistency.MESSAGE_LENGTH - len(message)), None

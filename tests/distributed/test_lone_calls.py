@@ -2,6 +2,8 @@
 
 import io
 import os
+import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -80,6 +82,60 @@ def test_rank_0_alone_gets_what_all_ranks_get(ranks, tmp_path, strategy, precisi
     ranks.run(2, call_alone_and_together, job, tmp_path, timeout=60)
 
 
+def evaluate_and_return(trainer):
+    if dist.get_rank() == 0:
+        return trainer.evaluator.run()
+    return trainer.evaluator.run(-1)
+
+
+def call_alone_and_then_together(folder):
+    trainer = trained(Job(strategy=STAGE_3, n_epochs=1))
+    run, loader, is_first = trainer.evaluator.run, toy.in_order(toy.samples(5, seed=2)), dist.get_rank() == 0
+    whole, rows = run(), trainer.driver.predict(loader)
+    for _ in range(2):
+        if is_first:
+            assert run(1) != whole
+        assert run() == whole
+        if is_first:
+            trainer.driver.predict(toy.in_order(toy.samples(3)))
+        toy.assert_close(trainer.driver.predict(loader), rows, 0)
+        if is_first:
+            trainer.save_model(folder / "alone")
+        trainer.save_model(folder / "together")
+        dist.all_reduce(torch.ones(1, device=trainer.driver.data_device))
+        if is_first:
+            assert run() == whole
+        else:
+            run()
+        assert evaluate_and_return(trainer) == whole
+    toy.assert_close(*(torch.load(folder / name / FILE) for name in ("alone", "together")), 0)
+
+
+def test_a_lone_call_is_not_taken_for_the_next_of_its_name(ranks, tmp_path):
+    ranks.run(2, call_alone_and_then_together, tmp_path, timeout=60)
+
+
+def wait_in_own_ways(folder):
+    trainer = trained(Job(n_epochs=1, options={"timeout": 4}))
+    patient, is_first = dist.new_group(backend="gloo", timeout=timedelta(seconds=60)), dist.get_rank() == 0
+    time.sleep(6 * is_first)
+    dist.barrier(patient)
+    if is_first:
+        while not (folder / "went on").exists():
+            time.sleep(0.01)
+        dist.barrier()
+    else:
+        work = dist.barrier(async_op=True)
+        (folder / "went on").touch()
+        work.wait()
+    trainer.save_model(folder)
+
+
+@pytest.mark.slow
+def test_a_barrier_keeps_its_own_timeout_and_may_be_asynchronous(ranks, tmp_path):
+    ranks.run(2, wait_in_own_ways, tmp_path, timeout=60)
+
+
 class SavesAlone(Callback):
     def __init__(self, folder, waits):
         self.folder, self.waits = folder, waits
@@ -116,6 +172,7 @@ SCRIPT = """
             torch.distributed.destroy_process_group()
 
     main()
+    garbage = [[] for _ in range(2_000_000)]  # which has Python collect by itself
 """
 
 
