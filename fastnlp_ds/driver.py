@@ -34,7 +34,7 @@ from .config.options import parse_options
 from .config.presets import Config, name_of, strategy_of
 from .config.resolve import Run, with_config_keys
 from .data import batches, loaders, orders
-from .distributed import collectives, consistency, launch
+from .distributed import collectives, consistency, first_draws, launch
 from .distributed.job import Job
 from .evaluation import entry, metrics, prediction
 from .evaluation.loop import Evaluation
@@ -192,13 +192,14 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         run = self._run()
         if (job := Job.current()) and job.access and not collectives.alone():
             job.access.calls.wait_at("the set-up of a Trainer or an Evaluator")
-        join = functools.partial(engine.join, self._placement, self._options.timeout, self.output_from_new_proc)
         with job.access.paused(None, EVERYTHING) if job and job.access else contextlib.nullcontext():
             if isinstance(self.model, deepspeed.DeepSpeedEngine):
-                self._runtime = startup.start_on_engine(self.model, run, self._options, join, again=self._has_setup)
+                self._runtime = startup.start_on_engine(
+                    self.model, run, self._options, self._join, again=self._has_setup
+                )
             else:
                 self._runtime = startup.start(
-                    self.unwrap_model(), run, self._options, self._placement, self.world_size, join
+                    self.unwrap_model(), run, self._options, self._placement, self.world_size, self._join
                 )
         self._runtime.belong_to(self)
         self._runtime.access.calls.register(self)
@@ -214,6 +215,10 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         if self._runtime.step and run.training:
             self._runtime.step.set_grad_to_none = bool(self.set_grad_to_none)
             summary.show(self._runtime, self.strategy, run.batch_size)
+
+    def _join(self) -> Job:
+        with first_draws.OWN.handed_on(is_wanted=self._stated.get("use_dist_sampler") is not False):
+            return engine.join(self._placement, self._options.timeout, self.output_from_new_proc)
 
     def _run(self) -> Run:
         stated = self._stated

@@ -57,6 +57,7 @@ def _apply(_: Any) -> None:
     _make_model_folder()
     _end_contexts_after_errors()
     _print_lines_without_widgets()
+    importlib.import_module("fastnlp_ds.distributed.first_draws")  # which must precede the script's own draws
 
 
 def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], object]:

@@ -1,24 +1,24 @@
 """A summary of a few of a dataset's rows, by which two processes can tell whether they have the same data."""
 
-import copy
 import math
-import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from fastNLP import DataSet
+from fastNLP.core.dataloaders.torch_dataloader.fdl import _FDataSet
 from torch.utils import data
 
-from . import randomness
+from . import likeness, randomness, reading_apart
 from .stream_state import digest
 
+T = TypeVar("T")
 _RUN = 16  # rows that are read from the start. As many again are spread over the rest
 _DEEPEST = 6
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_STATELESS = (list, tuple, DataSet, data.TensorDataset, data.Subset, data.ConcatDataset)
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Column:
     """One field of the rows that were read."""
 
     rows: list[int | float]  # hashes, or sums for floating-point values, whose last digits differ between hosts
+    sketches: list[str] | None  # of the same rows, if they are text or arrays
     identifies: bool  # whether it follows no pattern, so that it would not agree between other rows
     is_label: bool  # whether each row has a single integer
     numbering: int | None  # a hash of which of its integers are equal, if it holds integers that repeat
@@ -37,13 +38,18 @@ class Fingerprint:
 
     length: int | None = None
     columns: dict[str, Column] = field(default_factory=dict)
+    subsets: list[int] = field(default_factory=list)  # a hash of each Subset's indices
 
 
-def is_same(one: list[Any], other: list[Any]) -> bool:
-    """Whether the `rows` of two columns agree."""
-    return len(one) == len(other) and all(
-        math.isclose(a, b, rel_tol=1e-5) if isinstance(a, float) else a == b for a, b in zip(one, other, strict=True)
-    )
+def changed_rows(one: list[Any], other: list[Any]) -> list[int]:
+    """The places at which the `rows` of two columns disagree."""
+
+    def agree(a: Any, b: Any) -> bool:
+        return math.isclose(a, b, rel_tol=1e-5) if isinstance(a, float) else bool(a == b)
+
+    if len(one) != len(other):
+        return list(range(max(len(one), len(other))))
+    return [at for at in range(len(one)) if not agree(one[at], other[at])]
 
 
 def of(dataset: Any) -> Fingerprint:
@@ -52,40 +58,66 @@ def of(dataset: Any) -> Fingerprint:
         length = len(dataset)
     except (TypeError, NotImplementedError):
         return Fingerprint()
+
+    def stable_columns(rows: Any) -> dict[str, Column]:
+        first, second = _read(rows, _places(length)), _read(rows, _places(length))
+        return {name: column for name, column in first.items() if name in second and column.rows == second[name].rows}
+
+    hashes = [digest(np.asarray(subset.indices, dtype=np.int64)) for subset in subsets(dataset)]
+    return Fingerprint(length, _by_reading(dataset, stable_columns), hashes)
+
+
+def trace(dataset: Any, columns: dict[str, list[Any]]) -> dict[str, tuple[int, int]]:
+    """For each column's `rows`, how many are in other places of an equally long dataset, and how many are gone."""
+
+    def count(rows: Any) -> dict[str, tuple[int, int]]:
+        sought = {name: set(summaries) for name, summaries in columns.items()}
+        found: dict[tuple[str, Any], set[int]] = {}
+        for index in range(len(rows)):
+            for name, value in _fields(rows[index]).items():
+                if name in sought and (summary := _summary(_plain(value))) in sought[name]:
+                    found.setdefault((name, summary), set()).add(index)
+        counts = {}
+        for name, summaries in columns.items():
+            now = [found.get((name, summary)) for summary in summaries]
+            has_moved = [bool(each and at not in each) for at, each in zip(_places(len(rows)), now, strict=True)]
+            counts[name] = sum(has_moved), now.count(None)
+        return counts
+
+    return _by_reading(dataset, count) if columns else {}
+
+
+def _places(length: int) -> list[int]:
     spread = np.linspace(0, length - 1, _RUN, dtype=np.int64).tolist() if length else []
-    indices = sorted({*range(min(length, _RUN)), *spread})
+    return sorted({*range(min(length, _RUN)), *spread})
+
+
+def _by_reading(dataset: Any, read: Callable[[Any], dict[str, T]]) -> dict[str, T]:
+    """What `read` finds in a dataset, or nothing. If training meets the same error, it is raised there."""
+    rows = dataset.dataset if isinstance(dataset, _FDataSet) else dataset
     try:
-        with _unchanged(dataset):
-            first, second = _read(dataset, indices), _read(dataset, indices)
-    except Exception:  # if training meets this error too, it is raised there
-        return Fingerprint(length)
-    stable = {name: column for name, column in first.items() if name in second and column.rows == second[name].rows}
-    return Fingerprint(length, stable)
+        if all(type(each) in _STATELESS for each in _nested(rows)):
+            return read(rows)
+        return reading_apart.in_child(lambda: read(rows))
+    except Exception:
+        return {}
 
 
-def nested(dataset: Any, depth: int = 0) -> list[Any]:
+def subsets(dataset: Any) -> list[data.Subset[Any]]:
+    """The Subsets among a dataset and those within it."""
+    return [each for each in _nested(dataset) if isinstance(each, data.Subset)]
+
+
+def _nested(dataset: Any, depth: int = 0) -> list[Any]:
     """A dataset, and those that it wraps or joins."""
     found = [dataset]
     if depth < _DEEPEST:
         for name, value in getattr(dataset, "__dict__", {}).items():
             if name == "datasets" and isinstance(value, list | tuple):
-                found += [each for inner in value for each in nested(inner, depth + 1)]
+                found += [each for inner in value for each in _nested(inner, depth + 1)]
             elif name == "dataset" or isinstance(value, data.Dataset):
-                found += nested(value, depth + 1)
+                found += _nested(value, depth + 1)
     return found
-
-
-@contextmanager
-def _unchanged(dataset: Any) -> Iterator[None]:
-    """Undo what reading does to a dataset's attributes: counters, generators, and files that workers must open."""
-    with ExitStack() as stack:
-        for attributes in (vars(each) for each in nested(dataset) if isinstance(getattr(each, "__dict__", 0), dict)):
-            stack.callback(attributes.update, dict(attributes))
-            stack.callback(attributes.clear)
-            for name, value in list(attributes.items()):
-                if type(value) is dict or type(value) in _GENERATORS:
-                    attributes[name] = dict(value) if type(value) is dict else copy.deepcopy(value)
-        yield
 
 
 def _read(dataset: Any, indices: list[int]) -> dict[str, Column]:
@@ -137,7 +169,10 @@ def _column(values: list[Any]) -> Column:
     start = rows[:_RUN]
     repeats = any(start[period:] == start[:-period] for period in range(1, _RUN // 2 + 1))
     is_label = is_integers and all(value.size == 1 for value in values)
-    return Column(rows, not repeats and not _is_sorted(values), is_label, numbering)
+    sketches: list[Any] = [likeness.sketch(value) for value in values]
+    return Column(
+        rows, sketches if all(sketches) else None, not repeats and not _is_sorted(values), is_label, numbering
+    )
 
 
 def _is_sorted(values: list[Any]) -> bool:

@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from fastNLP import Accuracy, DataSet
+from fastNLP import DataSet, Instance, TorchDataLoader
 from torch.utils import data
 
 from fastnlp_ds.data import fingerprints, same_data
@@ -15,25 +15,27 @@ from tests.support.pool import reusable
 from tests.support.resuming import run
 from tests.support.toy import Job
 
+UNSEEDED = """
+    import os, sys, torch
+    from tests.support import toy
 
-def split_by_rank(count=40):
-    generator = torch.Generator().manual_seed(int(os.environ["RANK"]))  # as each process's own seed would
-    return data.random_split(toy.samples(count), [24, count - 24], generator)
+    train, dev = torch.utils.data.random_split(toy.samples(40), [24, 16])
+    held_out = [sample["index"] for sample in dev]
+    recorder, model = toy.Recorder(), toy.Toy()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    arguments = {"driver": "torch", "device": [0, 1], "deepspeed_kwargs": {}, "n_epochs": 1, "callbacks": [recorder]}
+    toy.Trainer(model, toy.in_order(train), optimizer, **arguments).run()
+    torch.save((recorder.batches, held_out, torch.rand(4).tolist()), os.environ["RANK"])
+"""
 
 
-@reusable
-def train_on_an_unseeded_split(evaluation_is_shared_out):
-    (train, dev), recorder = split_by_rank(), toy.Recorder()
-    evaluation = {"evaluate_dataloaders": toy.in_order(dev), "metrics": {"acc": Accuracy()}}
-    job = Job(loader=lambda _: toy.in_order(train), n_epochs=1)
-    job.new_trainer(recorder, **evaluation, evaluate_use_dist_sampler=evaluation_is_shared_out).run()
-    return recorder.batches, [sample["index"] for sample in dev]
-
-
-@pytest.mark.parametrize("evaluation_is_shared_out", [True, False])
-def test_all_ranks_get_rank_0s_random_split(ranks, evaluation_is_shared_out):
-    (first, dev), (second, other_dev) = ranks.run(2, train_on_an_unseeded_split, evaluation_is_shared_out)
-    assert dev == other_dev and sorted(toy.flat([first, second]) + dev) == list(range(40))
+@pytest.mark.slow
+def test_ranks_that_rank_0_starts_have_its_unseeded_split_and_then_their_own_draws(script, tmp_path):
+    script.write(UNSEEDED)
+    script.run("train.py")
+    batches, held_out, draws = zip(*(torch.load(tmp_path / rank) for rank in "01"), strict=True)
+    assert held_out[0] == held_out[1] and sorted(toy.flat(batches) + held_out[0]) == list(range(40))
+    assert draws[0] != draws[1]
 
 
 @reusable
@@ -42,6 +44,9 @@ def predict_other_rows():
     for rows, message in [(toy.samples(12 + 6 * rank), r"\[12, 18\] samples"), (toy.samples(12, rank), "differ in")]:
         with pytest.raises(ValueError, match=f"{message}.*Seed"):
             trainer.driver.predict(toy.in_order(rows))
+    split = data.random_split(toy.samples(40), [24, 16], torch.Generator().manual_seed(rank))[0]
+    with pytest.raises(ValueError, match="another split.*Seed"):
+        Job(loader=lambda _: toy.in_order(split)).new_trainer()
     own_share = data.Subset(toy.samples(24), range(rank, 24, 2))
     with pytest.raises(ValueError, match="use_dist_sampler=False"):
         Job(loader=lambda _: toy.in_order(own_share)).new_trainer()
@@ -77,17 +82,46 @@ def numbered(rows):
 
 
 def on_two_ranks(build):
-    found = [fingerprints.of(build(rank)) for rank in range(2)]
-    return same_data.check_ranks(None, lambda _: found)
+    return same_data.check_ranks([fingerprints.of(build(rank)) for rank in range(2)])
 
 
-@pytest.mark.parametrize("seed", range(20))
+def sentences(seed):
+    """They are sorted by their labels, which therefore tell no row from another."""
+    chance = random.Random(seed)
+    return [{"words": chance.choices(range(1, 3000), k=20), "label": at // 50} for at in range(100)]
+
+
+def points(seed, classes):
+    """Those of a class lie close together."""
+    centres = 5 * torch.randn(10, 8, generator=torch.Generator().manual_seed(0))
+    return data.TensorDataset(centres[classes] + torch.randn(100, 8, generator=torch.Generator().manual_seed(seed)))
+
+
+def with_noise(dataset):
+    return data.TensorDataset(dataset.tensors[0] + 0.05 * torch.randn_like(dataset.tensors[0]))
+
+
+@pytest.mark.parametrize("seed", range(6))
 def test_random_augmentation_is_the_same_data(seed):
     rows, chance = rows_of(seed), random.Random(seed)
     on_two_ranks(lambda rank: Augmented(rows, None, 0.3))
     for rate in (0.3, 0.01, 0.001):
         on_two_ranks(lambda rank, rate=rate: Augmented(rows, random.Random(chance.random()), rate))
     assert list(on_two_ranks(lambda rank: [masked(row, chance) for row in rows]).columns) == ["label"]
+    on_two_ranks(lambda rank: [masked(row, chance) for row in sentences(seed)])
+    on_two_ranks(lambda rank: [{"text": str(masked(row, chance, 0.15)["words"])} for row in sentences(seed)])
+    on_two_ranks(lambda rank: [row | {"label": chance.randrange(2)} for row in rows])  # as for drawn negatives
+    torch.manual_seed(seed)
+    on_two_ranks(lambda rank: with_noise(points(seed, torch.arange(100) // 50)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rows_that_are_only_alike_are_other_data(seed):
+    for classes in (torch.arange(100) // 10, torch.arange(100) % 10, torch.arange(100) % 2):
+        with pytest.raises(ValueError, match="different data"):
+            on_two_ranks(lambda rank, classes=classes: points(2 * seed + rank, classes))
+    with pytest.raises(ValueError, match="different data"):
+        on_two_ranks(lambda rank: sentences(2 * seed + rank))
 
 
 @pytest.mark.parametrize(
@@ -113,8 +147,58 @@ def test_the_check_leaves_a_dataset_and_the_generators_as_they_were():
     assert (dataset.num_reads, dataset.chance.random(), random.getstate()) == (0, random.Random(0).random(), state)
 
 
+class Lines(data.Dataset):
+    """It reads on in an open file, and keeps what it has read."""
+
+    def __init__(self, file):
+        self.file, self.lines = file, []
+
+    def __len__(self):
+        return 5000
+
+    def __getitem__(self, index):
+        while len(self.lines) <= index:
+            self.lines.append(self.file.readline())
+        return self.lines[index]
+
+
+def test_so_it_does_an_open_file(tmp_path):
+    lines = [f"line {number}\n" for number in range(5000)]
+    (tmp_path / "lines").write_text("".join(lines))
+    with open(tmp_path / "lines") as file:
+        dataset = Lines(file)
+        assert dataset[0] == lines[0]
+        assert fingerprints.of(dataset) == fingerprints.of(lines) and len(dataset.lines) == 1
+        assert [dataset[index] for index in range(5000)] == lines
+
+
+def resume_on(before, after, inside_epoch=False):
+    saved, now = (same_data.describe(loader, fingerprints.of(loader.dataset)) for loader in (before, after))
+    same_data.check_resumed(saved, now, after.dataset, inside_epoch=inside_epoch)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_resume_knows_another_split_however_it_was_made(seed):
+    rows, chance = sentences(seed), random.Random(seed)
+    for build in (
+        lambda: TorchDataLoader(DataSet([Instance(**row) for row in chance.sample(rows, 70)])),
+        lambda: data.DataLoader(rows, sampler=data.SubsetRandomSampler(chance.sample(range(100), 70))),
+    ):
+        with pytest.raises(ValueError, match="another split"):
+            resume_on(build(), build())
+    for later in (chance.sample(rows, 100), sentences(seed + 10)):
+        resume_on(data.DataLoader(rows), data.DataLoader(later))
+        with pytest.raises(ValueError, match="other data"):
+            resume_on(data.DataLoader(rows), data.DataLoader(later), inside_epoch=True)
+    resume_on(*(data.DataLoader([masked(row, chance) for row in rows]) for _ in range(2)), inside_epoch=True)
+
+
 def other_rows(samples):
     return toy.in_order(toy.samples(24, seed=1))
+
+
+def a_sampled_split(samples):
+    return data.DataLoader(toy.samples(40), 2, sampler=data.SubsetRandomSampler(torch.randperm(40)[:24]))
 
 
 def a_split(samples):
@@ -137,6 +221,9 @@ def resume_on_other_data(folder):
     with pytest.raises(ValueError, match=r"another split.*torch.manual_seed\(5\)"):
         run(Job(loader=a_split, seed=6), folder / "split")
     run(Job(loader=a_split, seed=5), folder / "split")
+    run(Job(loader=a_sampled_split, seed=5), folder / "sampled", 2)
+    with pytest.raises(ValueError, match="another split"):
+        run(Job(loader=a_sampled_split, seed=6), folder / "sampled")
 
 
 def test_a_resume_refuses_other_rows_and_tells_of_another_rate(ranks, tmp_path):
