@@ -12,44 +12,39 @@ from ..distributed import collectives, consistency
 from ..training.access.user_code import EVERYTHING
 from ..training.runtime import Runtime
 from ..training.weight_blocks import whole_model
-from . import claims, folders
+from . import folders, rollback, whole_writes
 from .pretrained import plan_write
-from .staging import Stage, staged
+from .save import claim
 
 
 def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder: str | os.PathLike[str]) -> None:
-    """Call the user's `model_save_fn` on rank 0, with the whole model. Its files appear once it returns. Collective."""
+    """Call the user's `model_save_fn` on rank 0, with the whole model. A failure is undone. Collective."""
+    path = Path(folder).absolute()
     with ExitStack() as stack:
 
-        def call() -> Stage | None:
+        def call() -> list[str]:
             if runtime.mesh.rank:
-                return None
-            stage = stack.enter_context(staged(Path(folder), _bytes_of_a_save(runtime)))
-            claims.OWN.claim(Path(folder))
-            with collectives.as_if_alone("model_save_fn"):
-                function(str(stage.path) if isinstance(folder, str) else stage.path)
-            return stage
+                return []
+            claim(path)
+            backup = stack.enter_context(rollback.on_failure(path, _bytes_of_a_save(runtime)))
+            with collectives.as_if_alone("model_save_fn"), whole_writes.within(path):
+                function(folder)
+            return [file.name for file in backup.written() if file.parent == path.resolve()]
 
-        stack.enter_context(runtime.access.paused("the saving of a model", EVERYTHING))
-        with whole_model(runtime):
-            before = set(runtime.zero.state.edited())
-            stage = collectives.together(call)
-            _follow_rank_zero(runtime, before)
-        _publish(runtime, Path(folder), stage)
+        with runtime.access.paused("the saving of a model", EVERYTHING):
+            with whole_model(runtime):
+                before = set(runtime.zero.state.edited())
+                names = collectives.share(collectives.together(call))
+                _follow_rank_zero(runtime, before)
+            is_model = any(name in names for form in folders.MODELS for name in form.entries)
+            write = plan_write(runtime, path, names) if is_model and not runtime.fault else None
+            stack.close()
+            collectives.together(lambda: write.finish() if write else None)  # an older model gives way
 
 
 def _bytes_of_a_save(runtime: Runtime) -> int:
     """As much as a function might replace: the weights in fp32, an optimizer's state, and small files."""
     return 16 * sum(parameter.numel() for parameter in runtime.model.parameters()) + 2**28
-
-
-def _publish(runtime: Runtime, folder: Path, stage: Stage | None) -> None:
-    """Move rank 0's files into the folder. If they hold a model in a known form, an older one gives way to it."""
-    names = collectives.share(stage.written() if stage else [])
-    is_model = any(name in names for form in folders.MODELS for name in form.entries)
-    write = plan_write(runtime, folder, names) if is_model and not runtime.fault else None
-    collectives.together(lambda: stage.publish() if stage else None)
-    collectives.together(lambda: write.finish() if write else None)
 
 
 def _follow_rank_zero(runtime: Runtime, edited_before: set[torch.nn.Parameter]) -> None:

@@ -16,7 +16,7 @@ from ..config.resolve import precision_of
 from ..distributed import collectives
 from ..tensors import tensors_in
 from ..training.runtime import Runtime
-from . import claims, folders, manifest, pretrained
+from . import claims, folders, manifest, pretrained, rollback
 from .background import Background
 from .contents import Contents
 from .discovery import NUMBERING
@@ -32,6 +32,7 @@ _OUR_FILES = (
     manifest.PARTIAL,
     claims.NAME,
     folders.SUPERSEDED,
+    rollback.UNFINISHED,
     FASTNLP_EVALUATE_RESULT_FILENAME,
 )
 

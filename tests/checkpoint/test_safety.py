@@ -6,7 +6,7 @@ import os
 import resource
 import shutil
 import signal
-from pathlib import Path
+import time
 
 import pytest
 import torch
@@ -303,7 +303,7 @@ def save_by_a_function(folder):
         (place / "weights").write_text(text)
         with open(place / "log", "a") as log:
             log.write(text)
-        Path(f"{place}.txt").write_text(place.name)
+        assert place == folder
         then()
 
     trainer = JOB.new_trainer()
@@ -312,7 +312,7 @@ def save_by_a_function(folder):
     with pytest.raises(ZeroDivisionError):
         trainer.save_model(folder, model_save_fn=functools.partial(write, text="c", then=lambda: 1 / 0))
     trainer.driver.barrier()
-    assert sorted(os.listdir(folder)) == ["log", "weights"]
+    assert sorted(os.listdir(folder)) == [".unfinished", "log", "weights"]
     trainer.driver.barrier()
     trainer.save_checkpoint(folder, model_save_fn=functools.partial(write, text="d", then=lambda: os._exit(9)))
 
@@ -320,11 +320,10 @@ def save_by_a_function(folder):
 def test_the_files_of_model_save_fn_appear_whole_or_not_at_all(ranks, tmp_path):
     outcome = ranks.attempt(2, save_by_a_function, tmp_path / "model")[0]
     assert outcome.code == 9, outcome.error
-    assert [(tmp_path / name).read_text() for name in ("model/weights", "model/log", "model.txt")] == [
-        "b",
-        "ab",
-        "model",
-    ]
+    deadline, files = time.monotonic() + 20, [tmp_path / "model" / name for name in ("weights", "log")]
+    while [file.exists() and file.read_text() for file in files] != ["b", "ab"]:  # another process puts them back
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 @reusable
