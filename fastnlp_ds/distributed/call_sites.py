@@ -44,34 +44,48 @@ def are_in_sequence(one: list[Frame], other: list[Frame]) -> bool:
     return False
 
 
+class _Branching(NamedTuple):
+    names: set[str]  # in its condition
+    branches: list[list[ast.stmt] | list[ast.expr]]
+
+
 def _lines_instead(file: str, line: int) -> list[range]:
+    """The other branches, those of any `if` on the same variable, and all that follows a branch which leaves."""
     if (branchings := _branchings(file)) is None:
         return [range(_LAST_LINE)]
     found = []
-    for branches in branchings:
+    for names, branches in branchings:
         for branch in (branch for branch in branches if line in _lines(branch)):
-            found += [_lines(other) for other in branches if other is not branch]
+            related = [each for each in branchings if each.branches is branches or each.names & names]
+            found += [_lines(other) for each in related for other in each.branches if line not in _lines(other)]
             if _leaves(branch[-1]):
                 found.append(range(_lines(branch).stop, _LAST_LINE))
     return found
 
 
 @functools.lru_cache(32)
-def _branchings(file: str) -> list[list[list[ast.stmt] | list[ast.expr]]] | None:
-    """The branches of each `if` and `match` in a file, if its source can be had."""
+def _branchings(file: str) -> list[_Branching] | None:
+    """Each `if` and `match` in a file, if its source can be had."""
     try:
         tree = ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:  # it was edited during the run
         return None
-    found: list[list[list[ast.stmt] | list[ast.expr]]] = []
+    found = []
     for node in ast.walk(tree):
         if isinstance(node, ast.If):
-            found.append([node.body, node.orelse])
+            found.append(_Branching(_names_in(node.test), [node.body, node.orelse]))
         elif isinstance(node, ast.IfExp):
-            found.append([[node.body], [node.orelse]])
+            found.append(_Branching(_names_in(node.test), [[node.body], [node.orelse]]))
         elif isinstance(node, ast.Match):
-            found.append([case.body for case in node.cases])
+            found.append(_Branching(_names_in(node.subject), [case.body for case in node.cases]))
     return found if tree.body else None
+
+
+def _names_in(node: ast.AST) -> set[str]:
+    """A dotted name counts as one, so that `args.rank` and `args.test` differ."""
+    if isinstance(node, ast.Name | ast.Attribute):
+        return {ast.unparse(node)}
+    return set().union(*map(_names_in, ast.iter_child_nodes(node)))
 
 
 def _lines(branch: list[ast.stmt] | list[ast.expr]) -> range:
@@ -79,6 +93,8 @@ def _lines(branch: list[ast.stmt] | list[ast.expr]) -> range:
 
 
 def _leaves(statement: ast.AST) -> bool:
+    if isinstance(statement, ast.With | ast.Try):
+        return _leaves(statement.body[-1])
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
         return ast.unparse(statement.value.func).endswith("exit")
     return isinstance(statement, ast.Return | ast.Raise | ast.Continue | ast.Break)

@@ -84,7 +84,8 @@ def test_rank_0_alone_gets_what_all_ranks_get(ranks, tmp_path, strategy, precisi
 
 def evaluate_and_return(trainer):
     if dist.get_rank() == 0:
-        return trainer.evaluator.run()
+        with torch.no_grad():
+            return trainer.evaluator.run()
     return trainer.evaluator.run(-1)
 
 
@@ -107,6 +108,10 @@ def call_alone_and_then_together(folder):
             assert run() == whole
         else:
             run()
+        if is_first:
+            trainer.load_model(folder / "together")
+        if not is_first:
+            trainer.load_model(folder / "together")
         assert evaluate_and_return(trainer) == whole
     toy.assert_close(*(torch.load(folder / name / FILE) for name in ("alone", "together")), 0)
 
