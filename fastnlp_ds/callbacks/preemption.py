@@ -16,7 +16,7 @@ from fastNLP.core.utils.exceptions import EarlyStopException
 from fastNLP.envs import FASTNLP_LAUNCH_TIME
 
 from .. import messages, overrides
-from ..checkpoint import manifest
+from ..checkpoint import discovery, manifest
 from ..checkpoint.background import Background
 from ..distributed import collectives, torchrun
 from ..distributed.supervisor import PREEMPTED
@@ -136,6 +136,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         self._is_temporary = not path.exists()  # or the run has resumed from it
         self._trainer.save_checkpoint(path)
         self._before_evaluation = path
+        if self._is_temporary:
+            discovery.TEMPORARY.add(path.resolve())
 
     def on_evaluate_end(self, trainer: Any, results: Any) -> None:
         if not self._is_ending:
@@ -245,6 +247,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         for number, handler in self._handlers.items():
             # torchrun sends SIGTERM to the other ranks as the first exits, and they should still exit with 75.
             signal.signal(number, signal.SIG_IGN if self._stopping else handler)
+        discovery.TEMPORARY.clear()
         self._handlers, self._key = {}, ""
         self._asked = self._stopping = self._is_ending = False
         self._job.breaks = self._before_evaluation = self._exception = self._events.raised = None

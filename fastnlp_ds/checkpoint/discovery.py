@@ -12,6 +12,8 @@ from .manifest import CheckpointError, DamagedError, FrozenDamagedError, Manifes
 
 _DEPTHS = ("", "*/", "*/*/")  # CheckpointCallback saves to <folder>/<launch time>/<name>
 _fallbacks: dict[Path, list[str]] = {}
+TEMPORARY: set[Path] = set()
+"""The resolved paths of checkpoints that this process is about to delete."""
 
 
 def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
@@ -27,6 +29,8 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     stock = [path.parent for path in _find(root, manifest.STOCK_CHECKPOINT)]
     complete, skipped = [], dict[Path, CheckpointError]()
     for path in sorted(_saves_under(root).difference(stock)):
+        if path.resolve() in TEMPORARY:
+            continue
         try:
             content = manifest.read(path)
             manifest.check_sizes(path, content)

@@ -161,22 +161,23 @@ def test_an_evaluation_is_broken_off_and_the_resumed_run_does_it(ranks, tmp_path
 
 
 class EvaluatesAtTheEnd(Callback):
-    def __init__(self, rank, stops):
-        self.rank, self.stops = rank, stops
+    def __init__(self, folder, rank, stops):
+        self.folder, self.rank, self.stops = folder, rank, stops
 
     def on_evaluate_end(self, trainer, results):
         if self.stops and trainer.cur_epoch_idx == 2:
             raise EarlyStopException("enough")
 
     def on_train_end(self, trainer):
-        model = trainer.model
+        model, self.latest = trainer.model, latest_checkpoint(self.folder)
         model.num_batches, model.is_slow = 0, self.rank is not None
         model.signals_at = 3 if self.rank == trainer.driver.global_rank else None
         self.result = trainer.evaluator.run(), trainer.global_forward_batches
 
 
 def run_to_a_last_evaluation(folder, ending, rank=None):
-    job, last = dataclasses.replace(JOB, model=Evaluated, num_samples=8), EvaluatesAtTheEnd(rank, ending == "own stop")
+    job = dataclasses.replace(JOB, model=Evaluated, num_samples=8)
+    last = EvaluatesAtTheEnd(folder, rank, ending == "own stop")
     results, worse = Results(), {"monitor": lambda _: len(results.log), "larger_better": False}
     callbacks = [results, LoadBestModelCallback(**worse), PreemptionCallback(folder), last]
     callbacks += [EarlyStopCallback(**worse, patience=1)] * (ending == "early stop")
@@ -186,6 +187,7 @@ def run_to_a_last_evaluation(folder, ending, rank=None):
         trainer.run(resume_from=latest_checkpoint(folder))
     finally:
         assert rank is None or trainer.model.num_batches < 50
+    assert last.latest is None or os.path.exists(last.latest)
     return toy.weights_of(trainer.model), last.result, results.log
 
 
