@@ -218,8 +218,8 @@ class Progress:
         """Raise if rank 0 would go on with other rows than the saved run had, where that loses or leaks some."""
         if saved.get("rows") and self._rows and self._runtime.mesh.rank == 0:
             is_inside = 0 < saved["batch"] != saved["data"]["num_batches"]
-            dataset = position.bare(self.trainer.dataloader).dataset
-            same_data.check_resumed(saved["rows"], self._rows, dataset, inside_epoch=is_inside)
+            loader = position.bare(self.trainer.dataloader)
+            same_data.check_resumed(saved["rows"], self._rows, loader, inside_epoch=is_inside)
 
     def resume(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]:
         """The dataloader to go on with, and its count of finished batches. `random` is None for a new rank."""

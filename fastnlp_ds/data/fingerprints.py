@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from . import likeness, randomness, reading_apart
 from .stream_state import digest
 
 T = TypeVar("T")
-_RUN = 16  # rows that are read from the start. As many again are spread over the rest
+_RUN = 16  # rows that are read from the start. As many pairs of rows are spread over the rest
 _DEEPEST = 6
 _STATELESS = (list, tuple, DataSet, data.TensorDataset, data.Subset, data.ConcatDataset)
 
@@ -52,7 +53,7 @@ def changed_rows(one: list[Any], other: list[Any]) -> list[int]:
     return [at for at in range(len(one)) if not agree(one[at], other[at])]
 
 
-def of(dataset: Any) -> Fingerprint:
+def of(dataset: Any, *, has_workers: bool = False) -> Fingerprint:
     """Read some rows twice, and leave the dataset as it was. One that cannot be read by row has no columns."""
     try:
         length = len(dataset)
@@ -64,10 +65,10 @@ def of(dataset: Any) -> Fingerprint:
         return {name: column for name, column in first.items() if name in second and column.rows == second[name].rows}
 
     hashes = [digest(np.asarray(subset.indices, dtype=np.int64)) for subset in subsets(dataset)]
-    return Fingerprint(length, _by_reading(dataset, stable_columns), hashes)
+    return Fingerprint(length, _by_reading(dataset, stable_columns, has_workers), hashes)
 
 
-def trace(dataset: Any, columns: dict[str, list[Any]]) -> dict[str, tuple[int, int]]:
+def trace(dataset: Any, columns: dict[str, list[Any]], *, has_workers: bool) -> dict[str, tuple[int, int]]:
     """For each column's `rows`, how many are in other places of an equally long dataset, and how many are gone."""
 
     def count(rows: Any) -> dict[str, tuple[int, int]]:
@@ -84,21 +85,27 @@ def trace(dataset: Any, columns: dict[str, list[Any]]) -> dict[str, tuple[int, i
             counts[name] = sum(has_moved), now.count(None)
         return counts
 
-    return _by_reading(dataset, count) if columns else {}
+    return _by_reading(dataset, count, has_workers) if columns else {}
 
 
 def _places(length: int) -> list[int]:
-    spread = np.linspace(0, length - 1, _RUN, dtype=np.int64).tolist() if length else []
-    return sorted({*range(min(length, _RUN)), *spread})
+    spread = np.linspace(1, length - 1, _RUN, dtype=np.int64).tolist() if length > _RUN else []
+    return sorted({*range(min(length, _RUN)), *spread, *(at - 1 for at in spread)})
 
 
-def _by_reading(dataset: Any, read: Callable[[Any], dict[str, T]]) -> dict[str, T]:
+def _by_reading(dataset: Any, read: Callable[[Any], dict[str, T]], has_workers: bool) -> dict[str, T]:
     """What `read` finds in a dataset, or nothing. If training meets the same error, it is raised there."""
     rows = dataset.dataset if isinstance(dataset, _FDataSet) else dataset
     try:
         if all(type(each) in _STATELESS for each in _nested(rows)):
             return read(rows)
-        return reading_apart.in_child(lambda: read(rows))
+        with suppress(EOFError):
+            return reading_apart.in_child(lambda: read(rows), is_isolated=True)
+        # It needs a connection, a thread or a device, so it is read where its loader will read it.
+        if has_workers:
+            return reading_apart.in_child(lambda: read(rows), is_isolated=False)
+        with randomness.preserved(None):
+            return read(rows)
     except Exception:
         return {}
 

@@ -39,10 +39,17 @@ def _directions() -> Any:
 
 
 def are_counterparts(one: list[str], other: list[str], changed: list[int]) -> bool:
-    """Whether most of the changed rows are more like the row in the same place than like any other."""
+    """Whether most of the changed rows are more like the row in the same place than like any other, on either side.
+
+    Each row's neighbour is among them. So rows that have only shifted fail, even where neighbours are alike.
+    """
+
+    def distances(at: int, rows: list[str]) -> list[int]:
+        return [(int(one[at], 16) ^ int(each, 16)).bit_count() for each in rows]
 
     def is_nearest(at: int) -> bool:
-        distances = [(int(one[at], 16) ^ int(each, 16)).bit_count() for each in other]
-        return distances.pop(at) < min(distances, default=0)
+        across, within = distances(at, other), distances(at, one)
+        del within[at]
+        return across.pop(at) < min(across + within, default=0)
 
-    return bool(changed) and 3 * sum(map(is_nearest, changed)) >= 2 * len(changed)
+    return bool(changed) and 4 * sum(map(is_nearest, changed)) >= 3 * len(changed)

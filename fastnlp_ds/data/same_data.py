@@ -85,7 +85,7 @@ def describe(loader: Any, fingerprint: Fingerprint) -> dict[str, Any]:
     }
 
 
-def check_resumed(saved: dict[str, Any], now: dict[str, Any], dataset: Any, *, inside_epoch: bool) -> None:
+def check_resumed(saved: dict[str, Any], now: dict[str, Any], loader: Any, *, inside_epoch: bool) -> None:
     """Raise if a run goes on with another split, or inside an epoch with other rows. Both are from `describe`."""
     seed = ""
     if saved["torch_seed"] != now["torch_seed"]:
@@ -103,7 +103,7 @@ def check_resumed(saved: dict[str, Any], now: dict[str, Any], dataset: Any, *, i
     old_splits, new_splits = saved["splits"], now["splits"]
     is_other_split = old_splits != new_splits and [each[:2] for each in old_splits] == [each[:2] for each in new_splits]
     if are_other_rows and not is_other_split and saved["length"] == now["length"]:
-        is_other_split = _has_a_part_of({name: shared[name][0]["rows"] for name in differing}, dataset)
+        is_other_split = _has_a_part_of({name: shared[name][0]["rows"] for name in differing}, loader)
     if is_other_split:
         raise ValueError(
             f"The training data is another split of the dataset than the checkpoint's, so rows that were trained on "
@@ -116,10 +116,8 @@ def check_resumed(saved: dict[str, Any], now: dict[str, Any], dataset: Any, *, i
         )
 
 
-def _has_a_part_of(columns: dict[str, list[Any]], dataset: Any) -> bool:
+def _has_a_part_of(columns: dict[str, list[Any]], loader: Any) -> bool:
     """Whether many of these rows have moved to other places in the dataset, and some are gone."""
     distinct = {name: rows for name, rows in columns.items() if 4 * len(set(rows)) >= 3 * len(rows)}
-    for name, (num_moved, num_gone) in fingerprints.trace(dataset, distinct).items():
-        if num_gone and 4 * num_moved >= len(distinct[name]):
-            return True
-    return False
+    found = fingerprints.trace(loader.dataset, distinct, has_workers=loader.num_workers > 0)
+    return any(num_gone and 4 * num_moved >= len(distinct[name]) for name, (num_moved, num_gone) in found.items())

@@ -1,8 +1,11 @@
 """Ranks that share out a dataset have the same one, and so has a run that resumes inside an epoch."""
 
 import dataclasses
+import multiprocessing
 import os
 import random
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -147,6 +150,44 @@ def test_the_check_leaves_a_dataset_and_the_generators_as_they_were():
     assert (dataset.num_reads, dataset.chance.random(), random.getstate()) == (0, random.Random(0).random(), state)
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_so_are_rows_that_have_shifted_among_neighbours_that_are_alike(seed):
+    chance = random.Random(seed)
+    text = chance.choices(range(5000), k=1100)
+    windows = [text[at : at + 64] for at in range(1000)]
+    questions = [chance.choices(range(5000), k=8) + windows[at - at % 20] for at in range(1000)]
+    for rows in (windows, questions):
+        with pytest.raises(ValueError, match="different data"):
+            on_two_ranks(lambda rank, rows=rows: [rows[at] for at in sorted(chance.sample(range(1000), 950))])
+
+
+class Fetched(data.Dataset):
+    def __init__(self, fetch):
+        self.fetch = fetch
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, index):
+        return self.fetch(index)
+
+
+def test_rows_that_take_a_connection_or_a_thread_are_read_too(tmp_path):
+    rows, database = rows_of(), sqlite3.connect(tmp_path / "cache")
+    database.execute("create table reads (place)")
+
+    def logged(index):
+        database.execute("insert into reads values (?)", [index]).connection.commit()
+        return rows[index]
+
+    with multiprocessing.get_context("fork").Manager() as manager, ThreadPoolExecutor(1) as pool:
+        shared, expected = manager.list(rows), fingerprints.of(rows)
+        assert pool.submit(len, shared).result() == len(shared)
+        assert fingerprints.of(Fetched(shared.__getitem__), has_workers=True) == expected
+        for fetch in (shared.__getitem__, logged, lambda index: pool.submit(rows.__getitem__, index).result()):
+            assert fingerprints.of(Fetched(fetch)) == expected
+
+
 class Lines(data.Dataset):
     """It reads on in an open file, and keeps what it has read."""
 
@@ -174,7 +215,7 @@ def test_so_it_does_an_open_file(tmp_path):
 
 def resume_on(before, after, inside_epoch=False):
     saved, now = (same_data.describe(loader, fingerprints.of(loader.dataset)) for loader in (before, after))
-    same_data.check_resumed(saved, now, after.dataset, inside_epoch=inside_epoch)
+    same_data.check_resumed(saved, now, after, inside_epoch=inside_epoch)
 
 
 @pytest.mark.parametrize("seed", range(5))
