@@ -55,7 +55,6 @@ _HARMLESS = {
     "deepspeed.runtime.zero.config": "ZeroStageEnum",
 }
 _LIBRARIES = ("torch", "fastNLP", "fastnlp_ds", "deepspeed", "transformers", "tokenizers", "peft", "numpy")
-_SYSTEM = ("builtins", "__builtin__", "io", "_io", "os", "posix", "subprocess", "sys", "shutil", "runpy", "importlib")
 _WRAPPERS = (  # how pickle writes partial functions, patterns, loggers and the like
     *("builtins.object", "builtins.type", "copyreg._reconstructor", "copyreg.__newobj_ex__"),
     *("functools.partial", "re._compile", "logging.getLogger"),
@@ -178,8 +177,6 @@ class _Names:
 
     def refusal(self, name: str) -> WouldRunCodeError:
         """The error for a name that the file may not use."""
-        if name.partition(".")[0] in _SYSTEM:
-            return WouldRunCodeError(f"{self.origin} would call {name} as it loads, which no model or state needs.")
         return WouldRunCodeError(
             f"{self.origin} holds a {name}, so loading it would run its code. If you trust the file, call "
             f"torch.serialization.add_safe_globals([{name.rpartition('.')[2]}]) before loading it."
