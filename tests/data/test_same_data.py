@@ -104,7 +104,7 @@ def with_noise(dataset):
     return data.TensorDataset(dataset.tensors[0] + 0.05 * torch.randn_like(dataset.tensors[0]))
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_augmentation_is_the_same_data(seed):
     rows, chance = rows_of(seed), random.Random(seed)
     on_two_ranks(lambda rank: Augmented(rows, None, 0.3))
@@ -151,7 +151,7 @@ def test_the_check_leaves_a_dataset_and_the_generators_as_they_were():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_so_are_rows_that_have_shifted_among_neighbours_that_are_alike(seed):
+def test_rows_that_have_shifted_among_like_neighbours_are_other_data(seed):
     chance = random.Random(seed)
     text = chance.choices(range(5000), k=1100)
     windows = [text[at : at + 64] for at in range(1000)]
@@ -203,7 +203,7 @@ class Lines(data.Dataset):
         return self.lines[index]
 
 
-def test_so_it_does_an_open_file(tmp_path):
+def test_the_check_leaves_an_open_file_as_it_was(tmp_path):
     lines = [f"line {number}\n" for number in range(5000)]
     (tmp_path / "lines").write_text("".join(lines))
     with open(tmp_path / "lines") as file:

@@ -1,5 +1,6 @@
 """Calls under `if rank == 0` give what they give on all ranks, or end the job at once and are named."""
 
+import gc
 import io
 import os
 import time
@@ -199,6 +200,21 @@ def call_in_vain(folder, how):
     if how == "before an exchange":
         dist.all_reduce(torch.ones(1, device=trainer.driver.data_device))
     trainer.driver.barrier()
+
+
+def call_before_a_collection(folder):
+    trainer = trained(Job(strategy=STAGE_3, n_epochs=1))
+    if dist.get_rank() == 0:
+        trainer.save_model(folder)
+    del trainer
+    gc.collect()
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_a_call_on_a_trainer_that_the_others_have_freed_is_named(ranks, tmp_path):
+    error = ranks.attempt(2, call_before_a_collection, tmp_path, timeout=45)[0].error
+    assert "One rank is at trainer.save_model()" in error, error
 
 
 @pytest.mark.parametrize(
