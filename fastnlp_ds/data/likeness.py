@@ -1,4 +1,4 @@
-"""Telling rows that were augmented at random from other rows, by sketches from which no row can be read back."""
+"""Telling rows that were augmented at random from other rows, by a short sketch of each."""
 
 import functools
 from typing import Any
