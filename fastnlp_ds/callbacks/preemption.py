@@ -123,7 +123,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def on_evaluate_begin(self, trainer: Any) -> None:
         """The user's hooks may now swap in other weights, such as a moving average, which no checkpoint must hold."""
-        if self._has_users_hooks("on_evaluate_begin") and not self._is_ending:
+        if not self._is_ending and self._has_users_hooks("on_evaluate_begin"):
             self._save_beforehand("before-evaluation")
 
     def _has_users_hooks(self, event: str) -> bool:
@@ -159,11 +159,11 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def _watch_evaluation(self) -> Callable[[], bool]:
         """An evaluation runs to its end if its callback has edited the weights, which may be for its length only."""
+        if self._is_ending:
+            return self._is_asked if self._before_evaluation or self._stopping else lambda: False
         access = self._job.access
         with access.meetings.in_session():
             has_edits = any(key.kind is Kind.WEIGHT for key in access.wholes.edited())
-        if self._is_ending:
-            return self._is_asked if self._before_evaluation or self._stopping else lambda: False
         has_edits = has_edits or access.sources.num_weight_changes != self._num_weight_changes
         is_the_trainers = not (access.in_user_code or self._events.running)
         if has_edits and not (is_the_trainers or self._before_evaluation):

@@ -89,13 +89,18 @@ def discard(folder: Path, data: str) -> None:
             shutil.rmtree(folder / data, ignore_errors=True)
 
 
+def partial_path(folder: Path) -> Path:
+    """A new name in a folder, of the form PARTIAL."""
+    return folder / f".{uuid.uuid4().hex[:12]}.partial"
+
+
 @contextmanager
 def partial_in(folder: Path) -> Iterator[Path]:
     """A path of its own, for a file or folder that is being written. It is deleted afterwards, if it is still there.
 
     So is what killed writers have left long before.
     """
-    own = folder / f".{uuid.uuid4().hex[:12]}.partial"
+    own = partial_path(folder)
     try:
         yield own
     finally:

@@ -19,7 +19,15 @@ from . import claims, manifest
 UNFINISHED = ".unfinished"
 _MOST_ENTRIES = 1000  # in the subfolders, all together
 _CHUNK_BYTES = 2**24
-_OURS = (manifest.NAME, claims.NAME, manifest.DATA_FOLDER, f".{manifest.DATA_FOLDER}.pending", manifest.PARTIAL)
+OUR_FILES = (
+    manifest.NAME,
+    manifest.DATA_FOLDER,
+    f".{manifest.DATA_FOLDER}.pending",
+    manifest.PARTIAL,
+    claims.NAME,
+    UNFINISHED,
+)
+"""What a save itself keeps in a folder."""
 
 Identity = tuple[int, int, int]
 
@@ -67,7 +75,7 @@ class Backup:
                 continue
             room -= len(entries) if is_limited else 0
             for path in entries:
-                if path in self._left_alone or any(map(path.match, (*_OURS, UNFINISHED))):
+                if path in self._left_alone or any(map(path.match, OUR_FILES)):
                     continue
                 if identity := identity_of(path):
                     files[path] = identity

@@ -25,16 +25,7 @@ from .manifest import CheckpointError, Manifest
 from .share import Share, digests_of
 from .tensors import Lazy, safetensors_chunks
 
-_OUR_FILES = (
-    manifest.NAME,
-    manifest.DATA_FOLDER,
-    f".{manifest.DATA_FOLDER}.pending",
-    manifest.PARTIAL,
-    claims.NAME,
-    folders.SUPERSEDED,
-    rollback.UNFINISHED,
-    FASTNLP_EVALUATE_RESULT_FILENAME,
-)
+_OUR_FILES = (*rollback.OUR_FILES, folders.SUPERSEDED, FASTNLP_EVALUATE_RESULT_FILENAME)
 
 
 @claims.OWN.held()

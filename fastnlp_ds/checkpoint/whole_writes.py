@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 import threading
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from .. import overrides
+from . import manifest
 from .rollback import identity_of, open_files
 
 
@@ -41,7 +41,7 @@ class _Writes:
             self.publish(path)  # the function reads it, or writes it again
         if path is None or mode not in ("w", "wb", "wt") or kwargs.get("opener"):
             return self._open(file, mode, *args, **kwargs)
-        partial = path.with_name(f".{uuid.uuid4().hex[:12]}.partial")
+        partial = manifest.partial_path(path.parent)
         opened: Any = self._open(partial, mode, *args, **kwargs)
         self.pending[path] = partial, identity_of(path)
         buffered = getattr(opened, "buffer", opened)

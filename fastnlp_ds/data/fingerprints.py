@@ -61,8 +61,10 @@ def of(dataset: Any, *, has_workers: bool = False) -> Fingerprint:
         return Fingerprint()
 
     def stable_columns(rows: Any) -> dict[str, Column]:
-        first, second = _read(rows, _places(length)), _read(rows, _places(length))
-        return {name: column for name, column in first.items() if name in second and column.rows == second[name].rows}
+        places = _places(length)
+        first = {name: _column(values) for name, values in _read(rows, places).items()}
+        again = {name: list(map(_summary, values)) for name, values in _read(rows, places).items()}
+        return {name: column for name, column in first.items() if column.rows == again.get(name)}
 
     hashes = [digest(np.asarray(subset.indices, dtype=np.int64)) for subset in subsets(dataset)]
     return Fingerprint(length, _by_reading(dataset, stable_columns, has_workers), hashes)
@@ -127,11 +129,11 @@ def _nested(dataset: Any, depth: int = 0) -> list[Any]:
     return found
 
 
-def _read(dataset: Any, indices: list[int]) -> dict[str, Column]:
+def _read(dataset: Any, indices: list[int]) -> dict[str, list[Any]]:
     with randomness.seeded(0):
         rows = [_fields(dataset[index]) for index in indices]
     names = [name for name in rows[0] if all(name in row for row in rows)] if rows else []
-    return {name: _column([_plain(row[name]) for row in rows]) for name in names}
+    return {name: [_plain(row[name]) for row in rows] for name in names}
 
 
 def _fields(row: Any, prefix: str = "") -> dict[str, Any]:

@@ -34,7 +34,7 @@ def _intercepted(name: str, method: Any) -> Any:
         if (job := Job.latest) is None or (stalls := job.supervisor.stalls) is None or not stalls.is_current:
             return method(group, *args, **kwargs)
         if job.access:
-            _before_call(job, name, group, [*args, *kwargs.values()])
+            _before_call(job, name, group, args, kwargs)
         stalls.counts[key := _key(name, group, args, stalls)] += 1  # before, as a group's first call may block
         if name not in _PAIRWISE:
             stalls.last_calls[key] = name
@@ -48,7 +48,7 @@ def _intercepted(name: str, method: Any) -> Any:
     return run
 
 
-def _before_call(job: Job, name: str, group: Any, arguments: list[Any]) -> None:
+def _before_call(job: Job, name: str, group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     meetings, among_all = job.access.meetings, name not in _PAIRWISE and group.size() == job.mesh.size
     if among_all and meetings.can_meet and (call := collectives.others_are_waiting()):
         raise RuntimeError(
@@ -58,7 +58,7 @@ def _before_call(job: Job, name: str, group: Any, arguments: list[Any]) -> None:
     # A group of the user's own may have a longer timeout than the meetings have.
     if name != "barrier" or group is not dist.group.WORLD or not meetings.can_meet:
         meetings.before_call(among_all=among_all)
-    elif any(getattr(options, "asyncOp", False) for options in arguments) and not meetings.due:
+    elif any(getattr(options, "asyncOp", False) for options in (*args, *kwargs.values())) and not meetings.due:
         job.access.calls.pass_by(_BARRIER)
     else:
         job.access.calls.wait_at(_BARRIER)
