@@ -6,6 +6,7 @@ import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 from fastnlp_ds.cli import main
+from fastnlp_ds.corpus import sources
 from tests.support.corpus import line, read_shards
 
 BERT_SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
@@ -62,3 +63,11 @@ def prepare(tokenizers, tmp_path, capsys):
         return run.printed.err if code else read_shards(tmp_path / out)
 
     return run
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    said = []
+    for name in ("warn", "warn_once"):
+        monkeypatch.setattr(sources.messages, name, said.append)
+    return said

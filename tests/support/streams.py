@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from fastnlp_ds.data import loaders
+from fastnlp_ds.data.reading import Start
+
 FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
 
 
@@ -84,3 +87,12 @@ def streamed(samples, kind=Stream, batch_size=2, endless=False, **options):
 def own_share(samples, kind=Stream, cut=15):
     own = samples[cut:] if os.environ["RANK"] == "1" else samples[:cut]
     return streamed(own, kind) if kind else data.DataLoader(own, 2)
+
+
+def reader_for(kind, count, size, rank, ways, **options):
+    whole = streamed(list(range(count)), kind, size, **options)
+    return loaders.reader_of(loaders.shard_for_training(whole, rank, ways, lambda _: 5), rank)
+
+
+def read(reader, epoch=0, place=None):
+    return [(batch.tolist()[: known.count], known) for batch, known in reader.open(Start(epoch=epoch, place=place))]
