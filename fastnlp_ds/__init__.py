@@ -3,17 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import origin as _origin  # noqa: F401  it notes the working folder now
-from . import patches as _patches
+from fastnlp_ds import origin as _origin  # noqa: F401  it notes the working folder now
+from fastnlp_ds import patches as _patches
 
 if TYPE_CHECKING:
     from fastNLP import Evaluator, Trainer
 
-    from .checkpoint.discovery import latest_checkpoint
-    from .config.memory import estimate_memory
-    from .config.presets import STRATEGIES, default_config
-    from .driver import DeepSpeedDriver
-    from .zero.sharded_init import sharded_init
+    from fastnlp_ds.checkpoint.discovery import latest_checkpoint
+    from fastnlp_ds.config.memory import estimate_memory
+    from fastnlp_ds.config.presets import STRATEGIES, default_config
+    from fastnlp_ds.driver import DeepSpeedDriver
+    from fastnlp_ds.zero.sharded_init import sharded_init
 
 __version__ = "0.1.0"
 __all__ = [

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import __version__, messages
-from .accelerator import KINDS, Accelerator
-from .checkpoint.manifest import CheckpointError
-from .config.presets import STRATEGIES, default_config
+from fastnlp_ds import __version__, messages
+from fastnlp_ds.accelerator import KINDS, Accelerator
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.config.presets import STRATEGIES, default_config
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -100,8 +100,8 @@ def _add_prepare(parser: argparse.ArgumentParser) -> None:
 def _prepare(arguments: argparse.Namespace) -> None:
     for module in ("tokenizers", "h5py", "rjieba"):
         messages.require(module, "fastnlp-ds prepare", extra="corpus")
-    from .corpus.prepare import prepare
-    from .corpus.settings import Settings
+    from fastnlp_ds.corpus.prepare import prepare
+    from fastnlp_ds.corpus.settings import Settings
 
     settings = Settings(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Settings)})
     counts = prepare(
@@ -148,7 +148,7 @@ class _Progress:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from .doctor.report import examine
+    from fastnlp_ds.doctor.report import examine
 
     failed = False
     for finding in examine(arguments.accelerator):
@@ -168,7 +168,7 @@ def _gibibytes(text: str) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    from .config import memory
+    from fastnlp_ds.config import memory
 
     count = re.fullmatch(r"(-?[\d_,]+\.?\d*(?:E\d+)?) *([KMBT]?)", arguments.model.strip().upper())
     scale = 1000 ** " KMBT".index(count[2] or " ") if count else 1
@@ -199,7 +199,7 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from .checkpoint.export import describe
+    from fastnlp_ds.checkpoint.export import describe
 
     for name, value in describe(arguments.checkpoint).items():
         print(f"{name + ':':<12}{value}")
@@ -208,7 +208,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     import torch
 
-    from .checkpoint.export import export
+    from fastnlp_ds.checkpoint.export import export
 
     dtype = arguments.dtype and getattr(torch, _DTYPES.get(arguments.dtype, arguments.dtype))
     for file in export(arguments.checkpoint, arguments.out, dtype, adapter_only=arguments.adapter_only):

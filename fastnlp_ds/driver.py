@@ -20,36 +20,36 @@ from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler
 from fastNLP.core.utils import auto_param_call
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from . import messages, overrides
-from .callbacks import adapters, public_calls
-from .callbacks.display import Display
-from .callbacks.ending import Ending
-from .callbacks.means import Means
-from .callbacks.resume import Progress
-from .callbacks.run_length import RunLength
-from .callbacks.user_events import UserEvents
-from .checkpoint import load, models, pretrained, training
-from .checkpoint.background import Background
-from .config.options import parse_options
-from .config.presets import Config, name_of, strategy_of
-from .config.resolve import Run, with_config_keys
-from .data import batches, loaders, orders
-from .distributed import collectives, consistency, first_draws, launch
-from .distributed.job import Job
-from .evaluation import entry, metrics, prediction
-from .evaluation.loop import Evaluation
-from .nn.spread import called_by_trainer
-from .tensors import map_tensors
-from .training import closing, error_hints, setup_checks, shared_data, startup, summary
-from .training.access.sources import Kind
-from .training.access.user_code import EVERYTHING
-from .training.feed import Feed
-from .training.runtime import Runtime
-from .training.step import Step
-from .training.weight_blocks import users_block
-from .zero import engine, sharded_init
-from .zero.forward import Call, user_model
-from .zero.user_optimizer import Optimizers
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.callbacks import adapters, public_calls
+from fastnlp_ds.callbacks.display import Display
+from fastnlp_ds.callbacks.ending import Ending
+from fastnlp_ds.callbacks.means import Means
+from fastnlp_ds.callbacks.resume import Progress
+from fastnlp_ds.callbacks.run_length import RunLength
+from fastnlp_ds.callbacks.user_events import UserEvents
+from fastnlp_ds.checkpoint import load, models, pretrained, training
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.config.options import parse_options
+from fastnlp_ds.config.presets import Config, name_of, strategy_of
+from fastnlp_ds.config.resolve import Run, with_config_keys
+from fastnlp_ds.data import batches, loaders, orders
+from fastnlp_ds.distributed import collectives, consistency, first_draws, launch
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.evaluation import entry, metrics, prediction
+from fastnlp_ds.evaluation.loop import Evaluation
+from fastnlp_ds.nn.spread import called_by_trainer
+from fastnlp_ds.tensors import map_tensors
+from fastnlp_ds.training import closing, error_hints, setup_checks, shared_data, startup, summary
+from fastnlp_ds.training.access.sources import Kind
+from fastnlp_ds.training.access.user_code import EVERYTHING
+from fastnlp_ds.training.feed import Feed
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.training.step import Step
+from fastnlp_ds.training.weight_blocks import users_block
+from fastnlp_ds.zero import engine, sharded_init
+from fastnlp_ds.zero.forward import Call, user_model
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

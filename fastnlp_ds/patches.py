@@ -14,8 +14,8 @@ from typing import Any
 
 import wrapt
 
-from . import messages, overrides
-from .origin import in_notebook
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.origin import in_notebook
 
 _CONTROLLERS = "fastNLP.core.controllers"
 _TORCH_DRIVER = "fastNLP.core.drivers.torch_driver"
@@ -77,7 +77,7 @@ def _choose_our_driver() -> None:
     """fastNLP ignores `deepspeed_kwargs` unless driver="deepspeed", and then assumes CUDA."""
 
     def choose(evaluating: bool, original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-        from .zero.partitioning import is_waiting
+        from fastnlp_ds.zero.partitioning import is_waiting
 
         given = dict(zip(("model", "driver", "device"), args, strict=False)) | kwargs
         model, driver, device = (given.pop(name) for name in ("model", "driver", "device"))
@@ -249,7 +249,7 @@ def _gather_for_model_functions() -> None:
         function = bound.arguments.get(keyword)
         if not (_is_ours(controller.driver) and callable(function)):
             return original(*args, **kwargs)
-        from .checkpoint import model_functions
+        from fastnlp_ds.checkpoint import model_functions
 
         runtime, folder = controller.driver.runtime, bound.arguments["folder"]
         if keyword == "model_load_fn":
@@ -298,7 +298,7 @@ def _drop_prefetch_without_workers() -> None:
 
 def _load_own_pickles() -> None:
     """The plain driver pickles whole models and sampler states, which torch.load refuses, or else runs as code."""
-    from .checkpoint import pickles
+    from fastnlp_ds.checkpoint import pickles
 
     module = importlib.import_module(f"{_TORCH_DRIVER}.torch_driver")
 

@@ -1,6 +1,6 @@
 """Callbacks for long runs."""
 
-from .preemption import PreemptionCallback
-from .throughput import ThroughputCallback
+from fastnlp_ds.callbacks.preemption import PreemptionCallback
+from fastnlp_ds.callbacks.throughput import ThroughputCallback
 
 __all__ = ["PreemptionCallback", "ThroughputCallback"]

@@ -13,16 +13,16 @@ from fastNLP import (
     TorchWarmupCallback,
 )
 
-from .. import messages
-from ..checkpoint import manifest
-from ..checkpoint.background import Background
-from ..distributed import collectives
-from ..training.access.sources import Kind
-from ..training.runtime import Runtime
-from . import savers
-from .hooks import listed, replace_hook
-from .preemption import PreemptionCallback
-from .throughput import ThroughputCallback
+from fastnlp_ds import messages
+from fastnlp_ds.callbacks import savers
+from fastnlp_ds.callbacks.hooks import listed, replace_hook
+from fastnlp_ds.callbacks.preemption import PreemptionCallback
+from fastnlp_ds.callbacks.throughput import ThroughputCallback
+from fastnlp_ds.checkpoint import manifest
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.access.sources import Kind
+from fastnlp_ds.training.runtime import Runtime
 
 
 def _clip_in_config(callbacks: Any) -> Any:

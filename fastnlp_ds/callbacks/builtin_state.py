@@ -20,10 +20,10 @@ from fastNLP import (
 )
 from fastNLP.envs import FASTNLP_MODEL_FILENAME
 
-from ..checkpoint import claims
-from ..distributed import collectives
-from .hooks import replace_hook
-from .throughput import ThroughputCallback
+from fastnlp_ds.callbacks.hooks import replace_hook
+from fastnlp_ds.callbacks.throughput import ThroughputCallback
+from fastnlp_ds.checkpoint import claims
+from fastnlp_ds.distributed import collectives
 
 _MONITOR_FIELDS = ("monitor_value", "best_monitor_epoch", "best_monitor_step", "best_results", "meta", "wait")
 

@@ -13,11 +13,11 @@ from typing import Any
 
 from fastNLP import CheckpointCallback, HasMonitorCallback, LoadBestModelCallback
 
-from .. import messages
-from ..config.memory import gib
-from ..distributed import consistency
-from ..training.runtime import Runtime
-from .display import plain_results
+from fastnlp_ds import messages
+from fastnlp_ds.callbacks.display import plain_results
+from fastnlp_ds.config.memory import gib
+from fastnlp_ds.distributed import consistency
+from fastnlp_ds.training.runtime import Runtime
 
 
 class Ending:

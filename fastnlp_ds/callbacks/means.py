@@ -10,9 +10,9 @@ from weakref import WeakSet
 
 import torch
 
-from ..distributed import collectives, consistency
-from ..training.micro_batch import MicroBatch
-from ..training.runtime import Runtime
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.training.micro_batch import MicroBatch
+from fastnlp_ds.training.runtime import Runtime
 
 _MOST_UNREAD = 256  # older values have long reached the host, so reading them waits for no card
 Read = Callable[[], float]

@@ -15,15 +15,15 @@ from fastNLP import Callback, CheckpointCallback, MoreEvaluateCallback, logger
 from fastNLP.core.utils.exceptions import EarlyStopException
 from fastNLP.envs import FASTNLP_LAUNCH_TIME
 
-from .. import messages, overrides
-from ..checkpoint import discovery, manifest
-from ..checkpoint.background import Background
-from ..distributed import collectives, torchrun
-from ..distributed.supervisor import PREEMPTED
-from ..evaluation.entry import Breaks
-from ..training.access.sources import Kind
-from .event_place import EventPlace, RunningHook
-from .hooks import is_users
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.callbacks.event_place import EventPlace, RunningHook
+from fastnlp_ds.callbacks.hooks import is_users
+from fastnlp_ds.checkpoint import discovery, manifest
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.distributed import collectives, torchrun
+from fastnlp_ds.distributed.supervisor import PREEMPTED
+from fastnlp_ds.evaluation.entry import Breaks
+from fastnlp_ds.training.access.sources import Kind
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 

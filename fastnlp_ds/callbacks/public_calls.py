@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from .. import overrides
-from ..data import loaders
-from ..distributed import collectives
-from ..distributed.calls import Calls, Part
-from ..evaluation.entry import UntilBreak, evaluating, interruptible
-from ..training.runtime import Runtime
+from fastnlp_ds import overrides
+from fastnlp_ds.data import loaders
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.calls import Calls, Part
+from fastnlp_ds.evaluation.entry import UntilBreak, evaluating, interruptible
+from fastnlp_ds.training.runtime import Runtime
 
 Function = Callable[..., Any]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import messages
+from fastnlp_ds import messages
 
 Record = dict[str, Any]
 _MARK = ".last_logged_step"

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from fastNLP import TorchWarmupCallback
 
-from .. import messages
-from ..checkpoint.training import stated_settings
-from ..data import position, randomness, same_data, streams
-from ..data.orders import batch_size_of
-from ..data.randomness import RandomState
-from ..data.reading import Start
-from ..distributed import collectives
-from ..evaluation.loop import running_statistics
-from ..training.feed import Feed
-from ..training.runtime import Runtime
-from . import builtin_state, event_place
+from fastnlp_ds import messages
+from fastnlp_ds.callbacks import builtin_state, event_place
+from fastnlp_ds.checkpoint.training import stated_settings
+from fastnlp_ds.data import position, randomness, same_data, streams
+from fastnlp_ds.data.orders import batch_size_of
+from fastnlp_ds.data.randomness import RandomState
+from fastnlp_ds.data.reading import Start
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.evaluation.loop import running_statistics
+from fastnlp_ds.training.feed import Feed
+from fastnlp_ds.training.runtime import Runtime
 
 
 @dataclass(frozen=True, kw_only=True)

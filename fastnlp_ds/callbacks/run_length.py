@@ -8,16 +8,16 @@ from typing import Any, NoReturn
 
 from fastNLP import TorchWarmupCallback
 
-from .. import messages, overrides
-from ..checkpoint.background import Background
-from ..checkpoint.manifest import CheckpointError
-from ..data import loaders, orders, position
-from ..distributed import collectives
-from ..training.feed import Feed
-from ..training.runtime import Runtime
-from . import builtin_state
-from .hooks import replace_hook
-from .resume import Progress
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.callbacks import builtin_state
+from fastnlp_ds.callbacks.hooks import replace_hook
+from fastnlp_ds.callbacks.resume import Progress
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.data import loaders, orders, position
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.feed import Feed
+from fastnlp_ds.training.runtime import Runtime
 
 _FIX = "Pass the Trainer n_batches, or give the dataset a __len__."
 

@@ -10,13 +10,13 @@ from typing import Any
 from fastNLP.core.callbacks.topk_saver import Saver, TopkQueue, TopkSaver
 from fastNLP.envs import FASTNLP_EVALUATE_RESULT_FILENAME
 
-from .. import messages
-from ..checkpoint import claims, manifest
-from ..checkpoint.background import Background
-from ..checkpoint.discovery import NUMBERING
-from ..checkpoint.save import claim
-from ..distributed import collectives
-from ..training.runtime import Runtime
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import claims, manifest
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.discovery import NUMBERING
+from fastnlp_ds.checkpoint.save import claim
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.runtime import Runtime
 
 _NUMBER = r"-?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf|nan)"
 

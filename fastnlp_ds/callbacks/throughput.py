@@ -16,10 +16,10 @@ import torch
 from fastNLP import Callback, CheckpointCallback, MoreEvaluateCallback
 from fastNLP.core.utils.exceptions import EarlyStopException
 
-from .. import messages, overrides
-from ..distributed import collectives
-from .display import plain_results
-from .records import Record, Records
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.callbacks.display import plain_results
+from fastnlp_ds.callbacks.records import Record, Records
+from fastnlp_ds.distributed import collectives
 
 _MASKS = ("attention_mask", "input_mask", "mask", "seq_len")
 _IDS = ("input_ids", "words", "ids", "chars")

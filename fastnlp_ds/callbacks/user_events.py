@@ -10,11 +10,11 @@ from fastNLP import Trainer
 from fastNLP.core.controllers.loops import TrainBatchLoop
 from fastNLP.core.controllers.utils.utils import TrainerEventTrigger
 
-from .. import overrides
-from ..distributed import collectives
-from ..training.access.user_code import EVERYTHING, aliases_of
-from ..training.runtime import Runtime
-from .hooks import is_users
+from fastnlp_ds import overrides
+from fastnlp_ds.callbacks.hooks import is_users
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.access.user_code import EVERYTHING, aliases_of
+from fastnlp_ds.training.runtime import Runtime
 
 _EVENTS = [name for name in vars(TrainerEventTrigger) if name.startswith("on_")]
 _ALWAYS = ("on_train_end", "on_save_checkpoint", "on_load_checkpoint")  # the first refreshes what the user has kept

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..zero.copies import twin
+from fastnlp_ds.zero.copies import twin
 
 FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 

@@ -18,14 +18,14 @@ from typing import Any
 
 import torch
 
-from .. import messages
-from ..accelerator import free_host_bytes
-from ..config.memory import gib
-from ..distributed import collectives
-from ..distributed.job import Job
-from .files import Files
-from .manifest import WRITER_THREAD, CheckpointError
-from .tensors import Lazy, safetensors_header
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import free_host_bytes
+from fastnlp_ds.checkpoint.files import Files
+from fastnlp_ds.checkpoint.manifest import WRITER_THREAD, CheckpointError
+from fastnlp_ds.checkpoint.tensors import Lazy, safetensors_header
+from fastnlp_ds.config.memory import gib
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _POLL_SECONDS = 0.02

@@ -17,8 +17,8 @@ from typing import Any
 
 import psutil
 
-from .. import messages
-from .manifest import CheckpointError
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint.manifest import CheckpointError
 
 NAME = ".in-use"
 _BEAT_SECONDS = 1.0

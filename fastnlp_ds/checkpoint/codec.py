@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .manifest import CheckpointError
-from .tensors import DTYPE_NAMES, DTYPES
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.tensors import DTYPE_NAMES, DTYPES
 
 _HARMLESS = (
     *(bool, int, float, complex, str, list, dict, tuple, set, frozenset, bytearray, range, slice),

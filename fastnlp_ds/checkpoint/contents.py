@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import messages
-from ..training.runtime import Runtime
-from ..zero.attributes import shape_of, whole_shape_of
-from ..zero.block_state import InMemory, SavedState
-from .manifest import CheckpointError
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.attributes import shape_of, whole_shape_of
+from fastnlp_ds.zero.block_state import InMemory, SavedState
 
 
 class Contents:

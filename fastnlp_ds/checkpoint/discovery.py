@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from .. import messages
-from . import manifest
-from .manifest import CheckpointError, DamagedError, FrozenDamagedError, Manifest, NewerFormatError
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import manifest
+from fastnlp_ds.checkpoint.manifest import CheckpointError, DamagedError, FrozenDamagedError, Manifest, NewerFormatError
 
 _DEPTHS = ("", "*/", "*/*/")  # CheckpointCallback saves to <folder>/<launch time>/<name>
 _fallbacks: dict[Path, list[str]] = {}

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from . import adapters, folders, manifest, pretrained
-from .manifest import CheckpointError
-from .tensors import Lazy, Store, Stored
+from fastnlp_ds.checkpoint import adapters, folders, manifest, pretrained
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.tensors import Lazy, Store, Stored
 
 
 def describe(folder: Path) -> dict[str, str]:

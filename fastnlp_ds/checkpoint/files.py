@@ -7,8 +7,8 @@ from typing import Any
 
 import xxhash
 
-from .. import messages
-from . import manifest
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import manifest
 
 Chunks = Callable[[], Iterable[bytes | memoryview]]
 """Gives a file's bytes, each time that it is called."""

@@ -16,11 +16,11 @@ import xxhash
 from safetensors import safe_open
 from torch import nn
 
-from .. import messages
-from ..accelerator import CPU
-from . import adapters, manifest, pickles
-from .manifest import CheckpointError
-from .tensors import Store
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.checkpoint import adapters, manifest, pickles
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.tensors import Store
 
 SUPERSEDED = "superseded_by_fastnlp_ds"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"

@@ -5,15 +5,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import messages
-from ..distributed import collectives, consistency
-from ..training.runtime import Runtime
-from . import codec, manifest
-from .background import Background
-from .contents import Contents
-from .discovery import NUMBERING, fallbacks_of
-from .manifest import CheckpointError, DamagedError
-from .tensors import Store, Stored
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import codec, manifest
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.contents import Contents
+from fastnlp_ds.checkpoint.discovery import NUMBERING, fallbacks_of
+from fastnlp_ds.checkpoint.manifest import CheckpointError, DamagedError
+from fastnlp_ds.checkpoint.tensors import Store, Stored
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.training.runtime import Runtime
 
 
 class Verified:

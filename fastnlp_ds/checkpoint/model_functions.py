@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ..distributed import collectives, consistency
-from ..training.access.user_code import EVERYTHING
-from ..training.runtime import Runtime
-from ..training.weight_blocks import whole_model
-from . import folders, rollback, whole_writes
-from .pretrained import plan_write
-from .save import claim
+from fastnlp_ds.checkpoint import folders, rollback, whole_writes
+from fastnlp_ds.checkpoint.pretrained import plan_write
+from fastnlp_ds.checkpoint.save import claim
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.training.access.user_code import EVERYTHING
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.training.weight_blocks import whole_model
 
 
 def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder: str | os.PathLike[str]) -> None:

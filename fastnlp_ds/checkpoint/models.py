@@ -12,16 +12,16 @@ import torch
 from deepspeed.utils import zero_to_fp32
 from torch.nn.modules.module import _IncompatibleKeys
 
-from .. import messages
-from ..accelerator import CPU
-from ..distributed import collectives
-from ..training.runtime import Runtime
-from ..zero.block_state import InMemory
-from . import adapters, folders, manifest, pickles, pretrained
-from .background import Background
-from .contents import Contents
-from .load import Opened, Verified
-from .manifest import CheckpointError
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.checkpoint import adapters, folders, manifest, pickles, pretrained
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.contents import Contents
+from fastnlp_ds.checkpoint.load import Opened, Verified
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.block_state import InMemory
 
 Target = str | os.PathLike[str] | IO[bytes]
 _PARTIAL = "fastnlp_ds.trainable_only"  # a key of the state dict's `_metadata`, which `load_state_dict` passes over

@@ -24,8 +24,8 @@ import torch
 import wrapt
 from torch import nn
 
-from .. import overrides
-from .manifest import CheckpointError
+from fastnlp_ds import overrides
+from fastnlp_ds.checkpoint.manifest import CheckpointError
 
 Source = str | os.PathLike[str] | IO[bytes]
 

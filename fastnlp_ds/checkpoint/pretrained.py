@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import messages
-from ..distributed import collectives
-from ..training.runtime import Runtime
-from ..zero.attributes import whole_shape_of
-from ..zero.copies import twin
-from . import adapters, folders, manifest
-from .background import Background
-from .contents import Contents
-from .manifest import CheckpointError
-from .tensors import Lazy, safetensors_chunks
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import adapters, folders, manifest
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.contents import Contents
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.tensors import Lazy, safetensors_chunks
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.attributes import whole_shape_of
+from fastnlp_ds.zero.copies import twin
 
 Files = dict[str, dict[str, Any]]
 """By file name, the tensors of a safetensors file or the content of a JSON file."""

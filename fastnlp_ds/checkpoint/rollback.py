@@ -14,7 +14,7 @@ from typing import IO
 
 import psutil
 
-from . import claims, manifest
+from fastnlp_ds.checkpoint import claims, manifest
 
 UNFINISHED = ".unfinished"
 _MOST_ENTRIES = 1000  # in the subfolders, all together

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from fastNLP.envs import FASTNLP_EVALUATE_RESULT_FILENAME
 
-from ..config.resolve import precision_of
-from ..distributed import collectives
-from ..tensors import tensors_in
-from ..training.runtime import Runtime
-from . import claims, folders, manifest, pretrained, rollback
-from .background import Background
-from .contents import Contents
-from .discovery import NUMBERING
-from .files import Files
-from .manifest import CheckpointError, Manifest
-from .share import Share, digests_of
-from .tensors import Lazy, safetensors_chunks
+from fastnlp_ds.checkpoint import claims, folders, manifest, pretrained, rollback
+from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.contents import Contents
+from fastnlp_ds.checkpoint.discovery import NUMBERING
+from fastnlp_ds.checkpoint.files import Files
+from fastnlp_ds.checkpoint.manifest import CheckpointError, Manifest
+from fastnlp_ds.checkpoint.share import Share, digests_of
+from fastnlp_ds.checkpoint.tensors import Lazy, safetensors_chunks
+from fastnlp_ds.config.resolve import precision_of
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.training.runtime import Runtime
 
 _OUR_FILES = (*rollback.OUR_FILES, folders.SUPERSEDED, FASTNLP_EVALUATE_RESULT_FILENAME)
 

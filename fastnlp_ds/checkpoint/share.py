@@ -9,17 +9,17 @@ from typing import Any
 import torch
 import xxhash
 
-from .. import messages
-from ..parallel.tables import Table
-from ..tensors import tensors_in
-from ..training.runtime import Runtime
-from ..zero.attributes import whole_shape_of
-from ..zero.block_state import split_state
-from ..zero.layouts import Piece
-from ..zero.optimizer_traits import keeps_state_elsewhere, shared_state
-from . import codec
-from .contents import Contents
-from .tensors import DTYPE_NAMES, Lazy, safetensors_chunks
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import codec
+from fastnlp_ds.checkpoint.contents import Contents
+from fastnlp_ds.checkpoint.tensors import DTYPE_NAMES, Lazy, safetensors_chunks
+from fastnlp_ds.parallel.tables import Table
+from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.attributes import whole_shape_of
+from fastnlp_ds.zero.block_state import split_state
+from fastnlp_ds.zero.layouts import Piece
+from fastnlp_ds.zero.optimizer_traits import keeps_state_elsewhere, shared_state
 
 _IMPLEMENTATION_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 _FROZEN_FILE_BYTES = 2**26  # so that a change to a few frozen weights leaves the others' files as they were

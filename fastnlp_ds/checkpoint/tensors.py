@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ..accelerator import CPU
-from .manifest import Manifest
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.checkpoint.manifest import Manifest
 
 DTYPES = {
     "F64": torch.float64,

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from .. import messages
-from ..data import randomness
-from ..distributed import collectives
-from ..training.runtime import Runtime
-from .load import Opened, Verified
-from .manifest import CheckpointError
-from .save import save
+from fastnlp_ds import messages
+from fastnlp_ds.checkpoint.load import Opened, Verified
+from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.save import save
+from fastnlp_ds.data import randomness
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.runtime import Runtime
 
 
 class Follower(Protocol):

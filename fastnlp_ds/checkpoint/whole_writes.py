@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from .. import overrides
-from . import manifest
-from .rollback import identity_of, open_files
+from fastnlp_ds import overrides
+from fastnlp_ds.checkpoint import manifest
+from fastnlp_ds.checkpoint.rollback import identity_of, open_files
 
 
 class _Writes:

@@ -9,9 +9,9 @@ from typing import Any
 import json5
 import yaml
 
-from ..files.text import decoded
-from ..messages import suggestion
-from .presets import Config
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.files.text import decoded
+from fastnlp_ds.messages import suggestion
 
 _MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**18, 20_000, 20
 

@@ -7,11 +7,19 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from .. import accelerator as accelerators
-from .. import messages
-from ..accelerator import Accelerator
-from .options import parse_options
-from .presets import STRATEGIES, ExpertLayer, ModelSize, Strategy, expert_parallel_size, sized_values, strategy_named
+from fastnlp_ds import accelerator as accelerators
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.config.options import parse_options
+from fastnlp_ds.config.presets import (
+    STRATEGIES,
+    ExpertLayer,
+    ModelSize,
+    Strategy,
+    expert_parallel_size,
+    sized_values,
+    strategy_named,
+)
 
 _ROOMY, _TIGHT = 0.6, 0.9  # the share of a device that may be taken before activations
 _KERNEL_BYTES = 2**27  # of torch's libraries, which training pages in
@@ -260,7 +268,7 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
             )
             experts.append(layer)
         most = max(most, len(together))
-    from . import tensor_plan  # which imports torch
+    from fastnlp_ds.config import tensor_plan  # which imports torch
 
     sliced = tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else {}
     return ModelSize(

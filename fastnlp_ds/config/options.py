@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ..accelerator import KINDS
-from ..messages import listed, suggestion
-from .presets import STRATEGIES
+from fastnlp_ds.accelerator import KINDS
+from fastnlp_ds.config.presets import STRATEGIES
+from fastnlp_ds.messages import listed, suggestion
 
 AUTO_STRATEGY = "auto"
 _CHOICES = {
@@ -87,7 +87,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 def _problem(key: str, value: Any) -> str | None:
     names = [field.name for field in fields(Options)]
     if key not in names:
-        from .schema import TOP_LEVEL_KEYS
+        from fastnlp_ds.config.schema import TOP_LEVEL_KEYS
 
         if key in TOP_LEVEL_KEYS:
             return f"{key!r} is a key of DeepSpeed's config. Pass deepspeed_kwargs={{'config': {{{key!r}: ...}}}}."

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..accelerator import Accelerator
-from ..messages import suggestion
+from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.messages import suggestion
 
 Config = dict[str, Any]
 AUTO = "auto"

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from deepspeed.runtime import lr_schedules
 
-from .. import overrides
-from ..messages import suggestion, warn_once
-from .optimizers import Lamb, UncorrectedAdam
-from .presets import AUTO, Config
+from fastnlp_ds import overrides
+from fastnlp_ds.config.optimizers import Lamb, UncorrectedAdam
+from fastnlp_ds.config.presets import AUTO, Config
+from fastnlp_ds.messages import suggestion, warn_once
 
 _OPTIMIZERS = {
     name.lower(): kind

@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import PurePath
 from typing import Any
 
-from ..messages import listed, warn_once
-from . import unknown_keys
-from .files import check_size
-from .presets import AUTO, Config
+from fastnlp_ds.config import unknown_keys
+from fastnlp_ds.config.files import check_size
+from fastnlp_ds.config.presets import AUTO, Config
+from fastnlp_ds.messages import listed, warn_once
 
 # A type stands for a value, and a dict for a section.
 _KEYS: dict[str, Any] = {

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import messages
+from fastnlp_ds import messages
 
 INSTEAD = "Leave tensor_parallel out: strategy 'deepspeed_stage_3' shards the weights of any model."
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .masking import NEVER, WORD_REST, WORD_START
-from .sentences import sentence_starts
-from .vocabulary import Vocabulary
-from .words import Encoder
+from fastnlp_ds.corpus.masking import NEVER, WORD_REST, WORD_START
+from fastnlp_ds.corpus.sentences import sentence_starts
+from fastnlp_ds.corpus.vocabulary import Vocabulary
+from fastnlp_ds.corpus.words import Encoder
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ from typing import Any
 import h5py
 import xxhash
 
-from ..files.text import known_encoding
-from . import shards, workers
-from .settings import Settings, server_index, shard_names
-from .sources import Source
-from .vocabulary import load
-from .workers import Window
+from fastnlp_ds.corpus import shards, workers
+from fastnlp_ds.corpus.settings import Settings, server_index, shard_names
+from fastnlp_ds.corpus.sources import Source
+from fastnlp_ds.corpus.vocabulary import load
+from fastnlp_ds.corpus.workers import Window
+from fastnlp_ds.files.text import known_encoding
 
 _WINDOW_CHARACTERS = 2**19
 _WINDOW_DOCUMENTS = 2**13

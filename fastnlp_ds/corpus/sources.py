@@ -5,10 +5,10 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator
 
-from .. import messages
-from ..files import tables
-from ..files.json_records import json_records
-from ..files.text import NOT_TEXT, Location, TextFile
+from fastnlp_ds import messages
+from fastnlp_ds.files import tables
+from fastnlp_ds.files.json_records import json_records
+from fastnlp_ds.files.text import NOT_TEXT, Location, TextFile
 
 MAX_DOCUMENT_CHARACTERS = 4_000_000
 _TEXT_COLUMNS = ("text", "content", "文本", "内容")

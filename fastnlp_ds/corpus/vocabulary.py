@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, Tokenizer
 
-from .masking import MaskIds, ids_digest
+from fastnlp_ds.corpus.masking import MaskIds, ids_digest
 
 _USUAL = {"cls": ("[CLS]", "<s>"), "sep": ("[SEP]", "</s>"), "pad": ("[PAD]", "<pad>"), "mask": ("[MASK]", "<mask>")}
 _UNKNOWN = ("[UNK]", "<unk>")

@@ -17,10 +17,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from . import masking, packing, shards
-from .settings import Settings
-from .vocabulary import Vocabulary
-from .words import Encoder
+from fastnlp_ds.corpus import masking, packing, shards
+from fastnlp_ds.corpus.settings import Settings
+from fastnlp_ds.corpus.vocabulary import Vocabulary
+from fastnlp_ds.corpus.words import Encoder
 
 T = TypeVar("T")
 _POSITIONS_AT_ONCE = 2**17

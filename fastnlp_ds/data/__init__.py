@@ -1,11 +1,11 @@
 """Samplers, datasets, readers of files, and splitting a dataloader over ranks. Nothing here uses DeepSpeed."""
 
-from ..corpus.sources import read_documents
-from ..files.tables import read_table
-from ..files.text import read_lines
-from .balanced import BalancedBatchSampler
-from .masked_lm import MaskedLMDataset
-from .rebalancing import RebalancingSampler
+from fastnlp_ds.corpus.sources import read_documents
+from fastnlp_ds.data.balanced import BalancedBatchSampler
+from fastnlp_ds.data.masked_lm import MaskedLMDataset
+from fastnlp_ds.data.rebalancing import RebalancingSampler
+from fastnlp_ds.files.tables import read_table
+from fastnlp_ds.files.text import read_lines
 
 __all__ = [
     "BalancedBatchSampler",

@@ -17,12 +17,12 @@ from fastNLP.core.dataloaders import OverfitDataLoader
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler, UnrepeatedSampler
 from torch.utils import data
 
-from . import randomness, streams
-from .balanced import BalancedBatchSampler
-from .masked_lm import MaskedLMDataset
-from .orders import has_order, order_of, with_order
-from .reading import Cached, Reader, SamplerReader, Start, fetched_of
-from .samplers import DealtBatches, DealtSamples, inner_samplers, pads_at_end, size_of
+from fastnlp_ds.data import randomness, streams
+from fastnlp_ds.data.balanced import BalancedBatchSampler
+from fastnlp_ds.data.masked_lm import MaskedLMDataset
+from fastnlp_ds.data.orders import has_order, order_of, with_order
+from fastnlp_ds.data.reading import Cached, Reader, SamplerReader, Start, fetched_of
+from fastnlp_ds.data.samplers import DealtBatches, DealtSamples, inner_samplers, pads_at_end, size_of
 
 Share = Callable[[Any], Any]
 """Returns rank 0's value on every rank."""

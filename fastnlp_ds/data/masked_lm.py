@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from .. import messages
-from ..corpus import masking
-from ..corpus.settings import in_natural_order
+from fastnlp_ds import messages
+from fastnlp_ds.corpus import masking
+from fastnlp_ds.corpus.settings import in_natural_order
 
 _IGNORED = -100
 _OPEN_FILES = 64
@@ -31,7 +31,7 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __init__(self, path: Location | Iterable[Location], *, remask: bool = False, seed: int = 0) -> None:
         messages.require("h5py", "MaskedLMDataset", extra="corpus")
-        from ..corpus import shards
+        from fastnlp_ds.corpus import shards
 
         self.remask, self.seed = remask, seed
         self._paths = [file.absolute() for each in _listed(path) for file in _files(Path(each).expanduser())]
@@ -78,7 +78,7 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
         return self._firsts[-1]
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        from ..corpus import shards
+        from fastnlp_ds.corpus import shards
 
         index = range(len(self))[index]
         number = bisect_right(self._firsts, index) - 1
@@ -97,7 +97,7 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
         return {name: torch.from_numpy(values.astype(np.int64)) for name, values in fields.items()}
 
     def _datasets(self, number: int) -> dict[str, Any]:
-        from ..corpus import shards
+        from fastnlp_ds.corpus import shards
 
         if self._opened_by != os.getpid():
             self._open, self._opened_by = {}, os.getpid()

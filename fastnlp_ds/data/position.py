@@ -9,13 +9,13 @@ from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
 from fastNLP.core.samplers import ReproduceBatchSampler, ReproducibleBatchSampler
 from torch.utils import data
 
-from .. import messages
-from . import streams
-from .balanced import BalancedBatchSampler
-from .loaders import dealer_of, length_of
-from .orders import batch_size_of, has_order, order_of, with_order
-from .reading import Start
-from .samplers import DealtBatches, DealtSamples, EarlierOrder, inner_samplers
+from fastnlp_ds import messages
+from fastnlp_ds.data import streams
+from fastnlp_ds.data.balanced import BalancedBatchSampler
+from fastnlp_ds.data.loaders import dealer_of, length_of
+from fastnlp_ds.data.orders import batch_size_of, has_order, order_of, with_order
+from fastnlp_ds.data.reading import Start
+from fastnlp_ds.data.samplers import DealtBatches, DealtSamples, EarlierOrder, inner_samplers
 
 
 def describe(loader: Any, world_size: int) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from .. import accelerator
+from fastnlp_ds import accelerator
 
 RandomState = dict[str, Any]
 

@@ -10,11 +10,11 @@ from typing import Any
 from fastNLP.core.dataloaders import OverfitDataLoader
 from torch.utils import data
 
-from ..tensors import tensors_in
-from . import randomness
-from .orders import has_order, order_of, with_order
-from .rebalancing import RebalancingSampler
-from .samplers import num_own
+from fastnlp_ds.data import randomness
+from fastnlp_ds.data.orders import has_order, order_of, with_order
+from fastnlp_ds.data.rebalancing import RebalancingSampler
+from fastnlp_ds.data.samplers import num_own
+from fastnlp_ds.tensors import tensors_in
 
 
 @dataclass(frozen=True, kw_only=True)

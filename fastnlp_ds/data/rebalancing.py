@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from fastNLP import RandomSampler
 
-from .balanced import lengths_of
+from fastnlp_ds.data.balanced import lengths_of
 
 Array = np.ndarray[Any, Any]
 _MOST_CUTS = 128  # that are tried for the end of a batch, so that a step of thousands is dealt quickly

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from .. import messages
-from . import fingerprints, likeness
-from .fingerprints import Column, Fingerprint, changed_rows
-from .orders import order_of
-from .samplers import inner_samplers
-from .stream_state import digest
+from fastnlp_ds import messages
+from fastnlp_ds.data import fingerprints, likeness
+from fastnlp_ds.data.fingerprints import Column, Fingerprint, changed_rows
+from fastnlp_ds.data.orders import order_of
+from fastnlp_ds.data.samplers import inner_samplers
+from fastnlp_ds.data.stream_state import digest
 
 _SEED = (
     "Seed torch, NumPy and random alike on every rank before the data is split or shuffled, as with "

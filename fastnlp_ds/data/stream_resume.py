@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from .. import messages
-from . import randomness
-from .stream_state import Attributes, StreamState, digest
+from fastnlp_ds import messages
+from fastnlp_ds.data import randomness
+from fastnlp_ds.data.stream_state import Attributes, StreamState, digest
 
 NUM_COMPARED = 32  # samples on each side of a saved place. So many do not agree by chance, even from a small buffer
 _NEAR_THE_START = 2 * NUM_COMPARED

@@ -14,10 +14,20 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from . import randomness
-from .reading import Start
-from .stream_resume import NUM_COMPARED, Lock, Passes, Progress, Reading, Resume, Seed, begun_iterator, generators_from
-from .stream_state import StreamState, digest
+from fastnlp_ds.data import randomness
+from fastnlp_ds.data.reading import Start
+from fastnlp_ds.data.stream_resume import (
+    NUM_COMPARED,
+    Lock,
+    Passes,
+    Progress,
+    Reading,
+    Resume,
+    Seed,
+    begun_iterator,
+    generators_from,
+)
+from fastnlp_ds.data.stream_state import StreamState, digest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,9 +16,9 @@ from typing import Any
 from fastNLP.core.drivers.torch_driver import TorchDriver
 from torch.utils import data
 
-from .reading import Batches, Fetched, Reader, Start, paired
-from .stream_resume import Progress
-from .stream_worker import Report, Share, StreamWorker
+from fastnlp_ds.data.reading import Batches, Fetched, Reader, Start, paired
+from fastnlp_ds.data.stream_resume import Progress
+from fastnlp_ds.data.stream_worker import Report, Share, StreamWorker
 
 
 @dataclass(frozen=True)

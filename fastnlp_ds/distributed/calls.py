@@ -19,10 +19,10 @@ from typing import Any
 import torch.distributed as dist
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from .. import overrides
-from . import call_sites, collectives, consistency
-from .consistency import Place
-from .job import Job
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed import call_sites, collectives, consistency
+from fastnlp_ds.distributed.consistency import Place
+from fastnlp_ds.distributed.job import Job
 
 _END = "the end of its script"
 _LONGEST_STAY = timedelta(days=1)

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from .. import overrides
-from ..accelerator import CPU
-from .job import Job
+from fastnlp_ds import overrides
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.distributed.job import Job
 
 T = TypeVar("T")
 _ON_ALL_RANKS = "_raised_on_all_ranks"

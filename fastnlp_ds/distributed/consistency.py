@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from . import call_sites, collectives
+from fastnlp_ds.distributed import call_sites, collectives
 
 MESSAGE_LENGTH = 9  # of every check and meeting, so that ranks in different ones still understand each other
 _NO_OPINION = -(2**62)

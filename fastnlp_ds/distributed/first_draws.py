@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
-from .. import overrides
+from fastnlp_ds import overrides
 
 _VARIABLE = "FASTNLP_DS_FIRST_DRAWS"
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from . import collectives
-from .job import Job
-from .stalls import Stalls
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.stalls import Stalls
 
 _BARRIER = "torch.distributed.barrier()"
 _PAIRWISE = ("send", "recv", "recv_anysource")

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .mesh import Mesh
-from .placement import Placement
-from .supervisor import Supervisor
+from fastnlp_ds.distributed.mesh import Mesh
+from fastnlp_ds.distributed.placement import Placement
+from fastnlp_ds.distributed.supervisor import Supervisor
 
 MIN_CONNECT_SECONDS = 20.0
 

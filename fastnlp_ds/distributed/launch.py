@@ -17,13 +17,13 @@ from fastNLP import logger
 from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP_LAUNCH_TIME
 from rich.logging import RichHandler
 
-from .. import accelerator, messages
-from ..origin import START_FOLDER, in_notebook
-from . import collectives, forking, interception, slurm, torchrun
-from .job import MIN_CONNECT_SECONDS, Job
-from .mesh import Mesh, connecting_quietly
-from .placement import Placement, place
-from .supervisor import Supervisor
+from fastnlp_ds import accelerator, messages
+from fastnlp_ds.distributed import collectives, forking, interception, slurm, torchrun
+from fastnlp_ds.distributed.job import MIN_CONNECT_SECONDS, Job
+from fastnlp_ds.distributed.mesh import Mesh, connecting_quietly
+from fastnlp_ds.distributed.placement import Placement, place
+from fastnlp_ds.distributed.supervisor import Supervisor
+from fastnlp_ds.origin import START_FOLDER, in_notebook
 
 _PARENT = "FASTNLP_DS_PARENT"
 _SIZES, _RANKS = (

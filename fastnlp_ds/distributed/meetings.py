@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from ..accelerator import CPU
-from . import collectives, consistency
-from .consistency import Place
-from .job import Job
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.consistency import Place
+from fastnlp_ds.distributed.job import Job
 
 FAILED = "an exception"
 _BLOCKED_SECONDS = 8

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..nn.exchange import Peers
+from fastnlp_ds.nn.exchange import Peers
 
 
 class Mesh:

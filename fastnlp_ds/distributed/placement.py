@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..accelerator import CPU, KINDS, Accelerator, detect, first_unusable
+from fastnlp_ds.accelerator import CPU, KINDS, Accelerator, detect, first_unusable
 
 _ONE_CARD_A_TASK = (
     "Slurm shows each task one card alone. Where it also locks the others, a host's cards cannot reach each other, "

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import messages
+from fastnlp_ds import messages
 
 _LONG_WAIT_SECONDS = 180
 _SILENT_SECONDS = 30  # far more than hosts' clocks differ by

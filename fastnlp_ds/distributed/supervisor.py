@@ -19,9 +19,9 @@ from typing import NoReturn
 import psutil
 import torch.distributed as dist
 
-from .. import messages
-from . import torchrun
-from .stalls import Stalls
+from fastnlp_ds import messages
+from fastnlp_ds.distributed import torchrun
+from fastnlp_ds.distributed.stalls import Stalls
 
 PREEMPTED = os.EX_TEMPFAIL
 _AGREEMENT_SECONDS = 8.0

@@ -3,10 +3,10 @@
 import importlib
 import sys
 
-from .. import accelerator
-from ..accelerator import Accelerator
-from ..config.presets import STRATEGIES, strategy_named
-from .report import Finding
+from fastnlp_ds import accelerator
+from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.config.presets import STRATEGIES, strategy_named
+from fastnlp_ds.doctor.report import Finding
 
 
 def main(wanted: str) -> int:
@@ -21,10 +21,10 @@ def main(wanted: str) -> int:
         except Exception as error:
             fix = "pip install 'setuptools<81'" if "pkg_resources" in str(error) else "pip check"
             return _fail("import", f"{name}: {type(error).__name__}: {error}. Run `{fix}`.")
-    from ..distributed import launch
-    from ..distributed.placement import place
-    from ..zero import nvme
-    from . import trial
+    from fastnlp_ds.distributed import launch
+    from fastnlp_ds.distributed.placement import place
+    from fastnlp_ds.doctor import trial
+    from fastnlp_ds.zero import nvme
 
     try:
         placement = place(-1, wanted, local_rank=0, local_world_size=None, running=None)

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
 
-from .. import __version__, accelerator
+from fastnlp_ds import __version__, accelerator
 
 _MARK = "finding: "
 _SECONDS = 600

@@ -9,7 +9,7 @@ from fastNLP import TorchGradClipCallback, Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..distributed import collectives
+from fastnlp_ds.distributed import collectives
 
 TIMEOUT = 120.0
 TOLERANCE = 1e-5

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from .. import overrides
-from ..distributed import collectives
-from ..distributed.calls import Part
-from ..distributed.job import Job
-from ..training.runtime import Runtime
-from ..training.weight_blocks import lend_weights, whole_model
-from .loop import weights_fit
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.calls import Part
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.evaluation.loop import weights_fit
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.training.weight_blocks import lend_weights, whole_model
 
 T = TypeVar("T")
 

@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import messages
-from ..accelerator import CPU
-from ..config.memory import measure
-from ..config.presets import max_live_numel
-from ..data import loaders, randomness, streams
-from ..distributed import collectives, consistency
-from ..tensors import moved
-from ..training.runtime import Runtime
-from ..zero.attributes import shape_of
-from ..zero.forward import Call
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.config.memory import measure
+from fastnlp_ds.config.presets import max_live_numel
+from fastnlp_ds.data import loaders, randomness, streams
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.tensors import moved
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.forward import Call
 
 _SHARE_OF_FREE_MEMORY = 0.5  # the rest is for activations
 

@@ -11,11 +11,11 @@ from fastNLP import Metric
 from fastNLP.core.drivers.torch_driver import ddp
 from fastNLP.core.metrics.backend.torch_backend import backend as torch_backend
 
-from .. import messages, overrides
-from ..accelerator import CPU
-from ..distributed import collectives
-from ..distributed.job import Job
-from ..tensors import moved, tensors_in
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.tensors import moved, tensors_in
 
 _GATHER = "fastnlp_torch_all_gather"
 

@@ -10,12 +10,12 @@ import torch
 from fastNLP import Evaluator
 from fastNLP.core.dataloaders import OverfitDataLoader
 
-from ..accelerator import CPU
-from ..data import loaders, orders, reading, streams
-from ..data.samplers import DealtBatches
-from ..distributed import collectives
-from ..tensors import moved, tensors_in
-from .entry import evaluating, interruptible
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.data import loaders, orders, reading, streams
+from fastnlp_ds.data.samplers import DealtBatches
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.evaluation.entry import evaluating, interruptible
+from fastnlp_ds.tensors import moved, tensors_in
 
 
 def predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ import json_stream
 from json_stream.select_tokenizer import default_tokenizer
 from json_stream.tokenizer import TokenType
 
-from .text import TextFile
+from fastnlp_ds.files.text import TextFile
 
 _LONGEST_PIECE = 2**20
 _HALF_AN_EMOJI = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w(?=[^\\]|\\[^u]|\\u[^dD])")

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import messages
-from .text import Location, TextFile
+from fastnlp_ds import messages
+from fastnlp_ds.files.text import Location, TextFile
 
 Column = str | Sequence[str]
 _DELIMITERS = "\t,;|"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..tensors import Kept
+from fastnlp_ds.tensors import Kept
 
 _CHEAP: dict[str, Callable[..., torch.Tensor]] = {"MulBackward0": torch.mul, "SiluBackward0": torch.nn.functional.silu}
 _DEEPEST = 2  # enough for a normalisation and a gated MLP

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-from ..parallel.attention import Attending, install
-from .prefixes import Sharing
+from fastnlp_ds.lm.prefixes import Sharing
+from fastnlp_ds.parallel.attention import Attending, install
 
 _DENSE = ("sdpa", "eager")  # the others, such as flash attention, skip what lies between documents by themselves
 

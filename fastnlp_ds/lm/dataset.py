@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import messages
-from ..files.json_records import json_records
-from ..files.text import TextFile
-from .encoding import Encoder, Tokens, Written
-from .packing import IGNORED
-from .records import documents_of, is_rated_bad, unread_keys
+from fastnlp_ds import messages
+from fastnlp_ds.files.json_records import json_records
+from fastnlp_ds.files.text import TextFile
+from fastnlp_ds.lm.encoding import Encoder, Tokens, Written
+from fastnlp_ds.lm.packing import IGNORED
+from fastnlp_ds.lm.records import documents_of, is_rated_bad, unread_keys
 
 Remarks = defaultdict[str, "array.array[int]"]
 """The numbers of the records of which the report says something."""

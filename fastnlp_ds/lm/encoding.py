@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .records import Chat, Text
-from .template import Span, Template
+from fastnlp_ds.lm.records import Chat, Text
+from fastnlp_ds.lm.template import Span, Template
 
 Tokens = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 """Ids, and for each whether it is learnt."""

@@ -9,14 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..data import randomness
-from ..parallel import batch_group
-from ..parallel.tensor import belongs_to_others
-from ..zero import autotp
-from ..zero.attributes import slice_of
-from ..zero.copies import twin
-from ..zero.parameters import raw
-from ..zero.tensor_slices import TensorSlice
+from fastnlp_ds.data import randomness
+from fastnlp_ds.parallel import batch_group
+from fastnlp_ds.parallel.tensor import belongs_to_others
+from fastnlp_ds.zero import autotp
+from fastnlp_ds.zero.attributes import slice_of
+from fastnlp_ds.zero.copies import twin
+from fastnlp_ds.zero.parameters import raw
+from fastnlp_ds.zero.tensor_slices import TensorSlice
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 _FEWEST_ROWS = 128

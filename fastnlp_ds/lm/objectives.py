@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import messages
-from ..zero.parameters import is_gathered_in_step
-from . import trial
-from .packing import Batch
-from .scoring import Route, Scores, padding_token, score
+from fastnlp_ds import messages
+from fastnlp_ds.lm import trial
+from fastnlp_ds.lm.packing import Batch
+from fastnlp_ds.lm.scoring import Route, Scores, padding_token, score
+from fastnlp_ds.zero.parameters import is_gathered_in_step
 
 _NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")

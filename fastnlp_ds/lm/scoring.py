@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .. import overrides
-from . import activations, attention, head, prefixes
-from .packing import Batch
+from fastnlp_ds import overrides
+from fastnlp_ds.lm import activations, attention, head, prefixes
+from fastnlp_ds.lm.packing import Batch
 
 
 @dataclass(frozen=True, kw_only=True)

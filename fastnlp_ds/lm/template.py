@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from .records import Chat, Message
+from fastnlp_ds.lm.records import Chat, Message
 
 Span = tuple[int, int]
 _MARK = "\udfff"  # no text holds a lone surrogate

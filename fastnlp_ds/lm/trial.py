@@ -11,14 +11,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .. import messages
-from ..accelerator import Accelerator, generator_states
-from ..data import randomness
-from ..tensors import tensors_in
-from . import attention
-from .head import Operation
-from .packing import IGNORED, Batch
-from .scoring import Route, of_logits, score
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import Accelerator, generator_states
+from fastnlp_ds.data import randomness
+from fastnlp_ds.lm import attention
+from fastnlp_ds.lm.head import Operation
+from fastnlp_ds.lm.packing import IGNORED, Batch
+from fastnlp_ds.lm.scoring import Route, of_logits, score
+from fastnlp_ds.tensors import tensors_in
 
 _LENGTH, _NEIGHBOUR = 16, 7  # of the trial's document, and of those around it
 

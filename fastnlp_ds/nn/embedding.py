@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..accelerator import CPU
-from . import rows
-from .exchange import Peers
-from .lookup import Lookup
-from .spread import WHOLE_FIX, SpreadLayer, refuse_unlinked
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.nn import rows
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.nn.lookup import Lookup
+from fastnlp_ds.nn.spread import WHOLE_FIX, SpreadLayer, refuse_unlinked
 
 EDITED = (
     "The weight of a ShardedEmbedding was changed while it held no rows, and that is lost. To initialise it, pass "

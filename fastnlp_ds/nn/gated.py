@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from ..accelerator import CPU
-from . import npu
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.nn import npu
 
 _HOST_CHUNK_NUMEL = 2**16  # so that the fp32 copies stay in the cache
 _CARD_CHUNK_NUMEL = 2**24

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from ..accelerator import has_sparse_tensors
-from .exchange import Peers, inverse, stable_order
-from .rows import merged
+from fastnlp_ds.accelerator import has_sparse_tensors
+from fastnlp_ds.nn.exchange import Peers, inverse, stable_order
+from fastnlp_ds.nn.rows import merged
 
 Gradient = tuple[torch.Tensor, torch.Tensor]
 """Numbers of rows, and a value for each."""

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from . import npu, routing
-from .exchange import Peers
-from .gated import SwiGLU
-from .spread import SpreadLayer
+from fastnlp_ds.nn import npu, routing
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.nn.gated import SwiGLU
+from fastnlp_ds.nn.spread import SpreadLayer
 
 
 class MoEOutput(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import messages
-from .exchange import Peers
+from fastnlp_ds import messages
+from fastnlp_ds.nn.exchange import Peers
 
 _LOW = (torch.float16, torch.bfloat16)
 _MOST_PERMUTED = 2**24 - 2

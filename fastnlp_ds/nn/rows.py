@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from ..accelerator import CPU, device_for
-from .exchange import Peers
+from fastnlp_ds.accelerator import CPU, device_for
+from fastnlp_ds.nn.exchange import Peers
 
 Reader = Callable[[int, int], torch.Tensor]
 """Rows `low` up to `high` of the whole table. They are asked for in order, in the same chunks at any world size."""

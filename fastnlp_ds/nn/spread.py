@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from .exchange import Peers
+from fastnlp_ds.nn.exchange import Peers
 
 WHOLE_FIX = "Use trainer.save_model, or do this under `with trainer.driver.weights():`."
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..data import randomness
-from ..distributed.job import in_user_code
-from ..nn.exchange import Peers
-from ..tensors import uncompiled
+from fastnlp_ds.data import randomness
+from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.tensors import uncompiled
 
 HEADS_AMONG = "ds_heads_among"
 """Under tensor parallelism, the attribute of an attention module that names the ranks which share out its heads."""

@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from ..accelerator import CPU
-from ..data import randomness
-from ..distributed.job import Job, in_user_code
-from ..nn.exchange import Peers
-from ..tensors import checksum, moved, tensors_in
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.data import randomness
+from fastnlp_ds.distributed.job import Job, in_user_code
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.tensors import checksum, moved, tensors_in
 
 _running: ContextVar["BatchGroup | None"] = ContextVar("running", default=None)
 

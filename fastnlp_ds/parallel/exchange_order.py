@@ -8,11 +8,11 @@ import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from ..distributed import collectives, consistency
-from ..distributed.job import in_user_code
-from ..nn.exchange import FLOATS, Peers
-from ..nn.spread import Link, SpreadLayer
-from ..zero.ordering import FixedOrder
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.nn.exchange import FLOATS, Peers
+from fastnlp_ds.nn.spread import Link, SpreadLayer
+from fastnlp_ds.zero.ordering import FixedOrder
 
 _END = 0
 

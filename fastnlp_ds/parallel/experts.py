@@ -7,16 +7,16 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .. import messages
-from ..config.presets import expert_parallel_size
-from ..distributed import collectives
-from ..distributed.job import Job
-from ..nn.exchange import Peers
-from ..nn.moe import MoE
-from ..zero.attributes import shape_of
-from ..zero.experts import ExpertSet, deepspeeds_own, gather_as_one
-from ..zero.stages import Stage
-from ..zero.user_optimizer import Optimizers, check_together
+from fastnlp_ds import messages
+from fastnlp_ds.config.presets import expert_parallel_size
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.nn.moe import MoE
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.experts import ExpertSet, deepspeeds_own, gather_as_one
+from fastnlp_ds.zero.stages import Stage
+from fastnlp_ds.zero.user_optimizer import Optimizers, check_together
 
 
 def _layers(model: nn.Module, world_size: int, stage: Stage) -> Iterator[tuple[str, MoE, int]]:

@@ -7,16 +7,16 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from .. import overrides
-from ..distributed.job import Job
-from ..nn.exchange import Peers
-from ..nn.spread import SpreadLayer
-from ..zero.stages import Stage
-from ..zero.user_optimizer import Optimizers
-from . import tables
-from .exchange_order import ExchangeOrder
-from .experts import Experts
-from .tables import Table
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.nn.spread import SpreadLayer
+from fastnlp_ds.parallel import tables
+from fastnlp_ds.parallel.exchange_order import ExchangeOrder
+from fastnlp_ds.parallel.experts import Experts
+from fastnlp_ds.parallel.tables import Table
+from fastnlp_ds.zero.stages import Stage
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 
 class SpreadLayers:

@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import messages, overrides
-from ..config.tensor_plan import transformers_models
-from ..data import randomness
-from ..nn.exchange import Peers
-from ..tensors import check_caches, is_cache, map_tensors, without_caches
-from ..zero import ulysses
-from . import attention, batch_group
-from .inner_states import asks_for, have_users_hook
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.config.tensor_plan import transformers_models
+from fastnlp_ds.data import randomness
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.parallel import attention, batch_group
+from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook
+from fastnlp_ds.tensors import check_caches, is_cache, map_tensors, without_caches
+from fastnlp_ds.zero import ulysses
 
 INSTEAD = "Leave sequence_parallel out. activation_checkpointing saves memory on any model."
 _KEY = "fastnlp_ds_sequence"

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from ..accelerator import CPU
-from ..distributed import collectives
-from ..distributed.job import Job
-from ..nn import rows
-from ..nn.embedding import EDITED, ShardedEmbedding
-from ..nn.exchange import Peers
-from ..tensors import map_tensors, moved
-from ..zero import optimizer_traits
-from ..zero.block_state import Sliceable, split_state
-from ..zero.user_optimizer import Optimizers, has_fused_kernel
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.nn import rows
+from fastnlp_ds.nn.embedding import EDITED, ShardedEmbedding
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.tensors import map_tensors, moved
+from fastnlp_ds.zero import optimizer_traits
+from fastnlp_ds.zero.block_state import Sliceable, split_state
+from fastnlp_ds.zero.user_optimizer import Optimizers, has_fused_kernel
 
 _ROW_WISE = (optim.SGD, optim.Adagrad, optim.Adam, optim.AdamW)
 

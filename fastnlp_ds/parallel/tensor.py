@@ -8,20 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .. import messages, overrides
-from ..config.tensor_plan import Plan, Style, dims_of, transformers_models
-from ..data import randomness
-from ..distributed import consistency
-from ..distributed.job import in_user_code
-from ..tensors import uncompiled
-from ..zero import autotp
-from ..zero.attributes import shape_of, slice_of
-from ..zero.optimizer_traits import Needs
-from ..zero.parameters import raw
-from ..zero.tensor_slices import TensorSlice
-from ..zero.user_optimizer import Optimizers
-from . import attention, batch_group
-from .inner_states import asks_for, have_users_hook, is_users
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.config.tensor_plan import Plan, Style, dims_of, transformers_models
+from fastnlp_ds.data import randomness
+from fastnlp_ds.distributed import consistency
+from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.parallel import attention, batch_group
+from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook, is_users
+from fastnlp_ds.tensors import uncompiled
+from fastnlp_ds.zero import autotp
+from fastnlp_ds.zero.attributes import shape_of, slice_of
+from fastnlp_ds.zero.optimizer_traits import Needs
+from fastnlp_ds.zero.parameters import raw
+from fastnlp_ds.zero.tensor_slices import TensorSlice
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 
 def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None) -> None:

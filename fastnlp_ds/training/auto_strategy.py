@@ -5,17 +5,17 @@ from dataclasses import astuple
 
 from torch import nn
 
-from .. import messages
-from ..accelerator import CPU, Accelerator, free_host_bytes
-from ..config import memory
-from ..config.memory import Estimate
-from ..config.presets import Config, ModelSize, sized_values, strategy_named, strategy_of
-from ..config.resolve import OFFLOADS, nvme_sections, precision_of
-from ..distributed import collectives
-from ..distributed.job import Job
-from ..zero import attributes, nvme, partitioning
-from ..zero.stages import STAGES
-from ..zero.user_optimizer import Optimizers
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU, Accelerator, free_host_bytes
+from fastnlp_ds.config import memory
+from fastnlp_ds.config.memory import Estimate
+from fastnlp_ds.config.presets import Config, ModelSize, sized_values, strategy_named, strategy_of
+from fastnlp_ds.config.resolve import OFFLOADS, nvme_sections, precision_of
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.zero import attributes, nvme, partitioning
+from fastnlp_ds.zero.stages import STAGES
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 
 def possible(

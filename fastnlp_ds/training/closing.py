@@ -1,11 +1,11 @@
 """`driver.close()`: handing the model and its optimizers back to plain PyTorch."""
 
-from .. import messages
-from ..accelerator import CPU
-from ..distributed import collectives
-from ..tensors import tensors_in
-from ..zero import user_optimizer
-from .runtime import Runtime
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero import user_optimizer
 
 
 def close(runtime: Runtime) -> None:

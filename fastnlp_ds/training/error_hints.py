@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import messages
-from ..config.presets import Config, strategy_of
-from ..config.resolve import precision_of
-from ..zero.stages import stage_of
+from fastnlp_ds import messages
+from fastnlp_ds.config.presets import Config, strategy_of
+from fastnlp_ds.config.resolve import precision_of
+from fastnlp_ds.zero.stages import stage_of
 
 _EMPTY_WEIGHT = re.compile(r"got \[0\]|tensor [ab] \(0\)|must be 2-D|vec \(0\)|torch\.Size\(\[0\]\)")
 _MIXED_TYPES = re.compile(r"(?=.*\bfloat\b)(?=.*(bfloat16|half))", re.IGNORECASE | re.DOTALL)

@@ -9,14 +9,14 @@ from typing import Any
 from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
 from torch import nn
 
-from .. import messages
-from ..accelerator import CPU
-from ..data import loaders, position, streams
-from ..data.reading import Batches, Fetched, Reader, Start
-from ..distributed import collectives, consistency
-from ..tensors import moved
-from .micro_batch import MicroBatch
-from .runtime import Runtime
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.data import loaders, position, streams
+from fastnlp_ds.data.reading import Batches, Fetched, Reader, Start
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.tensors import moved
+from fastnlp_ds.training.micro_batch import MicroBatch
+from fastnlp_ds.training.runtime import Runtime
 
 _MOST_READ_AHEAD = 16  # by a loop of the user's
 

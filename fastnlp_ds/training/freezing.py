@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import nn
 
-from .. import messages
-from ..distributed import consistency
-from ..parallel import tables, tensor
-from ..zero import user_optimizer
+from fastnlp_ds import messages
+from fastnlp_ds.distributed import consistency
+from fastnlp_ds.parallel import tables, tensor
+from fastnlp_ds.zero import user_optimizer
 
 
 class Freezing:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import messages
-from ..distributed import collectives, consistency
-from ..distributed.job import Job
+from fastnlp_ds import messages
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.job import Job
 
 Weight = float | torch.Tensor
 """A tensor lies on a card, and the host does not wait for its value."""

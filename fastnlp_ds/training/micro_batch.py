@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ..parallel.layers import SpreadLayers
-from .loss_weights import Weight
+from fastnlp_ds.parallel.layers import SpreadLayers
+from fastnlp_ds.training.loss_weights import Weight
 
 
 @dataclass(kw_only=True)

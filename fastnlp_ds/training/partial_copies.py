@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from .. import overrides
-from ..distributed.job import in_user_code
-from ..nn import ShardedEmbedding
-from ..nn.spread import WHOLE_FIX
-from ..parallel.layers import SpreadLayers
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.nn import ShardedEmbedding
+from fastnlp_ds.nn.spread import WHOLE_FIX
+from fastnlp_ds.parallel.layers import SpreadLayers
 
 
 def leave_out_ours(module: nn.Module, attributes: dict[str, Any]) -> None:

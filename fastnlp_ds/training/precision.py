@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import messages
-from ..config.presets import Config
-from ..config.resolve import DTYPES, precision_of
-from ..tensors import map_tensors, tensors_in
-from ..zero.forward import Call
-from . import unrounded
-from .unrounded import LOW, WIDE, Unrounded
+from fastnlp_ds import messages
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.config.resolve import DTYPES, precision_of
+from fastnlp_ds.tensors import map_tensors, tensors_in
+from fastnlp_ds.training import unrounded
+from fastnlp_ds.training.unrounded import LOW, WIDE, Unrounded
+from fastnlp_ds.zero.forward import Call
 
 
 @dataclass

@@ -11,26 +11,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import overrides
-from ..accelerator import CPU
-from ..config.presets import Config
-from ..distributed import collectives
-from ..distributed.job import Job
-from ..parallel import tensor
-from ..parallel.batch_group import BatchGroup
-from ..parallel.layers import SpreadLayers
-from ..zero import build, copies, engine
-from ..zero.forward import Call
-from ..zero.parameters import raw
-from ..zero.stages import stage_of
-from ..zero.user_optimizer import Optimizers
-from . import partial_copies, state_dicts, torch_patches
-from .access.sources import Kind, runtime_of
-from .access.user_code import Access, aliases_of
-from .freezing import Freezing
-from .precision import Precision
-from .splitting import Split
-from .step import Step
+from fastnlp_ds import overrides
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.parallel import tensor
+from fastnlp_ds.parallel.batch_group import BatchGroup
+from fastnlp_ds.parallel.layers import SpreadLayers
+from fastnlp_ds.training import partial_copies, state_dicts, torch_patches
+from fastnlp_ds.training.access.sources import Kind, runtime_of
+from fastnlp_ds.training.access.user_code import Access, aliases_of
+from fastnlp_ds.training.freezing import Freezing
+from fastnlp_ds.training.precision import Precision
+from fastnlp_ds.training.splitting import Split
+from fastnlp_ds.training.step import Step
+from fastnlp_ds.zero import build, copies, engine
+from fastnlp_ds.zero.forward import Call
+from fastnlp_ds.zero.parameters import raw
+from fastnlp_ds.zero.stages import stage_of
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit_model")
 

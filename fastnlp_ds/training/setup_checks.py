@@ -8,12 +8,12 @@ from typing import Any
 from fastNLP import CheckpointCallback, LoadBestModelCallback
 from torch import nn
 
-from .. import messages
-from ..config.presets import Config
-from ..distributed import consistency
-from ..parallel import tables
-from ..zero.attributes import whole_shape_of
-from ..zero.user_optimizer import Optimizers
+from fastnlp_ds import messages
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.distributed import consistency
+from fastnlp_ds.parallel import tables
+from fastnlp_ds.zero.attributes import whole_shape_of
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 _MAY_DIFFER = ("nvme_path", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
 _SAVERS = (CheckpointCallback, LoadBestModelCallback)

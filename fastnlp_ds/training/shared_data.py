@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ..data import fingerprints, same_data
-from ..data.fingerprints import Fingerprint
-from ..data.orders import has_order, order_of
-from ..data.samplers import inner_samplers
-from ..distributed import collectives, consistency
+from fastnlp_ds.data import fingerprints, same_data
+from fastnlp_ds.data.fingerprints import Fingerprint
+from fastnlp_ds.data.orders import has_order, order_of
+from fastnlp_ds.data.samplers import inner_samplers
+from fastnlp_ds.distributed import collectives, consistency
 
 
 def _fingerprint_of(loader: Any) -> Fingerprint:

@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import messages
-from ..accelerator import Accelerator
-from ..config import tensor_plan
-from ..config.options import Options
-from ..data import randomness
-from ..distributed import collectives
-from ..nn.spread import SpreadLayer
-from ..parallel import sequence, tensor
-from ..zero.user_optimizer import Optimizers
-from . import activation_checkpointing
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.config import tensor_plan
+from fastnlp_ds.config.options import Options
+from fastnlp_ds.data import randomness
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.nn.spread import SpreadLayer
+from fastnlp_ds.parallel import sequence, tensor
+from fastnlp_ds.training import activation_checkpointing
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 _TRIAL_TOKENS = 17  # which no number of ranks divides
 

@@ -8,25 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import messages
-from ..config.memory import measure
-from ..config.options import Options
-from ..config.presets import Config, strategy_of
-from ..config.resolve import DTYPES, Hardware, Run, precision_of, reconcile, resolve, stated_stage
-from ..config.schedule import new_optimizers
-from ..distributed import collectives, consistency, launch
-from ..distributed.job import Job
-from ..distributed.placement import Placement
-from ..parallel import experts, sequence, tables, tensor
-from ..zero import nvme, partitioning, user_optimizer
-from ..zero.experts import gather_as_one
-from ..zero.forward import user_model
-from ..zero.stages import stage_of
-from ..zero.user_optimizer import Optimizers
-from . import activation_checkpointing, auto_strategy, compiling, error_hints, setup_checks
-from .precision import Precision
-from .runtime import Runtime
-from .splitting import Split
+from fastnlp_ds import messages
+from fastnlp_ds.config.memory import measure
+from fastnlp_ds.config.options import Options
+from fastnlp_ds.config.presets import Config, strategy_of
+from fastnlp_ds.config.resolve import DTYPES, Hardware, Run, precision_of, reconcile, resolve, stated_stage
+from fastnlp_ds.config.schedule import new_optimizers
+from fastnlp_ds.distributed import collectives, consistency, launch
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.placement import Placement
+from fastnlp_ds.parallel import experts, sequence, tables, tensor
+from fastnlp_ds.training import activation_checkpointing, auto_strategy, compiling, error_hints, setup_checks
+from fastnlp_ds.training.precision import Precision
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.training.splitting import Split
+from fastnlp_ds.zero import nvme, partitioning, user_optimizer
+from fastnlp_ds.zero.experts import gather_as_one
+from fastnlp_ds.zero.forward import user_model
+from fastnlp_ds.zero.stages import stage_of
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 
 def start(

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from ..zero.optimizer_guards import guard_methods
-from ..zero.optimizer_traits import settings
-from ..zero.state import saved_state
+from fastnlp_ds.zero.optimizer_guards import guard_methods
+from fastnlp_ds.zero.optimizer_traits import settings
+from fastnlp_ds.zero.state import saved_state
 
 _FIX = "Use trainer.save_checkpoint and trainer.load_checkpoint, which take all of it."
 

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 
-from ..accelerator import CPU
-from ..tensors import tensors_in
-from .loss_weights import Weight
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.training.loss_weights import Weight
 
 IGNORED = -100
 _MEAN = 1  # torch's number for that reduction

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import messages
-from ..distributed import collectives, consistency
-from ..distributed.job import Job
-from ..parallel.batch_group import BatchGroup
-from ..parallel.layers import SpreadLayers
-from ..zero.engine import Zero, without_gradients
-from ..zero.parameters import raw
-from . import stated_weights
-from .access.sources import Kind
-from .access.user_code import EVERYTHING, Access
-from .gradients import Gradients
-from .loss_weights import is_one
-from .micro_batch import MicroBatch, zeroed_if_weightless
-from .precision import Precision
-from .unrounded import plain
+from fastnlp_ds import messages
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.parallel.batch_group import BatchGroup
+from fastnlp_ds.parallel.layers import SpreadLayers
+from fastnlp_ds.training import stated_weights
+from fastnlp_ds.training.access.sources import Kind
+from fastnlp_ds.training.access.user_code import EVERYTHING, Access
+from fastnlp_ds.training.gradients import Gradients
+from fastnlp_ds.training.loss_weights import is_one
+from fastnlp_ds.training.micro_batch import MicroBatch, zeroed_if_weightless
+from fastnlp_ds.training.precision import Precision
+from fastnlp_ds.training.unrounded import plain
+from fastnlp_ds.zero.engine import Zero, without_gradients
+from fastnlp_ds.zero.parameters import raw
 
 _MOST_SKIPS_IN_A_ROW = 20
 _AFTER_STEP = ("on_after_optimizers_step", "on_before_zero_grad")

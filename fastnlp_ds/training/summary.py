@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from .. import messages
-from ..config import memory
-from ..config.resolve import precision_of
-from ..zero.attributes import whole_shape_of
-from . import auto_strategy
-from .runtime import Runtime
+from fastnlp_ds import messages
+from fastnlp_ds.config import memory
+from fastnlp_ds.config.resolve import precision_of
+from fastnlp_ds.training import auto_strategy
+from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.attributes import whole_shape_of
 
 
 def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:

@@ -12,12 +12,12 @@ import torch
 import wrapt
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .. import messages
-from ..distributed import collectives, consistency
-from ..distributed.job import Job
-from ..tensors import without_waiting
-from ..zero.inner_optimizer import DIRECT_STEP
-from .access.sources import Kind, key_of, runtime_of
+from fastnlp_ds import messages
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.tensors import without_waiting
+from fastnlp_ds.training.access.sources import Kind, key_of, runtime_of
+from fastnlp_ds.zero.inner_optimizer import DIRECT_STEP
 
 _TRAINER_GONE = (
     "This optimizer's Trainer has gone, and its state is still sharded over the ranks. Give it to another Trainer, or "

@@ -14,9 +14,9 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..accelerator import PACKAGES
-from ..tensors import map_tensors, tensors_in
-from ..zero.parameters import Idle
+from fastnlp_ds.accelerator import PACKAGES
+from fastnlp_ds.tensors import map_tensors, tensors_in
+from fastnlp_ds.zero.parameters import Idle
 
 LOW = (torch.float16, torch.bfloat16)
 WIDE = (torch.float32, torch.float64)

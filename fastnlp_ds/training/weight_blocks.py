@@ -6,11 +6,11 @@ from typing import Any
 
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from .. import overrides
-from ..distributed import collectives
-from ..distributed.calls import Part
-from .access.sources import Key, Kind, key_of, runtime_of
-from .runtime import Runtime
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.calls import Part
+from fastnlp_ds.training.access.sources import Key, Kind, key_of, runtime_of
+from fastnlp_ds.training.runtime import Runtime
 
 _END = "the end of a block with whole weights"
 

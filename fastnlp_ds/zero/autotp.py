@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from deepspeed.module_inject import layers
 
-from ..nn.exchange import Peers
+from fastnlp_ds.nn.exchange import Peers
 
 
 def scaling_gradient(tensor: Any, factor: float) -> torch.Tensor:

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..accelerator import CPU
-from .attributes import slice_of
-from .layouts import Block, Piece
-from .tensor_slices import TensorSlice
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.zero.attributes import slice_of
+from fastnlp_ds.zero.layouts import Block, Piece
+from fastnlp_ds.zero.tensor_slices import TensorSlice
 
 Stepped = dict[nn.Parameter, tuple[torch.Tensor, torch.Tensor | None]]
 """For the parameters that this rank steps, their fp32 values and their gradient."""

@@ -12,25 +12,25 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from fastNLP.core.drivers.torch_driver.utils import _DeepSpeedWrappingModel
 from torch import nn
 
-from .. import messages
-from ..accelerator import CPU
-from ..config.presets import Config
-from ..config.resolve import AUTOCAST, DTYPES, precision_of
-from ..config.schedule import new_scheduler
-from ..distributed import collectives
-from ..distributed.job import Job
-from ..nn.spread import SpreadLayer
-from . import attributes, cpu_collectives, nvme, partitioning, user_optimizer, workarounds
-from .block_state import InMemory, Sliceable
-from .engine import Experts, Zero
-from .inner_optimizer import Group, InnerOptimizer, groups_for
-from .layouts import Layout, Piece
-from .loss_scale import scaler_for
-from .ordering import Gate
-from .stages import stage_of
-from .state import precise, saved_state
-from .tensor_slices import Slices
-from .user_optimizer import Optimizers
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.config.resolve import AUTOCAST, DTYPES, precision_of
+from fastnlp_ds.config.schedule import new_scheduler
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.nn.spread import SpreadLayer
+from fastnlp_ds.zero import attributes, cpu_collectives, nvme, partitioning, user_optimizer, workarounds
+from fastnlp_ds.zero.block_state import InMemory, Sliceable
+from fastnlp_ds.zero.engine import Experts, Zero
+from fastnlp_ds.zero.inner_optimizer import Group, InnerOptimizer, groups_for
+from fastnlp_ds.zero.layouts import Layout, Piece
+from fastnlp_ds.zero.loss_scale import scaler_for
+from fastnlp_ds.zero.ordering import Gate
+from fastnlp_ds.zero.stages import stage_of
+from fastnlp_ds.zero.state import precise, saved_state
+from fastnlp_ds.zero.tensor_slices import Slices
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 
 @dataclass

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from . import attributes
-from .parameters import own_class
+from fastnlp_ds.zero import attributes
+from fastnlp_ds.zero.parameters import own_class
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_state_dict_pre_hooks")
 M = TypeVar("M", bound=nn.Module)

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
-from ..accelerator import CPU
-from .layouts import FlatLayout, Layout, ParameterLayout
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.zero.layouts import FlatLayout, Layout, ParameterLayout
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REUSED_BYTES = 2**25

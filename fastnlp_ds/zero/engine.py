@@ -7,22 +7,22 @@ from typing import Any
 import deepspeed
 from torch import nn
 
-from .. import overrides
-from ..accelerator import CPU
-from ..config.presets import Config
-from ..distributed import launch
-from ..distributed.job import Job
-from ..distributed.placement import Placement
-from . import attributes, cpu_collectives, retirement, workarounds
-from .experts import ExpertSet
-from .forward import Call, call_through, user_model
-from .inner_optimizer import InnerOptimizer
-from .layouts import ParameterLayout
-from .lockstep import Lockstep
-from .ordering import Gate
-from .parameters import raw
-from .stages import STAGES
-from .state import EngineState
+from fastnlp_ds import overrides
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.distributed import launch
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.placement import Placement
+from fastnlp_ds.zero import attributes, cpu_collectives, retirement, workarounds
+from fastnlp_ds.zero.experts import ExpertSet
+from fastnlp_ds.zero.forward import Call, call_through, user_model
+from fastnlp_ds.zero.inner_optimizer import InnerOptimizer
+from fastnlp_ds.zero.layouts import ParameterLayout
+from fastnlp_ds.zero.lockstep import Lockstep
+from fastnlp_ds.zero.ordering import Gate
+from fastnlp_ds.zero.parameters import raw
+from fastnlp_ds.zero.stages import STAGES
+from fastnlp_ds.zero.state import EngineState
 
 Experts = Mapping[nn.Parameter, ExpertSet]
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")

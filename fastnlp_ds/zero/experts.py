@@ -10,7 +10,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups, set_z3_leaf_module, z3_leaf_module
 from torch import nn
 
-from ..nn.exchange import Peers
+from fastnlp_ds.nn.exchange import Peers
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import deepspeed
 from fastNLP.core.drivers.torch_driver.utils import _DeepSpeedWrappingModel
 from torch import nn
 
-from .workarounds import is_record
+from fastnlp_ds.zero.workarounds import is_record
 
 Call = Callable[[Any], Any]
 

@@ -14,11 +14,11 @@ from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
-from .. import overrides
-from ..distributed.job import in_user_code
-from ..tensors import checksum, tensors_in
-from . import parameters, workarounds
-from .parameters import Idle, Tracked, raw
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.tensors import checksum, tensors_in
+from fastnlp_ds.zero import parameters, workarounds
+from fastnlp_ds.zero.parameters import Idle, Tracked, raw
 
 # Reasons to stay gathered, beside the ids of running modules. A step ends them all.
 _FORWARD, _STEP, _ALL_FOR_STEP = "until the forward pass ends", "until the step", "with all others, until the step"

@@ -15,15 +15,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ..distributed import collectives
-from .attributes import slice_of
-from .block_state import FlatState, SavedState, Stepped, WholeState, for_this_rank
-from .experts import ExpertSet
-from .layouts import Block, Layout
-from .optimizer_guards import hooks_only_read
-from .optimizer_traits import Needs, settings, shared_state
-from .owned_state import OwnedState, assign_owners
-from .user_optimizer import Optimizers
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.zero.attributes import slice_of
+from fastnlp_ds.zero.block_state import FlatState, SavedState, Stepped, WholeState, for_this_rank
+from fastnlp_ds.zero.experts import ExpertSet
+from fastnlp_ds.zero.layouts import Block, Layout
+from fastnlp_ds.zero.optimizer_guards import hooks_only_read
+from fastnlp_ds.zero.optimizer_traits import Needs, settings, shared_state
+from fastnlp_ds.zero.owned_state import OwnedState, assign_owners
+from fastnlp_ds.zero.user_optimizer import Optimizers
 
 DIRECT_STEP = (
     "optimizer.step() was called directly, but DeepSpeed holds the gradients, so it would do nothing or let the ranks "

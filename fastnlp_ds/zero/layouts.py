@@ -10,12 +10,12 @@ import torch.distributed as dist
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 from torch import nn
 
-from ..nn.exchange import Peers
-from . import parameters
-from .attributes import shape_of, slice_of
-from .experts import ExpertSet
-from .forward import user_model
-from .gathering import Gathering
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.zero import parameters
+from fastnlp_ds.zero.attributes import shape_of, slice_of
+from fastnlp_ds.zero.experts import ExpertSet
+from fastnlp_ds.zero.forward import user_model
+from fastnlp_ds.zero.gathering import Gathering
 
 
 @dataclass(frozen=True, eq=False)

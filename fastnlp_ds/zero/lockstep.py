@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from ..distributed import consistency
-from ..distributed.job import Job
-from . import workarounds
+from fastnlp_ds.distributed import consistency
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.zero import workarounds
 
 _END = 0
 

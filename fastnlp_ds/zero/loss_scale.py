@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 
-from ..config.presets import Config
+from fastnlp_ds.config.presets import Config
 
 _LOWEST_SCALE = 2.0**-24  # torch's has no floor, but by here every gradient has underflowed
 

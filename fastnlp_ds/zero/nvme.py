@@ -18,11 +18,11 @@ import psutil
 from deepspeed.accelerator import get_accelerator
 from deepspeed.git_version_info import installed_ops
 
-from .. import messages
-from ..accelerator import Accelerator
-from ..config.presets import AUTO, Config
-from ..config.resolve import nvme_sections
-from ..distributed import collectives
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.config.presets import AUTO, Config
+from fastnlp_ds.config.resolve import nvme_sections
+from fastnlp_ds.distributed import collectives
 
 OBSTACLE = "NVMe offload steps a few at a time. Use strategy 'deepspeed_stage_3_offload'."
 _OPERATORS = ("pin_memory", "async_io")

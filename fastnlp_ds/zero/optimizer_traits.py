@@ -11,9 +11,9 @@ import torch
 from torch import nn, optim
 from torch.utils._pytree import tree_leaves
 
-from ..config.optimizers import UncorrectedAdam
-from ..data import randomness
-from .attributes import shape_of
+from fastnlp_ds.config.optimizers import UncorrectedAdam
+from fastnlp_ds.data import randomness
+from fastnlp_ds.zero.attributes import shape_of
 
 ELEMENTWISE = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from ..distributed import collectives
-from . import workarounds
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.zero import workarounds
 
 
 class Gate(Protocol):

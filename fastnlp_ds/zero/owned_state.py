@@ -8,11 +8,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from ..distributed import collectives
-from ..nn.exchange import Peers
-from .attributes import shape_of
-from .block_state import Stepped, WholeState
-from .layouts import Block, Layout, Piece
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.block_state import Stepped, WholeState
+from fastnlp_ds.zero.layouts import Block, Layout, Piece
 
 _BUCKET_NUMEL = 2**24
 

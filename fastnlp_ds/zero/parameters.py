@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..accelerator import KINDS
-from ..distributed.job import in_user_code
-from ..tensors import checksum
-from .attributes import shape_of, slice_of, whole_shape_of
+from fastnlp_ds.accelerator import KINDS
+from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.tensors import checksum
+from fastnlp_ds.zero.attributes import shape_of, slice_of, whole_shape_of
 
 raw = torch._C.DisableTorchFunctionSubclass
 """A block in which a parameter is whatever tensor DeepSpeed has left in it."""

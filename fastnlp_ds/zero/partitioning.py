@@ -19,17 +19,17 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from .. import overrides
-from ..accelerator import CPU
-from ..config.presets import Config
-from ..distributed import collectives, consistency
-from ..distributed.job import Job
-from ..nn.embedding import TableWeight
-from ..tensors import is_aliased
-from . import attributes
-from .block_state import InMemory, Sliceable
-from .tensor_slices import Slices
-from .workarounds import device_as_local_rank
+from fastnlp_ds import overrides
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.nn.embedding import TableWeight
+from fastnlp_ds.tensors import is_aliased
+from fastnlp_ds.zero import attributes
+from fastnlp_ds.zero.block_state import InMemory, Sliceable
+from fastnlp_ds.zero.tensor_slices import Slices
+from fastnlp_ds.zero.workarounds import device_as_local_rank
 
 _WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
 _NO_VALUES = {

@@ -9,11 +9,11 @@ import torch
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import nn
 
-from .. import messages, overrides
-from ..tensors import is_aliased
-from . import workarounds
-from .layouts import Layout
-from .ordering import FixedOrder, Gate
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.tensors import is_aliased
+from fastnlp_ds.zero import workarounds
+from fastnlp_ds.zero.layouts import Layout
+from fastnlp_ds.zero.ordering import FixedOrder, Gate
 
 
 class Reducer:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from .. import overrides
-from .inner_optimizer import InnerOptimizer
-from .layouts import Block, Layout, ParameterLayout
+from fastnlp_ds import overrides
+from fastnlp_ds.zero.inner_optimizer import InnerOptimizer
+from fastnlp_ds.zero.layouts import Block, Layout, ParameterLayout
 
 
 def destroy_engine(engine: Any) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import nn
 
-from .. import overrides
-from ..config.options import AUTO_STRATEGY, Options, parse_options
-from ..config.presets import strategy_named
-from ..config.resolve import stated_stage
-from ..distributed import launch
-from ..distributed.job import Job
-from . import engine, partitioning
+from fastnlp_ds import overrides
+from fastnlp_ds.config.options import AUTO_STRATEGY, Options, parse_options
+from fastnlp_ds.config.presets import strategy_named
+from fastnlp_ds.config.resolve import stated_stage
+from fastnlp_ds.distributed import launch
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.zero import engine, partitioning
 
 
 @contextmanager

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ..config.presets import Config, strategy_of
-from .layouts import FlatLayout, Layout, ParameterLayout
-from .reducers import FlatReducer, LockstepReducer, OrderedReducer, Reducer
+from fastnlp_ds.config.presets import Config, strategy_of
+from fastnlp_ds.zero.layouts import FlatLayout, Layout, ParameterLayout
+from fastnlp_ds.zero.reducers import FlatReducer, LockstepReducer, OrderedReducer, Reducer
 
 
 @dataclass(frozen=True)

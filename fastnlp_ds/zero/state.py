@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..accelerator import CPU
-from ..distributed import collectives
-from ..tensors import checksum, map_tensors, moved
-from .attributes import own_part, shape_of
-from .block_state import InMemory, SavedState, Sliceable, for_this_rank, split_state
-from .inner_optimizer import InnerOptimizer
-from .layouts import Block, Layout, Piece
-from .parameters import raw
-from .workarounds import RESIZED
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.tensors import checksum, map_tensors, moved
+from fastnlp_ds.zero.attributes import own_part, shape_of
+from fastnlp_ds.zero.block_state import InMemory, SavedState, Sliceable, for_this_rank, split_state
+from fastnlp_ds.zero.inner_optimizer import InnerOptimizer
+from fastnlp_ds.zero.layouts import Block, Layout, Piece
+from fastnlp_ds.zero.parameters import raw
+from fastnlp_ds.zero.workarounds import RESIZED
 
 
 def precise(master: torch.Tensor, live: torch.Tensor) -> torch.Tensor:

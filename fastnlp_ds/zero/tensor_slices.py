@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from ..nn.exchange import Peers
-from .experts import group_name, register_groups
+from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.zero.experts import group_name, register_groups
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ import torch
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 from torch import nn
 
-from ..nn.exchange import Peers
+from fastnlp_ds.nn.exchange import Peers
 
 Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """From queries, keys and values of [rows, heads, tokens, width] to [rows, tokens, heads, width]."""

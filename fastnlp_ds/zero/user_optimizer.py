@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from .. import messages
-from ..accelerator import CPU, has_kernel
-from ..config.memory import OptimizerSize
-from ..tensors import moved
-from .attributes import shape_of
-from .optimizer_traits import ELEMENTWISE, Needs, needs_of, num_states
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU, has_kernel
+from fastnlp_ds.config.memory import OptimizerSize
+from fastnlp_ds.tensors import moved
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.optimizer_traits import ELEMENTWISE, Needs, needs_of, num_states
 
 
 class Optimizers:

@@ -27,12 +27,12 @@ from fastNLP.core.drivers.torch_driver.utils import _DeepSpeedWrappingModel
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .. import overrides
-from ..distributed.job import Job, in_user_code
-from ..nn.moe import MoE
-from ..tensors import is_aliased, map_tensors
-from . import attributes
-from .parameters import Idle, raw
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed.job import Job, in_user_code
+from fastnlp_ds.nn.moe import MoE
+from fastnlp_ds.tensors import is_aliased, map_tensors
+from fastnlp_ds.zero import attributes
+from fastnlp_ds.zero.parameters import Idle, raw
 
 RESIZED = (
     "{} has changed its shape, which ZeRO cannot follow. Call trainer.driver.close() first, and build a new Trainer."

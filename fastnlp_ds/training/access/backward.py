@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...zero import parameters
-from ...zero.attributes import slice_of
-from .sources import runtime_of
+from fastnlp_ds.training.access.sources import runtime_of
+from fastnlp_ds.zero import parameters
+from fastnlp_ds.zero.attributes import slice_of
 
 FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 

@@ -8,13 +8,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ... import messages
-from ...zero import parameters, workarounds
-from ...zero.parameters import NEEDS_NOTHING, name_of, raw, replaced
-from .. import unrounded
-from . import backward
-from .sources import Key, Kind, key_of, runtime_of, whole_shape
-from .whole_tensors import WholeTensors
+from fastnlp_ds import messages
+from fastnlp_ds.training import unrounded
+from fastnlp_ds.training.access import backward
+from fastnlp_ds.training.access.sources import Key, Kind, key_of, runtime_of, whole_shape
+from fastnlp_ds.training.access.whole_tensors import WholeTensors
+from fastnlp_ds.zero import parameters, workarounds
+from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, raw, replaced
 
 _DRAWS = re.compile(r"rand|bernoulli|multinomial|^(log_)?normal|uniform_|poisson|exponential_|cauchy_")
 

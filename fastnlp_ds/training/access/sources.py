@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...zero.attributes import whole_shape_of
-from ...zero.block_state import InMemory
+from fastnlp_ds.zero.attributes import whole_shape_of
+from fastnlp_ds.zero.block_state import InMemory
 
 _RUNTIME, _NUMBER = "ds_runtime", "ds_number"
 

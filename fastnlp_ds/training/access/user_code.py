@@ -11,19 +11,19 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 from torch.utils.hooks import RemovableHandle
 
-from ... import overrides
-from ...config.tensor_plan import transformers_models
-from ...distributed import collectives, consistency
-from ...distributed.calls import Calls
-from ...distributed.consistency import Place
-from ...distributed.job import Job
-from ...distributed.meetings import FAILED, Meetings, is_drivers, mark_as_drivers
-from ...nn.spread import SpreadLayer
-from ...tensors import is_aliased, map_tensors
-from .. import unrounded
-from .mode import WholeMode
-from .sources import Key, Kind, Sources, key_of, runtime_of
-from .whole_tensors import WholeTensors
+from fastnlp_ds import overrides
+from fastnlp_ds.config.tensor_plan import transformers_models
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.calls import Calls
+from fastnlp_ds.distributed.consistency import Place
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.meetings import FAILED, Meetings, is_drivers, mark_as_drivers
+from fastnlp_ds.nn.spread import SpreadLayer
+from fastnlp_ds.tensors import is_aliased, map_tensors
+from fastnlp_ds.training import unrounded
+from fastnlp_ds.training.access.mode import WholeMode
+from fastnlp_ds.training.access.sources import Key, Kind, Sources, key_of, runtime_of
+from fastnlp_ds.training.access.whole_tensors import WholeTensors
 
 EVERYTHING = (Kind.WEIGHT, Kind.GRADIENT)
 

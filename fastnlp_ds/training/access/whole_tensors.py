@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ... import messages
-from ...accelerator import CPU
-from ...distributed import collectives
-from ...distributed.job import Job
-from ...tensors import checksum, is_aliased
-from .sources import Key, Kind, Sources
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.tensors import checksum, is_aliased
+from fastnlp_ds.training.access.sources import Key, Kind, Sources
 
 _IDLE_BYTES = 2**26  # of tensors that are kept only in case they are read again
 _SHARE_OF_CARD = 0.1  # that must stay free, or a tensor is kept on the host
