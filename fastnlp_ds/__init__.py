@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fastnlp_ds import origin as _origin  # noqa: F401  it notes the working folder now
-from fastnlp_ds import patches as _patches
+from fastnlp_ds.integration import patches as _patches
 
 if TYPE_CHECKING:
     from fastNLP import Evaluator, Trainer
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fastnlp_ds.checkpoint.discovery import latest_checkpoint
     from fastnlp_ds.config.memory import estimate_memory
     from fastnlp_ds.config.presets import STRATEGIES, default_config
-    from fastnlp_ds.driver import DeepSpeedDriver
+    from fastnlp_ds.integration.driver import DeepSpeedDriver
     from fastnlp_ds.zero.sharded_init import sharded_init
 
 __version__ = "0.1.0"
@@ -29,7 +29,7 @@ __all__ = [
 
 _HOMES = {
     "STRATEGIES": "fastnlp_ds.config.presets",
-    "DeepSpeedDriver": "fastnlp_ds.driver",
+    "DeepSpeedDriver": "fastnlp_ds.integration.driver",
     "Evaluator": "fastNLP",
     "Trainer": "fastNLP",
     "default_config": "fastnlp_ds.config.presets",

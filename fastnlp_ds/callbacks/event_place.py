@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fastnlp_ds.callbacks.display import plain_results
+from fastnlp_ds.reporting.display import plain_results
 
 EVENTS = ("on_train_batch_end", "on_train_epoch_end", "on_evaluate_end")
 """Those that a resumed run does not repeat."""

@@ -17,9 +17,9 @@ from fastNLP import Callback, CheckpointCallback, MoreEvaluateCallback
 from fastNLP.core.utils.exceptions import EarlyStopException
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.callbacks.display import plain_results
-from fastnlp_ds.callbacks.records import Record, Records
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.reporting.display import plain_results
+from fastnlp_ds.reporting.records import Record, Records
 
 _MASKS = ("attention_mask", "input_mask", "mask", "seq_len")
 _IDS = ("input_ids", "words", "ids", "chars")

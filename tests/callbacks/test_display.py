@@ -7,7 +7,8 @@ import pytest
 import torch
 from fastNLP import Accuracy, CheckpointCallback, HasMonitorCallback, Metric, RawTextCallback, TqdmCallback
 
-from fastnlp_ds.callbacks import ThroughputCallback, display
+from fastnlp_ds.callbacks import ThroughputCallback
+from fastnlp_ds.reporting import display
 from tests.support import splits, spread, toy
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES, Job
 

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.callbacks import ThroughputCallback
-from fastnlp_ds.callbacks.records import Records
+from fastnlp_ds.reporting.records import Records
 from tests.support import toy
 from tests.support.resuming import StopAfter, Stopped
 from tests.support.toy import STAGE_0, STAGE_3, Job

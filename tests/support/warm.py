@@ -9,7 +9,7 @@ import weakref
 
 for name in (
     "fastnlp_ds.cli",
-    "fastnlp_ds.driver",
+    "fastnlp_ds.integration.driver",
     "fastnlp_ds.checkpoint.discovery",
     "deepspeed.comm.mori",
     "deepspeed.module_inject.auto_ep_layer",

@@ -9,14 +9,14 @@ from typing import Any, NoReturn
 from fastNLP import TorchWarmupCallback
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.callbacks import builtin_state
 from fastnlp_ds.callbacks.hooks import replace_hook
-from fastnlp_ds.callbacks.resume import Progress
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.manifest import CheckpointError
 from fastnlp_ds.data import loaders, orders, position
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.training.feed import Feed
+from fastnlp_ds.integration.builtin import callback_state
+from fastnlp_ds.integration.run.feed import Feed
+from fastnlp_ds.integration.run.progress import Progress
 from fastnlp_ds.training.runtime import Runtime
 
 _FIX = "Pass the Trainer n_batches, or give the dataset a __len__."
@@ -168,7 +168,7 @@ class RunLength:
 
 def _warm_up_without_total(trainer: Any, callback: Any) -> None:
     """A constant rate after a number of batches needs no total, although the callback divides by one."""
-    warmup = builtin_state.stated_warmup(callback)
+    warmup = callback_state.stated_warmup(callback)
     if 0 < warmup <= 1 or callback.get_lr.__name__ != "_get_constant_lr":
         raise ValueError(
             f"TorchWarmupCallback needs the run's total for a warm-up that is a share of it, and for a linear decay. "

@@ -14,13 +14,13 @@ from fastNLP import (
 )
 
 from fastnlp_ds import messages
-from fastnlp_ds.callbacks import savers
 from fastnlp_ds.callbacks.hooks import listed, replace_hook
 from fastnlp_ds.callbacks.preemption import PreemptionCallback
 from fastnlp_ds.callbacks.throughput import ThroughputCallback
 from fastnlp_ds.checkpoint import manifest
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.integration.builtin import savers
 from fastnlp_ds.training.access.sources import Kind
 from fastnlp_ds.training.runtime import Runtime
 

@@ -10,15 +10,16 @@ import torch
 from fastNLP import TorchWarmupCallback
 
 from fastnlp_ds import messages
-from fastnlp_ds.callbacks import builtin_state, event_place
-from fastnlp_ds.checkpoint.training import stated_settings
+from fastnlp_ds.callbacks import event_place
 from fastnlp_ds.data import position, randomness, same_data, streams
 from fastnlp_ds.data.orders import batch_size_of
 from fastnlp_ds.data.randomness import RandomState
 from fastnlp_ds.data.reading import Start
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.evaluation.loop import running_statistics
-from fastnlp_ds.training.feed import Feed
+from fastnlp_ds.integration.builtin import callback_state
+from fastnlp_ds.integration.checkpoints import stated_settings
+from fastnlp_ds.integration.run.feed import Feed
 from fastnlp_ds.training.runtime import Runtime
 
 
@@ -70,7 +71,7 @@ class Progress:
             setattr(trainer, name, functools.partial(getattr(self, f"_{name}"), getattr(trainer, name)))
         for callback in trainer.callback_manager.all_callbacks:
             if isinstance(callback, TorchWarmupCallback):
-                builtin_state.stated_warmup(callback)
+                callback_state.stated_warmup(callback)
 
     def _on_train_begin(self, event: Callable[[], None]) -> None:
         self._stated_settings = self._stated_settings or stated_settings(self._step.optimizer.param_groups)
@@ -83,7 +84,7 @@ class Progress:
         self._epochs_begun = self.trainer.cur_epoch_idx + 1
         # Callbacks may need this event to set themselves up, so it is repeated, and only its lasting effects undone.
         seen = self._epochs_begun <= self._seen_beginnings
-        with builtin_state.unchanged(self.trainer, self._step.optimizer) if seen else contextlib.nullcontext():
+        with callback_state.unchanged(self.trainer, self._step.optimizer) if seen else contextlib.nullcontext():
             event()
         self._epoch_random = randomness.capture(self._device)
 
@@ -178,7 +179,7 @@ class Progress:
             "accumulation": trainer.accumulation_steps,
             "first": self._first,
             "data": position.describe(position.bare(trainer.dataloader), self._replicas.size),
-            "callbacks": builtin_state.collect(trainer) if mesh.rank == 0 else None,
+            "callbacks": callback_state.collect(trainer) if mesh.rank == 0 else None,
         }
 
     def _places(self, mark: Mark) -> list[dict[str, Any] | None] | None:
@@ -236,7 +237,7 @@ class Progress:
             self._batches_done = done if steps == saved["accumulation"] and before == now else done - done % steps
         self._compare_layouts(saved, loader, batch)
         self._first, self._stated_settings = saved["first"], saved.get("stated_settings")
-        builtin_state.restore(trainer, saved["callbacks"], self._first["accumulation"])
+        callback_state.restore(trainer, saved["callbacks"], self._first["accumulation"])
         self._mark = self._epoch_random = self._steps_at_fetch = None
         self._epochs_begun = self._seen_beginnings = saved.get("epochs_begun", 0)
         position.catch_up(loader, saved["data"], saved["epoch"])

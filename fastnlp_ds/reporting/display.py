@@ -13,9 +13,9 @@ from fastNLP.core.utils.rich_progress import DummyFRichProgress
 
 from fastnlp_ds import messages
 from fastnlp_ds.callbacks.hooks import listed, replace_hook
-from fastnlp_ds.callbacks.means import Means
 from fastnlp_ds.data import loaders, position
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.reporting.means import Means
 
 _KINDS = (RawTextCallback, RichCallback, TqdmCallback)
 _BAR_EVENTS = ("on_train_begin", "on_train_epoch_begin", "on_train_epoch_end")

@@ -66,7 +66,7 @@ def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], object]:
 
 def _our_driver() -> Any:
     # Imported late: fastNLP may be loading because a module that the driver needs has asked for it.
-    return importlib.import_module("fastnlp_ds.driver").DeepSpeedDriver
+    return importlib.import_module("fastnlp_ds.integration.driver").DeepSpeedDriver
 
 
 def _is_ours(driver: Any) -> bool:
@@ -145,7 +145,7 @@ def _remember_how_to_evaluate() -> None:
 
 
 def _public_calls() -> Any:
-    return importlib.import_module("fastnlp_ds.callbacks.public_calls")  # late, as the driver is
+    return importlib.import_module("fastnlp_ds.integration.joint_calls")  # late, as the driver is
 
 
 def _surround_evaluations() -> None:

@@ -21,14 +21,7 @@ from fastNLP.core.utils import auto_param_call
 from fastNLP.envs import FASTNLP_NO_SYNC
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.callbacks import adapters, public_calls
-from fastnlp_ds.callbacks.display import Display
-from fastnlp_ds.callbacks.ending import Ending
-from fastnlp_ds.callbacks.means import Means
-from fastnlp_ds.callbacks.resume import Progress
-from fastnlp_ds.callbacks.run_length import RunLength
-from fastnlp_ds.callbacks.user_events import UserEvents
-from fastnlp_ds.checkpoint import load, models, pretrained, training
+from fastnlp_ds.checkpoint import load, models, pretrained
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.presets import Config, name_of, strategy_of
@@ -36,14 +29,23 @@ from fastnlp_ds.config.resolve import Run, with_config_keys
 from fastnlp_ds.data import batches, loaders, orders
 from fastnlp_ds.distributed import collectives, consistency, first_draws, launch
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.evaluation import entry, metrics, prediction
+from fastnlp_ds.evaluation import entry, metrics
 from fastnlp_ds.evaluation.loop import Evaluation
+from fastnlp_ds.integration import checkpoints, checks, joint_calls, prediction
+from fastnlp_ds.integration.builtin import adapters
+from fastnlp_ds.integration.run.feed import Feed
+from fastnlp_ds.integration.run.length import RunLength
+from fastnlp_ds.integration.run.progress import Progress
+from fastnlp_ds.integration.user_events import UserEvents
 from fastnlp_ds.nn.spread import called_by_trainer
+from fastnlp_ds.reporting import summary
+from fastnlp_ds.reporting.display import Display
+from fastnlp_ds.reporting.ending import Ending
+from fastnlp_ds.reporting.means import Means
 from fastnlp_ds.tensors import map_tensors
-from fastnlp_ds.training import closing, error_hints, setup_checks, shared_data, startup, summary
+from fastnlp_ds.training import closing, error_hints, setup_checks, startup
 from fastnlp_ds.training.access.sources import Kind
 from fastnlp_ds.training.access.user_code import EVERYTHING
-from fastnlp_ds.training.feed import Feed
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.step import Step
 from fastnlp_ds.training.weight_blocks import users_block
@@ -62,7 +64,7 @@ def _together(*, others_can_join: bool = False) -> Callable[[Method], Method]:
         def call(driver: Any, *args: Any, **kwargs: Any) -> Any:
             calls, bound = driver.runtime.access.calls, types.MethodType(method, driver)
             name, on_others = f"driver.{method.__name__}()", call if others_can_join else None
-            return public_calls.together(calls, name, driver, bound, on_others, *args, **kwargs)
+            return joint_calls.together(calls, name, driver, bound, on_others, *args, **kwargs)
 
         return cast(Method, call)
 
@@ -267,13 +269,13 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         setup_checks.follow(trainer)
         adapters.adapt(trainer, self.runtime, self._stated.get("callbacks"))
         self._feed = Feed(trainer, self.runtime)
-        rows = shared_data.describe(trainer.dataloader, self._fingerprint)
+        rows = checks.describe(trainer.dataloader, self._fingerprint)
         self._progress = Progress(trainer, self.runtime, self._feed, rows)
         RunLength(trainer, self.runtime, self._feed, self._progress)
         self._means = Means(trainer, self.runtime)
         Display(trainer, self._means, self._stated.get("callbacks"))
         Ending(trainer, self.runtime)
-        public_calls.follow(trainer, self.runtime.access.calls)
+        joint_calls.follow(trainer, self.runtime.access.calls)
         own = {key: trainer.kwargs.get(f"evaluate_{key}") for key in ("input_mapping", "output_mapping")}
         shared = {key: getattr(trainer, key) for key in own if trainer.kwargs.get(f"train_{key}") is None}
         self._prediction = {"evaluate_fn": trainer.evaluate_fn} | {key: own[key] or shared.get(key) for key in own}
@@ -407,7 +409,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         if dist not in ("dist", "unrepeatdist", None):
             raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
         if self.world_size > 1:
-            fingerprint = shared_data.agree_on(dataloader, driver_splits=dist is not None)
+            fingerprint = checks.agree_on(dataloader, driver_splits=dist is not None)
             if dataloader is self._stated.get("train_dataloader"):
                 self._fingerprint = fingerprint
         if dist is None:
@@ -481,11 +483,11 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         how = {"in_background": self._options.async_save, "has_users_files": not should_save_model}
         with self.runtime.access.paused("the saving of a checkpoint"):
             if self._progress is not None and "trainer_state" in states:
-                training.save_run(self.runtime, Path(folder), states, self._progress, **how)
+                checkpoints.save_run(self.runtime, Path(folder), states, self._progress, **how)
                 return
             if dataloader is not None:
                 states["sampler_states"] = self.get_sampler_state(dataloader, num_batches)
-            training.save_states(self.runtime, Path(folder), states, **how)
+            checkpoints.save_states(self.runtime, Path(folder), states, **how)
 
     @_together()
     def load_checkpoint(
@@ -506,7 +508,7 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         with self.runtime.access.paused("the loading of a checkpoint", EVERYTHING):
             resume, keep_edits = dataloader is not None, not should_load_model
             verified = self._verified or load.verify(self.runtime, folder, trainable_only=trainable_only)
-            states = training.load(self.runtime, verified, self._progress, resume=resume, keep_edits=keep_edits)
+            states = checkpoints.load(self.runtime, verified, self._progress, resume=resume, keep_edits=keep_edits)
         sampler_states = states.pop("sampler_states", None)
         if dataloader is not None and sampler_states is not None:
             states |= self.load_sampler_state(dataloader, sampler_states)

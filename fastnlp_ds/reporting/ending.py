@@ -14,9 +14,9 @@ from typing import Any
 from fastNLP import CheckpointCallback, HasMonitorCallback, LoadBestModelCallback
 
 from fastnlp_ds import messages
-from fastnlp_ds.callbacks.display import plain_results
 from fastnlp_ds.config.memory import gib
 from fastnlp_ds.distributed import consistency
+from fastnlp_ds.reporting.display import plain_results
 from fastnlp_ds.training.runtime import Runtime
 
 

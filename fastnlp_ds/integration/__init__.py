@@ -1,0 +1,1 @@
+"""All that touches fastNLP: its driver, its Trainer and Evaluator, and its own callbacks."""

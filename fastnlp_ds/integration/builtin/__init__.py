@@ -1,0 +1,1 @@
+"""fastNLP's own callbacks, made right for ZeRO, for several ranks and for a resume."""

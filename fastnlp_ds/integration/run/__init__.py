@@ -1,0 +1,1 @@
+"""A Trainer's run: its batches, its length, and where it is."""
