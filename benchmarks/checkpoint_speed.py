@@ -72,7 +72,7 @@ def stalls(trainer, rounds, folder):
     group = dist.new_group(backend="gloo")
 
     def save(in_background):
-        driver._options = dataclasses.replace(driver._options, async_save=in_background)
+        driver.options = dataclasses.replace(driver.options, async_save=in_background)
         trainer.save_checkpoint(folder / "ours")
 
     ways = {

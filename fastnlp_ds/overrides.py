@@ -1,9 +1,12 @@
-"""Changing an attribute or an environment variable for the length of a block, and a module's forward for longer."""
+"""Changing how another library's object behaves: for the length of a block, or for as long as it is in an engine."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @contextmanager
@@ -54,3 +57,38 @@ def remove_forwards(attributes: dict[str, Any]) -> None:
         attributes["forward"] = own = wrapper.__wrapped__
         if getattr(own, "__func__", None) is type(wrapper.module).forward:
             del attributes["forward"]
+
+
+def replace_hook(trainer: Any, callback: Any, event: str, function: Callable[..., None]) -> None:
+    """Have one Trainer call `function` in place of a callback's method for an event."""
+    functions = trainer.callback_manager.callback_fns[event]
+    function = functools.wraps(getattr(callback, event))(functools.partial(function))
+    function.__self__ = callback  # type: ignore[attr-defined]
+    functions[:] = [function if getattr(old, "__self__", None) is callback else old for old in functions]
+
+
+class Mixin:
+    """The base of a class that `add_mixin` puts in front of an object's own."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(trainer)(...)` builds one of the user's class, which may have another driver."""
+        self.__class__ = type(self).__bases__[1]
+        self.__class__.__init__(self, *args, **kwargs)
+
+    def __init_subclass__(cls) -> None:
+        """The user's class is not told, since it may keep a register of its subclasses."""
+
+
+def add_mixin(instance: Any, mixin: type) -> None:
+    """Have a mixin's methods override those of one object. Its class keeps its name."""
+    instance.__class__ = _with_mixin(instance.__class__, mixin)
+
+
+@functools.cache
+def _with_mixin(cls: type, mixin: type) -> type:
+    return type(cls.__name__, (mixin, cls), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+
+
+def signature_of(original: Callable[..., Any]) -> Callable[[F], F]:
+    """Have an override that passes its arguments on show the signature and docstring of the `original`."""
+    return cast(Any, functools.wraps(original, assigned=["__doc__"]))  # type: ignore[no-any-return]

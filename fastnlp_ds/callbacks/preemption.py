@@ -16,8 +16,8 @@ from fastNLP.core.utils.exceptions import EarlyStopException
 from fastNLP.envs import FASTNLP_LAUNCH_TIME
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.authorship import is_users_callback
 from fastnlp_ds.callbacks.event_place import EventPlace, RunningHook
-from fastnlp_ds.callbacks.hooks import is_users
 from fastnlp_ds.checkpoint import discovery, manifest
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.distributed import collectives, torchrun
@@ -57,6 +57,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         self._asked = self._stopping = self._is_sanity_check = self._has_trained = False
         self._before_evaluation: Path | None = None  # a checkpoint, during an evaluation that has one
         self._is_temporary = self._is_ending = False
+        self.unfinished_event: dict[str, Any] | None = None  # during a save, whose callbacks a resumed run must finish
         self._exception: BaseException | None = None
         self._key, self._num_weight_changes = "", 0
         self._handlers: dict[signal.Signals, Any] = {}
@@ -67,7 +68,6 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         savers = [c.topk_saver for c in trainer.callback_manager.all_callbacks if isinstance(c, CheckpointCallback)]
         self._savers, self._job = savers, driver.runtime.job
         self._trainer, self._events = trainer, EventPlace(trainer, self._note_weights)
-        trainer.on_train_end = functools.partial(self._end_run, trainer.on_train_end)
         if self._job.mesh.size > 1:
             self._store = self._job.supervisor.store.clone()
             self._job.supervisor.every_second(self._spread_request)
@@ -128,7 +128,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def _has_users_hooks(self, event: str) -> bool:
         """Whether any rank has. Collective."""
-        has_own = any(map(is_users, self._trainer.callback_manager.callback_fns[event]))
+        has_own = any(map(is_users_callback, self._trainer.callback_manager.callback_fns[event]))
         return collectives.maximum([has_own]) == [1]
 
     def _save_beforehand(self, suffix: str) -> None:
@@ -185,10 +185,9 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
     @contextmanager
     def _as_if_before(self, hook: RunningHook | None) -> Iterator[None]:
         """A run that resumes from a checkpoint that is saved in this block calls the hook again."""
-        progress = self._trainer.driver._progress
         with ExitStack() as stack:
             if hook is not None:
-                stack.enter_context(overrides.attribute(progress, "unfinished_event", hook.to_plain()))
+                stack.enter_context(overrides.attribute(self, "unfinished_event", hook.to_plain()))
             if hook is not None and "monitor_value" in vars(hook.callback):
                 stack.enter_context(overrides.attribute(hook.callback, "monitor_value", hook.monitor_value))
             yield
@@ -218,11 +217,13 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
     def on_exception(self, trainer: Any, exception: BaseException) -> None:
         self._exception = exception
 
-    def _end_run(self, on_train_end: Callable[[], None]) -> None:
+    @contextmanager
+    def ending_run(self) -> Iterator[None]:
+        """Surround all callbacks' `on_train_end`. The Trainer calls this."""
         self._is_ending, self._before_evaluation = True, None
         try:
             self._save_before_end()
-            on_train_end()
+            yield
             if self._before_evaluation and collectives.maximum([self._is_asked()]) == [1]:
                 self._exit(self._before_evaluation)
             self._delete_if_temporary(self._before_evaluation)

@@ -60,8 +60,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         if not hasattr(driver, "runtime"):
             raise ValueError("ThroughputCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         self._runtime = driver.runtime
-        self._accelerator, self._means = self._runtime.job.placement.accelerator, driver._means
-        self._window, self._run = self._means.window(), collectives.share(uuid.uuid4().hex[:8])
+        self._accelerator, self._means = self._runtime.job.placement.accelerator, driver.means
+        self._sums, self._run = self._means.new_reader(), collectives.share(uuid.uuid4().hex[:8])
         self._records, self.latest = Records(self.jsonl, self.tensorboard, self._log, _tag_of), None
         self._unwritten: Record | None = None  # until the next step, since an evaluation may add to it
         self._last: Record | None = None
@@ -79,7 +79,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         callbacks, step = trainer.callback_manager.all_callbacks, self._runtime.engine.global_steps
         savers = [c.topk_saver for c in callbacks if isinstance(c, CheckpointCallback)]
         folder = next((saver.timestamp_path for saver in savers if saver.save_object == "trainer"), None)
-        self._on_rank_zero(lambda: self._records.open(self._run, step if self._is_continued else None, folder))
+        collectives.on_rank_zero(lambda: self._records.open(self._run, step if self._is_continued else None, folder))
         self._unwritten = self._last if self._last and self._last["step"] == step else None
         self._is_open = self._is_continued = True
         self._has_failed = False
@@ -87,9 +87,6 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             run = functools.partial(self._evaluate, f"eval{number}", more.evaluator.run)
             self._undo.enter_context(overrides.own_attribute(more.evaluator, "run", run))
         self._start_over()
-
-    def _on_rank_zero(self, work: Callable[[], None]) -> None:
-        collectives.together(work if self._runtime.mesh.rank == 0 else lambda: None)
 
     def _start_over(self) -> None:
         self._first_step = self._runtime.engine.global_steps
@@ -108,7 +105,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         self._data_seconds += time.perf_counter() - self._fetch_began
 
     def on_train_batch_begin(self, trainer: Any, batch: Any, indices: Any) -> None:
-        if trainer.driver._feed.fetched.count and self._runtime.group.leads:  # or it is a repeat
+        if self._runtime.step.batch.count and self._runtime.group.leads:  # or it is a repeat
             self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
             self._tokens = self._tokens + self.count_tokens(batch)
         self._forward_began = self._began
@@ -159,7 +156,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             record: Record = {"step": step, "run": self._run, "loss": None, **dict.fromkeys(_MEASURES)}
             if step > self._first_step and self._batches:
                 self._means.collect()
-                means = self._window.take()
+                means = self._sums.take()
                 record |= {f"train/{key}" if key in _TAKEN else key: mean for key, mean in means.items()}
                 record |= self._measure(step)
                 self._start_over()
@@ -169,7 +166,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
     def _write(self) -> None:
         record, self._unwritten = self._unwritten, None
         if record is not None:
-            self._on_rank_zero(lambda: self._records.write(record))
+            collectives.on_rank_zero(lambda: self._records.write(record))
 
     def _measure(self, step: int) -> Record:
         seconds, own_seconds = (self._accelerator.seconds_in(spans) for spans in (self._batches, self._forwards))

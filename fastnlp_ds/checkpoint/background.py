@@ -13,7 +13,7 @@ import pickle
 import threading
 import time
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -182,10 +182,23 @@ class Background:
         if failure:
             raise CheckpointError(f"{_LOST} {failure}")
 
-    def wait_and_warn(self) -> None:
+    @contextlib.contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Wait for the save under way as a block ends. Its failure does not hide an error that is ending the block."""
+        would_hide = False
+        try:
+            yield
+        except BaseException as error:
+            would_hide = not isinstance(error, SystemExit)
+            raise
+        finally:
+            if not self._job.supervisor.broken:
+                (self.wait_and_warn if would_hide else self.wait)(free_memory=True)
+
+    def wait_and_warn(self, *, free_memory: bool = False) -> None:
         """Wait, and only warn of a failure: before a last save, which that must not cost too."""
         try:
-            self.wait()
+            self.wait(free_memory=free_memory)
         except CheckpointError as error:
             messages.warn(str(error))
 

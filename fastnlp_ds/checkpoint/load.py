@@ -10,6 +10,7 @@ from fastnlp_ds.checkpoint import codec, manifest
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING, fallbacks_of
+from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.manifest import CheckpointError, DamagedError
 from fastnlp_ds.checkpoint.tensors import Store, Stored
 from fastnlp_ds.distributed import collectives, consistency
@@ -70,7 +71,7 @@ def verify(runtime: Runtime, given: str | os.PathLike[str], *, trainable_only: b
                 raise
             messages.warn(f"Skipped {folder}: {error}")
             damages.append(error)
-            runtime.damaged.add(Path(folder).absolute())
+            History.of(runtime).damaged.add(Path(folder).absolute())
             continue
         if damages:
             messages.warn(f"Falling back to {folder}, since {len(damages)} later checkpoint(s) are damaged.")

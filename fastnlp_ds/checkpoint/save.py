@@ -17,6 +17,7 @@ from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING
 from fastnlp_ds.checkpoint.files import Files
+from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.manifest import CheckpointError, Manifest
 from fastnlp_ds.checkpoint.share import Share, digests_of
 from fastnlp_ds.checkpoint.tensors import Lazy, safetensors_chunks
@@ -57,8 +58,8 @@ def save(
     contents.others.update({name: value for name, value in buffers.items() if name in contents.others})
     place = folder.absolute() if in_background else folder  # the script may change its folder meanwhile
     folder, data, digests = collectives.share((place, f"data-{uuid.uuid4().hex[:12]}", first and digests_of(contents)))
-    _note_resumed_files(runtime, folder)
-    share, files = Share(runtime, contents, data), Files(folder, data, runtime.frozen_files)
+    files = Files(folder, data, History.of(runtime).begin_save(folder))
+    share = Share(runtime, contents, data)
     described = _describe(runtime, contents, data, shared) | {"number": NUMBERING.next(folder)} if first else {}
     if has_users_files:
         described["users_files"] = collectives.together(lambda: _users_files(folder) if first else {})
@@ -86,14 +87,6 @@ def save(
         raise
     if in_background:
         background.start(files, share.tensors, commit, undo)
-
-
-def _note_resumed_files(runtime: Runtime, folder: Path) -> None:
-    """Link to the checkpoint that the run resumed from only if it is among the run's own, as after a restart."""
-    if runtime.resumed_from:
-        (origin, entries), runtime.resumed_from = runtime.resumed_from, None
-        for name in filter(manifest.is_frozen, entries) if origin.parent == folder.absolute().parent else ():
-            runtime.frozen_files.setdefault(entries[name]["xxh3_128"], []).append(origin / name)
 
 
 def _users_files(folder: Path) -> dict[str, str]:

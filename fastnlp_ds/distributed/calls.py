@@ -5,7 +5,9 @@ the others have passed by, as under `if rank == 0`, they do their part of it, an
 """
 
 import atexit
+import functools
 import gc
+import io
 import itertools
 import os
 import sys
@@ -35,6 +37,23 @@ class Part:
     function: Callable[..., Any]
     target: object
     arguments: tuple[Any, ...] = ()
+
+
+def repeat(method: Callable[..., Any], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Part:
+    """The part that is the same call of a method, on each rank's own `owner`."""
+    named = {key: _for_other_ranks(value) for key, value in kwargs.items()}
+    return Part(functools.partial(method, **named), owner, tuple(map(_for_other_ranks, args)))
+
+
+def _for_other_ranks(argument: Any) -> Any:
+    """Only rank 0 calls a `model_save_fn`, which may not be fit to pickle. Each rank fills a buffer of its own."""
+    if isinstance(argument, io.IOBase):
+        return io.BytesIO()
+    return do_nothing if callable(argument) else argument
+
+
+def do_nothing(*_: Any) -> None:
+    """The part of a call for which the other ranks only have to wait."""
 
 
 def _name(topic: str, number: int | None, site: call_sites.Site) -> str:
@@ -82,6 +101,15 @@ class Calls:
             return
         with overrides.variable(FASTNLP_NO_SYNC, "0") if collectives.alone() else nullcontext():  # `rank_zero_call`
             yield self._wait(call, owner, part)
+
+    @contextmanager
+    def on_all_ranks(self, call: str, owner: object, repeat: Part | None) -> Iterator[None]:
+        """Begin a call that every rank must make. If only rank 0 has, the others `repeat` it."""
+        while True:
+            with self.entered(call, owner, lambda: repeat) as others_are_coming:
+                if not others_are_coming:
+                    yield
+                    return
 
     def wait_at(self, topic: str) -> None:
         """Wait until all ranks are at `topic`, which completes "A rank is at ...", and meanwhile help rank 0."""

@@ -107,6 +107,11 @@ def together(work: Callable[[], T]) -> T:
     return result
 
 
+def on_rank_zero(work: Callable[[], T]) -> T | None:
+    """Run `work` on rank 0, which alone gets its result. If it fails, raise that error on all ranks."""
+    return together(work if dist.get_rank() == 0 else lambda: None)
+
+
 def is_raised_on_all(error: Exception) -> bool:
     """Whether an error comes from `together`."""
     return _ON_ALL_RANKS in vars(error)

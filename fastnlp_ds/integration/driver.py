@@ -1,16 +1,11 @@
 """fastNLP's Driver interface on DeepSpeed. The work itself is done in the layers below."""
 
 import contextlib
-import difflib
 import functools
-import inspect
 import os
 import sys
-import types
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import deepspeed
 import torch
@@ -20,30 +15,25 @@ from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler
 from fastNLP.core.utils import auto_param_call
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from fastnlp_ds import messages, overrides
-from fastnlp_ds.checkpoint import load, models, pretrained
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.presets import Config, name_of, strategy_of
-from fastnlp_ds.config.resolve import Run, with_config_keys
+from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.data import batches, loaders, orders
+from fastnlp_ds.data.fingerprints import Fingerprint
 from fastnlp_ds.distributed import collectives, consistency, first_draws, launch
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.evaluation import entry, metrics
+from fastnlp_ds.evaluation import entry
 from fastnlp_ds.evaluation.loop import Evaluation
-from fastnlp_ds.integration import checkpoints, checks, joint_calls, prediction
-from fastnlp_ds.integration.builtin import adapters
-from fastnlp_ds.integration.run.feed import Feed
-from fastnlp_ds.integration.run.length import RunLength
+from fastnlp_ds.integration import checks, prediction
+from fastnlp_ds.integration.arguments import Arguments, prediction_settings, usable_torch_kwargs
 from fastnlp_ds.integration.run.progress import Progress
-from fastnlp_ds.integration.user_events import UserEvents
+from fastnlp_ds.integration.saving import SavingDriver
 from fastnlp_ds.nn.spread import called_by_trainer
 from fastnlp_ds.reporting import summary
-from fastnlp_ds.reporting.display import Display
-from fastnlp_ds.reporting.ending import Ending
 from fastnlp_ds.reporting.means import Means
 from fastnlp_ds.tensors import map_tensors
-from fastnlp_ds.training import closing, error_hints, setup_checks, startup
+from fastnlp_ds.training import closing, error_hints, startup
 from fastnlp_ds.training.access.sources import Kind
 from fastnlp_ds.training.access.user_code import EVERYTHING
 from fastnlp_ds.training.runtime import Runtime
@@ -51,27 +41,9 @@ from fastnlp_ds.training.step import Step
 from fastnlp_ds.training.weight_blocks import users_block
 from fastnlp_ds.zero import engine, sharded_init
 from fastnlp_ds.zero.forward import Call, user_model
-from fastnlp_ds.zero.user_optimizer import Optimizers
-
-Method = TypeVar("Method", bound=Callable[..., Any])
 
 
-def _together(*, others_can_join: bool = False) -> Callable[[Method], Method]:
-    """Mark a method that takes all ranks. If `others_can_join`, rank 0 may call it alone, and they then call it too."""
-
-    def mark(method: Method) -> Method:
-        @functools.wraps(method)
-        def call(driver: Any, *args: Any, **kwargs: Any) -> Any:
-            calls, bound = driver.runtime.access.calls, types.MethodType(method, driver)
-            name, on_others = f"driver.{method.__name__}()", call if others_can_join else None
-            return joint_calls.together(calls, name, driver, bound, on_others, *args, **kwargs)
-
-        return cast(Method, call)
-
-    return mark
-
-
-class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
+class DeepSpeedDriver(SavingDriver):
     """Trains and evaluates on DeepSpeed, on GPUs, NPUs or CPU ranks, with the results of plain PyTorch.
 
     :param model: a module, or an engine that you initialised.
@@ -84,8 +56,6 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     _runtime: Runtime | None = None
     _is_closed = False
-    _verified: load.Verified | None = None
-    _unloaded: Any = None  # what the last load_model returned
 
     def __init__(
         self,
@@ -100,21 +70,15 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             raise ValueError(
                 f"DeepSpeed needs a plain torch module, not a {type(model).__name__}. Pass the model itself."
             )
-        self._options = options = sharded_init.reconciled(parse_options(deepspeed_kwargs), user_model(model))
+        self.options = options = sharded_init.reconciled(parse_options(deepspeed_kwargs), user_model(model))
         for name in ("setup_config", "configure_ddp"):
             if getattr(type(self), name) is not getattr(StockDriver, name):
                 raise TypeError(
                     f"{type(self).__name__} overrides {name}, which fastnlp_ds never calls. Give your settings as "
                     f"deepspeed_kwargs={{'config': ...}}, or pass an engine that you initialised as the model."
                 )
-        given = dict(kwargs.pop("torch_kwargs", None) or {})
-        if options.set_grad_to_none is not None:
-            given["set_grad_to_none"] = options.set_grad_to_none
-        plain = {"non_blocking": options.non_blocking and given.pop("non_blocking", True)}
-        plain["set_grad_to_none"] = given.pop("set_grad_to_none", None)
-        if given.keys() - plain.keys():
-            messages.warn(f"Of torch_kwargs, {messages.some(given)} has no effect on DeepSpeed.")
-        TorchDriver.__init__(self, model, fp16=False, torch_kwargs=plain, **kwargs)
+        torch_kwargs = usable_torch_kwargs(kwargs.pop("torch_kwargs", None), options)
+        TorchDriver.__init__(self, model, fp16=False, torch_kwargs=torch_kwargs, **kwargs)
         deepspeed.utils.logger.setLevel(options.logging_level)
         for handler in deepspeed.utils.logger.handlers:
             handler.setLevel(options.logging_level)
@@ -131,26 +95,40 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         self.fp16 = fp16
         self.config: Config = {}
         self.accumulation_steps = self.train_micro_batch_size = 1
-        self._data_device, self._master_port = self.model_device, None
-        self._has_setup, self._has_ddpwrapped, self._trainer_is_new = False, True, False
+        self._data_device = self.model_device
+        self._master_port = None
+        self._has_setup = False
+        self._has_ddpwrapped = True
         self._optimizers: list[Any] = []
-        self._evaluation: Evaluation | None = None
-        self._progress: Progress | None = None
-        self._means: Means | None = None
-        self._stated: dict[str, Any] = {}
-        self._fingerprint: Any = None  # of the training data, if the ranks have compared it
-        self._prediction: dict[str, Any] = {}  # the Evaluator's arguments that say how to call the model
-        self._take_arguments(fp16=fp16, **kwargs)
 
-    def _take_arguments(self, **arguments: Any) -> None:
+        # These are for this package's own use, and no part of the public interface.
+        self.arguments = Arguments()
+        self.data_fingerprint: Fingerprint | None = None  # of the training data, if the ranks have compared it
+        self.progress = None  # of the latest Trainer, as are the means
+        self.means: Means | None = None
+        self.evaluation: Evaluation | None = None  # while one is running
+        self._prediction: dict[str, Any] = {}  # the Evaluator's arguments that say how to call the model
+        self._trainer_is_new = False
+        self.take_arguments(fp16=fp16, **kwargs)
+
+    def take_arguments(self, **arguments: Any) -> None:
         """Note what a Trainer or Evaluator states. One that was handed this driver may add to it."""
-        defaults = {"fp16": False, "accumulation_steps": 1, "model_wo_auto_param_call": False}
-        self._stated |= {
-            key: value for key, value in arguments.items() if key not in defaults or value != defaults[key]
-        }
+        self.arguments.add(arguments)
         if "optimizers" in arguments:
-            self.wo_auto_param_call = self._stated.get("model_wo_auto_param_call", False)
+            self.wo_auto_param_call = self.arguments.get("model_wo_auto_param_call", False)
             self._trainer_is_new = True
+
+    def follow_trainer(self, trainer: Any, progress: Progress, means: Means) -> None:
+        """Serve a new Trainer from now on."""
+        self.progress = progress
+        self.means = means
+        self._prediction = prediction_settings(trainer)
+
+    def follow_evaluator(self, evaluator: Any) -> None:
+        """Have `predict` call the model as a new Evaluator does, unless there is a Trainer."""
+        if self.progress is None:
+            names = "evaluate_fn", "input_mapping", "output_mapping"
+            self._prediction = {name: getattr(evaluator, name) for name in names}
 
     @property
     def model(self) -> Any:
@@ -190,18 +168,18 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         """Check everything, start or join the ranks, and build the engine."""
         if self._runtime is not None and not self._trainer_is_new:
             return
-        self._options = with_config_keys(self._options, self.world_size)
-        run = self._run()
+        self.options = with_config_keys(self.options, self.world_size)
+        run = self.arguments.to_run(self.optimizers, self._replica()[1], self.check_dataloader_legality)
         if (job := Job.current()) and job.access and not collectives.alone():
             job.access.calls.wait_at("the set-up of a Trainer or an Evaluator")
         with job.access.paused(None, EVERYTHING) if job and job.access else contextlib.nullcontext():
             if isinstance(self.model, deepspeed.DeepSpeedEngine):
                 self._runtime = startup.start_on_engine(
-                    self.model, run, self._options, self._join, again=self._has_setup
+                    self.model, run, self.options, self._join, again=self._has_setup
                 )
             else:
                 self._runtime = startup.start(
-                    self.unwrap_model(), run, self._options, self._placement, self.world_size, self._join
+                    self.unwrap_model(), run, self.options, self._placement, self.world_size, self._join
                 )
         self._runtime.belong_to(self)
         self._runtime.access.calls.register(self)
@@ -219,66 +197,13 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
             summary.show(self._runtime, self.strategy, run.batch_size)
 
     def _join(self) -> Job:
-        with first_draws.OWN.handed_on(is_wanted=self._stated.get("use_dist_sampler") is not False):
-            return engine.join(self._placement, self._options.timeout, self.output_from_new_proc)
-
-    def _run(self) -> Run:
-        stated = self._stated
-        loader, optimizer = stated.get("train_dataloader"), next(iter(self.optimizers), None)
-        optimizer = Optimizers(self.optimizers) if len(self.optimizers) > 1 else optimizer
-        run = Run(
-            training=True if optimizer is not None or "optimizers" in stated else None,
-            optimizer=optimizer,
-            batch_size=orders.batch_size_of(loader),
-            accumulation_steps=stated.get("accumulation_steps", 1),
-            fp16=stated.get("fp16", False),
-            max_grad_norm=adapters.stated_max_norm(stated.get("callbacks")),
-            scheduler_callback=adapters.stated_schedule(stated.get("callbacks")),
-        )
-        if stated.get("evaluating") and optimizer is None and "optimizers" not in stated:
-            return replace(run, training=False)
-        if loader is None or not stated.get("check_dataloader_legality", True):
-            return run
-        self.check_dataloader_legality(loader)
-        split = stated.get("use_dist_sampler", True)
-        per_epoch = loaders.num_batches_per_rank(loader, self._replica()[1]) if split else loaders.length_of(loader)
-        num_batches = stated.get("n_batches", -1)
-        return replace(
-            run, num_batches=num_batches if num_batches != -1 else (per_epoch or 0) * stated.get("n_epochs", 0) or None
-        )
+        with first_draws.OWN.handed_on(is_wanted=self.arguments.get("use_dist_sampler") is not False):
+            return engine.join(self._placement, self.options.timeout, self.output_from_new_proc)
 
     def _replica(self) -> tuple[int, int]:
         """Which share of the data this rank reads, and of how many."""
-        size = self._runtime.group.size if self._runtime else self._options.ranks_per_batch
+        size = self._runtime.group.size if self._runtime else self.options.ranks_per_batch
         return self.global_rank // size, self.world_size // size
-
-    def _share_batches(self, controller: Any, *, in_step: bool) -> None:
-        """Have a Trainer or Evaluator, whose data this driver deals, give the ranks of a group the same batches."""
-        if self.runtime.group.size > 1:
-            move = controller.move_data_to_device
-            controller.move_data_to_device = lambda batch: move(self.runtime.share_batch(batch, in_step=in_step))
-
-    def _attach(self, trainer: Any) -> None:
-        """Called as a Trainer finishes its construction, before its callbacks hear of it."""
-        trainer.accumulation_steps, trainer.fp16 = self.accumulation_steps, self.fp16
-        if trainer.optimizers is None:
-            trainer.optimizers = self.optimizers if len(self.optimizers) > 1 else self.optimizers[0]
-        if trainer.kwargs.get("use_dist_sampler", True):
-            self._share_batches(trainer, in_step=True)
-        UserEvents(trainer, self.runtime)
-        setup_checks.follow(trainer)
-        adapters.adapt(trainer, self.runtime, self._stated.get("callbacks"))
-        self._feed = Feed(trainer, self.runtime)
-        rows = checks.describe(trainer.dataloader, self._fingerprint)
-        self._progress = Progress(trainer, self.runtime, self._feed, rows)
-        RunLength(trainer, self.runtime, self._feed, self._progress)
-        self._means = Means(trainer, self.runtime)
-        Display(trainer, self._means, self._stated.get("callbacks"))
-        Ending(trainer, self.runtime)
-        joint_calls.follow(trainer, self.runtime.access.calls)
-        own = {key: trainer.kwargs.get(f"evaluate_{key}") for key in ("input_mapping", "output_mapping")}
-        shared = {key: getattr(trainer, key) for key in own if trainer.kwargs.get(f"train_{key}") is None}
-        self._prediction = {"evaluate_fn": trainer.evaluate_fn} | {key: own[key] or shared.get(key) for key in own}
 
     def check_dataloader_legality(self, dataloader: Any) -> None:
         if not isinstance(dataloader, torch.utils.data.DataLoader) or loaders.length_of(dataloader) is not None:
@@ -294,12 +219,14 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     def model_call(self, batch: Any, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Any:
         with called_by_trainer():
-            outputs = (self._evaluation or self.runtime).forward(self._bound(fn, signature_fn), batch)
+            outputs = (self.evaluation or self.runtime).forward(self.bound_call(fn, signature_fn), batch)
         if self.runtime.step and torch.is_grad_enabled():
             self.runtime.step.note_forward(batch, outputs, of_model_itself=fn is self.runtime.model)
         return outputs
 
-    def _bound(self, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Call:
+    def bound_call(self, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Call:
+        """A function of a batch that calls a method of the model as fastNLP does."""
+
         def call(batch: Any) -> Any:
             by_name = isinstance(batch, dict) or (
                 batches.is_other_mapping(batch) and not batches.is_wanted_whole(batch, signature_fn or fn)
@@ -320,8 +247,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add a loss's gradients to those since the last step."""
-        if self._means is not None:
-            self._means.note(self._step.batch, loss)
+        if self.means is not None:
+            self.means.note(self._step.batch, loss)
         self._step.backward(loss)
 
     def step(self) -> None:
@@ -380,26 +307,15 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        if self._evaluation is not None:
+        if self.evaluation is not None:
             yield
             return
-        self._evaluation = Evaluation(self.runtime)
+        self.evaluation = Evaluation(self.runtime)
         try:
-            with error_hints.explained(self.config), self._evaluation.running():
+            with error_hints.explained(self.config), self.evaluation.running():
                 yield
         finally:
-            self._evaluation = None
-
-    def _results(self, evaluator: Any, get_metric: Callable[[], Any]) -> Any:
-        """Called in place of `Evaluator.get_metric`, which ends the pass over a dataloader."""
-        if self._evaluation is not None:
-            call = self._bound(evaluator._evaluate_step, evaluator._evaluate_step_signature_fn)
-            self._evaluation.finish_pass(
-                call, evaluator.dataloaders.get(getattr(evaluator, "cur_dataloader_name", None))
-            )
-        entry.break_off_if_cut(self.runtime.job)
-        with metrics.combined(evaluator.metrics_wrapper._metrics, self.runtime.job, self.runtime.group.size):
-            return get_metric()
+            self.evaluation = None
 
     def set_dist_repro_dataloader(self, dataloader: Any, dist: Any = None, reproducible: bool = False) -> Any:
         rank, num_replicas = self._replica()
@@ -409,9 +325,9 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         if dist not in ("dist", "unrepeatdist", None):
             raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
         if self.world_size > 1:
-            fingerprint = checks.agree_on(dataloader, driver_splits=dist is not None)
-            if dataloader is self._stated.get("train_dataloader"):
-                self._fingerprint = fingerprint
+            fingerprint = checks.agree_on_data(dataloader, driver_splits=dist is not None)
+            if dataloader is self.arguments.get("train_dataloader"):
+                self.data_fingerprint = fingerprint
         if dist is None:
             return loaders.unsplit(dataloader)
         shard = loaders.shard_for_training if dist == "dist" else loaders.shard_for_evaluation
@@ -420,106 +336,10 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
     def set_sampler_epoch(self, dataloader: Any, cur_epoch_idx: int) -> None:
         loaders.set_epoch(dataloader, cur_epoch_idx)
         compare = functools.partial(consistency.compare, "the start of a pass over a dataloader")
-        has_own_share = self._progress is not None and not self._progress.trainer.kwargs.get("use_dist_sampler", True)
+        has_own_share = self.progress is not None and not self.progress.trainer.kwargs.get("use_dist_sampler", True)
         loaders.check_agreement(
             dataloader, lambda own: compare(own).differing, same_length=cur_epoch_idx >= 0 and not has_own_share
         )
-
-    @_together(others_can_join=True)
-    def save_model(
-        self, filepath: Any, only_state_dict: bool = False, *, trainable_only: bool = False, **kwargs: Any
-    ) -> None:
-        """Write one ordinary state dict, whatever `only_state_dict` says."""
-        _check_spelling(DeepSpeedDriver.save_model, kwargs)
-        with self.runtime.access.paused("the saving of a model"):
-            models.save_model(self.runtime, filepath, trainable_only=trainable_only)
-
-    @_together(others_can_join=True)
-    def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
-        """Write the Transformers model within the Trainer's, in fp32, for `from_pretrained`.
-
-        Of a peft model it writes the adapter, for `PeftModel.from_pretrained`. No rank holds the whole model.
-
-        :param merge: write the whole model with the adapter merged in. The model that is training stays as it is.
-        """
-        with self.runtime.access.paused("the saving of a model"):
-            pretrained.save_pretrained(self.runtime, Path(folder), merge=merge)
-
-    @_together()
-    def load_model(
-        self,
-        filepath: Any,
-        only_state_dict: bool = False,
-        *,
-        strict: bool = True,
-        trainable_only: bool = False,
-        **kwargs: Any,
-    ) -> Any:
-        """Load a state dict, safetensors or the weights of a checkpoint. Every rank must call it.
-
-        Like `load_state_dict`, it returns the `missing_keys` and the `unexpected_keys`.
-
-        :param trainable_only: leave a checkpoint's frozen weights unread, and the model's as they are.
-        """
-        _check_spelling(DeepSpeedDriver.load_model, kwargs)
-        with self.runtime.access.paused("the loading of a model", EVERYTHING):
-            self._unloaded = models.load_model(self.runtime, filepath, strict=strict, trainable_only=trainable_only)
-        return self._unloaded
-
-    @_together()
-    def save_checkpoint(
-        self,
-        folder: str | Path,
-        states: dict[str, Any],
-        dataloader: Any,
-        only_state_dict: bool = True,
-        should_save_model: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        """Save a checkpoint, always with the weights: a `model_save_fn` may leave out digits that a resume needs."""
-        _check_spelling(DeepSpeedDriver.save_checkpoint, kwargs)
-        states = dict(states)
-        num_batches = states.pop("num_consumed_batches", 0)
-        how = {"in_background": self._options.async_save, "has_users_files": not should_save_model}
-        with self.runtime.access.paused("the saving of a checkpoint"):
-            if self._progress is not None and "trainer_state" in states:
-                checkpoints.save_run(self.runtime, Path(folder), states, self._progress, **how)
-                return
-            if dataloader is not None:
-                states["sampler_states"] = self.get_sampler_state(dataloader, num_batches)
-            checkpoints.save_states(self.runtime, Path(folder), states, **how)
-
-    @_together()
-    def load_checkpoint(
-        self,
-        folder: str | Path,
-        dataloader: Any,
-        only_state_dict: bool = True,
-        should_load_model: bool = True,
-        *,
-        trainable_only: bool = False,
-        **kwargs: Any,
-    ) -> dict[str, Any]:
-        """Load a checkpoint, and with a dataloader the place in the run. Every rank must call it.
-
-        :param trainable_only: leave its frozen weights unread, and the model's as they are.
-        """
-        _check_spelling(DeepSpeedDriver.load_checkpoint, kwargs)
-        with self.runtime.access.paused("the loading of a checkpoint", EVERYTHING):
-            resume, keep_edits = dataloader is not None, not should_load_model
-            verified = self._verified or load.verify(self.runtime, folder, trainable_only=trainable_only)
-            states = checkpoints.load(self.runtime, verified, self._progress, resume=resume, keep_edits=keep_edits)
-        sampler_states = states.pop("sampler_states", None)
-        if dataloader is not None and sampler_states is not None:
-            states |= self.load_sampler_state(dataloader, sampler_states)
-        return states
-
-    @contextlib.contextmanager
-    def _choosing(self, folder: Any, *, trainable_only: bool) -> Iterator[load.Verified]:
-        """Verify a checkpoint, or one to fall back to, before a Trainer shows its path to a `model_load_fn`."""
-        verified = load.verify(self.runtime, folder, trainable_only=trainable_only)
-        with overrides.own_attribute(self, "_verified", verified):
-            yield verified
 
     def barrier(self) -> None:
         muted = int(os.environ.get(FASTNLP_NO_SYNC, 0))
@@ -536,15 +356,8 @@ class DeepSpeedDriver(StockDriver):  # type: ignore[misc]
         if self._runtime is not None and error is not None and not isinstance(error, entry.Interrupted):
             error_hints.explain(error, self._runtime.config)
             self._runtime.access.serve_after(error)
-            batch = self._progress.trainer.global_forward_batches if self._progress else 0
+            batch = self.progress.trainer.global_forward_batches if self.progress else 0
             self._runtime.job.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
-
-
-def _check_spelling(method: Callable[..., Any], kwargs: dict[str, Any]) -> None:
-    """Refuse a keyword that is nearly one of the method's. Others, such as input_spec, are for other drivers."""
-    for name in kwargs:
-        for meant in difflib.get_close_matches(name, inspect.signature(method).parameters.keys() - {"kwargs"}, 1, 0.7):
-            raise TypeError(f"{method.__name__}() got an unexpected keyword argument {name!r}. Did you mean {meant!r}?")
 
 
 _PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)

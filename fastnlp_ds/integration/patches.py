@@ -1,4 +1,8 @@
-"""Every change made to fastNLP: one function each, with its reason. Nothing here runs until fastNLP is imported."""
+"""Every change made to fastNLP: one function each, with its reason. Nothing here runs until fastNLP is imported.
+
+The rest of the package is imported as late as can be: a script without `deepspeed_kwargs` needs no DeepSpeed, and
+fastNLP may be loading because one of our modules has asked for it.
+"""
 
 import functools
 import importlib.util
@@ -9,7 +13,6 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import wrapt
@@ -41,36 +44,27 @@ def _silence_import_noise() -> None:
 def _apply(_: Any) -> None:
     _choose_our_driver()
     _construct_our_driver()
-    _attach_to_trainer()
-    _remember_how_to_evaluate()
-    _surround_evaluations()
-    _return_what_was_not_loaded()
+    _add_mixins()
+    _surround_model_functions()
+    _let_preemption_cut_a_pass()
     _allow_loaders_without_length()
     _count_overfit_batches()
     _look_into_mappings()
-    _finish_evaluation_together()
     _gather_tensors_from_any_device()
-    _gather_for_model_functions()
-    _verify_before_loading()
     _drop_prefetch_without_workers()
     _load_own_pickles()
     _make_model_folder()
     _end_contexts_after_errors()
     _print_lines_without_widgets()
-    importlib.import_module("fastnlp_ds.distributed.first_draws")  # which must precede the script's own draws
+    from fastnlp_ds.distributed import first_draws  # noqa: F401  it must precede the script's own draws
 
 
 def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], object]:
     return lambda wrapper: wrapt.wrap_function_wrapper(module, name, wrapper)
 
 
-def _our_driver() -> Any:
-    # Imported late: fastNLP may be loading because a module that the driver needs has asked for it.
-    return importlib.import_module("fastnlp_ds.integration.driver").DeepSpeedDriver
-
-
 def _is_ours(driver: Any) -> bool:
-    return hasattr(driver, "_take_arguments")
+    return hasattr(driver, "follow_trainer")
 
 
 def _choose_our_driver() -> None:
@@ -86,14 +80,16 @@ def _choose_our_driver() -> None:
                 messages.warn(f"The argument {name!r} has no effect. Did you mean 'deepspeed_kwargs'?")
         asked = given.get("deepspeed_kwargs") is not None
         if driver == "deepspeed" or (asked and driver in ("torch", "auto")):
-            return _our_driver()(model, device, evaluating=evaluating, **given)
+            from fastnlp_ds.integration.driver import DeepSpeedDriver
+
+            return DeepSpeedDriver(model, device, evaluating=evaluating, **given)
         if asked:
             raise ValueError(
                 f"deepspeed_kwargs has no effect with driver={driver!r}. Use driver='torch', or give "
                 f"deepspeed_kwargs to the DeepSpeedDriver that you construct."
             )
         if _is_ours(driver):
-            driver._take_arguments(evaluating=evaluating, **given)
+            driver.take_arguments(evaluating=evaluating, **given)
         elif any(map(is_waiting, getattr(model, "parameters", list)())):
             raise ValueError("The model was built under sharded_init. Give the Trainer the same deepspeed_kwargs.")
         return original(*args, **kwargs)
@@ -108,98 +104,84 @@ def _construct_our_driver() -> None:
 
     @functools.cache
     def on_our_driver(cls: type) -> type:
-        ours: type = _our_driver()
-        return ours if cls is stock else cls if issubclass(cls, ours) else type(cls.__name__, (cls, ours), {})
+        from fastnlp_ds.integration.driver import DeepSpeedDriver
+
+        if cls is stock:
+            return DeepSpeedDriver
+        return cls if issubclass(cls, DeepSpeedDriver) else type(cls.__name__, (cls, DeepSpeedDriver), {})
 
     stock.__new__ = staticmethod(lambda cls, *args, **kwargs: object.__new__(on_our_driver(cls)))
 
 
-def _attach_to_trainer() -> None:
-    """A driver never sees its Trainer, but a config may set the accumulation, and callbacks need adapting to ZeRO."""
+def _add_mixins() -> None:
+    """A driver never sees its Trainer or Evaluator, and most of what ZeRO needs must happen there."""
 
     @_wrap(f"{_CONTROLLERS}.utils.utils", "TrainerEventTrigger.on_after_trainer_initialized")
-    def attach(original: Any, trainer: Any, args: Arguments, kwargs: Keywords) -> None:
+    def finish_trainer(original: Any, trainer: Any, args: Arguments, kwargs: Keywords) -> None:
         if _is_ours(trainer.driver):
-            trainer.driver._attach(trainer)
+            from fastnlp_ds.integration.trainer import attach
+
+            attach(trainer)
         original(*args, **kwargs)
 
-
-def _remember_how_to_evaluate() -> None:
-    """A driver never sees its Evaluator, and `predict` must call the model as that does."""
-
     @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.__init__")
-    def construct(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> None:
+    def build_evaluator(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        asked = kwargs.get("deepspeed_kwargs") is not None
-        if _is_ours(given.get("driver")) or given.get("driver") == "deepspeed" or asked:
-            _public_calls().construct_evaluator(evaluator, given["model"], lambda: original(*args, **kwargs))
-        else:
-            original(*args, **kwargs)
-        if _is_ours(evaluator.driver) and evaluator.progress_bar == "raw" and evaluator.verbose <= 1:
-            evaluator.progress_bar = None  # all that it would print is a row of stars
-        if _is_ours(evaluator.driver) and evaluator._dist_sampler:
-            evaluator.driver._share_batches(evaluator, in_step=False)
-        if _is_ours(evaluator.driver) and evaluator.driver._progress is None:  # or the Trainer's hold
-            names = "evaluate_fn", "input_mapping", "output_mapping"
-            evaluator.driver._prediction = {name: getattr(evaluator, name) for name in names}
+        driver = given.get("driver")
+        if not (_is_ours(driver) or driver == "deepspeed" or kwargs.get("deepspeed_kwargs") is not None):
+            return original(*args, **kwargs)
+        from fastnlp_ds.integration.evaluator import construct
+
+        return construct(evaluator, given["model"], lambda: original(*args, **kwargs))
 
 
-def _public_calls() -> Any:
-    return importlib.import_module("fastnlp_ds.integration.joint_calls")  # late, as the driver is
+def _surround_model_functions() -> None:
+    """A `model_save_fn` or `model_load_fn` needs whole weights. A subclass may pass one where no mixin would see it."""
+
+    def surround(name: str, original: Any, controller: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not _is_ours(controller.driver):
+            return original(*args, **kwargs)
+        return controller.driver.surround(name, original, inspect.signature(original).bind(*args, **kwargs))
+
+    for name in ("save_model", "save_checkpoint", "load_model", "load_checkpoint"):
+        _wrap(f"{_CONTROLLERS}.trainer", f"Trainer.{name}")(functools.partial(surround, name))
+    _wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.load_model")(functools.partial(surround, "load_model"))
 
 
-def _surround_evaluations() -> None:
-    """An evaluation on one rank alone would hang, and a preemption would have to wait for its end."""
-
-    @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.run")
-    def run(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        evaluate = functools.partial(original, *args, **kwargs)
-        return _public_calls().run_evaluator(evaluator, evaluate) if _is_ours(evaluator.driver) else evaluate()
+def _let_preemption_cut_a_pass() -> None:
+    """A preemption would have to wait for the end of an evaluation."""
 
     @_wrap(f"{_CONTROLLERS}.loops.evaluate_batch_loop", "EvaluateBatchLoop.run")
     def run_pass(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
         evaluator, loader = inspect.signature(original).bind(*args, **kwargs).args
-        return original(
-            evaluator, _public_calls().until_break(evaluator, loader) if _is_ours(evaluator.driver) else loader
-        )
+        if _is_ours(evaluator.driver):
+            from fastnlp_ds.integration.evaluator import until_break
 
-
-def _return_what_was_not_loaded() -> None:
-    """The Trainer and the Evaluator drop what a driver's `load_model` returns."""
-
-    def load(original: Any, controller: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if not _is_ours(controller.driver):
-            return original(*args, **kwargs)
-        with overrides.own_attribute(controller.driver, "_unloaded", None):
-            original(*args, **kwargs)
-            return controller.driver._unloaded
-
-    _wrap(f"{_CONTROLLERS}.trainer", "Trainer.load_model")(load)
-    _wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.load_model")(load)
-
-
-def _loaders() -> Any:
-    return importlib.import_module("fastnlp_ds.data.loaders")  # late, as the driver is
+            loader = until_break(evaluator, loader)
+        return original(evaluator, loader)
 
 
 def _allow_loaders_without_length() -> None:
     """fastNLP plans a run by `len(dataloader)`. For a stream it gets a stand-in, and the driver corrects the plan."""
 
     def length(value: Any) -> int:
-        return len(value) if isinstance(value, list | tuple | dict | str) else int(_loaders().planned_length(value))
+        from fastnlp_ds.data import loaders
+
+        return len(value) if isinstance(value, list | tuple | dict | str) else loaders.planned_length(value)
 
     for module in ("trainer", "evaluator", "utils.utils"):
         vars(importlib.import_module(f"{_CONTROLLERS}.{module}"))["len"] = length
 
-    @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.start_progress_bar")
-    def start_bar(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> None:
-        original(*args, **kwargs | ({"total": 0} if kwargs.get("total") == _loaders().UNSIZED else {}))
-
 
 def _count_overfit_batches() -> None:
     """For `overfit_batches` a Trainer keeps collated batches, which would hold repeats and no counts of samples."""
-    trainer = importlib.import_module(f"{_CONTROLLERS}.trainer")
-    vars(trainer)["OverfitDataLoader"] = lambda loader, count: _loaders().cached(loader, count)
+
+    def cached(loader: Any, count: int) -> Any:
+        from fastnlp_ds.data import loaders
+
+        return loaders.cached(loader, count)
+
+    vars(importlib.import_module(f"{_CONTROLLERS}.trainer"))["OverfitDataLoader"] = cached
 
 
 def _look_into_mappings() -> None:
@@ -220,14 +202,6 @@ def _look_into_mappings() -> None:
         original(batch, outputs)
 
 
-def _finish_evaluation_together() -> None:
-    """A rank with fewer batches would leave the others hanging at stage 3, and one with none fails in its metrics."""
-
-    @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.get_metric")
-    def get_metric(original: Any, evaluator: Any, *_: Any) -> Any:
-        return evaluator.driver._results(evaluator, original) if _is_ours(evaluator.driver) else original()
-
-
 def _gather_tensors_from_any_device() -> None:
     """fastNLP hands a metric's tensor straight to the backend. NCCL and HCCL refuse one that is on the host."""
     import torch
@@ -239,47 +213,6 @@ def _gather_tensors_from_any_device() -> None:
 
     for module in ("fastNLP.core.metrics.backend.torch_backend.backend", f"{_TORCH_DRIVER}.ddp"):
         _wrap(module, "fastnlp_torch_all_gather")(gather)
-
-
-def _gather_for_model_functions() -> None:
-    """At stage 3 a `model_save_fn` would see empty tensors, and at any stage a step would undo a `model_load_fn`."""
-
-    def call(keyword: str, original: Any, controller: Any, args: Arguments, kwargs: Keywords) -> Any:
-        bound = inspect.signature(original).bind(*args, **kwargs)
-        function = bound.arguments.get(keyword)
-        if not (_is_ours(controller.driver) and callable(function)):
-            return original(*args, **kwargs)
-        from fastnlp_ds.checkpoint import model_functions
-
-        runtime, folder = controller.driver.runtime, bound.arguments["folder"]
-        if keyword == "model_load_fn":
-            bound.arguments[keyword] = functools.partial(model_functions.call_load_function, runtime, function)
-        elif isinstance(folder, str | os.PathLike):
-            # fastNLP calls it on rank 0 alone, and gathering needs every rank.
-            model_functions.call_save_function(
-                runtime, function, folder if "model" in original.__name__ else Path(folder)
-            )
-            bound.arguments[keyword] = lambda folder: None
-        return original(*bound.args, **bound.kwargs)
-
-    for name in ("save_model", "save_checkpoint", "load_model", "load_checkpoint"):
-        _wrap(f"{_CONTROLLERS}.trainer", f"Trainer.{name}")(functools.partial(call, f"model_{name[:4]}_fn"))
-    _wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.load_model")(functools.partial(call, "model_load_fn"))
-
-
-def _verify_before_loading() -> None:
-    """A Trainer shows a checkpoint to a `model_load_fn` before the driver could fall back from a damaged one."""
-
-    @_wrap(f"{_CONTROLLERS}.trainer", "Trainer.load_checkpoint")
-    def load(original: Any, trainer: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if not _is_ours(trainer.driver):
-            return original(*args, **kwargs)
-        bound, trainable_only = inspect.signature(original).bind(*args, **kwargs), kwargs.get("trainable_only", False)
-        with trainer.driver._choosing(bound.arguments["folder"], trainable_only=trainable_only) as verified:
-            bound.arguments["folder"] = verified.folder
-            if bound.arguments.get("model_load_fn") and not verified.check_users_files():
-                bound.arguments["model_load_fn"] = None
-            return original(*bound.args, **bound.kwargs)
 
 
 def _drop_prefetch_without_workers() -> None:

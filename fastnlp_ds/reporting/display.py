@@ -12,9 +12,9 @@ from fastNLP import RawTextCallback, RichCallback, TqdmCallback
 from fastNLP.core.utils.rich_progress import DummyFRichProgress
 
 from fastnlp_ds import messages
-from fastnlp_ds.callbacks.hooks import listed, replace_hook
 from fastnlp_ds.data import loaders, position
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.overrides import replace_hook
 from fastnlp_ds.reporting.means import Means
 
 _KINDS = (RawTextCallback, RichCallback, TqdmCallback)
@@ -29,34 +29,31 @@ class Display:
     :param given: the Trainer's argument `callbacks`.
     """
 
-    def __init__(self, trainer: Any, means: Means, given: Any) -> None:
+    def __init__(self, trainer: Any, means: Means, given: list[Any]) -> None:
         self._trainer, self._means = trainer, means
         self._paces: set[tuple[int, int]] = set()
         self._views = [
-            _View(trainer, callback, means, is_asked=callback in listed(given) or trainer.progress_bar != "auto")
+            _View(trainer, callback, means, is_asked=callback in given or trainer.progress_bar != "auto")
             for callback in trainer.callback_manager.all_callbacks
             if isinstance(callback, _KINDS)
         ]
-        for name in ("on_train_epoch_begin", "on_train_batch_end", "on_train_epoch_end"):
-            setattr(trainer, name, functools.partial(getattr(self, f"_{name}"), getattr(trainer, name)))
 
-    def _on_train_epoch_begin(self, event: Callable[[], None]) -> None:
-        event()
-        # The ranks' callbacks differ where only one has a terminal.
+    def begin_epoch(self) -> None:
+        """Find out how often any rank shows means. Their callbacks differ where only one has a terminal. Collective."""
         self._paces = set().union(*collectives.gather({view.pace for view in self._views}))
 
-    def _on_train_batch_end(self, event: Callable[[], None]) -> None:
+    def end_batch(self) -> None:
+        """Collect the means if they are about to be shown. Collective."""
         done = self._trainer.global_forward_batches
         if any(done % every == 0 and done % accumulation < every for every, accumulation in self._paces):
             self._means.collect()
-        event()
 
-    def _on_train_epoch_end(self, event: Callable[[], None]) -> None:
+    def end_epoch(self) -> None:
+        """Print the epoch's means. Collective."""
         if self._paces:
             self._means.collect()
         for view in self._views:
             view.end_epoch()
-        event()
 
 
 class _View:
@@ -64,7 +61,7 @@ class _View:
 
     def __init__(self, trainer: Any, callback: Any, means: Means, *, is_asked: bool) -> None:
         self._trainer, self._callback, self._is_subclass = trainer, callback, type(callback) not in _KINDS
-        self._recent, self._epoch = means.window(), means.window()
+        self._recent, self._epoch = means.new_reader(), means.new_reader()
         self._shown: dict[str, float] = {}
         self._sums_its_own = all(type(callback).on_before_backward is not kind.on_before_backward for kind in _KINDS)
         self._epoch_began = self._printed = time.monotonic()

@@ -1,19 +1,17 @@
 """The lines with which a run ends."""
 
-import functools
 import json
 import math
 import numbers
 import os
 import textwrap
-import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fastNLP import CheckpointCallback, HasMonitorCallback, LoadBestModelCallback
 
 from fastnlp_ds import messages
+from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.config.memory import gib
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.reporting.display import plain_results
@@ -24,42 +22,36 @@ class Ending:
     """Follows a Trainer's run, and then prints its time, peak memory, best result and last save."""
 
     def __init__(self, trainer: Any, runtime: Runtime) -> None:
-        self._trainer, self._runtime = trainer, runtime
-        self._first_step, self._results = 0, dict[str, Any]()
-        self._saves: dict[str, list[Path]] = {"Checkpoint:": [], "Saved model:": []}
-        wrappers: dict[str, Callable[..., Any]] = {
-            "run": self._run,
-            "on_train_begin": self._on_train_begin,
-            "on_evaluate_end": self._on_evaluate_end,
-            "save_checkpoint": functools.partial(self._save, self._saves["Checkpoint:"]),
-            "save_model": functools.partial(self._save, self._saves["Saved model:"]),
-        }
-        for name, wrapper in wrappers.items():
-            original = getattr(trainer, name)
-            setattr(trainer, name, functools.wraps(original)(functools.partial(wrapper, original)))
+        self._trainer = trainer
+        self._runtime = runtime
+        self._first_step = 0
+        self._results: dict[str, Any] = {}
+        self._checkpoints: list[Path] = []
+        self._models: list[Path] = []
 
-    def _on_train_begin(self, event: Callable[[], None]) -> None:
+    def begin(self) -> None:
+        """Note the step, and any checkpoint, that training begins from."""
         self._first_step = self._runtime.engine.global_steps
-        self._saves["Checkpoint:"] += [origin[0]] if (origin := self._runtime.resumed_from) else []
-        event()
+        self.note_checkpoint(History.of(self._runtime).resumed_from)
 
-    def _on_evaluate_end(self, event: Callable[[Any], None], results: Any) -> None:
+    def note_results(self, results: Any) -> None:
+        """Note an evaluation's results."""
         self._results = plain_results(results)
-        event(results)
 
-    def _save(self, saves: list[Path], save: Callable[..., Any], folder: Any, *args: Any, **kwargs: Any) -> Any:
-        result = save(folder, *args, **kwargs)
-        saves += [Path(folder).absolute()] if isinstance(folder, str | os.PathLike) else []
-        return result
+    def note_checkpoint(self, folder: Any) -> None:
+        """Note where a checkpoint was saved."""
+        if isinstance(folder, str | os.PathLike):
+            self._checkpoints.append(Path(folder).absolute())
 
-    def _run(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        began = time.monotonic()
-        result = run(*args, **kwargs)
-        if not (self._runtime.job.supervisor.broken or self._runtime.released):
-            self._show(time.monotonic() - began)
-        return result
+    def note_model(self, folder: Any) -> None:
+        """Note where a model was saved, unless that was a buffer."""
+        if isinstance(folder, str | os.PathLike):
+            self._models.append(Path(folder).absolute())
 
-    def _show(self, seconds: float) -> None:
+    def show(self, seconds: float) -> None:
+        """Print the lines, unless the job has failed or the driver was closed. Collective."""
+        if self._runtime.job.supervisor.broken or self._runtime.released:
+            return
         engine, own_peak = self._runtime.engine, self._runtime.job.placement.accelerator.peak_bytes()
         (peak,) = consistency.compare("the end of a run", None, own_peak).maxima
         earlier = f", after {self._first_step:,} earlier" if self._first_step else ""
@@ -71,11 +63,11 @@ class Ending:
             lines["Best result:"] = best
         elif self._results:  # without a monitor nothing says which is best
             lines["Last result:"] = textwrap.shorten(json.dumps(self._results, ensure_ascii=False), 300)
-        for title, saves in self._saves.items():
+        for title, saves in (("Checkpoint:", self._checkpoints), ("Saved model:", self._models)):
             if last := next(filter(os.path.exists, reversed(saves)), None):
                 lines[title] = str(last)
         messages.table(lines)
-        if self._runtime.resumed_from and engine.global_steps == self._first_step:
+        if History.of(self._runtime).resumed_from and engine.global_steps == self._first_step:
             messages.warn("The resumed run had no step left, so nothing was trained. Give a new run its own folder.")
 
 

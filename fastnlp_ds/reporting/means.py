@@ -1,10 +1,10 @@
 """The means of the loss, and of `train_step`'s other scalars, over ranks and micro-batches."""
 
 import dataclasses
-import functools
 import numbers
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -18,7 +18,7 @@ _MOST_UNREAD = 256  # older values have long reached the host, so reading them w
 Read = Callable[[], float]
 
 
-class Window:
+class RunningSums:
     """Weighted sums by key, since they were last taken."""
 
     def __init__(self) -> None:
@@ -30,31 +30,35 @@ class Window:
         self.sums[key] = before[0] + total, before[1] + weight
 
     def take(self) -> dict[str, float]:
-        """The means, with the loss first. The window then starts anew."""
+        """The means, with the loss first. The sums then start anew."""
         sums, self.sums = self.sums, {}
         return {key: sums[key][0] / sums[key][1] for key in sorted(sums, key="loss".__ne__) if sums[key][1]}
 
 
 class Means:
-    """Notes each micro-batch's scalars, with the weight that its gradient has, and adds them to every window."""
+    """Notes each micro-batch's scalars, with the weight that its gradient has, and adds them to every reader's sums."""
 
     def __init__(self, trainer: Any, runtime: Runtime) -> None:
-        self._trainer, self._outputs, self._is_announced = trainer, list[Any](), False
-        trainer.on_before_backward = functools.partial(self._on_before_backward, trainer.on_before_backward)
+        self._trainer = trainer
+        self._outputs: list[Any] = []  # those that were announced, until their backward pass
+        self._is_announced = False
         self._read_later = runtime.job.placement.accelerator.read_later
-        self._windows, self._own = WeakSet[Window](), Window()
+        self._readers, self._own = WeakSet[RunningSums](), RunningSums()
         self._unread = deque[tuple[str, Read, Read, bool]]()
         self._batch: MicroBatch | None = None
         self._weights: dict[str, Read] = {}  # by the keys that this micro-batch has given
 
-    def window(self) -> Window:
-        """A new window, for one reader."""
-        self._windows.add(window := Window())
-        return window
+    def new_reader(self) -> RunningSums:
+        """Sums for one reader, which get all that is noted from now on."""
+        sums = RunningSums()
+        self._readers.add(sums)
+        return sums
 
-    def _on_before_backward(self, event: Callable[[Any], None], outputs: Any) -> None:
+    @contextmanager
+    def announcing(self, outputs: Any) -> Iterator[None]:
+        """Take the next backward pass after a block, and none within it, for that of these outputs."""
         self._is_announced = True
-        event(outputs)
+        yield
         self._outputs = [outputs]
 
     def note(self, batch: MicroBatch, loss: torch.Tensor) -> None:
@@ -83,16 +87,16 @@ class Means:
             self._own.add(key, value * weight, weight * is_new)
 
     def collect(self) -> None:
-        """Bring all windows up to date. Collective."""
+        """Bring all readers' sums up to date. Collective."""
         while self._unread:
             self._read(*self._unread.pop())  # the newest first, so that the host waits for the card once
-        sums, self._own = self._own.sums, Window()
+        sums, self._own = self._own.sums, RunningSums()
         differing = consistency.compare("a report of the loss", sorted(sums)).differing
         keys = sorted(set(sums).union(*differing))
         totals = collectives.total([number for key in keys for number in sums.get(key, (0.0, 0.0))]) if keys else []
-        for window in self._windows:
+        for reader in self._readers:
             for key, total, weight in zip(keys, totals[::2], totals[1::2], strict=True):
-                window.add(key, total, weight)
+                reader.add(key, total, weight)
 
 
 def _scalars(outputs: Any, num_samples: int) -> Iterator[tuple[str, float | torch.Tensor]]:

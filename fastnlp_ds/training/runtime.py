@@ -5,7 +5,6 @@ import gc
 import os
 import weakref
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -51,9 +50,6 @@ class Runtime:
         self.freezing = Freezing(self)
         self.released = False
         self.fault: str | None = None  # why the model can no longer be trained or saved
-        self.resumed_from: tuple[Path, dict[str, Any]] | None = None  # a checkpoint and its files, until the next save
-        self.damaged: set[Path] = set()  # the checkpoints that a resume has fallen back from
-        self.frozen_files: dict[str, list[Path]] = {}  # that a later checkpoint may link to, by checksum
         self._reached: set[torch.Tensor] = set()
         self._drivers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._show_to_user()
@@ -79,6 +75,11 @@ class Runtime:
     def reached(self) -> set[torch.Tensor]:
         """The parameters that in PyTorch would have a `.grad` between steps."""
         return self.step.gradients.present if self.step else self._reached
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether gradients are waiting for a step."""
+        return self.step is not None and self.step.pending
 
     @classmethod
     def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job, split: Split) -> "Runtime":

@@ -1,11 +1,8 @@
 """Checking that all ranks were set up alike. Otherwise they would hang or drift apart."""
 
-import functools
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fastNLP import CheckpointCallback, LoadBestModelCallback
 from torch import nn
 
 from fastnlp_ds import messages
@@ -16,8 +13,7 @@ from fastnlp_ds.zero.attributes import whole_shape_of
 from fastnlp_ds.zero.user_optimizer import Optimizers
 
 _MAY_DIFFER = ("nvme_path", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
-_SAVERS = (CheckpointCallback, LoadBestModelCallback)
-_SAME_FILES = "Start every rank with the same script, arguments and files."
+SAME_FILES = "Start every rank with the same script, arguments and files."
 
 
 def check_set_up(model: nn.Module, optimizer: Optimizers | None, config: Config) -> None:
@@ -28,33 +24,13 @@ def check_set_up(model: nn.Module, optimizer: Optimizers | None, config: Config)
         tensors[names[layer.weight]] = (layer.num_embeddings, layer.embedding_dim), layer.weight.requires_grad
     tensors |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in model.named_buffers()}
     advice = "Every rank runs the whole script, so sort any set or listing that decides the model."
-    _check("built another model", tensors, advice, ordered=True)
-    _check("has another config", dict(_flattened(config)), _SAME_FILES)
+    check_same("built another model", tensors, advice, ordered=True)
+    check_same("has another config", dict(_flattened(config)), SAME_FILES)
     groups = {
         f"group {index}": group | {"params": [names.get(parameter) for parameter in group["params"]]}
         for index, group in enumerate(optimizer.param_groups if optimizer else [])
     }
-    _check("built another optimizer", {"class": optimizer and optimizer.name, **dict(_flattened(groups))}, advice)
-
-
-def follow(trainer: Any) -> None:
-    """Compare a new Trainer's length now, and whether it resumes whenever it runs."""
-    every = trainer.evaluate_every if isinstance(trainer.evaluate_every, int) else "a function"
-    stated = {"n_epochs": trainer.n_epochs, "n_batches": trainer.n_batches, "evaluate_every": every}
-    _check("built another Trainer", stated | {"having an evaluator": trainer.evaluator is not None}, _SAME_FILES)
-    savers = [type(each).__name__ for each in trainer.callback_manager.all_callbacks if isinstance(each, _SAVERS)]
-    advice = "Give those to every rank, outside any `if rank == 0`. They see to it that each file is written once."
-    _check("built another Trainer", {"the callbacks that save": savers}, advice)
-    run = trainer.run
-
-    @functools.wraps(run)
-    def checked_run(*args: Any, **kwargs: Any) -> Any:
-        resumes = inspect.signature(run).bind(*args, **kwargs).arguments.get("resume_from") is not None
-        advice = "Keep the checkpoints in a folder that all hosts share."
-        _check("starts another run", {"having a checkpoint to resume from": resumes}, advice)
-        return run(*args, **kwargs)
-
-    trainer.run = checked_run
+    check_same("built another optimizer", {"class": optimizer and optimizer.name, **dict(_flattened(groups))}, advice)
 
 
 def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -65,7 +41,8 @@ def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield f"{prefix}{key}", repr(value)
 
 
-def _check(complaint: str, own: dict[str, Any], advice: str, *, ordered: bool = False) -> None:
+def check_same(complaint: str, own: dict[str, Any], advice: str, *, ordered: bool = False) -> None:
+    """Raise on all ranks unless they have these values. `complaint` completes "Rank 1 ... than rank 0"."""
     first, *others = consistency.compare("the set-up of a Trainer or a run", own).differing or [own]
     for rank, other in enumerate(others, start=1):
         differing = [key for key in first | other if first.get(key) != other.get(key)]

@@ -1,7 +1,6 @@
 """The optimizer step."""
 
 import math
-from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import compress
 from typing import Any
@@ -41,7 +40,7 @@ class Step:
         self.max_norm = 0.0  # the config's gradient_clipping, unless a callback does that clipping
         self.set_grad_to_none = False  # as fastNLP's option: whether a step leaves no gradient, or one of zero
         self.updating = False  # it stays True if an update is interrupted
-        self.batch_number: Callable[[], int] = lambda: 0
+        self._trainer_state: Any = None
         self.left_out: set[torch.Tensor] = set()  # in no optimizer, so that in PyTorch gradients have piled up on them
         self._warned_of: set[nn.Parameter] = set()
         self._skips_in_a_row, self._warned_of_skip = 0, False
@@ -59,6 +58,14 @@ class Step:
     def pending(self) -> bool:
         """Whether gradients are waiting for a step."""
         return self.gradients.pending
+
+    def count_batches_by(self, trainer_state: Any) -> None:
+        """Follow a Trainer's count of batches. It is not given the Trainer, which the model must not keep alive."""
+        self._trainer_state = trainer_state
+
+    def batch_number(self) -> int:
+        """How many batches the Trainer has finished, if there is one."""
+        return 0 if self._trainer_state is None else self._trainer_state.global_forward_batches
 
     def begin_batch(self, batch: MicroBatch | None) -> None:
         """Weigh the next backward passes as this micro-batch. With None, each forward pass begins one that weighs 1."""
@@ -136,7 +143,7 @@ class Step:
         access = self._access
         may_be_read = access.in_user_code
         with access.paused("an optimizer step", EVERYTHING), raw():
-            self._inner.kept = {} if may_be_read or not access.watched.isdisjoint(_AFTER_STEP) else None
+            self._inner.kept = {} if may_be_read or any(map(access.is_watched, _AFTER_STEP)) else None
             self._run(lr_kwargs)
             access.wholes.has_drawn = False
 

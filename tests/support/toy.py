@@ -164,7 +164,7 @@ class Recorder(Callback):
         self.batches = []
 
     def on_train_batch_begin(self, trainer, batch, indices):
-        is_repeat = not trainer.driver._feed.fetched.count
+        is_repeat = not trainer.driver.runtime.step.batch.count
         self.batches.append([] if is_repeat else batch["index"].tolist())
 
 

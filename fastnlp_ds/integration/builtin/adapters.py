@@ -14,33 +14,33 @@ from fastNLP import (
 )
 
 from fastnlp_ds import messages
-from fastnlp_ds.callbacks.hooks import listed, replace_hook
 from fastnlp_ds.callbacks.preemption import PreemptionCallback
 from fastnlp_ds.callbacks.throughput import ThroughputCallback
 from fastnlp_ds.checkpoint import manifest
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.integration.builtin import savers
+from fastnlp_ds.integration.builtin.warmup import stated_warmup
+from fastnlp_ds.overrides import replace_hook
 from fastnlp_ds.training.access.sources import Kind
 from fastnlp_ds.training.runtime import Runtime
 
 
-def _clip_in_config(callbacks: Any) -> Any:
+def _clip_in_config(callbacks: list[Any]) -> Any:
     """The plain TorchGradClipCallback over all parameters, if any, whose limit is the config's gradient_clipping."""
-    clips = (callback for callback in listed(callbacks) if type(callback) is TorchGradClipCallback)
+    clips = (callback for callback in callbacks if type(callback) is TorchGradClipCallback)
     return next((clip for clip in clips if clip.clip_type == "norm" and _own_parameters(clip) is None), None)
 
 
-def stated_max_norm(callbacks: Any) -> float | None:
+def stated_max_norm(callbacks: list[Any]) -> float | None:
     """The norm to which these callbacks clip all gradients, if they do."""
     clip = _clip_in_config(callbacks)
     return None if clip is None else float(clip.clip_value)
 
 
-def stated_schedule(callbacks: Any) -> str | None:
+def stated_schedule(callbacks: list[Any]) -> str | None:
     """The name of a callback among these that sets the learning rate, if one does."""
     kinds = (TorchWarmupCallback, LRSchedCallback)
-    return next((type(callback).__name__ for callback in listed(callbacks) if isinstance(callback, kinds)), None)
+    return next((type(callback).__name__ for callback in callbacks if isinstance(callback, kinds)), None)
 
 
 def _own_parameters(clip: Any) -> Any:
@@ -48,10 +48,9 @@ def _own_parameters(clip: Any) -> Any:
     return vars(clip).setdefault("_given_parameters", clip.parameters)
 
 
-def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
+def adapt(trainer: Any, runtime: Runtime, given: list[Any]) -> None:
     """Adapt the Trainer's callbacks. `given` is its argument `callbacks`."""
     manager = trainer.callback_manager
-    savers.adapt(trainer, runtime)
     for callback in manager.all_callbacks:
         if isinstance(callback, TorchGradClipCallback):
             _clip_through_driver(callback, runtime, in_config=callback is _clip_in_config(given))
@@ -60,6 +59,8 @@ def adapt(trainer: Any, runtime: Runtime, given: Any) -> None:
             callback.topk_saver.timestamp_path = collectives.share(callback.topk_saver.timestamp_path)
         if isinstance(callback, CheckpointCallback):
             _save_on_shared_exceptions(trainer, callback, runtime)
+        if isinstance(callback, TorchWarmupCallback):
+            stated_warmup(callback)  # before training changes it
         if isinstance(callback, LoadBestModelCallback):
             _keep_best_after_failure(trainer, callback)
             _check_best_is_shared(callback, runtime)

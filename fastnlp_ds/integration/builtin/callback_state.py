@@ -20,10 +20,11 @@ from fastNLP import (
 )
 from fastNLP.envs import FASTNLP_MODEL_FILENAME
 
-from fastnlp_ds.callbacks.hooks import replace_hook
+from fastnlp_ds.authorship import package_of
 from fastnlp_ds.callbacks.throughput import ThroughputCallback
 from fastnlp_ds.checkpoint import claims
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.integration.builtin.warmup import keep_warmup, stated_warmup
 
 _MONITOR_FIELDS = ("monitor_value", "best_monitor_epoch", "best_monitor_step", "best_results", "meta", "wait")
 
@@ -76,12 +77,7 @@ def unchanged(trainer: Any, optimizer: Any) -> Iterator[None]:
 
 
 def _acts_as_an_epoch_begins(callback: Any) -> bool:
-    return not str(callback.on_train_epoch_begin.__module__).startswith("fastNLP.")
-
-
-def stated_warmup(callback: Any) -> float:
-    """The `warmup` argument, which the callback turns into a fraction when training begins."""
-    return float(vars(callback).setdefault("_given_warmup", callback.warmup))
+    return package_of(callback.on_train_epoch_begin) != "fastNLP"
 
 
 def restore(trainer: Any, states: dict[str, Any], first_accumulation: int) -> None:
@@ -104,31 +100,7 @@ def restore(trainer: Any, states: dict[str, Any], first_accumulation: int) -> No
         if "initial_lrs" in state:
             callback.initial_lrs = list(state["initial_lrs"])  # on_train_begin appends the decayed rates after these
             if first_accumulation != trainer.accumulation_steps:
-                _keep_warmup(trainer, callback, state["warmup"], first_accumulation)
-
-
-def _keep_warmup(trainer: Any, callback: Any, warmup: float, first_accumulation: int) -> None:
-    """The callback counts in micro-batches, so under another accumulation it would give the steps other rates."""
-    if warmup > 1 and stated_warmup(callback) == warmup:
-        on_train_begin = callback.on_train_begin
-
-        def begin(trainer: Any) -> None:
-            callback.warmup = 0.0
-            on_train_begin(trainer)
-            callback.warmup = warmup * trainer.accumulation_steps / first_accumulation / trainer.n_batches
-
-        replace_hook(trainer, callback, "on_train_begin", begin)
-
-    def set_rates(trainer: Any, _: Any) -> None:
-        steps = trainer.accumulation_steps
-        progress = (
-            ((trainer.global_forward_batches + 1) / steps + 1 - 1 / first_accumulation) * steps / callback.t_steps
-        )
-        for optimizer in trainer.driver.optimizers:  # like the callback, it starts at the first rate for each
-            for rate, group in zip(callback.initial_lrs, optimizer.param_groups, strict=False):
-                group["lr"] = rate * callback.get_lr(progress)
-
-    replace_hook(trainer, callback, "on_before_optimizers_step", set_rates)
+                keep_warmup(trainer, callback, state["warmup"], first_accumulation)
 
 
 def _best_model_files(callback: Any) -> dict[str, torch.Tensor]:

@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from fastnlp_ds import messages
 from fastnlp_ds.checkpoint import claims, manifest
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.discovery import NUMBERING
+from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.save import claim
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.training.runtime import Runtime
@@ -21,37 +22,32 @@ from fastnlp_ds.training.runtime import Runtime
 _NUMBER = r"-?(?:\d+\.?\d*(?:e[-+]?\d+)?|inf|nan)"
 
 
-def adapt(trainer: Any, runtime: Runtime) -> None:
-    """Change how the savers of a Trainer's callbacks save, resume and delete."""
+def adapt(trainer: Any, runtime: Runtime) -> list[Any]:
+    """Change how the savers of a Trainer's callbacks save, resume and delete, and return them."""
     callbacks = trainer.callback_manager.all_callbacks
     savers = [value for callback in callbacks for value in vars(callback).values() if isinstance(value, Saver)]
     for saver in savers:
-        saver.save = functools.partial(_save, saver, runtime)
+        saver.save = functools.partial(_save, saver)
         saver.load_state_dict = functools.partial(_resume, saver, savers, runtime)
         saver.rm = functools.partial(_remove, saver, runtime)
         if runtime.mesh.rank == 0 and saver.save_object == "trainer":
             NUMBERING.follow_runs_in(saver.folder)
-    run = trainer.run
-
-    @functools.wraps(run)
-    def run_with_claims(*args: Any, **kwargs: Any) -> Any:
-        with claims.OWN.held():
-            for saver in savers:
-                _on_rank_zero(runtime, functools.partial(claims.OWN.claim, saver.timestamp_path))
-            result = run(*args, **kwargs)
-            manifest.wait_for_writer()
-        return result
-
-    trainer.run = run_with_claims
+    return savers
 
 
-def _on_rank_zero(runtime: Runtime, work: Callable[[], Any]) -> Any:
-    return collectives.together(lambda: work() if runtime.mesh.rank == 0 else None)
-
-
-def _save(saver: Any, runtime: Runtime, trainer: Any, folder_name: str) -> Any:
+@contextmanager
+def claiming_folders(savers: list[Any]) -> Iterator[None]:
+    """Keep other jobs out of the savers' folders for the length of a run. Collective."""
     with claims.OWN.held():
-        _on_rank_zero(runtime, lambda: claim(saver.timestamp_path))
+        for saver in savers:
+            collectives.on_rank_zero(functools.partial(claims.OWN.claim, saver.timestamp_path))
+        yield
+        manifest.wait_for_writer()
+
+
+def _save(saver: Any, trainer: Any, folder_name: str) -> Any:
+    with claims.OWN.held():
+        collectives.on_rank_zero(lambda: claim(saver.timestamp_path))
         return type(saver).save(saver, trainer, folder_name)
 
 
@@ -70,7 +66,7 @@ def _resume(saver: Any, savers: list[Any], runtime: Runtime, states: dict[str, A
             ranked = {name: value for name, value in ranked.items() if name in states.get("topk_queue", ())}
         return place, ranked
 
-    found: Any = collectives.share(_on_rank_zero(runtime, look))
+    found: Any = collectives.share(collectives.on_rank_zero(look))
     saver.timestamp_path = found[0]
     if _names_of(saver):
         saver.topk_queue = _Queue(saver.topk_queue.topk)
@@ -109,7 +105,7 @@ def _is_whole(path: Path, saver: Any, runtime: Runtime) -> bool:
             manifest.check_sizes(path, manifest.read(path))
         except manifest.CheckpointError:
             return False
-        return path.absolute() not in runtime.damaged
+        return path.absolute() not in History.of(runtime).damaged
     names = [each.name for each in path.glob("[!.]*")]
     return any(name != FASTNLP_EVALUATE_RESULT_FILENAME for name in names)
 

@@ -3,13 +3,14 @@
 import copy
 import itertools
 from collections import deque
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
 from torch import nn
 
-from fastnlp_ds import messages
+from fastnlp_ds import messages, overrides
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.data import loaders, position, streams
 from fastnlp_ds.data.reading import Batches, Fetched, Reader, Start
@@ -25,21 +26,45 @@ class Feed:
     """Stands in for the dataloader in the loop. A rank that has run out repeats a batch, which weighs nothing."""
 
     def __init__(self, trainer: Any, runtime: Runtime) -> None:
-        self._trainer, self._runtime = trainer, runtime
-        self._loader: Any = None
-        self._source: Any = None
+        assert runtime.step is not None
+        self._trainer = trainer
+        self._runtime = runtime
+        self._step = runtime.step
+        self._loader: Any = None  # of the pass under way
+        self._source: Any = None  # that the reader was made for
         self._reader: Reader | None = None
         self._recent = deque[tuple[int, Fetched]](maxlen=_MOST_READ_AHEAD)
+        self._fetched = Fetched()  # of the batch in hand
+        self._stops_at: float | None = None
         self.seed = collectives.share(loaders.seed_of(position.bare(trainer.dataloader)))
-        self.fetched = Fetched()  # of the batch in hand
         self.place: streams.Place | None = None  # of a stream, after the batches that the loop has taken
-        self.stops_at: float | None = None  # a count of batches, where the epochs cannot be relied on to end
-        self.stopped = False  # whether that has cut an epoch short
+        self.stopped = False  # whether `stop_at` has cut an epoch short
 
-    def over(self, loader: Any) -> "Feed":
-        """Choose the dataloader of the next pass."""
-        self._loader = loader
-        return self
+    def stop_at(self, num_batches: float | None) -> None:
+        """End the data at this count of the run's batches, where the epochs cannot be relied on to end."""
+        self._stops_at = num_batches
+
+    def resume(self, seed: int | None, place: streams.Place | None) -> None:
+        """Go on with a saved run's seed, from its place in a stream."""
+        if seed is not None:
+            self.seed = seed
+        self.place = place
+        self.stopped = False
+
+    def in_loop(self, after_epoch: Callable[[int], None]) -> AbstractContextManager[None]:
+        """A block in which the Trainer's loop is given this in place of its dataloader."""
+        loop = self._trainer.train_batch_loop
+        run = loop.run
+
+        def run_epoch(trainer: Any, loader: Any) -> None:
+            self._loader = loader
+            try:
+                run(trainer, self)
+            finally:
+                self._step.begin_batch(None)
+            after_epoch(trainer.cur_epoch_idx + 1)
+
+        return overrides.own_attribute(loop, "run", run_epoch)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -87,7 +112,7 @@ class Feed:
         trainer, first, spare = self._trainer, self._trainer.batch_idx_in_epoch, None
         before = trainer.global_forward_batches - first
         for number in itertools.count(first) if limit is None else range(first, limit):
-            if self.stops_at is not None and before + number >= self.stops_at:
+            if self._stops_at is not None and before + number >= self._stops_at:
                 self.stopped = True
                 return
             item = next(batches, None)
@@ -106,7 +131,7 @@ class Feed:
             batch, fetched = item
             spare, self.place = _own_copy(batch) if number + 1 < num_certain else None, fetched.place or self.place
             self._recent.append((number, fetched))
-            self.take(fetched)
+            self._weigh(fetched)
             yield batch
 
     def _meet(self, item: tuple[Any, Fetched] | None) -> tuple[Any, Fetched] | None:
@@ -126,7 +151,7 @@ class Feed:
     def _check_had_data(self, number: int) -> None:
         if number:
             return
-        if self.stops_at is not None or not self._trainer.global_forward_batches:
+        if self._stops_at is not None or not self._trainer.global_forward_batches:
             raise ValueError(
                 f"The training data gave no batch in epoch {self._trainer.cur_epoch_idx}. Check that it is not empty, "
                 f"that drop_last leaves a batch, and that a stream's __iter__ starts it anew."
@@ -135,11 +160,13 @@ class Feed:
             "The training data gave no batch in a later epoch. A stream's __iter__ should start it anew."
         )
 
-    def take(self, fetched: Fetched | None = None) -> None:
-        """Tell the step what a batch weighs: by default the Trainer's current one, as a loop may read ahead."""
-        self.fetched = fetched or dict(self._recent).get(self._trainer.batch_idx_in_epoch, self.fetched)
-        assert self._runtime.step is not None
-        self._runtime.step.begin_batch(MicroBatch(count=self.fetched.count, size=self.fetched.size))
+    def weigh_current_batch(self) -> None:
+        """Tell the step what the Trainer's current batch weighs, since a loop of the user's may have read ahead."""
+        self._weigh(dict(self._recent).get(self._trainer.batch_idx_in_epoch, self._fetched))
+
+    def _weigh(self, fetched: Fetched) -> None:
+        self._fetched = fetched
+        self._step.begin_batch(MicroBatch(count=fetched.count, size=fetched.size))
 
 
 def _own_copy(batch: Any) -> Any:

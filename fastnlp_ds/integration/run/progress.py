@@ -1,24 +1,20 @@
 """Where a Trainer is in its run, such that a resumed run does each thing that the stopped one had not yet done."""
 
-import contextlib
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from fastNLP import TorchWarmupCallback
 
 from fastnlp_ds import messages
 from fastnlp_ds.callbacks import event_place
 from fastnlp_ds.data import position, randomness, same_data, streams
-from fastnlp_ds.data.orders import batch_size_of
 from fastnlp_ds.data.randomness import RandomState
 from fastnlp_ds.data.reading import Start
-from fastnlp_ds.distributed import collectives
 from fastnlp_ds.evaluation.loop import running_statistics
 from fastnlp_ds.integration.builtin import callback_state
-from fastnlp_ds.integration.checkpoints import stated_settings
+from fastnlp_ds.integration.run import resume
 from fastnlp_ds.integration.run.feed import Feed
 from fastnlp_ds.training.runtime import Runtime
 
@@ -36,106 +32,125 @@ class Mark:
     stream: streams.Place | None
 
 
+@dataclass(kw_only=True)
+class Seen:
+    """What the run that was stopped had already done. A resumed run replays its batches, and mutes these events."""
+
+    batches: float = -1
+    epochs_begun: int = 0
+    epochs_ended: int = -1
+    evaluation_due: str | None = None  # "step" or "epoch", if it had yet to evaluate there
+    unfinished_event: dict[str, Any] | None = None  # whose remaining callbacks are to be called
+
+
 class Progress:
-    """Follows one Trainer, through wrappers around its own event methods, so that it runs before any callback.
+    """Follows one Trainer through its run, and describes and restores its place there.
 
     :param rows: describes the training data, as it was when the Trainer was built.
+    :param preemptions: its PreemptionCallbacks, which may save in the middle of an event.
     """
 
-    def __init__(self, trainer: Any, runtime: Runtime, feed: Feed, rows: dict[str, Any] | None) -> None:
+    def __init__(
+        self, trainer: Any, runtime: Runtime, feed: Feed, rows: dict[str, Any] | None, preemptions: list[Any]
+    ) -> None:
         assert runtime.step is not None
-        self.trainer, self._runtime, self._step = trainer, runtime, runtime.step
-        state = trainer.trainer_state  # and not the Trainer, which the model must not keep alive
-        self._step.batch_number = lambda: state.global_forward_batches
-        self._device, self._feed, self._replicas = runtime.job.device, feed, runtime.group.replicas
+        self.trainer = trainer
+        self._runtime = runtime
+        self._step = runtime.step
+        self._step.count_batches_by(trainer.trainer_state)
+        self._device = runtime.job.device
+        self._replicas = runtime.group.replicas
+        self._feed = feed
         self._rows = rows
-        self._stated_settings: list[dict[str, Any]] | None = None  # the optimizer's, as the first run began
-        self.unfinished_event: dict[str, Any] | None = None  # whose callbacks a resumed run must finish
-        self._seen_event: dict[str, Any] | None = None
-        self._evaluating: str | None = None  # which kind of evaluation, up to the end of its callbacks
-        self._batches_done: int | None = None
+        self._preemptions = preemptions
         self._statistics = running_statistics(runtime.model)
+        self._stated_n_batches = trainer.n_batches
+
+        # As the first run began, if this is a resumed one.
+        self._first = {"accumulation": trainer.accumulation_steps, "n_batches": trainer.n_batches}
+        self._stated_settings: list[dict[str, Any]] | None = None  # the optimizer's
+
         self._mark: Mark | None = None
+        self._epochs_begun = 0
         self._epoch_random: RandomState | None = None
         self._steps_at_fetch: int | None = None  # the engine's count as the current batch began; None between batches
         self._evaluation_due: str | None = None
-        self._stated_n_batches = trainer.n_batches
-        self._first = {"accumulation": trainer.accumulation_steps, "n_batches": trainer.n_batches}
-        self._at_train_begin: Callable[[], None] | None = None
-        # A resumed run replays the batches up to here, and mutes the events that the stopped run had already seen.
-        self._seen_batches = self._seen_epochs = -1.0
-        self._seen_due: str | None = None
-        self._epochs_begun = self._seen_beginnings = 0
-        self._events = {name: getattr(trainer, name) for name in event_place.EVENTS}
-        for name in _WRAPPED:
-            setattr(trainer, name, functools.partial(getattr(self, f"_{name}"), getattr(trainer, name)))
-        for callback in trainer.callback_manager.all_callbacks:
-            if isinstance(callback, TorchWarmupCallback):
-                callback_state.stated_warmup(callback)
+        self._evaluating: str | None = None  # which kind of evaluation, up to the end of its callbacks
 
-    def _on_train_begin(self, event: Callable[[], None]) -> None:
-        self._stated_settings = self._stated_settings or stated_settings(self._step.optimizer.param_groups)
-        event()
-        action, self._at_train_begin = self._at_train_begin, None
+        self._seen = Seen()
+        self._batches_done: int | None = None
+        self._at_train_begin: Callable[[], None] | None = None
+
+    @contextmanager
+    def beginning_run(self) -> Iterator[None]:
+        """Surround `on_train_begin`. A resumed run then takes up its random state, and any evaluation that is due."""
+        self._stated_settings = self._stated_settings or resume.stated_settings(self._step.optimizer.param_groups)
+        yield
+        action = self._at_train_begin
+        self._at_train_begin = None
         if action is not None:
             action()
 
-    def _on_train_epoch_begin(self, event: Callable[[], None]) -> None:
+    @contextmanager
+    def beginning_epoch(self) -> Iterator[None]:
+        """Surround `on_train_epoch_begin`. A resume repeats it for callbacks that need it, and undoes its effects."""
         self._epochs_begun = self.trainer.cur_epoch_idx + 1
-        # Callbacks may need this event to set themselves up, so it is repeated, and only its lasting effects undone.
-        seen = self._epochs_begun <= self._seen_beginnings
-        with callback_state.unchanged(self.trainer, self._step.optimizer) if seen else contextlib.nullcontext():
-            event()
+        is_repeat = self._epochs_begun <= self._seen.epochs_begun
+        with callback_state.unchanged(self.trainer, self._step.optimizer) if is_repeat else nullcontext():
+            yield
         self._epoch_random = randomness.capture(self._device)
 
-    def _on_fetch_data_begin(self, event: Callable[[], None]) -> None:
+    def begin_batch(self) -> None:
+        """Note that a batch is about to be fetched."""
         self._steps_at_fetch = self._runtime.engine.global_steps
         self._set_mark()
-        event()
 
     def _set_mark(self) -> None:
         if not self._step.pending:
             self._mark = self._now()
 
-    def _on_train_batch_end(self, event: Callable[[], None]) -> None:
+    def end_batch(self) -> bool:
+        """Note the end of a batch, and return whether it is news to the callbacks."""
         self._steps_at_fetch = None
         self._runtime.freezing.replay()
-        if self.trainer.global_forward_batches > self._seen_batches:
+        is_new: bool = self.trainer.global_forward_batches > self._seen.batches
+        if is_new:
             self._evaluation_due = "step"
-            event()
+        return is_new
 
-    def _step_evaluate(self, evaluate: Callable[[], None]) -> None:
-        self._evaluate_if_unseen(evaluate, "step", self.trainer.global_forward_batches - self._seen_batches)
-
-    def _on_train_epoch_end(self, event: Callable[[], None]) -> None:
+    def end_epoch(self) -> bool:
+        """Note the end of an epoch, and return whether it is news to the callbacks."""
         self._steps_at_fetch = self._epoch_random = None
-        if self.trainer.cur_epoch_idx > self._seen_epochs:
+        is_new: bool = self.trainer.cur_epoch_idx > self._seen.epochs_ended
+        if is_new:
             self._evaluation_due = "epoch"
-            event()
+        return is_new
 
-    def _epoch_evaluate(self, evaluate: Callable[[], None]) -> None:
-        self._evaluate_if_unseen(evaluate, "epoch", self.trainer.cur_epoch_idx - self._seen_epochs)
+    def evaluate(self, kind: str, evaluate: Callable[[], None], events: Any) -> None:
+        """Evaluate after a "step" or an "epoch", unless the stopped run had. First finish an event that it was in.
 
-    def _evaluate_if_unseen(self, evaluate: Callable[[], None], kind: str, ahead: float) -> None:
-        if ahead > 0 or (ahead == 0 and self._seen_due == kind):
-            self._seen_due, self._evaluation_due, self._evaluating = None, kind, kind
-            unfinished, self._seen_event = self._seen_event, None
-            if unfinished and unfinished["event"] == "on_evaluate_end":
-                self._evaluation_due = None
+        :param events: has the Trainer's events, as they are without the mixin's overrides.
+        """
+        seen = self._seen
+        if kind == "step":
+            ahead = self.trainer.global_forward_batches - seen.batches
+        else:
+            ahead = self.trainer.cur_epoch_idx - seen.epochs_ended
+        if ahead > 0 or (ahead == 0 and seen.evaluation_due == kind):
+            unfinished = seen.unfinished_event
+            seen.evaluation_due = seen.unfinished_event = None
+            self._evaluation_due = self._evaluating = kind
             if unfinished:
-                event_place.finish_event(self.trainer, self._events[unfinished["event"]], unfinished)
+                if unfinished["event"] == "on_evaluate_end":
+                    self._evaluation_due = None
+                event_place.finish_event(self.trainer, getattr(events, unfinished["event"]), unfinished)
             if self._evaluation_due:
                 evaluate()
         self._evaluation_due = self._evaluating = None
 
-    def _on_evaluate_end(self, event: Callable[[Any], None], results: Any) -> None:
+    def end_evaluation(self) -> None:
+        """Note that an evaluation has given its results."""
         self._evaluation_due = None
-        event(results)
-
-    def _on_exception(self, event: Callable[[BaseException], None], error: BaseException) -> None:
-        # The Trainer does not tell the driver of an EarlyStopException, which one rank may have raised alone.
-        self.trainer.driver.on_exception()
-        event(error)
 
     def _now(self, ahead: int = 0) -> Mark:
         trainer = self.trainer
@@ -158,140 +173,112 @@ class Progress:
 
     def describe(self, mark: Mark) -> dict[str, Any]:
         """What a later run needs to carry on from a mark."""
-        trainer, mesh = self.trainer, self._runtime.mesh
-        replaying = trainer.global_forward_batches < self._seen_batches
-        cut = self._feed.stopped  # by n_batches, so a longer run goes on inside that epoch
-        due = None if cut else self._evaluation_due or (self.unfinished_event and self._evaluating)
+        trainer = self.trainer
+        seen = self._seen
+        loader = position.bare(trainer.dataloader)
+        is_cut = self._feed.stopped  # by n_batches, so a longer run goes on inside that epoch
+        if trainer.global_forward_batches < seen.batches:  # the replay is not over
+            unfinished_event = seen.unfinished_event
+            due = seen.evaluation_due
+        else:
+            unfinished_event = next(filter(None, (each.unfinished_event for each in self._preemptions)), None)
+            due = None if is_cut else self._evaluation_due or (unfinished_event and self._evaluating)
         return {
             "epoch": mark.epoch,
             "batch": mark.batch,
-            "unfinished": max(trainer.global_forward_batches, self._seen_batches, mark.global_batch)
-            - mark.global_batch,
-            "epochs_begun": max(self._epochs_begun, self._seen_beginnings),
-            "epochs_ended": max(trainer.cur_epoch_idx - cut, self._seen_epochs),
-            "evaluation_due": self._seen_due if replaying else due,
-            "unfinished_event": self._seen_event if replaying else self.unfinished_event,
+            "unfinished": max(trainer.global_forward_batches, seen.batches, mark.global_batch) - mark.global_batch,
+            "epochs_begun": max(self._epochs_begun, seen.epochs_begun),
+            "epochs_ended": max(trainer.cur_epoch_idx - is_cut, seen.epochs_ended),
+            "evaluation_due": due,
+            "unfinished_event": unfinished_event,
             "rows": self._rows,
             "stated_settings": self._stated_settings,
             "global_batch": mark.global_batch,
             "seed": self._feed.seed,
-            "streams": self._places(mark),
+            "streams": resume.stream_places(loader, mark.stream, self._runtime.group),
             "accumulation": trainer.accumulation_steps,
             "first": self._first,
-            "data": position.describe(position.bare(trainer.dataloader), self._replicas.size),
-            "callbacks": callback_state.collect(trainer) if mesh.rank == 0 else None,
+            "data": position.describe(loader, self._replicas.size),
+            "callbacks": callback_state.collect(trainer) if self._runtime.mesh.rank == 0 else None,
         }
-
-    def _places(self, mark: Mark) -> list[dict[str, Any] | None] | None:
-        """The place in a stream: one if the driver splits it, and otherwise each rank's."""
-        loader = position.bare(self.trainer.dataloader)
-        if not streams.is_stream(loader):
-            return None
-        own = mark.stream.to_plain() if mark.stream else None
-        is_dealt = streams.ways_of(loader) == self._replicas.size
-        return [own] if is_dealt else collectives.gather(own)[:: self._runtime.group.size]
-
-    def _own_place(self, saved: dict[str, Any]) -> streams.Place | None:
-        loader, peers, places = position.bare(self.trainer.dataloader), self._replicas, saved.get("streams")
-        if not (places and streams.is_stream(loader)):
-            return None
-        count = 1 if streams.ways_of(loader) == peers.size else peers.size
-        own = places[peers.rank % count] if len(places) == count else None
-        if saved["batch"] and (len(places) != count or (own and len(own["workers"]) != max(loader.num_workers, 1))):
-            raise ValueError(
-                "The checkpoint stopped inside a stream, where each worker, and with use_dist_sampler=False each rank, "
-                "has its own place. Keep their numbers, or pass resume_training=False to start a new run from it."
-            )
-        return streams.Place.from_plain(own) if own else None
 
     def take_batches_done(self) -> int | None:
         """The batches that the resumed run had done, where the number of its epoch does not tell."""
-        done, self._batches_done = self._batches_done, None
+        done = self._batches_done
+        self._batches_done = None
         return done
 
-    def plan(self, saved: dict[str, Any]) -> int:
-        """How many batches of the saved epoch are done, in this Trainer's batches. Changes nothing."""
+    def check(self, saved: dict[str, Any]) -> None:
+        """Raise if this Trainer cannot go on from a saved place, or would lose or leak rows. Changes nothing."""
         loader = position.bare(self.trainer.dataloader)
-        self._own_place(saved)
-        return position.batches_now(saved["data"], saved["batch"], loader, self._replicas.size)
-
-    def check_data(self, saved: dict[str, Any]) -> None:
-        """Raise if rank 0 would go on with other rows than the saved run had, where that loses or leaks some."""
+        resume.own_stream_place(saved, loader, self._replicas)
+        position.batches_now(saved["data"], saved["batch"], loader, self._replicas.size)
         if saved.get("rows") and self._rows and self._runtime.mesh.rank == 0:
             is_inside = 0 < saved["batch"] != saved["data"]["num_batches"]
-            loader = position.bare(self.trainer.dataloader)
             same_data.check_resumed(saved["rows"], self._rows, loader, inside_epoch=is_inside)
 
-    def resume(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]:
-        """The dataloader to go on with, and its count of finished batches. `random` is None for a new rank."""
-        trainer, batch = self.trainer, self.plan(saved)
-        loader = position.in_saved_order(
-            position.bare(trainer.dataloader), saved["data"], self._replicas.rank, self._replicas.size
-        )
-        steps, unfinished = trainer.accumulation_steps, saved["unfinished"]
-        self._feed.seed, self._feed.place = saved.get("seed", self._feed.seed), self._own_place(saved)
-        self._feed.stopped, self._batches_done = False, None
-        if "global_batch" in saved and not position.has_steady_length(loader):
-            before, now = position.samples_per_batch(saved["data"], loader, self._replicas.size)
-            done = saved["global_batch"] * before // now
-            self._batches_done = done if steps == saved["accumulation"] and before == now else done - done % steps
-        self._compare_layouts(saved, loader, batch)
-        self._first, self._stated_settings = saved["first"], saved.get("stated_settings")
+    def restore(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]:
+        """Go to a saved place. Returns the dataloader to go on with, and its count of finished batches.
+
+        :param random: this rank's saved generators, or None for a rank that the saved run did not have.
+        """
+        trainer = self.trainer
+        replicas = self._replicas
+        steps = trainer.accumulation_steps
+        given = position.bare(trainer.dataloader)
+        batch = position.batches_now(saved["data"], saved["batch"], given, replicas.size)
+        loader = position.in_saved_order(given, saved["data"], replicas.rank, replicas.size)
+        self._feed.resume(saved.get("seed"), resume.own_stream_place(saved, given, replicas))
+        self._batches_done = resume.batches_done(saved, loader, replicas.size, steps)
+        self._first = saved["first"]
+        if resume.keeps_global_batch(saved, loader, batch, replicas.size, steps):
+            self._convert_n_batches()
+        self._stated_settings = saved.get("stated_settings")
         callback_state.restore(trainer, saved["callbacks"], self._first["accumulation"])
         self._mark = self._epoch_random = self._steps_at_fetch = None
-        self._epochs_begun = self._seen_beginnings = saved.get("epochs_begun", 0)
+        self._epochs_begun = saved.get("epochs_begun", 0)
         position.catch_up(loader, saved["data"], saved["epoch"])
-        self._seen_epochs, self._seen_due = saved["epochs_ended"], saved["evaluation_due"]
-        self._seen_event = saved.get("unfinished_event")
+        seen = self._seen = Seen(
+            batches=self._seen.batches,  # which is known once the run has been planned
+            epochs_begun=self._epochs_begun,
+            epochs_ended=saved["epochs_ended"],
+            evaluation_due=saved["evaluation_due"],
+            unfinished_event=saved.get("unfinished_event"),
+        )
 
-        def restore(key: str) -> None:
+        def restore_random(key: str) -> None:
             if random and random[key]:
                 randomness.restore(random[key], self._device)
 
         def at_train_begin() -> None:
-            self._seen_batches = trainer.global_forward_batches + unfinished * steps / saved["accumulation"]
-            restore("random")
-            if not unfinished and trainer.cur_epoch_idx == self._seen_epochs and self._seen_due:
-                (trainer.step_evaluate if self._seen_due == "step" else trainer.epoch_evaluate)()
+            seen.batches = trainer.global_forward_batches + saved["unfinished"] * steps / saved["accumulation"]
+            restore_random("random")
+            if not saved["unfinished"] and trainer.cur_epoch_idx == seen.epochs_ended and seen.evaluation_due:
+                evaluate = trainer.step_evaluate if seen.evaluation_due == "step" else trainer.epoch_evaluate
+                evaluate()
 
         def before_iterator() -> None:
             if batch:
                 position.check_order(loader, saved["data"], saved["epoch"])
-            restore("epoch_random")
+            restore_random("epoch_random")
             self._epoch_random = randomness.capture(self._device)
 
         def after_skipping() -> None:
             # Persistent workers draw their seed in a run's first epoch only, so this pass has drawn one too many.
             if batch or (saved["epoch"] and streams.has_persistent_workers(loader)):
-                restore("random")
+                restore_random("random")
                 self._set_mark()
 
         self._at_train_begin = at_train_begin
         start = Start(skip=batch, place=self._feed.place, after=after_skipping)
         return position.Remainder(loader, start, before_iterator), batch
 
-    def _compare_layouts(self, saved: dict[str, Any], loader: Any, batch: int) -> None:
-        trainer, first = self.trainer, saved["first"]
-        (old_size, old_ranks), size = saved["data"]["layout"], batch_size_of(loader)
-        steps, ranks = trainer.accumulation_steps, self._replicas.size
-        before, now = (old_size or 1) * old_ranks * saved["accumulation"], (size or 1) * ranks * steps
-        steady = position.has_steady_length(loader)
-        if before != now:
-            messages.warn(
-                f"The global batch was {before} when this checkpoint was saved, and is {now} now, so the run goes on "
-                f"with other steps. To keep them, make batch size x ranks x accumulation_steps equal {before}."
-            )
-        elif steps != saved["accumulation"] and steady and (len(loader) * saved["epoch"] + batch) % steps:
-            messages.warn("The epochs do not divide into the same steps under this layout, so the next step is short.")
+    def _convert_n_batches(self) -> None:
+        """Keep the run's number of steps, if the script states the same `n_batches` under another accumulation."""
+        trainer = self.trainer
         stated = self._stated_n_batches
-        if before == now and steps != first["accumulation"] and stated == first["n_batches"] != -1:
-            trainer.n_batches = -(-stated * steps // first["accumulation"])
+        if trainer.accumulation_steps != self._first["accumulation"] and stated == self._first["n_batches"] != -1:
+            trainer.n_batches = -(-stated * trainer.accumulation_steps // self._first["accumulation"])
             messages.info(
                 f"n_batches={stated} counted the first run's micro-batches, and is {trainer.n_batches} of these."
             )
-
-
-_WRAPPED = (
-    *("on_train_begin", "on_train_epoch_begin", "on_fetch_data_begin", "on_train_batch_end", "step_evaluate"),
-    *("on_train_epoch_end", "epoch_evaluate", "on_evaluate_end", "on_exception"),
-)

@@ -44,8 +44,8 @@ class Access:
         self.wholes = WholeTensors(job, self.sources, self.meetings.ask)
         self.calls = Calls(job, self._hold_meeting)
         self.in_user_code, self._num_blocks = False, 0
-        self.wanted: set[str] = set()  # the Trainer's events for which this rank has code of the user's
-        self.watched: set[str] = set()  # those for which any rank had, at the last meeting
+        self._wanted: set[str] = set()  # the Trainer's events for which this rank has code of the user's
+        self._watched: set[str] = set()  # those for which any rank had, at the last meeting
         self._mode = WholeMode(self, self.wholes)
         self._is_pushed, self._runtime = False, object()
         self._hooks: list[RemovableHandle] = []
@@ -149,6 +149,31 @@ class Access:
                 if runtime := runtime_of(parameter):
                     runtime.zero.state.show(parameter, values)
 
+    def begin_run(self, *, is_outermost: bool) -> None:
+        """Make a meeting due, and forget the events of earlier runs."""
+        if is_outermost:
+            self._wanted = set()
+            self._watched = set()
+        self.meetings.due = True
+
+    def watch(self, events: Iterable[str]) -> None:
+        """Note that this rank has code of the user's for these events. The others hear of it at the next meeting."""
+        self._wanted.update(events)
+
+    def is_watched(self, event: str) -> bool:
+        """Whether any rank is known to have code of the user's for a Trainer's event."""
+        return event in self._watched or event in self._wanted
+
+    @contextmanager
+    def meeting_afterwards(self) -> Iterator[None]:
+        """A block at whose end the edits are stored, or after an error the other ranks are served."""
+        try:
+            yield
+        except BaseException as error:
+            self.serve_after(error)
+            raise
+        self.meet("the end of a run or an event")
+
     def meet(self, topic: str) -> None:
         """If a meeting is due, serve the other ranks until all are here. Outside the user's code, store the edits."""
         if self.meetings.due and not self._job.supervisor.broken:
@@ -162,11 +187,11 @@ class Access:
 
         with self.meetings.in_session():
             has_edits = not self.in_user_code and bool(self.wholes and self.wholes.edited())
-            flags = self.in_user_code, has_edits, not self.wanted <= self.watched, bool(self.wholes)
+            flags = self.in_user_code, has_edits, not self._wanted <= self._watched, bool(self.wholes)
             found, places = self.meetings.attend(topic, *flags, place=place and with_moment)
             goes_on, any_edits, has_news, self._any_kept = found
             if has_news:
-                self.watched = self.watched.union(*collectives.gather(self.wanted))
+                self._watched = self._watched.union(*collectives.gather(self._wanted))
             self.meetings.due = goes_on
             if any_edits and not goes_on:
                 self.wholes.write_back()

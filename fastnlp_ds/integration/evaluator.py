@@ -1,0 +1,74 @@
+"""What our driver adds to fastNLP's Evaluator."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from fastNLP import Evaluator
+from torch import nn
+
+from fastnlp_ds import overrides
+from fastnlp_ds.data import loaders
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.calls import Part, do_nothing
+from fastnlp_ds.evaluation import metrics
+from fastnlp_ds.evaluation.entry import UntilBreak, break_off_if_cut, evaluating, interruptible
+from fastnlp_ds.training.runtime import Runtime
+
+
+def construct(evaluator: Any, model: Any, initialise: Callable[[], None]) -> None:
+    """Build an Evaluator, and give it the mixin. One for a model that is in an engine may be built on rank 0 alone."""
+    holders = Runtime.holding(model) if isinstance(model, nn.Module) else []
+    with ExitStack() as stack:
+        if holders and not collectives.alone():
+            runtime = holders[0]
+            meeting = runtime.access.calls.entered("Evaluator()", runtime, lambda: Part(do_nothing, runtime))
+            if stack.enter_context(meeting):
+                stack.enter_context(collectives.as_if_alone("Evaluator()"))
+        initialise()
+        evaluator.driver.runtime.access.calls.register(evaluator)
+    if evaluator.progress_bar == "raw" and evaluator.verbose <= 1:
+        evaluator.progress_bar = None  # all that it would print is a row of stars
+    evaluator.driver.follow_evaluator(evaluator)
+    overrides.add_mixin(evaluator, EvaluatorMixin)
+
+
+def until_break(evaluator: Any, loader: Any) -> Any:
+    """The loader for a pass of an Evaluator's, which a preemption may cut short."""
+    breaks = evaluator.driver.runtime.job.breaks
+    return loader if breaks is None or collectives.alone() else UntilBreak(loader, breaks)
+
+
+class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
+    """Stands in front of the Evaluator's own class, which may be a subclass of the user's."""
+
+    @overrides.signature_of(Evaluator.run)
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        runtime = self.driver.runtime
+        run = functools.partial(super().run, *args, **kwargs)
+        with evaluating(runtime, "evaluator.run()", self):
+            if not (collectives.alone() and self._dist_sampler):
+                return interruptible(runtime.job, run)
+            # A rank that evaluates alone reads all the data, and not only its share.
+            whole = {name: loaders.for_one_process(loader) for name, loader in self.dataloaders.items()}
+            with overrides.attribute(self, "dataloaders", whole):
+                return run()
+
+    def start_progress_bar(self, total: int, dataloader_name: Any) -> None:
+        super().start_progress_bar(total=0 if total == loaders.UNSIZED else total, dataloader_name=dataloader_name)
+
+    def move_data_to_device(self, batch: Any) -> Any:
+        if self._dist_sampler:
+            batch = self.driver.runtime.share_batch(batch, in_step=False)
+        return super().move_data_to_device(batch)
+
+    def get_metric(self) -> Any:
+        """End the pass over a dataloader together with the ranks that have more batches, and combine the metrics."""
+        driver = self.driver
+        if driver.evaluation is not None:
+            call = driver.bound_call(self._evaluate_step, self._evaluate_step_signature_fn)
+            driver.evaluation.finish_pass(call, self.dataloaders.get(getattr(self, "cur_dataloader_name", None)))
+        break_off_if_cut(driver.runtime.job)
+        with metrics.combined(self.metrics_wrapper._metrics, driver.runtime.job, driver.runtime.group.size):
+            return super().get_metric()
