@@ -6,11 +6,28 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._contextlib import context_decorator
+
+from fastnlp_ds.authorship import package_of
 
 _SKIPPED_BY = "fastnlp_ds_skipped_by"
 F = TypeVar("F", bound=Callable[..., Any])
 
 _WIDTH = 512
+
+
+raw = torch._C.DisableTorchFunctionSubclass
+"""A block in which a parameter is whatever tensor DeepSpeed has left in it: nothing is gathered, refused or noted."""
+
+
+def is_raw() -> bool:
+    """Whether a `raw` block is running."""
+    return not torch._C._is_torch_function_enabled()
+
+
+def on_raw(function: F) -> F:
+    """Run a function, or each step of a generator, in a `raw` block."""
+    return context_decorator(lambda: raw(), function)  # type: ignore[no-any-return]
 
 
 def map_tensors(value: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -92,7 +109,7 @@ def _weights(count: int, device: torch.device) -> torch.Tensor:
 
 def is_cache(value: Any) -> bool:
     """Whether this is a Transformers model's cache of keys and values."""
-    return type(value).__module__.startswith("transformers.") and hasattr(value, "get_seq_length")
+    return package_of(type(value)) == "transformers" and hasattr(value, "get_seq_length")
 
 
 def without_caches(block: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:

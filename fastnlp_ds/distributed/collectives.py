@@ -11,6 +11,7 @@ from fastNLP.envs import FASTNLP_NO_SYNC
 
 from fastnlp_ds import overrides
 from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.authorship import OURS, package_of
 from fastnlp_ds.distributed.job import Job
 
 T = TypeVar("T")
@@ -119,7 +120,7 @@ def is_raised_on_all(error: Exception) -> bool:
 
 def _portable(error: Exception) -> Exception:
     """The error as a class that every rank can rebuild from its message."""
-    known = type(error).__module__.partition(".")[0] in ("builtins", "fastnlp_ds")
+    known = package_of(type(error)) in ("builtins", OURS)
     if isinstance(error, OSError) or (known and len(error.args) == 1):
         return error
     return RuntimeError(f"{type(error).__name__}: {error}")

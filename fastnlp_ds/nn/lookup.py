@@ -10,6 +10,7 @@ from torch.nn import functional
 from fastnlp_ds.accelerator import has_sparse_tensors
 from fastnlp_ds.nn.exchange import Peers, inverse, stable_order
 from fastnlp_ds.nn.rows import merged
+from fastnlp_ds.tensors import raw
 
 Gradient = tuple[torch.Tensor, torch.Tensor]
 """Numbers of rows, and a value for each."""
@@ -163,7 +164,10 @@ class _Read(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, on_gradient: Callable[..., Any], read: Callable[[], Any]) -> Any:
-        ctx.on_gradient, ctx.shape, ctx.dtype = on_gradient, weight.shape, weight.dtype
+        ctx.on_gradient = on_gradient
+        with raw():  # under a Trainer the weight is a placeholder, which a callback would see as the whole table
+            ctx.shape = weight.shape
+            ctx.dtype = weight.dtype
         return read()
 
     @staticmethod

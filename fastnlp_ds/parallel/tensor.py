@@ -9,17 +9,17 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.authorship import is_users_hook
 from fastnlp_ds.config.tensor_plan import Plan, Style, dims_of, transformers_models
 from fastnlp_ds.data import randomness
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.parallel import attention, batch_group
-from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook, is_users
-from fastnlp_ds.tensors import uncompiled
+from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook
+from fastnlp_ds.tensors import raw, uncompiled
 from fastnlp_ds.zero import autotp
 from fastnlp_ds.zero.attributes import shape_of, slice_of
 from fastnlp_ds.zero.optimizer_traits import Needs
-from fastnlp_ds.zero.parameters import raw
 from fastnlp_ds.zero.tensor_slices import TensorSlice
 from fastnlp_ds.zero.user_optimizer import Optimizers
 
@@ -78,7 +78,9 @@ class _Model(overrides.Forward):
     def _check_hooks(self, group: batch_group.BatchGroup) -> None:
         tables = [(parameter, parameter._backward_hooks or {}) for parameter in self._sliced]
         for parameter, hooks in tables:
-            hooks.update({key: partial(_on_whole, parameter, hook) for key, hook in hooks.items() if is_users(hook)})
+            hooks.update(
+                {key: partial(_on_whole, parameter, hook) for key, hook in hooks.items() if is_users_hook(hook)}
+            )
         own = consistency.digest([len(hooks) for _, hooks in tables])
         inside = [inner for region in self._regions for inner in region.children()]
         is_hooked, highest, lowest = group.maximum(have_users_hook(inside), own, -own)

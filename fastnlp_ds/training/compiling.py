@@ -15,10 +15,9 @@ from fastnlp_ds import messages, overrides
 from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.nn.spread import SpreadLayer
-from fastnlp_ds.tensors import Kept, check_caches, uncompiled, without_caches
+from fastnlp_ds.tensors import Kept, check_caches, raw, uncompiled, without_caches
 from fastnlp_ds.training.activation_checkpointing import repeated_layers
 from fastnlp_ds.zero import workarounds
-from fastnlp_ds.zero.parameters import raw
 
 _MOST_GRAPHS = 64  # of one function. Transformers' decorators share theirs among all kinds of modules
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages
+from fastnlp_ds.authorship import package_of
 from fastnlp_ds.config.presets import Config
 from fastnlp_ds.config.resolve import DTYPES, precision_of
 from fastnlp_ds.tensors import map_tensors, tensors_in
@@ -92,7 +93,7 @@ class Precision:
             for buffer in module.buffers(recurse=False):
                 if type(buffer) is torch.Tensor and buffer.dtype in WIDE:
                     buffer.__class__, self._has_wide_tensors = Unrounded, True
-                    self._marks_new |= not type(module).__module__.startswith(("torch.", "transformers."))
+                    self._marks_new |= package_of(type(module)) not in ("torch", "transformers")
 
         def undo() -> None:
             for buffer in model.buffers():

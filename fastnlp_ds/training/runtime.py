@@ -18,6 +18,7 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
+from fastnlp_ds.tensors import raw
 from fastnlp_ds.training import partial_copies, state_dicts, torch_patches
 from fastnlp_ds.training.access.sources import Kind, runtime_of
 from fastnlp_ds.training.access.user_code import Access, aliases_of
@@ -27,7 +28,6 @@ from fastnlp_ds.training.splitting import Split
 from fastnlp_ds.training.step import Step
 from fastnlp_ds.zero import build, copies, engine
 from fastnlp_ds.zero.forward import Call
-from fastnlp_ds.zero.parameters import raw
 from fastnlp_ds.zero.stages import stage_of
 from fastnlp_ds.zero.user_optimizer import Optimizers
 

@@ -13,6 +13,7 @@ from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
+from fastnlp_ds.tensors import raw
 from fastnlp_ds.training import stated_weights
 from fastnlp_ds.training.access.sources import Kind
 from fastnlp_ds.training.access.user_code import EVERYTHING, Access
@@ -22,7 +23,6 @@ from fastnlp_ds.training.micro_batch import MicroBatch, zeroed_if_weightless
 from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.unrounded import plain
 from fastnlp_ds.zero.engine import Zero, without_gradients
-from fastnlp_ds.zero.parameters import raw
 
 _MOST_SKIPS_IN_A_ROW = 20
 _AFTER_STEP = ("on_after_optimizers_step", "on_before_zero_grad")

@@ -15,6 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds.accelerator import PACKAGES
+from fastnlp_ds.nn import MoE, ShardedEmbedding, SwiGLU
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.zero.parameters import Idle
 
@@ -22,6 +23,7 @@ LOW = (torch.float16, torch.bfloat16)
 WIDE = (torch.float32, torch.float64)
 _LOSS = re.compile("loss|entropy|kl_div")
 _TORCH_LAYERS = ("torch.nn.", *PACKAGES)  # torch_npu replaces the forward of some, such as LSTM
+_OUR_LAYERS = (SwiGLU.forward, MoE.forward, ShardedEmbedding.forward)
 _HOOK = -1  # always the same key, since a compiled block is compiled anew for each other one
 
 
@@ -112,10 +114,12 @@ def rounding_for_layers(rnns: list[nn.RNNBase]) -> Iterator[None]:
 
 
 def _round_inputs(module: nn.Module, args: Any) -> Any:
-    is_scripted = isinstance(module, torch.jit.ScriptModule)
-    home = "" if is_scripted else str(getattr(type(module).forward, "__module__", ""))
-    is_whole = is_scripted or home.startswith("fastnlp_ds.nn.")
-    weight = next(module.parameters(recurse=is_whole), None) if is_whole or home.startswith(_TORCH_LAYERS) else None
+    if isinstance(module, torch.jit.ScriptModule) or type(module).forward in _OUR_LAYERS:
+        weight = next(module.parameters(), None)
+    elif str(getattr(type(module).forward, "__module__", "")).startswith(_TORCH_LAYERS):
+        weight = next(module.parameters(recurse=False), None)
+    else:
+        return None
     if weight is None or weight.dtype not in LOW or getattr(module, "track_running_stats", False):
         return None
     return map_tensors(args, lambda t: t.to(weight.dtype) if t.dtype in WIDE else t)

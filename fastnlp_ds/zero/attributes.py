@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from fastnlp_ds.authorship import package_of
 from fastnlp_ds.zero.tensor_slices import TensorSlice
 
 _FOR_COPIES = ("__deepcopy__", "__reduce_ex__")
@@ -62,8 +63,7 @@ def is_module_mark(name: str) -> bool:
 
 def is_parameter_mark(name: str, value: object) -> bool:
     """Whether an engine has attached this attribute to a parameter."""
-    origin = getattr(value, "__module__", None) or ""
-    return name.startswith("ds_") or name in _PARAMETER_MARKS or origin.startswith("deepspeed")
+    return name.startswith("ds_") or name in _PARAMETER_MARKS or package_of(value) == "deepspeed"
 
 
 def strip(root: nn.Module, *, keep_shards: bool = False) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fastnlp_ds.authorship import OURS, package_of
 from fastnlp_ds.zero import attributes
 from fastnlp_ds.zero.parameters import own_class
 
@@ -58,8 +59,7 @@ def _as_ordinary(module: nn.Module, clean: Cleaner, function: Callable[..., Any]
 
 
 def _is_engines(hook: Any) -> bool:
-    home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
-    return home.startswith(("deepspeed.", "fastnlp_ds.zero.", "fastnlp_ds.training."))
+    return package_of(hook) in ("deepspeed", OURS)
 
 
 def _ordinary(parameter: nn.Parameter, values: torch.Tensor) -> Any:

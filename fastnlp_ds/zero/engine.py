@@ -13,6 +13,7 @@ from fastnlp_ds.config.presets import Config
 from fastnlp_ds.distributed import launch
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.placement import Placement
+from fastnlp_ds.tensors import on_raw, raw
 from fastnlp_ds.zero import attributes, cpu_collectives, retirement, workarounds
 from fastnlp_ds.zero.experts import ExpertSet
 from fastnlp_ds.zero.forward import Call, call_through, user_model
@@ -20,11 +21,14 @@ from fastnlp_ds.zero.inner_optimizer import InnerOptimizer
 from fastnlp_ds.zero.layouts import ParameterLayout
 from fastnlp_ds.zero.lockstep import Lockstep
 from fastnlp_ds.zero.ordering import Gate
-from fastnlp_ds.zero.parameters import raw
 from fastnlp_ds.zero.stages import STAGES
 from fastnlp_ds.zero.state import EngineState
 
 Experts = Mapping[nn.Parameter, ExpertSet]
+_METHODS_ON_SHARDS = (  # of an engine, which a script may call
+    *("save_checkpoint", "load_checkpoint", "save_16bit_model", "module_state_dict", "load_module_state_dict"),
+    *("_zero3_consolidated_16bit_state_dict", "offload_states", "reload_states", "empty_partition_cache", "destroy"),
+)
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -63,6 +67,8 @@ class Zero:
         self.optimizers = inner.user if inner else None
         self.own_scaler: Any = None  # for fp16 autocast. The engine does not know of it, and so does not unscale
         self._step: Any = engine.step
+        for name in _METHODS_ON_SHARDS:
+            vars(engine)[name] = on_raw(getattr(engine, name))
         if inner:
             inner.bind(layout)
             engine._config.gradient_clipping = layout.zero.clip_grad = 0.0  # `Gradients` does all the clipping

@@ -16,9 +16,9 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed.job import in_user_code
-from fastnlp_ds.tensors import checksum, tensors_in
+from fastnlp_ds.tensors import checksum, on_raw, raw, tensors_in
 from fastnlp_ds.zero import parameters, workarounds
-from fastnlp_ds.zero.parameters import Idle, Tracked, raw
+from fastnlp_ds.zero.parameters import Idle, Tracked
 
 # Reasons to stay gathered, beside the ids of running modules. A step ends them all.
 _FORWARD, _STEP, _ALL_FOR_STEP = "until the forward pass ends", "until the step", "with all others, until the step"
@@ -60,6 +60,7 @@ class Gathering:
         self.is_whole = False
         for parameter in self._names:
             parameter.ds_gathering, parameter.ds_active_sub_modules = self, _Users(parameter)
+            parameter.all_gather_coalesced = on_raw(parameter.all_gather_coalesced)
             vars(parameter).pop("item", None)  # DeepSpeed's gathers, also on one rank alone
             with raw():
                 parameters.accept(parameter)

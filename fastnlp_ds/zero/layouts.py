@@ -11,6 +11,7 @@ from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedP
 from torch import nn
 
 from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.tensors import on_raw, raw
 from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.attributes import shape_of, slice_of
 from fastnlp_ds.zero.experts import ExpertSet
@@ -112,10 +113,12 @@ class Layout:
     def forget_state(self, block: Block) -> None:
         """Tell the engine that other tensors will hold the block's optimizer state."""
 
+    @on_raw
     def local_piece(self, parameter: nn.Parameter) -> Piece:
         """The part of a parameter that `live` can return, trained or not."""
         return self.pieces.get(parameter) or Piece(parameter, 0, parameter.numel())
 
+    @on_raw
     def live(self, piece: Piece) -> torch.Tensor:
         """The piece as the model computes with it, in the model's precision."""
         return piece.parameter.detach().reshape(-1)[piece.start : piece.stop]
@@ -165,6 +168,7 @@ class Layout:
         if parameter.numel():  # another rank's expert is empty
             parameter.data.copy_(whole)
 
+    @on_raw
     def edits(self) -> dict[nn.Parameter, torch.Tensor | None]:
         """The weights that have changed since `accept_edits`, each with a checksum if it is no longer whole."""
         return dict.fromkeys(p for p in self.pieces if parameters.is_edited(p) or self._has_moved(p))
@@ -177,6 +181,7 @@ class Layout:
     def _has_moved(self, parameter: nn.Parameter) -> bool:
         return False
 
+    @on_raw
     def is_in_flat_buffer(self, parameter: nn.Parameter) -> bool:
         """Whether the weight's memory is the engine's own."""
         return not self.replicated and parameter in self.pieces and not self._has_moved(parameter)
@@ -281,6 +286,7 @@ class FlatLayout(Layout):
             for rank, part in enumerate(parts):
                 dist.broadcast(part.data, src=dist.get_global_rank(group, rank), group=group)
 
+    @on_raw
     def gradient(self, piece: Piece) -> torch.Tensor:
         zero, parameter = self.zero, piece.parameter
         if piece.start == piece.stop:
@@ -361,8 +367,9 @@ class ParameterLayout(Layout):
             swapped = self.zero.optimizer_swapper._get_param_swap_info(block.master)
             swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
 
+    @on_raw
     def release_weights(self) -> None:
-        with parameters.raw():
+        with raw():
             self.hooks.partition_all_parameters()
 
     @property
@@ -390,6 +397,7 @@ class ParameterLayout(Layout):
     def set_live(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
         (self.gathering.write if self.is_sharded(parameter) else super().set_live)(parameter, whole)
 
+    @on_raw
     def edits(self) -> dict[nn.Parameter, torch.Tensor | None]:
         self.gathering.keep_edits()
         return dict(self.gathering.edits)
@@ -408,11 +416,13 @@ class ParameterLayout(Layout):
     def is_own_master(self, block: Block) -> bool:
         return False
 
+    @on_raw
     def local_piece(self, parameter: nn.Parameter) -> Piece:
         if not self.is_sharded(parameter):
             return super().local_piece(parameter)
         return self.pieces.get(parameter) or self._piece(parameter, 0)
 
+    @on_raw
     def live(self, piece: Piece) -> torch.Tensor:
         parameter: Any = piece.parameter
         if not self.is_sharded(parameter):

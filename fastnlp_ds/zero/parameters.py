@@ -1,8 +1,10 @@
-"""Classes that an engine's parameters take on, so that no edit is missed and no absent weight is taken for empty."""
+"""Classes that an engine's parameters take on, so that no edit is missed and no absent weight is taken for empty.
+
+Code that deals in the shards themselves, ours or DeepSpeed's, runs in a `raw` block.
+"""
 
 import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,11 +14,8 @@ from torch import nn
 
 from fastnlp_ds.accelerator import KINDS
 from fastnlp_ds.distributed.job import in_user_code
-from fastnlp_ds.tensors import checksum
+from fastnlp_ds.tensors import checksum, is_raw, raw
 from fastnlp_ds.zero.attributes import shape_of, slice_of, whole_shape_of
-
-raw = torch._C.DisableTorchFunctionSubclass
-"""A block in which a parameter is whatever tensor DeepSpeed has left in it."""
 
 NEEDS_NOTHING = {
     *("dtype", "device", "layout", "element_size", "itemsize", "get_device", "_version", "__hash__", "__dir__"),
@@ -32,15 +31,6 @@ _NEEDS_SHAPE_AND_PLACE = {"empty_like", "zeros_like", "ones_like", "full_like", 
 _MODELLED_ON_SECOND = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _DATA = vars(torch._C.TensorBase)["data"]
 _SEEN, _VERSION = "ds_checksum_before_data", "ds_accepted_version"
-_OWN_CODE = (
-    "deepspeed.",
-    "fastnlp_ds.zero.",
-    "fastnlp_ds.parallel.",
-    "fastnlp_ds.nn.embedding",
-    "fastnlp_ds.nn.lookup",
-)
-_PASSING_ON = ("__torch_function__", "linear")  # the second stands in for torch's
-_FOR_THE_USER = "fastnlp_ds.zero.copies"
 
 
 def name_of(func: Any) -> str:
@@ -85,17 +75,6 @@ def without_values(
     return (*args[:at], like, *args[at + 1 :])
 
 
-def is_called_by_engine() -> bool:
-    """Whether a `__torch_function__` that calls this was reached from code that deals in shards."""
-    frame: Any = sys._getframe(2)
-    while frame and (home := frame.f_globals.get("__name__", "")):
-        is_plumbing = home.startswith("torch.") and frame.f_code.co_name != "forward"
-        if not (is_plumbing or home == __name__ or frame.f_code.co_name in _PASSING_ON):
-            return bool(home.startswith(_OWN_CODE) and home != _FOR_THE_USER)
-        frame = frame.f_back
-    return False
-
-
 class Tracked(nn.Parameter):
     """A parameter whose values are also kept elsewhere. It notes a use of `.data`, as torch counts no edit there."""
 
@@ -108,18 +87,19 @@ class Tracked(nn.Parameter):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if isinstance(self, Idle) and values is not self and _is_users_call(2):
+        if isinstance(self, Idle) and values is not self and _is_plain_use():
             _DATA.__get__(self)  # which gathers it
         _note_use(self)
         _DATA.__set__(self, values)
 
 
-def _is_users_call(depth: int) -> bool:
-    return not (sys._getframe(depth).f_globals.get("__name__", "").startswith(_OWN_CODE) or in_user_code())
+def _is_plain_use() -> bool:
+    """Whether the code that is running takes a parameter for an ordinary one, and is not shown a whole copy."""
+    return not (is_raw() or in_user_code())
 
 
 def _note_use(parameter: nn.Parameter) -> None:
-    if _SEEN not in vars(parameter) and _is_users_call(3):
+    if _SEEN not in vars(parameter) and _is_plain_use():
         with torch._C.DisableTorchFunction():
             vars(parameter).update({_SEEN: checksum(parameter)} if parameter.numel() else {})
 
@@ -147,7 +127,7 @@ class Idle(Tracked):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
-        if name not in NEEDS_NOTHING and name != "grad" and not is_called_by_engine():
+        if name not in NEEDS_NOTHING and name != "grad":
             if (
                 given := without_values(name, args, lambda t: whole_shape_of(t) if isinstance(t, Idle) else None)
             ) is not None:

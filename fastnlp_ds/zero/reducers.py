@@ -10,7 +10,7 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.tensors import is_aliased
+from fastnlp_ds.tensors import is_aliased, on_raw
 from fastnlp_ds.zero import workarounds
 from fastnlp_ds.zero.layouts import Layout
 from fastnlp_ds.zero.ordering import FixedOrder, Gate
@@ -23,6 +23,7 @@ class Reducer:
     """
 
     DROPS_FROZEN = "allreduce_gradients"  # the method of the engine, or at a higher stage of its optimizer, that does
+    RUN_IN_BACKWARD: tuple[str, ...] = ()  # the methods of DeepSpeed's optimizer that then touch parameters
     during_backward = False
 
     def __init__(self, layout: Layout, model: nn.Module, gate: Gate | None) -> None:
@@ -35,6 +36,9 @@ class Reducer:
         owner, seen = (self._engine, layout.parameters) if layout.replicated else (self._zero, layout.pieces)
         workarounds.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in layout.pieces for p in seen})
         self._set_up()
+        if layout.slices or layout.shards_weights:
+            for name in self.RUN_IN_BACKWARD:
+                setattr(self._zero, name, workarounds.on_plain_tensors(getattr(self._zero, name)))
 
     def _set_up(self) -> None:
         pass
@@ -83,6 +87,7 @@ class Reducer:
     def check(self) -> None:
         """Raise if this rank's gradients cannot be completed. No other rank takes part."""
 
+    @on_raw
     def finish(self) -> None:
         """Complete the averaging, so that the layout's gradients can be read. Collective."""
         if self._layout.replicated and self._engine.world_size == 1:  # DeepSpeed would still copy each gradient twice
@@ -121,6 +126,7 @@ class FlatReducer(Reducer):
     """Accumulates like stage 0, and averages into each rank's flat shard: stage 1."""
 
     DROPS_FROZEN = "_finalize_cpu_offload_gradient_accumulation"
+    RUN_IN_BACKWARD = ("process_gradients", "overlapping_partition_gradients_reduce_epilogue", "reduce_gradients")
 
     def _set_up(self) -> None:
         workarounds.copy_shared_gradients(self._zero)
@@ -169,6 +175,7 @@ class OrderedReducer(_DuringBackward):
     """Averages during backward, in an order that all ranks share: stage 2."""
 
     DROPS_FROZEN = FlatReducer.DROPS_FROZEN
+    RUN_IN_BACKWARD = FlatReducer.RUN_IN_BACKWARD
 
     def _set_up(self) -> None:
         workarounds.copy_shared_gradients(self._zero)
@@ -186,6 +193,7 @@ class LockstepReducer(_DuringBackward):
     """Averages during backward, which `Lockstep` holds to the same path on all ranks: stage 3."""
 
     DROPS_FROZEN = "independent_gradient_partition_epilogue"
+    RUN_IN_BACKWARD = ("reduce_ready_partitions_and_remove_grads", DROPS_FROZEN)
 
     def _set_up(self) -> None:
         workarounds.keep_for_backward(self._zero.parameter_offload.get_param_coordinator())
@@ -193,8 +201,6 @@ class LockstepReducer(_DuringBackward):
         workarounds.reduce_leaves_last(self._zero)
         workarounds.reduce_rnns_in_order(self._zero, self._model)
         self.handles += workarounds.reduce_before_second_gradient(self._zero, self._layout.pieces)
-        for name in ("reduce_ready_partitions_and_remove_grads", self.DROPS_FROZEN):
-            setattr(self._zero, name, workarounds.on_plain_tensors(getattr(self._zero, name)))
 
     def _run_backward(self, run: Callable[[], Any]) -> None:
         super()._run_backward(run)

@@ -8,12 +8,11 @@ from torch import nn
 
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.tensors import checksum, map_tensors, moved
+from fastnlp_ds.tensors import checksum, map_tensors, moved, on_raw
 from fastnlp_ds.zero.attributes import own_part, shape_of
 from fastnlp_ds.zero.block_state import InMemory, SavedState, Sliceable, for_this_rank, split_state
 from fastnlp_ds.zero.inner_optimizer import InnerOptimizer
 from fastnlp_ds.zero.layouts import Block, Layout, Piece
-from fastnlp_ds.zero.parameters import raw
 from fastnlp_ds.zero.workarounds import RESIZED
 
 
@@ -46,15 +45,16 @@ class EngineState:
         self._digits: dict[nn.Parameter, torch.Tensor] = {}  # this rank's part in fp32, of frozen weights once edited
         self.accept_weights()
 
+    @on_raw
     def accept_weights(self) -> None:
         """Note that the engine has set the weights, so that any later change is an edit."""
-        with raw():
-            self._layout.accept_edits()
+        self._layout.accept_edits()
 
     def edited(self) -> list[nn.Parameter]:
         """The parameters whose own tensors were changed on this rank, by `load_state_dict` say."""
         return list(self._layout.edits())
 
+    @on_raw
     def check_edits(self, exempt: Container[nn.Parameter] = ()) -> None:
         """Raise unless all ranks have made the same edits."""
         layout, edits = self._layout, self._layout.edits()
@@ -100,6 +100,7 @@ class EngineState:
         has_more_digits = is_split and _is_low(parameter) and (parameter in layout.pieces or parameter in self._digits)
         return layout.is_present(parameter) and (rounded or not has_more_digits)
 
+    @on_raw
     def whole_weight(self, parameter: nn.Parameter, *, alone: bool) -> torch.Tensor:
         """A copy of one weight, in fp32 with all the digits that the engine has."""
         layout, holder = self._layout, self._layout.holder(parameter)
@@ -119,6 +120,7 @@ class EngineState:
             return values.view(parameter.shape)
         return dict(layout.assemble(piece, values, sliced=is_split))[parameter]
 
+    @on_raw
     def set_weight(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
         """Set one weight and its master, which all ranks must do alike. It takes no exchange."""
         layout, whole = self._layout, own_part(parameter, whole)
@@ -131,18 +133,20 @@ class EngineState:
         elif block is None and _is_low(parameter) and layout.holder(parameter) is parameter:
             self._digits[parameter] = own.to(torch.float32, copy=True)
 
+    @on_raw
     def show(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
         """Point a whole weight at other values, which counts as no edit, and return those that it had."""
-        with raw():
-            before, parameter.data = parameter.data, values.to(parameter.device, parameter.dtype)
+        before, parameter.data = parameter.data, values.to(parameter.device, parameter.dtype)
         return before
 
+    @on_raw
     def write_optimizer_state(self, optimizer: torch.optim.Optimizer, state: SavedState) -> None:
         """Replace one optimizer's state. No other rank takes part."""
         for block in (each.block for each in self._inner.states.values() if each.user is optimizer):
             with self._inner.opened(block, write=self._layout.on_disk(block)):
                 self._inner.write_state(block, state)
 
+    @on_raw
     def write(
         self, weights: Mapping[nn.Parameter, Sliceable], state: SavedState | None = None, *, keep_edits: bool = False
     ) -> None:
@@ -164,12 +168,10 @@ class EngineState:
             for parameter, source in weights.items():
                 if parameter not in layout.pieces and layout.holder(parameter) is parameter and not keep_edits:
                     self._digits.pop(parameter, None)
-                    with raw():
-                        layout.set_live(
-                            parameter, source.read(0, shape_of(parameter).numel()).view(shape_of(parameter))
-                        )
+                    layout.set_live(parameter, source.read(0, shape_of(parameter).numel()).view(shape_of(parameter)))
         self.accept_weights()
 
+    @on_raw
     def trained(
         self, after_block: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Piece, torch.Tensor, Any, bool]]:
@@ -198,6 +200,7 @@ class EngineState:
             own = theirs | own
         return {parameter: own.get(number, ({}, {})) for parameter, number in numbers.items()}
 
+    @on_raw
     def whole_weights(self, wanted: Callable[[nn.Parameter], bool]) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         """Yield one whole parameter at a time: in fp32 if it is trained, and in the model's precision if not."""
         layout = self._layout
@@ -213,6 +216,7 @@ class EngineState:
                 live = precise(self._digits[parameter], live) if parameter in self._digits else live
                 yield from layout.assemble(piece, live, sliced=layout.is_sharded(parameter))
 
+    @on_raw
     def whole_optimizer_state(self) -> dict[nn.Parameter, dict[str, Any]]:
         """The state as a plain torch optimizer would hold it, on the CPU."""
         whole, described = dict[nn.Parameter, Any](), self.scalars()
@@ -233,13 +237,13 @@ class EngineState:
                     whole[members[place]] |= theirs
         return whole
 
+    @on_raw
     def take_rank_zeros(self, wanted: Iterable[nn.Parameter]) -> None:
         """Give all ranks the values that rank 0 has in weights that are whole."""
         layout = self._layout
-        with raw():
-            for parameter in wanted:
-                if layout.is_present(parameter) and parameter not in layout.experts:
-                    parameter.detach().copy_(collectives.from_rank_zero(parameter.detach(), layout.engine.device))
+        for parameter in wanted:
+            if layout.is_present(parameter) and parameter not in layout.experts:
+                parameter.detach().copy_(collectives.from_rank_zero(parameter.detach(), layout.engine.device))
 
     def go_without_engine(self, inner: Any) -> None:
         """Read the optimizer's state through another object from now on."""

@@ -20,6 +20,7 @@ from deepspeed.runtime.zero import (
     partition_parameters,
     partitioned_param_coordinator,
     stage3,
+    stage_1_and_2,
 )
 from deepspeed.runtime.zero import utils as zero_utils
 from deepspeed.utils import groups, z3_leaf_module
@@ -30,9 +31,9 @@ from torch.utils.hooks import RemovableHandle
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed.job import Job, in_user_code
 from fastnlp_ds.nn.moe import MoE
-from fastnlp_ds.tensors import is_aliased, map_tensors
+from fastnlp_ds.tensors import is_aliased, map_tensors, on_raw, raw
 from fastnlp_ds.zero import attributes
-from fastnlp_ds.zero.parameters import Idle, raw
+from fastnlp_ds.zero.parameters import Idle
 
 RESIZED = (
     "{} has changed its shape, which ZeRO cannot follow. Call trainer.driver.close() first, and build a new Trainer."
@@ -53,7 +54,8 @@ def patch_process(job: Job) -> None:
     for name in ("assert_lst_len_same_as_other_ranks", "get_lst_from_rank0"):  # these run during training
         setattr(zero_utils, name, device_as_local_rank(job)(getattr(zero_utils, name)))
     _see_into_dataclasses()
-    stage3.count_used_parameters_in_backward = on_plain_tensors(stage3.count_used_parameters_in_backward)  # for speed
+    for module in (stage_1_and_2, stage3):
+        module.count_used_parameters_in_backward = on_plain_tensors(module.count_used_parameters_in_backward)
     _keep_edits()
     _limit_own_linear()
     _pass_over_new_parameters()
@@ -142,7 +144,8 @@ def _pass_over_new_parameters() -> None:
 @functools.cache
 def _leave_gathering_to_callbacks() -> None:
     """In the user's callbacks every weight reads whole already. GatheredParameters only says whose edits count."""
-    enter, leave = GatheredParameters.__enter__, GatheredParameters.__exit__
+    enter = on_raw(GatheredParameters.__enter__)
+    leave = on_raw(GatheredParameters.__exit__)
 
     def begin(context: Any) -> None:
         context.is_idle = context.enabled and in_user_code() and all("ds_gathering" in vars(p) for p in context.params)

@@ -9,12 +9,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastnlp_ds import messages
+from fastnlp_ds.tensors import is_raw, raw
 from fastnlp_ds.training import unrounded
 from fastnlp_ds.training.access import backward
 from fastnlp_ds.training.access.sources import Key, Kind, key_of, runtime_of, whole_shape
 from fastnlp_ds.training.access.whole_tensors import WholeTensors
 from fastnlp_ds.zero import parameters, workarounds
-from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, raw, replaced
+from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, replaced
 
 _DRAWS = re.compile(r"rand|bernoulli|multinomial|^(log_)?normal|uniform_|poisson|exponential_|cauchy_")
 
@@ -37,7 +38,7 @@ class WholeMode(TorchFunctionMode):
         if not self._wholes.has_drawn and _DRAWS.search(name):
             self._wholes.has_drawn = True
         touched = list(filter(runtime_of, parameters.tensors_among((args, kwargs))))
-        if touched and parameters.is_called_by_engine():
+        if touched and is_raw():
             return func(*args, **kwargs)
         if name in ("grad", "data") and len(args) == 2:
             return self._assign(func, name, *args)
