@@ -20,8 +20,8 @@ import xxhash
 from fastNLP import Callback, CheckpointCallback
 
 from benchmarks.turns import parser_for, sized
-from fastnlp_ds.checkpoint import manifest
-from fastnlp_ds.checkpoint.tensors import Store
+from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format.tensors import Store
 from fastnlp_ds.distributed import supervisor
 from tests.support import toy
 from tests.support.models import PartlyFrozen

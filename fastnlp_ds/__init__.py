@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fastnlp_ds.config.memory import estimate_memory
     from fastnlp_ds.config.presets import STRATEGIES, default_config
     from fastnlp_ds.integration.driver import DeepSpeedDriver
-    from fastnlp_ds.zero.sharded_init import sharded_init
+    from fastnlp_ds.zero.stage3.sharded_init import sharded_init
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,7 +35,7 @@ _HOMES = {
     "default_config": "fastnlp_ds.config.presets",
     "latest_checkpoint": "fastnlp_ds.checkpoint.discovery",
     "estimate_memory": "fastnlp_ds.config.memory",
-    "sharded_init": "fastnlp_ds.zero.sharded_init",
+    "sharded_init": "fastnlp_ds.zero.stage3.sharded_init",
 }
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from fastnlp_ds import __version__, messages
 from fastnlp_ds.accelerator import KINDS, Accelerator
-from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.config.presets import STRATEGIES, default_config
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -199,7 +199,7 @@ def _plan(arguments: argparse.Namespace) -> None:
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
-    from fastnlp_ds.checkpoint.export import describe
+    from fastnlp_ds.checkpoint.models.export import describe
 
     for name, value in describe(arguments.checkpoint).items():
         print(f"{name + ':':<12}{value}")
@@ -208,7 +208,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
 def _export(arguments: argparse.Namespace) -> None:
     import torch
 
-    from fastnlp_ds.checkpoint.export import export
+    from fastnlp_ds.checkpoint.models.export import export
 
     dtype = arguments.dtype and getattr(torch, _DTYPES.get(arguments.dtype, arguments.dtype))
     for file in export(arguments.checkpoint, arguments.out, dtype, adapter_only=arguments.adapter_only):

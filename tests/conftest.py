@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(items):
 @functools.cache
 def _nvme_problem():
     """Builds the NVMe operators, outside any test's time limit."""
-    from fastnlp_ds.zero import nvme
+    from fastnlp_ds.zero.stage3 import nvme
 
     try:
         nvme.load_operators(accelerator.detect())

@@ -10,7 +10,7 @@ from fastNLP import Evaluator, TransformersAccuracy
 from torch.utils.data import DataLoader
 
 from fastnlp_ds.cli import main
-from fastnlp_ds.training.stated_weights import transformers_weight
+from fastnlp_ds.training.loss.stated_weights import transformers_weight
 from tests.support import reference, toy
 from tests.support.hf import as_tokens, bert, gpt2, lora
 from tests.support.pool import reusable

@@ -18,12 +18,13 @@ from fastNLP.envs import FASTNLP_LAUNCH_TIME
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import is_users_callback
 from fastnlp_ds.callbacks.event_place import EventPlace, RunningHook
-from fastnlp_ds.checkpoint import discovery, manifest
+from fastnlp_ds.checkpoint import discovery
 from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.distributed import collectives, torchrun
 from fastnlp_ds.distributed.supervisor import PREEMPTED
 from fastnlp_ds.evaluation.entry import Breaks
-from fastnlp_ds.training.access.sources import Kind
+from fastnlp_ds.training.full_tensors.sources import Kind
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 

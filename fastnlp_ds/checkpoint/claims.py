@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 
 NAME = ".in-use"
 _BEAT_SECONDS = 1.0

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.attributes import shape_of, whole_shape_of
-from fastnlp_ds.zero.block_state import InMemory, SavedState
+from fastnlp_ds.zero.optimizer.block_state import InMemory, SavedState
 
 
 class Contents:

@@ -7,8 +7,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint import manifest
-from fastnlp_ds.checkpoint.manifest import CheckpointError, DamagedError, FrozenDamagedError, Manifest, NewerFormatError
+from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format.manifest import (
+    CheckpointError,
+    DamagedError,
+    FrozenDamagedError,
+    Manifest,
+    NewerFormatError,
+)
 
 _DEPTHS = ("", "*/", "*/*/")  # CheckpointCallback saves to <folder>/<launch time>/<name>
 _fallbacks: dict[Path, list[str]] = {}

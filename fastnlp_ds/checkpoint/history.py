@@ -4,7 +4,7 @@ import weakref
 from pathlib import Path
 from typing import Any
 
-from fastnlp_ds.checkpoint import manifest
+from fastnlp_ds.checkpoint.format import manifest
 
 _HISTORIES: "weakref.WeakKeyDictionary[object, History]" = weakref.WeakKeyDictionary()
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint import codec, manifest
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING, fallbacks_of
+from fastnlp_ds.checkpoint.format import codec, manifest
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError, DamagedError
+from fastnlp_ds.checkpoint.format.tensors import Store, Stored
 from fastnlp_ds.checkpoint.history import History
-from fastnlp_ds.checkpoint.manifest import CheckpointError, DamagedError
-from fastnlp_ds.checkpoint.tensors import Store, Stored
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.runtime import Runtime
 

@@ -12,15 +12,17 @@ from typing import Any
 import torch
 from fastNLP.envs import FASTNLP_EVALUATE_RESULT_FILENAME
 
-from fastnlp_ds.checkpoint import claims, folders, manifest, pretrained, rollback
+from fastnlp_ds.checkpoint import claims
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING
-from fastnlp_ds.checkpoint.files import Files
+from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format.files import Files
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError, Manifest
+from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.history import History
-from fastnlp_ds.checkpoint.manifest import CheckpointError, Manifest
+from fastnlp_ds.checkpoint.models import folders, pretrained, rollback
 from fastnlp_ds.checkpoint.share import Share, digests_of
-from fastnlp_ds.checkpoint.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.config.resolve import precision_of
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in

@@ -10,16 +10,16 @@ import torch
 import xxhash
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint import codec
 from fastnlp_ds.checkpoint.contents import Contents
-from fastnlp_ds.checkpoint.tensors import DTYPE_NAMES, Lazy, safetensors_chunks
+from fastnlp_ds.checkpoint.format import codec
+from fastnlp_ds.checkpoint.format.tensors import DTYPE_NAMES, Lazy, safetensors_chunks
 from fastnlp_ds.parallel.tables import Table
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.attributes import whole_shape_of
-from fastnlp_ds.zero.block_state import split_state
-from fastnlp_ds.zero.layouts import Piece
-from fastnlp_ds.zero.optimizer_traits import keeps_state_elsewhere, shared_state
+from fastnlp_ds.zero.optimizer.block_state import split_state
+from fastnlp_ds.zero.optimizer.traits import keeps_state_elsewhere, shared_state
+from fastnlp_ds.zero.sharding import Piece
 
 _IMPLEMENTATION_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 _FROZEN_FILE_BYTES = 2**26  # so that a change to a few frozen weights leaves the others' files as they were

@@ -24,7 +24,7 @@ def main(wanted: str) -> int:
     from fastnlp_ds.distributed import launch
     from fastnlp_ds.distributed.placement import place
     from fastnlp_ds.doctor import trial
-    from fastnlp_ds.zero import nvme
+    from fastnlp_ds.zero.stage3 import nvme
 
     try:
         placement = place(-1, wanted, local_rank=0, local_world_size=None, running=None)

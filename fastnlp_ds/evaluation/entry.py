@@ -10,8 +10,8 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.calls import Part
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.evaluation.loop import weights_fit
+from fastnlp_ds.training.full_tensors.weight_blocks import lend_weights, whole_model
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.training.weight_blocks import lend_weights, whole_model
 
 T = TypeVar("T")
 

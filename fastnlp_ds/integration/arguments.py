@@ -9,7 +9,7 @@ from fastnlp_ds.config.options import Options
 from fastnlp_ds.config.resolve import Run
 from fastnlp_ds.data import loaders, orders
 from fastnlp_ds.integration.builtin import adapters
-from fastnlp_ds.zero.user_optimizer import Optimizers
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 
 _DEFAULTS = {"fp16": False, "accumulation_steps": 1, "model_wo_auto_param_call": False}
 

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from fastnlp_ds import messages
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.load import Opened, Verified
-from fastnlp_ds.checkpoint.manifest import CheckpointError
 from fastnlp_ds.checkpoint.save import save
 from fastnlp_ds.data import randomness
 from fastnlp_ds.distributed import collectives

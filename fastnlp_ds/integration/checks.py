@@ -9,7 +9,7 @@ from fastnlp_ds.data.fingerprints import Fingerprint
 from fastnlp_ds.data.orders import has_order, order_of
 from fastnlp_ds.data.samplers import inner_samplers
 from fastnlp_ds.distributed import collectives, consistency
-from fastnlp_ds.training.setup_checks import SAME_FILES, check_same
+from fastnlp_ds.training.setup.checks import SAME_FILES, check_same
 
 _SAVERS = (CheckpointCallback, LoadBestModelCallback)
 

@@ -33,14 +33,16 @@ from fastnlp_ds.nn.spread import called_by_trainer
 from fastnlp_ds.reporting import summary
 from fastnlp_ds.reporting.means import Means
 from fastnlp_ds.tensors import map_tensors
-from fastnlp_ds.training import closing, error_hints, startup
-from fastnlp_ds.training.access.sources import Kind
-from fastnlp_ds.training.access.user_code import EVERYTHING
+from fastnlp_ds.training import closing, error_hints
+from fastnlp_ds.training.full_tensors.sources import Kind
+from fastnlp_ds.training.full_tensors.user_code import EVERYTHING
+from fastnlp_ds.training.full_tensors.weight_blocks import users_block
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.training.setup import startup
 from fastnlp_ds.training.step import Step
-from fastnlp_ds.training.weight_blocks import users_block
-from fastnlp_ds.zero import engine, sharded_init
+from fastnlp_ds.zero import engine
 from fastnlp_ds.zero.forward import Call, user_model
+from fastnlp_ds.zero.stage3 import sharded_init
 
 
 class DeepSpeedDriver(SavingDriver):

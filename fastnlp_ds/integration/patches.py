@@ -71,7 +71,7 @@ def _choose_our_driver() -> None:
     """fastNLP ignores `deepspeed_kwargs` unless driver="deepspeed", and then assumes CUDA."""
 
     def choose(evaluating: bool, original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
-        from fastnlp_ds.zero.partitioning import is_waiting
+        from fastnlp_ds.zero.stage3.partitioning import is_waiting
 
         given = dict(zip(("model", "driver", "device"), args, strict=False)) | kwargs
         model, driver, device = (given.pop(name) for name in ("model", "driver", "device"))
@@ -231,7 +231,7 @@ def _drop_prefetch_without_workers() -> None:
 
 def _load_own_pickles() -> None:
     """The plain driver pickles whole models and sampler states, which torch.load refuses, or else runs as code."""
-    from fastnlp_ds.checkpoint import pickles
+    from fastnlp_ds.checkpoint.models import pickles
 
     module = importlib.import_module(f"{_TORCH_DRIVER}.torch_driver")
 

@@ -11,12 +11,13 @@ from typing import Any, TypeVar, cast
 from fastNLP.core.drivers.torch_driver.deepspeed import DeepSpeedDriver as StockDriver
 
 from fastnlp_ds import overrides
-from fastnlp_ds.checkpoint import load, model_functions, models, pretrained
+from fastnlp_ds.checkpoint import load
+from fastnlp_ds.checkpoint.models import model_functions, pretrained, state_dicts
 from fastnlp_ds.config.options import Options
 from fastnlp_ds.distributed.calls import repeat
 from fastnlp_ds.integration import checkpoints
 from fastnlp_ds.integration.run.progress import Progress
-from fastnlp_ds.training.access.user_code import EVERYTHING
+from fastnlp_ds.training.full_tensors.user_code import EVERYTHING
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -51,7 +52,7 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
         """Write one ordinary state dict, whatever `only_state_dict` says."""
         _check_spelling(SavingDriver.save_model, kwargs)
         with self.runtime.access.paused("the saving of a model"):
-            models.save_model(self.runtime, filepath, trainable_only=trainable_only)
+            state_dicts.save_model(self.runtime, filepath, trainable_only=trainable_only)
 
     @_together(others_can_join=True)
     def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
@@ -82,7 +83,9 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
         """
         _check_spelling(SavingDriver.load_model, kwargs)
         with self.runtime.access.paused("the loading of a model", EVERYTHING):
-            self._unloaded = models.load_model(self.runtime, filepath, strict=strict, trainable_only=trainable_only)
+            self._unloaded = state_dicts.load_model(
+                self.runtime, filepath, strict=strict, trainable_only=trainable_only
+            )
         return self._unloaded
 
     @_together()

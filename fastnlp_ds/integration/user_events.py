@@ -13,7 +13,7 @@ from fastNLP.core.controllers.utils.utils import TrainerEventTrigger
 from fastnlp_ds import overrides
 from fastnlp_ds.authorship import is_users_callback
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.training.access.user_code import EVERYTHING, aliases_of
+from fastnlp_ds.training.full_tensors.user_code import EVERYTHING, aliases_of
 from fastnlp_ds.training.runtime import Runtime
 
 _EVENTS = {name for name in vars(TrainerEventTrigger) if name.startswith("on_")}

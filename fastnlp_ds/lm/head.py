@@ -13,10 +13,10 @@ from fastnlp_ds.data import randomness
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.parallel.tensor import belongs_to_others
 from fastnlp_ds.tensors import raw
-from fastnlp_ds.zero import autotp
 from fastnlp_ds.zero.attributes import slice_of
 from fastnlp_ds.zero.copies import twin
-from fastnlp_ds.zero.tensor_slices import TensorSlice
+from fastnlp_ds.zero.parallel import autotp
+from fastnlp_ds.zero.parallel.slices import TensorSlice
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 _FEWEST_ROWS = 128

@@ -12,7 +12,7 @@ from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.nn.exchange import FLOATS, Peers
 from fastnlp_ds.nn.spread import Link, SpreadLayer
-from fastnlp_ds.zero.ordering import FixedOrder
+from fastnlp_ds.zero.patches.gradient_order import FixedOrder
 
 _END = 0
 

@@ -14,9 +14,9 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.moe import MoE
 from fastnlp_ds.zero.attributes import shape_of
-from fastnlp_ds.zero.experts import ExpertSet, deepspeeds_own, gather_as_one
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers, check_together
+from fastnlp_ds.zero.parallel.experts import ExpertSet, deepspeeds_own, gather_as_one
 from fastnlp_ds.zero.stages import Stage
-from fastnlp_ds.zero.user_optimizer import Optimizers, check_together
 
 
 def _layers(model: nn.Module, world_size: int, stage: Stage) -> Iterator[tuple[str, MoE, int]]:

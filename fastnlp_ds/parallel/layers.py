@@ -15,8 +15,8 @@ from fastnlp_ds.parallel import tables
 from fastnlp_ds.parallel.exchange_order import ExchangeOrder
 from fastnlp_ds.parallel.experts import Experts
 from fastnlp_ds.parallel.tables import Table
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.stages import Stage
-from fastnlp_ds.zero.user_optimizer import Optimizers
 
 
 class SpreadLayers:

@@ -1,7 +1,7 @@
 """Sequence parallelism: each rank of a group takes a part of the tokens through a Transformers model's layers.
 
 The sequence is cut as it enters the first layer and joined as it leaves the last. So the model makes its own masks and
-positions for the whole of it, and everything outside the layers sees whole tensors. As in `zero/autotp.py`, gradients
+positions for the whole of it, and everything outside the layers sees whole tensors. As in `zero/parallel/autotp.py`, gradients
 inside are multiplied by the size of the group.
 """
 
@@ -21,7 +21,7 @@ from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.parallel import attention, batch_group
 from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook
 from fastnlp_ds.tensors import check_caches, is_cache, map_tensors, without_caches
-from fastnlp_ds.zero import ulysses
+from fastnlp_ds.zero.parallel import ulysses
 
 INSTEAD = "Leave sequence_parallel out. activation_checkpointing saves memory on any model."
 _KEY = "fastnlp_ds_sequence"

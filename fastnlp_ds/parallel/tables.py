@@ -14,9 +14,9 @@ from fastnlp_ds.nn import rows
 from fastnlp_ds.nn.embedding import EDITED, ShardedEmbedding
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.tensors import map_tensors, moved
-from fastnlp_ds.zero import optimizer_traits
-from fastnlp_ds.zero.block_state import Sliceable, split_state
-from fastnlp_ds.zero.user_optimizer import Optimizers, has_fused_kernel
+from fastnlp_ds.zero.optimizer import traits
+from fastnlp_ds.zero.optimizer.block_state import Sliceable, split_state
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers, has_fused_kernel
 
 _ROW_WISE = (optim.SGD, optim.Adagrad, optim.Adam, optim.AdamW)
 
@@ -168,7 +168,7 @@ class Table:
         """The optimizer's current settings for this table."""
         groups = self._optimizers.param_groups if self._optimizers else []
         group = next(group for group in groups if any(p is self.placeholder for p in group["params"]))
-        settings = optimizer_traits.settings(group) | {"foreach": False, "capturable": False}
+        settings = traits.settings(group) | {"foreach": False, "capturable": False}
         if self._optimizer and group.get("fused"):  # which may have been chosen for the CPU, under offload
             settings["fused"] = has_fused_kernel(self._optimizer, group, self.rows.device)
         return settings
@@ -184,7 +184,7 @@ class Table:
 
         part = nn.Parameter(used(self.rows))
         part.grad = gradient if len(index) else used(gradient)
-        optimizer = optimizer_traits.clone(self._optimizer, [settings], [[part]])
+        optimizer = traits.clone(self._optimizer, [settings], [[part]])
         scalars, tensors = split_state(self.state)
         own = moved(scalars, part.device if settings.get("fused") else CPU)
         optimizer.state[part] = own | {key: used(value) for key, value in tensors.items()}

@@ -17,11 +17,11 @@ from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.parallel import attention, batch_group
 from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook
 from fastnlp_ds.tensors import raw, uncompiled
-from fastnlp_ds.zero import autotp
 from fastnlp_ds.zero.attributes import shape_of, slice_of
-from fastnlp_ds.zero.optimizer_traits import Needs
-from fastnlp_ds.zero.tensor_slices import TensorSlice
-from fastnlp_ds.zero.user_optimizer import Optimizers
+from fastnlp_ds.zero.optimizer.traits import Needs
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
+from fastnlp_ds.zero.parallel import autotp
+from fastnlp_ds.zero.parallel.slices import TensorSlice
 
 
 def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None) -> None:

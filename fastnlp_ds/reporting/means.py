@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 
 from fastnlp_ds.distributed import collectives, consistency
-from fastnlp_ds.training.micro_batch import MicroBatch
+from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.runtime import Runtime
 
 _MOST_UNREAD = 256  # older values have long reached the host, so reading them waits for no card

@@ -7,8 +7,8 @@ from torch import nn
 from fastnlp_ds import messages
 from fastnlp_ds.config import memory
 from fastnlp_ds.config.resolve import precision_of
-from fastnlp_ds.training import auto_strategy
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.training.setup import auto_strategy
 from fastnlp_ds.zero.attributes import whole_shape_of
 
 

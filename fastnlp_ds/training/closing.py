@@ -5,7 +5,7 @@ from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.zero import user_optimizer
+from fastnlp_ds.zero.optimizer import user_optimizer
 
 
 def close(runtime: Runtime) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from fastnlp_ds import messages
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.parallel import tables, tensor
-from fastnlp_ds.zero import user_optimizer
+from fastnlp_ds.zero.optimizer import user_optimizer
 
 
 class Freezing:

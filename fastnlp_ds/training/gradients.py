@@ -13,12 +13,12 @@ from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel.layers import SpreadLayers
-from fastnlp_ds.training.loss_weights import LossWeights, Weight
+from fastnlp_ds.training.loss.weights import LossWeights, Weight
 from fastnlp_ds.zero.attributes import own_part, whole_shape_of
-from fastnlp_ds.zero.block_state import Sliceable, for_this_rank
 from fastnlp_ds.zero.build import for_successor
 from fastnlp_ds.zero.engine import Zero
-from fastnlp_ds.zero.layouts import Piece
+from fastnlp_ds.zero.optimizer.block_state import Sliceable, for_this_rank
+from fastnlp_ds.zero.sharding import Piece
 
 Parameters = Iterable[torch.Tensor] | None
 """None stands for all that are trained."""

@@ -20,16 +20,16 @@ from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
 from fastnlp_ds.tensors import raw
 from fastnlp_ds.training import partial_copies, state_dicts, torch_patches
-from fastnlp_ds.training.access.sources import Kind, runtime_of
-from fastnlp_ds.training.access.user_code import Access, aliases_of
 from fastnlp_ds.training.freezing import Freezing
+from fastnlp_ds.training.full_tensors.sources import Kind, runtime_of
+from fastnlp_ds.training.full_tensors.user_code import Access, aliases_of
 from fastnlp_ds.training.precision import Precision
-from fastnlp_ds.training.splitting import Split
+from fastnlp_ds.training.setup.splitting import Split
 from fastnlp_ds.training.step import Step
 from fastnlp_ds.zero import build, copies, engine
 from fastnlp_ds.zero.forward import Call
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.stages import stage_of
-from fastnlp_ds.zero.user_optimizer import Optimizers
 
 _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit_model")
 

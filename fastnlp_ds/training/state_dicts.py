@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from fastnlp_ds.zero.optimizer_guards import guard_methods
-from fastnlp_ds.zero.optimizer_traits import settings
+from fastnlp_ds.zero.optimizer.guards import guard_methods
+from fastnlp_ds.zero.optimizer.traits import settings
 from fastnlp_ds.zero.state import saved_state
 
 _FIX = "Use trainer.save_checkpoint and trainer.load_checkpoint, which take all of it."

@@ -14,12 +14,12 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
 from fastnlp_ds.tensors import raw
-from fastnlp_ds.training import stated_weights
-from fastnlp_ds.training.access.sources import Kind
-from fastnlp_ds.training.access.user_code import EVERYTHING, Access
+from fastnlp_ds.training.full_tensors.sources import Kind
+from fastnlp_ds.training.full_tensors.user_code import EVERYTHING, Access
 from fastnlp_ds.training.gradients import Gradients
-from fastnlp_ds.training.loss_weights import is_one
-from fastnlp_ds.training.micro_batch import MicroBatch, zeroed_if_weightless
+from fastnlp_ds.training.loss import stated_weights
+from fastnlp_ds.training.loss.micro_batch import MicroBatch, zeroed_if_weightless
+from fastnlp_ds.training.loss.weights import is_one
 from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.unrounded import plain
 from fastnlp_ds.zero.engine import Zero, without_gradients

@@ -16,8 +16,8 @@ from fastnlp_ds import messages
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.tensors import without_waiting
-from fastnlp_ds.training.access.sources import Kind, key_of, runtime_of
-from fastnlp_ds.zero.inner_optimizer import DIRECT_STEP
+from fastnlp_ds.training.full_tensors.sources import Kind, key_of, runtime_of
+from fastnlp_ds.zero.optimizer.inner_optimizer import DIRECT_STEP
 
 _TRAINER_GONE = (
     "This optimizer's Trainer has gone, and its state is still sharded over the ranks. Give it to another Trainer, or "

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds.authorship import package_of
-from fastnlp_ds.zero.tensor_slices import TensorSlice
+from fastnlp_ds.zero.parallel.slices import TensorSlice
 
 _FOR_COPIES = ("__deepcopy__", "__reduce_ex__")
 _MODULE_MARKS = {"pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "all_parameters", *_FOR_COPIES}

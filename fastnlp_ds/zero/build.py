@@ -20,17 +20,20 @@ from fastnlp_ds.config.schedule import new_scheduler
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.spread import SpreadLayer
-from fastnlp_ds.zero import attributes, cpu_collectives, nvme, partitioning, user_optimizer, workarounds
-from fastnlp_ds.zero.block_state import InMemory, Sliceable
+from fastnlp_ds.zero import attributes, workarounds
 from fastnlp_ds.zero.engine import Experts, Zero
-from fastnlp_ds.zero.inner_optimizer import Group, InnerOptimizer, groups_for
-from fastnlp_ds.zero.layouts import Layout, Piece
 from fastnlp_ds.zero.loss_scale import scaler_for
-from fastnlp_ds.zero.ordering import Gate
+from fastnlp_ds.zero.optimizer import user_optimizer
+from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
+from fastnlp_ds.zero.optimizer.inner_optimizer import Group, InnerOptimizer, groups_for
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
+from fastnlp_ds.zero.parallel.slices import Slices
+from fastnlp_ds.zero.patches import cpu_collectives
+from fastnlp_ds.zero.patches.gradient_order import Gate
+from fastnlp_ds.zero.sharding import Layout, Piece
+from fastnlp_ds.zero.stage3 import nvme, partitioning
 from fastnlp_ds.zero.stages import stage_of
 from fastnlp_ds.zero.state import precise, saved_state
-from fastnlp_ds.zero.tensor_slices import Slices
-from fastnlp_ds.zero.user_optimizer import Optimizers
 
 
 @dataclass

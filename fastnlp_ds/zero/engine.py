@@ -14,13 +14,14 @@ from fastnlp_ds.distributed import launch
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.placement import Placement
 from fastnlp_ds.tensors import on_raw, raw
-from fastnlp_ds.zero import attributes, cpu_collectives, retirement, workarounds
-from fastnlp_ds.zero.experts import ExpertSet
+from fastnlp_ds.zero import attributes, retirement, workarounds
 from fastnlp_ds.zero.forward import Call, call_through, user_model
-from fastnlp_ds.zero.inner_optimizer import InnerOptimizer
-from fastnlp_ds.zero.layouts import ParameterLayout
-from fastnlp_ds.zero.lockstep import Lockstep
-from fastnlp_ds.zero.ordering import Gate
+from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
+from fastnlp_ds.zero.parallel.experts import ExpertSet
+from fastnlp_ds.zero.patches import cpu_collectives
+from fastnlp_ds.zero.patches.gradient_order import Gate
+from fastnlp_ds.zero.patches.stage3.unchecked_paths import Lockstep
+from fastnlp_ds.zero.sharding import ParameterLayout
 from fastnlp_ds.zero.stages import STAGES
 from fastnlp_ds.zero.state import EngineState
 

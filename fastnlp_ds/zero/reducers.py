@@ -12,8 +12,8 @@ from torch import nn
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.tensors import is_aliased, on_raw
 from fastnlp_ds.zero import workarounds
-from fastnlp_ds.zero.layouts import Layout
-from fastnlp_ds.zero.ordering import FixedOrder, Gate
+from fastnlp_ds.zero.patches.gradient_order import FixedOrder, Gate
+from fastnlp_ds.zero.sharding import Layout
 
 
 class Reducer:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from fastnlp_ds import overrides
-from fastnlp_ds.zero.inner_optimizer import InnerOptimizer
-from fastnlp_ds.zero.layouts import Block, Layout, ParameterLayout
+from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
+from fastnlp_ds.zero.sharding import Block, Layout, ParameterLayout
 
 
 def destroy_engine(engine: Any) -> None:

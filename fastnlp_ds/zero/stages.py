@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from fastnlp_ds.config.presets import Config, strategy_of
-from fastnlp_ds.zero.layouts import FlatLayout, Layout, ParameterLayout
 from fastnlp_ds.zero.reducers import FlatReducer, LockstepReducer, OrderedReducer, Reducer
+from fastnlp_ds.zero.sharding import FlatLayout, Layout, ParameterLayout
 
 
 @dataclass(frozen=True)

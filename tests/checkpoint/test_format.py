@@ -13,9 +13,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastnlp_ds.checkpoint import codec
-from fastnlp_ds.checkpoint.manifest import CheckpointError
-from fastnlp_ds.checkpoint.tensors import DTYPE_NAMES, Lazy, Store, safetensors_chunks
+from fastnlp_ds.checkpoint.format import codec
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.format.tensors import DTYPE_NAMES, Lazy, Store, safetensors_chunks
 
 
 def round_trip(value):

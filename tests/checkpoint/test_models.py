@@ -10,8 +10,8 @@ import torch
 from fastNLP import Accuracy, Evaluator
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.checkpoint import models
-from fastnlp_ds.checkpoint.manifest import CheckpointError
+from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.models import state_dicts
 from tests.support import toy
 from tests.support.models import Tangled
 from tests.support.pool import reusable
@@ -103,7 +103,7 @@ def load_parts(job):
         buffer = io.BytesIO()
         torch.save(content, buffer)
         with trainer.driver.runtime.access.paused("a test"):
-            return models.load_model(trainer.driver.runtime, buffer, strict=strict, trainable_only=False)
+            return state_dicts.load_model(trainer.driver.runtime, buffer, strict=strict, trainable_only=False)
 
     partial = io.BytesIO()
     trainer.save_model(partial, trainable_only=True)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from fastnlp_ds.checkpoint import rollback, whole_writes
+from fastnlp_ds.checkpoint.models import rollback, whole_writes
 
 FILES = ("weights", "log", "parts/a", "parts/deep/b")
 

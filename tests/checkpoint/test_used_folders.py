@@ -14,9 +14,9 @@ import transformers
 from safetensors.torch import load_file
 
 from fastnlp_ds import lm
-from fastnlp_ds.checkpoint.export import export
-from fastnlp_ds.checkpoint.folders import SUPERSEDED
-from fastnlp_ds.checkpoint.manifest import MODEL_FILE, CheckpointError
+from fastnlp_ds.checkpoint.format.manifest import MODEL_FILE, CheckpointError
+from fastnlp_ds.checkpoint.models.export import export
+from fastnlp_ds.checkpoint.models.folders import SUPERSEDED
 from fastnlp_ds.cli import main
 from fastnlp_ds.distributed import collectives
 from tests.support import lm as tiny

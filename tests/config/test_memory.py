@@ -11,7 +11,7 @@ from torch import nn
 import fastnlp_ds
 from fastnlp_ds.cli import main
 from fastnlp_ds.config import memory
-from fastnlp_ds.training import auto_strategy
+from fastnlp_ds.training.setup import auto_strategy
 from tests.support import hf, toy
 from tests.support.pool import reusable
 from tests.support.toy import OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_1, STAGE_2, STAGE_3, Job, Toy

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from fastNLP import Accuracy, Callback, CheckpointCallback, Evaluator, rank_zero_call
 
-from fastnlp_ds.checkpoint import manifest
+from fastnlp_ds.checkpoint.format import manifest
 from tests.support import checkpoints, spread, toy
 from tests.support.pool import reusable
 from tests.support.scripts import WARM_THEN_COLD

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds import lm
 from fastnlp_ds.callbacks import ThroughputCallback
-from fastnlp_ds.checkpoint.export import export
+from fastnlp_ds.checkpoint.models.export import export
 from tests.support import lm as tiny
 from tests.support import splits, toy
 from tests.support.pool import reusable

@@ -15,8 +15,8 @@ from fastnlp_ds import cli, lm
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.nn import MoE
-from fastnlp_ds.training.splitting import Split
-from fastnlp_ds.zero.user_optimizer import Optimizers
+from fastnlp_ds.training.setup.splitting import Split
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from tests.support import lm as tiny
 from tests.support import splits, toy
 from tests.support.pool import reusable

@@ -45,7 +45,7 @@ class ThroughHost(OverGloo):
 
 def keep_deepspeeds_collectives():
     """Have CPU ranks reduce and gather with DeepSpeed's own code, as cards do."""
-    from fastnlp_ds.zero import cpu_collectives
+    from fastnlp_ds.zero.patches import cpu_collectives
 
     cpu_collectives.tune_process = cpu_collectives.tune_engine = lambda *_: None
 

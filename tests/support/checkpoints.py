@@ -6,8 +6,8 @@ import threading
 
 from fastNLP import Callback
 
-from fastnlp_ds.checkpoint import files, manifest
-from fastnlp_ds.checkpoint.tensors import Store
+from fastnlp_ds.checkpoint.format import files, manifest
+from fastnlp_ds.checkpoint.format.tensors import Store
 from tests.support import toy
 from tests.support.pool import ROOT
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.training import activation_checkpointing as recompute
+from fastnlp_ds.training.setup import activation_checkpointing as recompute
 from tests.support import hf, toy
 from tests.support.pool import reusable
 from tests.support.toy import STAGE_3, STAGES, Job, Toy

@@ -16,7 +16,7 @@ from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.nn import MoE, SwiGLU
-from fastnlp_ds.training import compiling
+from fastnlp_ds.training.setup import compiling
 from tests.support import lm as tiny
 from tests.support import reference, splits, toy
 from tests.support.splits import SEQUENCE, TENSOR, Script

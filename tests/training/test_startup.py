@@ -11,8 +11,9 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.optimizers import Lamb
-from fastnlp_ds.zero import nvme, user_optimizer
-from fastnlp_ds.zero.optimizer_traits import Needs, needs_of
+from fastnlp_ds.zero.optimizer import user_optimizer
+from fastnlp_ds.zero.optimizer.traits import Needs, needs_of
+from fastnlp_ds.zero.stage3 import nvme
 from tests.support import toy
 from tests.support.optimizers import GlobalNorm, Lars, Lookahead
 from tests.support.toy import Toy

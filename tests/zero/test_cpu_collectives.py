@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastnlp_ds.zero import cpu_collectives
+from fastnlp_ds.zero.patches import cpu_collectives
 from tests.support import toy
 from tests.support.toy import STAGE_1, STAGE_2, STAGE_3, Job, Toy
 

@@ -10,7 +10,7 @@ from fastNLP import Trainer
 from torch import nn
 
 import fastnlp_ds
-from fastnlp_ds.zero import partitioning
+from fastnlp_ds.zero.stage3 import partitioning
 from tests.support import hf, toy
 from tests.support.scripts import WARM_THEN_COLD
 from tests.support.toy import NVME, STAGE_2, STAGE_3, Job, Toy

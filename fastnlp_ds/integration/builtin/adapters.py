@@ -16,12 +16,12 @@ from fastNLP import (
 from fastnlp_ds import messages
 from fastnlp_ds.callbacks.preemption import PreemptionCallback
 from fastnlp_ds.callbacks.throughput import ThroughputCallback
-from fastnlp_ds.checkpoint import manifest
 from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.builtin.warmup import stated_warmup
 from fastnlp_ds.overrides import replace_hook
-from fastnlp_ds.training.access.sources import Kind
+from fastnlp_ds.training.full_tensors.sources import Kind
 from fastnlp_ds.training.runtime import Runtime
 
 

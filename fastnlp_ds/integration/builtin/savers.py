@@ -11,9 +11,10 @@ from fastNLP.core.callbacks.topk_saver import Saver, TopkQueue, TopkSaver
 from fastNLP.envs import FASTNLP_EVALUATE_RESULT_FILENAME
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint import claims, manifest
+from fastnlp_ds.checkpoint import claims
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.discovery import NUMBERING
+from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.save import claim
 from fastnlp_ds.distributed import collectives

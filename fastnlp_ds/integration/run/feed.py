@@ -16,7 +16,7 @@ from fastnlp_ds.data import loaders, position, streams
 from fastnlp_ds.data.reading import Batches, Fetched, Reader, Start
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.tensors import moved
-from fastnlp_ds.training.micro_batch import MicroBatch
+from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.runtime import Runtime
 
 _MOST_READ_AHEAD = 16  # by a loop of the user's

@@ -1,0 +1,1 @@
+"""The files of a checkpoint. docs/checkpoint-format.md describes them."""

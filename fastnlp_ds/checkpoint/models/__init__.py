@@ -1,0 +1,1 @@
+"""A model's weights alone, as a state dict or for `from_pretrained`."""

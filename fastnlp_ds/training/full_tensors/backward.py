@@ -1,0 +1,82 @@
+"""Autograd in the user's code: graphs that start at whole tensors, `loss.backward()` and `torch.autograd.grad`."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastnlp_ds.training.full_tensors.sources import runtime_of
+from fastnlp_ds.zero import parameters
+from fastnlp_ds.zero.attributes import slice_of
+
+FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+def attached(parameter: Any, values: torch.Tensor) -> torch.Tensor:
+    """`values`, whose gradient goes to the parameter, however little of that this rank holds."""
+    with parameters.with_shape(parameter):
+        result: torch.Tensor = _ToParameter.apply(parameter, [values.data])  # type: ignore[no-untyped-call]
+    return result
+
+
+class _ToParameter(torch.autograd.Function):
+    """Gives a weight's whole values, and leads their gradient back to the parameter."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: nn.Parameter, values: list[torch.Tensor]) -> torch.Tensor:
+        ctx.parameter = parameter
+        return values[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        if runtime_of(ctx.parameter).layers.is_spread(ctx.parameter):
+            raise RuntimeError(
+                "The loss uses the weights of a ShardedEmbedding or of spread experts outside their layer, as a "
+                "penalty on model.parameters() does. Leave them out, or use the optimizer's weight_decay."
+            )
+        parameters.give_shape(ctx.parameter)
+        part = slice_of(ctx.parameter)  # each of its peers has the whole gradient, and ZeRO's mean counts them
+        return part.own(gradient) * part.peers.size if part else gradient, None
+
+
+def run(access: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call one of FUNCTIONS. A backward pass into an engine's parameters is that of the driver."""
+    roots = [args[0]] if isinstance(args[0], torch.Tensor) else list(args[0])
+    runtimes = _reached_by(roots)
+    if not runtimes:
+        return func(*args, **kwargs)
+    if func is torch.autograd.grad:
+        is_collective = not all(runtime.runs_alone for runtime in runtimes)
+        with access.paused("torch.autograd.grad" if is_collective else None), ExitStack() as stack:
+            for runtime in runtimes:
+                stack.enter_context(runtime.zero.differentiating())
+            return func(*args, **kwargs)
+    given = [kwargs.get(name) for name in ("gradient", "grad_tensors", "inputs")]
+    if (
+        len(runtimes) > 1
+        or len(roots) > 1
+        or kwargs.get("create_graph")
+        or any(x is not None and x != () for x in given)
+    ):
+        raise RuntimeError(
+            "Under DeepSpeed, backward() takes one loss of one Trainer's model, and no argument but retain_graph. Sum "
+            "what you would pass into one loss, or use torch.autograd.grad."
+        )
+    if runtimes[0].step is None:
+        raise RuntimeError("This loss reaches a model that no Trainer trains. Run that model under torch.no_grad().")
+    return runtimes[0].step.backward(roots[0], retain_graph=bool(kwargs.get("retain_graph")))
+
+
+def _reached_by(roots: list[torch.Tensor]) -> list[Any]:
+    """The runtimes whose parameters would get a gradient."""
+    waiting = [root.grad_fn for root in roots if isinstance(root, torch.Tensor) and root.grad_fn]
+    seen, found = set[Any](waiting), dict[Any, None]()
+    while waiting:
+        node = waiting.pop()
+        if type(node).__name__ == "AccumulateGrad" and (runtime := runtime_of(node.variable)):  # type: ignore[attr-defined]
+            found[runtime] = None
+        following = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= following
+        waiting += following
+    return list(found)

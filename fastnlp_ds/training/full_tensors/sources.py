@@ -1,0 +1,120 @@
+"""Reading and writing one whole weight or gradient, by a key that is the same on all ranks."""
+
+import enum
+import itertools
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fastnlp_ds.zero.attributes import whole_shape_of
+from fastnlp_ds.zero.optimizer.block_state import InMemory
+
+_RUNTIME, _NUMBER = "ds_runtime", "ds_number"
+
+
+class Kind(enum.IntEnum):
+    """What a rank can ask the others for."""
+
+    CALL = 0  # whether all are calling the same module. As the least, it is answered when no other is asked
+    WEIGHT = 1
+    GRADIENT = 2
+    NORM = 3  # of several gradients
+
+
+class Key(NamedTuple):
+    """One tensor of the parameter that has this number."""
+
+    kind: Kind
+    number: int
+
+    @property
+    def request(self) -> int:
+        """The key as one positive integer."""
+        return self.kind << 40 | self.number
+
+    @classmethod
+    def of_request(cls, request: int) -> "Key":
+        """The inverse of `request`."""
+        return cls(Kind(request >> 40), request % 2**40)
+
+
+def runtime_of(tensor: torch.Tensor) -> Any:
+    """The Runtime that holds a parameter, and which the parameter keeps alive; or None."""
+    return tensor.__dict__.get(_RUNTIME)
+
+
+def key_of(kind: Kind, parameter: torch.Tensor) -> Key:
+    """The key of a parameter that is in an engine."""
+    return Key(kind, parameter.__dict__[_NUMBER])
+
+
+def whole_shape(tensor: torch.Tensor) -> torch.Size | None:
+    """The shape that a parameter of an engine has in one process, and None for any other tensor."""
+    if (runtime := runtime_of(tensor)) is None:
+        return None
+    with torch._C.DisableTorchFunction():
+        return torch.Size(table.shape) if (table := runtime.layers.tables.get(tensor)) else whole_shape_of(tensor)
+
+
+class Sources:
+    """The parameters of all a job's engines. Reading is collective, unless `is_at_hand` says otherwise."""
+
+    def __init__(self) -> None:
+        self._parameters = weakref.WeakValueDictionary[int, nn.Parameter]()
+        self._numbers = itertools.count(1)
+        self.num_weight_changes = 0
+
+    def add(self, runtime: Any) -> None:
+        """Number a runtime's parameters."""
+        for parameter in runtime.model.parameters():
+            if runtime_of(parameter) is not runtime:
+                vars(parameter).update({_RUNTIME: runtime, _NUMBER: next(self._numbers)})
+                self._parameters[vars(parameter)[_NUMBER]] = parameter
+
+    def find(self, key: Key) -> tuple[Any, Any]:
+        """The parameter and its Runtime, which is None if that no longer has the tensor."""
+        parameter = self._parameters.get(key.number)
+        is_same = parameter is not None and vars(parameter).get(_NUMBER) == key.number
+        runtime = runtime_of(parameter) if parameter is not None and is_same else None
+        return parameter, runtime if runtime and (runtime.step or key.kind is Kind.WEIGHT) else None
+
+    def describe(self, key: Key) -> str:
+        """The tensor in words."""
+        parameter, runtime = self.find(key)
+        name = next((name for name, other in runtime.model.named_parameters() if other is parameter), "a parameter")
+        return name if key.kind is Kind.WEIGHT else f"the gradient of {name}"
+
+    def is_at_hand(self, key: Key) -> bool:
+        """Whether this rank can read it alone."""
+        parameter, runtime = self.find(key)
+        is_weight = key.kind is Kind.WEIGHT and parameter not in runtime.layers.tables
+        return is_weight and runtime.zero.state.is_at_hand(parameter, rounded=runtime.job.supervisor.broken)
+
+    def read(self, key: Key, *, alone: bool = False) -> torch.Tensor | None:
+        """A new tensor, in fp32 if it is of a floating type. A gradient may be None."""
+        parameter, runtime = self.find(key)
+        values: torch.Tensor | None
+        if key.kind is Kind.GRADIENT:
+            values = runtime.step.gradients.whole(parameter)
+        elif table := runtime.layers.tables.get(parameter):
+            values = table.whole(keep=True).to(parameter.device)
+        else:
+            values = runtime.zero.state.whole_weight(parameter, alone=alone)
+        return values  # type: ignore[no-any-return]
+
+    def write(self, edits: dict[Key, torch.Tensor | None]) -> None:
+        """Store tensors that are the same on all ranks. Collective."""
+        gradients: dict[Any, dict[nn.Parameter, torch.Tensor | None]] = {}
+        for key, values in edits.items():
+            parameter, runtime = self.find(key)
+            self.num_weight_changes += key.kind is Kind.WEIGHT
+            if key.kind is Kind.GRADIENT:
+                gradients.setdefault(runtime, {})[parameter] = values
+            elif table := runtime.layers.tables.get(parameter):
+                table.fill(table.rows, InMemory(values))  # type: ignore[arg-type]
+            else:
+                runtime.zero.state.set_weight(parameter, values)
+        for runtime, own in gradients.items():
+            runtime.step.set_gradients(own)

@@ -1,0 +1,46 @@
+"""The micro-batch in hand: what it weighs, and keeping one that weighs nothing out of the gradients."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from fastnlp_ds.parallel.layers import SpreadLayers
+from fastnlp_ds.training.loss.weights import Weight
+
+
+@dataclass(kw_only=True)
+class MicroBatch:
+    """One rank's batch, of whose `size` samples `count` are its own. The rest are repeats that keep it in step."""
+
+    count: int = 1
+    size: int = 1
+    stated: Weight | None = None  # the loss_weight of its latest forward pass, until its first backward pass
+    counted: bool = False
+
+    @property
+    def weight(self) -> Weight:
+        """What its loss weighs."""
+        if self.stated is None or not self.count:
+            return float(self.count)
+        return self.stated if self.count == self.size else self.stated * (self.count / self.size)
+
+
+@contextmanager
+def zeroed_if_weightless(weight: Weight, parameters: Iterable[torch.Tensor], layers: SpreadLayers) -> Iterator[None]:
+    """Make this rank's gradients 0 in a backward pass whose weight is 0. An empty mean would make them NaN."""
+    if not isinstance(weight, torch.Tensor) and weight != 0:
+        yield
+        return
+    weightless = weight == 0 if isinstance(weight, torch.Tensor) else None
+
+    def zeroed(gradient: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(gradient) if weightless is None else gradient.masked_fill(weightless, 0)
+
+    with ExitStack() as stack:
+        stack.enter_context(layers.editing_gradients(zeroed))
+        for parameter in parameters:  # an expert's or a table's holds the other ranks' gradients too
+            if parameter.requires_grad and parameter not in layers.experts.sets and parameter not in layers.tables:
+                stack.enter_context(parameter.register_hook(zeroed))
+        yield

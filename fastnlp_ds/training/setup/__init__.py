@@ -1,0 +1,1 @@
+"""Turning a driver's arguments into a running engine."""

@@ -1,0 +1,105 @@
+"""Sequence and tensor parallelism for one model: what is refused, what is split, and a trial of the result."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastnlp_ds import messages
+from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.config import tensor_plan
+from fastnlp_ds.config.options import Options
+from fastnlp_ds.data import randomness
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.nn.spread import SpreadLayer
+from fastnlp_ds.parallel import sequence, tensor
+from fastnlp_ds.training.setup import activation_checkpointing
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
+
+_TRIAL_TOKENS = 17  # which no number of ranks divides
+
+
+@dataclass(frozen=True)
+class Split:
+    """How `size` ranks share the work on one batch: by the `plan` of its weights, or the sequences of its `stacks`."""
+
+    size: int = 1
+    plan: tensor_plan.Plan = field(default_factory=dict)
+    stacks: list[sequence.Stack] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, model: nn.Module, optimizer: Optimizers | None, options: Options) -> "Split":
+        """What the options ask for. Raises if the model or the optimizer cannot have it."""
+        if (size := options.ranks_per_batch) == 1:
+            return cls()
+        if spread := [path or "the model" for path, module in model.named_modules() if isinstance(module, SpreadLayer)]:
+            raise ValueError(
+                f"{messages.some(spread)} is a MoE or a ShardedEmbedding, which spreads itself over the ranks. Leave "
+                f"sequence_parallel and tensor_parallel out."
+            )
+        if options.sequence_parallel > 1:
+            return cls(size, stacks=sequence.stacks_of(model, size))
+        tensor.check_optimizers(model, plan := tensor_plan.plan_for(model, size), optimizer)
+        return cls(size, plan=plan)
+
+    @property
+    def name(self) -> str:
+        """The option that asks for it."""
+        return f"{'tensor' if self.plan else 'sequence'}_parallel={self.size}"
+
+    def tile(self, recomputed: list[nn.Module], device: torch.device) -> None:
+        """Under sequence parallelism, have the layers that are recomputed run their MLP in tiles."""
+        for layer in (layer for stack in self.stacks for layer in stack.layers):
+            if layer in recomputed or getattr(layer, "gradient_checkpointing", False):
+                activation_checkpointing.tile_mlp(layer, device)
+
+    def check_by_trial(self, runtime: Any) -> None:
+        """Raise unless each model gives the same states for a few tokens, split and whole. Collective."""
+        planned = (
+            m for m in tensor_plan.transformers_models(runtime.model) if not self.plan.keys().isdisjoint(m.modules())
+        )
+        stacks = {stack.model: stack for stack in self.stacks}
+        for model in (*stacks, *planned):
+            if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
+                continue
+            problem = _difference(runtime, model)
+            if not problem and model in stacks and not sequence.has_split_each_layer(stacks[model]):
+                problem = "not all its layers use Transformers' attention interface"
+            if problem := next(filter(None, collectives.gather(problem)), None):
+                instead = sequence.INSTEAD if self.stacks else tensor_plan.INSTEAD
+                raise ValueError(f"{type(model).__name__} cannot run with {self.name}: {problem}. {instead}")
+
+
+def _difference(runtime: Any, model: Any) -> str | None:
+    device, config = runtime.job.device, model.config.get_text_config()
+    ids = (5 + 3 * torch.arange(_TRIAL_TOKENS, device=device)[None]) % config.vocab_size
+
+    def states(_: Any) -> Any:
+        try:
+            return model.base_model(input_ids=ids, use_cache=False)[0]
+        except torch.OutOfMemoryError:
+            raise
+        except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            return f"{type(error).__name__}: {error}"
+
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad(), randomness.preserved(device):
+            with runtime.access.user_code(runtime):
+                expected = runtime.precision.applied(states, device)(None)
+            found = runtime.forward(states, None)
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+    if isinstance(expected, str):
+        return f"a trial on input_ids alone fails, so nothing shows that it would be right ({expected})"
+    if isinstance(found, str):
+        return f"a trial on a few tokens fails ({found})"
+    is_narrow = runtime.precision.dtype != torch.float32 or runtime.precision.autocast is not None
+    share = 0.1 if is_narrow or Accelerator(device.type).rounds_fp32_products() else 1e-3
+    error = (found.float() - expected.float()).norm(dim=-1) if found.shape == expected.shape else None
+    if error is None or (error > share * expected.float().norm(dim=-1)).any():
+        return "a trial on a few tokens gives other results than the whole model"
+    return None

@@ -1,0 +1,1 @@
+"""DeepSpeed's side of spread experts, tensor parallelism and sequence parallelism."""

@@ -1,0 +1,1 @@
+"""Patches to DeepSpeed for the faults of ZeRO stage 3."""

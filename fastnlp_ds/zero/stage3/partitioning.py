@@ -1,0 +1,211 @@
+"""Building a model that no rank could hold whole, with the values that it would have had anyway.
+
+DeepSpeed's zero.Init partitions a module as soon as its constructor returns, so that a parent that initialises its
+child's weight silently initialises an empty tensor. Here parameters are partitioned once enough have piled up, and any
+torch call that touches one gathers it again. Constructors run on the CPU, on their usual random numbers.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern
+from deepspeed.runtime.zero import Init
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from fastnlp_ds import overrides
+from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.config.presets import Config
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.nn.embedding import TableWeight
+from fastnlp_ds.tensors import is_aliased
+from fastnlp_ds.zero import attributes
+from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
+from fastnlp_ds.zero.parallel.slices import Slices
+from fastnlp_ds.zero.workarounds import device_as_local_rank
+
+_WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
+_NO_VALUES = {
+    *("shape", "size", "dim", "ndim", "numel", "nelement", "dtype", "device", "layout", "element_size", "__len__"),
+    *("requires_grad", "requires_grad_", "grad", "grad_fn", "is_leaf", "is_meta", "is_sparse", "is_floating_point"),
+    *("is_complex", "_version", "__hash__"),
+}
+
+
+@contextmanager
+def on_each_parameter(function: Callable[[nn.Parameter], None]) -> Iterator[None]:
+    """Call `function` on each parameter made in a block, even by deepcopy, which a registration hook would miss."""
+    original, thread = vars(nn.Parameter)["__new__"], threading.get_ident()
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        parameter = original.__func__(cls, *args, **kwargs)
+        if threading.get_ident() == thread and not parameter.is_meta:
+            function(parameter)
+        return parameter
+
+    with overrides.attribute(nn.Parameter, "__new__", staticmethod(new)):
+        yield
+
+
+@contextmanager
+def partitioning(job: Job) -> Iterator[None]:
+    """Partition the parameters that are made in a block."""
+    mode = _Partitioner(job)
+    owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    # Left alone, Transformers reads the whole checkpoint ahead in threads.
+    with (
+        overrides.variable("HF_DEACTIVATE_ASYNC_LOAD", "1"),
+        register_module_parameter_registration_hook(lambda module, *_: owners.add(module)),
+        on_each_parameter(mode.made),
+        mode,
+    ):
+        yield
+    mode.partition(everything=True)
+    for module in owners:
+        module.register_forward_pre_hook(_refuse_to_run)
+
+
+def _refuse_to_run(module: nn.Module, _: Any) -> None:
+    if any(is_waiting(p) and vars(p)["ds_status"].name != "AVAILABLE" for p in module.parameters(recurse=False)):
+        raise RuntimeError(
+            f"This {type(module).__name__} was built under sharded_init, and has no weights until a Trainer or "
+            f"Evaluator takes its model. Build a teacher outside the block, or make it a frozen part of the model."
+        )
+
+
+class _Partitioner(TorchFunctionMode):
+    """Partitions new parameters as they pile up, and gathers any that a torch call touches."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        with device_as_local_rank(job):
+            self._init = Init(remote_device=CPU, dtype=torch.float32, mem_efficient_linear=False)
+        self._whole: list[tuple[weakref.ref[nn.Parameter], int]] = []
+
+    def made(self, parameter: nn.Parameter) -> None:
+        if isinstance(parameter, TableWeight):  # which has its own way of being split
+            return
+        with torch._C.DisableTorchFunction():
+            self._make_room()
+            self._whole.append((weakref.ref(parameter), parameter.nbytes))
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        name = getattr(func.__self__, "__name__", "") if func.__name__ in ("__get__", "__set__") else func.__name__
+        touched = [] if name in _NO_VALUES else [leaf for leaf in tree_leaves((args, kwargs)) if is_waiting(leaf)]
+        if touched:
+            _agree(("gather", [vars(parameter)["ds_id"] for parameter in touched]))
+            self._make_room(spare=tree_leaves((args, kwargs)))
+        for parameter in dict.fromkeys(touched):
+            device = parameter.device
+            _make_whole(parameter)
+            parameter.data = parameter.data.to(device)
+            self._whole.append((weakref.ref(parameter), parameter.nbytes))
+        return func(*args, **(kwargs or {}))
+
+    def _make_room(self, spare: list[Any] | None = None) -> None:
+        if sum(num_bytes for _, num_bytes in self._whole) > _WHOLE_BYTES:
+            self.partition(everything=False, spare={id(value) for value in spare or []})
+
+    def partition(self, *, everything: bool, spare: set[int] | None = None) -> None:
+        parameters = [reference() for reference, _ in self._whole]
+        # Another tensor on the same memory could still write to it, and that would be lost.
+        own = [None if p is None else not everything and (id(p) in (spare or ()) or is_aliased(p)) for p in parameters]
+        _agree(("partition", [num_bytes for _, num_bytes in self._whole]))
+        flags, kept = collectives.gather(own), []
+        for parameter, entry, busy in zip(parameters, self._whole, zip(*flags, strict=True), strict=True):
+            if parameter is None or None in busy:
+                continue
+            if any(busy):
+                kept.append(entry)
+            elif parameter.is_floating_point():
+                device, shape = parameter.device, parameter.shape
+                parameter.data = parameter.data.contiguous()
+                self._init._convert_to_zero_parameters([parameter])
+                # It keeps its shape, for code that groups parameters by it, and reads as NaN, so that misuse shows.
+                parameter.data = torch.full((), torch.nan, dtype=parameter.dtype, device=device).expand(shape)
+                vars(parameter)[_WAITING] = parameter._version
+        self._whole = kept
+
+
+def _agree(value: Any) -> None:
+    if consistency.compare("a weight under sharded_init", value).differing:
+        raise ValueError(
+            "The ranks are building different models, or one reads a weight alone. Under sharded_init all must run "
+            "the same code."
+        )
+
+
+_WAITING = "ds_waiting_at_version"
+
+
+def is_waiting(value: Any) -> bool:
+    """Whether this is a parameter that was partitioned here, and is in no engine yet."""
+    return isinstance(value, nn.Parameter) and _WAITING in vars(value)
+
+
+def _make_whole(parameter: Any) -> None:
+    parameter.data = torch.empty(0, dtype=parameter.ds_tensor.dtype, device=parameter.device)
+    parameter.all_gather()
+    attributes.strip_parameter(parameter)
+
+
+def check_untouched(model: nn.Module) -> None:
+    """Raise if a parameter was changed after `sharded_init` had partitioned it."""
+    for name, parameter in model.named_parameters():
+        if not (is_waiting(parameter) and parameter.numel()):  # GatheredParameters leaves it empty, and keeps edits
+            continue
+        values = parameter.detach() if any(parameter.stride()) else parameter.detach().as_strided([1], [1])
+        if parameter._version != vars(parameter)[_WAITING] or not values.isnan().all():
+            raise ValueError(f"{name} was changed after sharded_init ended, and that is lost. Change it in the block.")
+
+
+def is_partitioned(model: nn.Module) -> bool:
+    """Whether `sharded_init`, DeepSpeed's zero.Init or a stage 3 engine has partitioned any of its parameters."""
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def is_partitioned_by_user(model: nn.Module) -> bool:
+    """Whether that was not `sharded_init`."""
+    return any(hasattr(parameter, "ds_id") and not is_waiting(parameter) for parameter in model.parameters())
+
+
+def hand_over(
+    model: nn.Module, config: Config, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter], slices: Slices
+) -> dict[nn.Parameter, Sliceable]:
+    """Partition a model for stage 3. The engine would first move all of it to the device; this moves one parameter.
+
+    Returns the shards of the stepped parameters as they were before any rounding.
+    """
+    if is_partitioned_by_user(model):
+        return {}
+    with device_as_local_rank(job):
+        init = Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+    for hooks in (module._forward_pre_hooks for module in model.modules()):
+        for key in [key for key, hook in hooks.items() if hook is _refuse_to_run]:
+            del hooks[key]
+    in_fp32 = keep_in_fp32_pattern(model, init.keep_in_fp32_modules, dtype)
+    in_fp32 = None if "offload_param" in config["zero_optimization"] else in_fp32
+    unrounded: dict[nn.Parameter, Sliceable] = {}
+    for name, parameter in model.named_parameters():
+        if is_waiting(parameter):
+            _make_whole(parameter)
+        if part := slices.get(parameter):
+            part.cut(parameter, collectives.from_rank_zero(parameter.data, job.device), shards_weights=True)
+        wanted = torch.float32 if in_fp32 and in_fp32.search(name) else dtype
+        if parameter in stepped and parameter.requires_grad and wanted != torch.float32 and parameter.dtype != wanted:
+            parameter.data = parameter.data if part else collectives.from_rank_zero(parameter.data, job.device)
+            holders = part.replicas if part else job.mesh.world
+            count = -(-parameter.numel() // holders.size)
+            first = min(holders.rank * count, parameter.numel())
+            unrounded[parameter] = InMemory(parameter.data.reshape(-1)[first : first + count].to(CPU, copy=True), first)
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(wanted).contiguous()
+        init._convert_to_zero_parameters([parameter])
+    return unrounded

@@ -1,0 +1,73 @@
+"""`sharded_init`, and the options that it declares for the models built under it."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from fastnlp_ds import overrides
+from fastnlp_ds.config.options import AUTO_STRATEGY, Options, parse_options
+from fastnlp_ds.config.presets import strategy_named
+from fastnlp_ds.config.resolve import stated_stage
+from fastnlp_ds.distributed import launch
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.zero import engine
+from fastnlp_ds.zero.stage3 import partitioning
+
+
+@contextmanager
+def sharded_init(
+    device: Any = None, deepspeed_kwargs: Mapping[str, Any] | None = None, *, output_from_new_proc: str = "only_error"
+) -> Iterator[None]:
+    """Start or join the ranks. At stage 3, a model built in this block is partitioned from the start.
+
+    Its weights are those that it would have had without the block, `from_pretrained` included. Load, initialise and
+    resize it inside the block, on every rank. Give the Trainer the same `device` and `deepspeed_kwargs`.
+    """
+    if (job := Job.current()) and job.in_sharded_init:
+        raise RuntimeError("sharded_init blocks cannot be nested. Build all parts of the model in one.")
+    options = parse_options(deepspeed_kwargs)
+    stage = stated_stage(options)
+    placement, _ = launch.plan(device, options.accelerator)
+    placement.accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
+    job = engine.join(placement, options.timeout, output_from_new_proc)
+    with ExitStack() as stack:
+        stack.enter_context(overrides.attribute(job, "in_sharded_init", True))
+        stack.enter_context(partitioning.on_each_parameter(lambda p: job.built_under.__setitem__(p, options)))
+        if stage in (3, None):
+            stack.enter_context(partitioning.partitioning(job))
+        yield
+
+
+def reconciled(options: Options, model: nn.Module) -> Options:
+    """A Trainer's options, with those that it leaves out taken from the block that built its model."""
+    if (job := Job.current()) is None:
+        return options
+    if job.in_sharded_init:
+        raise RuntimeError("Build the Trainer after the sharded_init block, not in it.")
+    declared = next((job.built_under[p] for p in model.parameters() if p in job.built_under), None)
+    if declared is None:
+        return options
+    default, taken = Options(), {}
+    for key, value in vars(declared).items():
+        own = getattr(options, key)
+        if own == getattr(default, key):
+            taken[key] = value
+        elif key in _DEFAULTS and _meaning(key, own) != _meaning(key, value):
+            raise ValueError(
+                f"The model was built under sharded_init with {key}={value or _DEFAULTS[key]!r}, and the Trainer has "
+                f"{own!r}. Give both the same deepspeed_kwargs."
+            )
+    return replace(options, **taken)
+
+
+_DEFAULTS = {"strategy": "deepspeed", "precision": "fp32", "config": None}
+
+
+def _meaning(key: str, value: Any) -> Any:
+    value = value or _DEFAULTS[key]
+    if key == "strategy" and value != AUTO_STRATEGY:
+        return strategy_named(value)
+    return value if isinstance(value, Mapping) else str(value)
