@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from benchmarks import contenders
 from benchmarks.turns import hardware, parser_for, race, sized
-from fastnlp_ds.zero import workarounds
+from fastnlp_ds.zero.patches.stage3 import reuse_scan
 from tests.support.pool import Pool
 
 STAGE_3 = {"strategy": "deepspeed_stage_3"}
@@ -79,7 +79,7 @@ def many_tensors(turn, count, indexed):
             turn.tick()
 
     if not indexed:
-        workarounds.index_reuses = lambda coordinator: None
+        reuse_scan.index_reuses = lambda coordinator: None
     model, loader = Chain(*(torch.nn.Linear(8, 8) for _ in range(count // 2))), DataLoader([{"x": torch.ones(8)}] * 99)
     options = STAGE_3 | {"config": {"zero_optimization": {"stage3_param_persistence_threshold": 0}}}
     Trainer(model, loader, contenders.adamw(model), deepspeed_kwargs=options, callbacks=Tick(), progress_bar=None).run()

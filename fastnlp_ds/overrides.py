@@ -67,6 +67,17 @@ def replace_hook(trainer: Any, callback: Any, event: str, function: Callable[...
     functions[:] = [function if getattr(old, "__self__", None) is callback else old for old in functions]
 
 
+def call_before(owner: Any, name: str, hook: Callable[..., object]) -> None:
+    """From now on, call `hook` before each call of an object's method, with the same arguments."""
+    original = getattr(owner, name)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        hook(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(owner, name, method)
+
+
 class Mixin:
     """The base of a class that `add_mixin` puts in front of an object's own."""
 

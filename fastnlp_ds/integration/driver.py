@@ -40,7 +40,7 @@ from fastnlp_ds.training.full_tensors.weight_blocks import users_block
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import startup
 from fastnlp_ds.training.step import Step
-from fastnlp_ds.zero import engine
+from fastnlp_ds.zero import engine, joining
 from fastnlp_ds.zero.forward import Call, user_model
 from fastnlp_ds.zero.stage3 import sharded_init
 
@@ -200,7 +200,7 @@ class DeepSpeedDriver(SavingDriver):
 
     def _join(self) -> Job:
         with first_draws.OWN.handed_on(is_wanted=self.arguments.get("use_dist_sampler") is not False):
-            return engine.join(self._placement, self.options.timeout, self.output_from_new_proc)
+            return joining.join(self._placement, self.options.timeout, self.output_from_new_proc)
 
     def _replica(self) -> tuple[int, int]:
         """Which share of the data this rank reads, and of how many."""

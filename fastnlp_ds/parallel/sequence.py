@@ -1,7 +1,7 @@
 """Sequence parallelism: each rank of a group takes a part of the tokens through a Transformers model's layers.
 
 The sequence is cut as it enters the first layer and joined as it leaves the last. So the model makes its own masks and
-positions for the whole of it, and everything outside the layers sees whole tensors. As in `zero/parallel/autotp.py`, gradients
+positions for the whole of it, and everything outside the layers sees whole tensors. As in AutoTP's exchanges, gradients
 inside are multiplied by the size of the group.
 """
 

@@ -9,6 +9,9 @@ from torch import nn
 from fastnlp_ds.authorship import package_of
 from fastnlp_ds.zero.parallel.slices import TensorSlice
 
+RESIZED = (
+    "{} has changed its shape, which ZeRO cannot follow. Call trainer.driver.close() first, and build a new Trainer."
+)
 _FOR_COPIES = ("__deepcopy__", "__reduce_ex__")
 _MODULE_MARKS = {"pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "all_parameters", *_FOR_COPIES}
 _MODULE_MARKS |= {"_external_params", "_original_parameters"}

@@ -20,7 +20,7 @@ from fastnlp_ds.config.schedule import new_scheduler
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.spread import SpreadLayer
-from fastnlp_ds.zero import attributes, workarounds
+from fastnlp_ds.zero import attributes
 from fastnlp_ds.zero.engine import Experts, Zero
 from fastnlp_ds.zero.loss_scale import scaler_for
 from fastnlp_ds.zero.optimizer import user_optimizer
@@ -28,8 +28,10 @@ from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
 from fastnlp_ds.zero.optimizer.inner_optimizer import Group, InnerOptimizer, groups_for
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.parallel.slices import Slices
-from fastnlp_ds.zero.patches import cpu_collectives
+from fastnlp_ds.zero.patches import cpu_collectives, foreign_experts
+from fastnlp_ds.zero.patches.foreign_experts import HoldingSlices
 from fastnlp_ds.zero.patches.gradient_order import Gate
+from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
 from fastnlp_ds.zero.sharding import Layout, Piece
 from fastnlp_ds.zero.stage3 import nvme, partitioning
 from fastnlp_ds.zero.stages import stage_of
@@ -111,8 +113,8 @@ def build(
     sliced = [parameter for parameter in flags if attributes.slice_of(parameter)]
     has_slices = not stage_of(config).layout.shards_weights and any(flags[parameter] for parameter in sliced)
     has_experts = has_slices or any(flags[parameter] for parameter in experts)
-    recognised = workarounds.recognising_our_experts() if has_experts else nullcontext()
-    with attributes.requiring_grad(flags), workarounds.device_as_local_rank(job), recognised:
+    recognised = foreign_experts.recognising_our_experts() if has_experts else nullcontext()
+    with attributes.requiring_grad(flags), device_as_local_rank(job), recognised:
         if user is not None:
             earlier = {p: optimizer.state.pop(p, {}) for p, optimizer in held.items() if flags[p]}
             start.state = {**saved_state(earlier), **start.state}
@@ -123,7 +125,7 @@ def build(
                 scheduler = new_scheduler(schedule, optimizer if (experts or sliced) and not others else inner)
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=job.device.index or 0),
-            model=(workarounds.HoldingSlices if has_slices else _DeepSpeedWrappingModel)(model, fp16=False),
+            model=(HoldingSlices if has_slices else _DeepSpeedWrappingModel)(model, fp16=False),
             optimizer=inner,
             lr_scheduler=scheduler,
             config=_for_deepspeed(config),
@@ -192,7 +194,7 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
         user = Optimizers([optimizer])
         user_optimizer.check_together(user, nvme.OBSTACLE if getattr(wrapper, "swap_optimizer", False) else None)
         inner = InnerOptimizer(user, [Group({"params": g["params"]}, g) for g in optimizer.param_groups], {})
-        workarounds.replace_optimizer(engine, inner)
+        _replace_optimizer(engine, inner)
         if "gradient_clipping" not in stated:
             messages.info("The engine's config has no gradient_clipping, so DeepSpeed's hidden default of 1.0 is off.")
     engine._config.managed_gradient_accumulation, engine._is_gradient_accumulation_boundary = False, None
@@ -205,3 +207,11 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
         group["params"] = [piece.parameter for b in zero.layout.blocks if b.group == index for piece in b.pieces]
     config = {"zero_optimization": {"stage": 0}, "gradient_clipping": 0.0, **copy.deepcopy(stated)}
     return zero, config | ({"bf16": {"enabled": engine.bfloat16_enabled()}} if "bfloat16" in stated else {})
+
+
+def _replace_optimizer(engine: Any, inner: torch.optim.Optimizer) -> None:
+    """Put the inner optimizer into an existing engine, wherever DeepSpeed keeps the one that it was given."""
+    wrapper = None if engine.optimizer is engine.basic_optimizer else engine.optimizer
+    engine.optimizer, engine.basic_optimizer = wrapper or inner, inner
+    for owner in filter(None, (wrapper, getattr(wrapper, "optimizer_swapper", None))):
+        owner.optimizer, owner.deepspeed_adam_offload = inner, False  # with it, stage 3 calls CPU Adam's own methods

@@ -4,21 +4,18 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import deepspeed
 from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.config.presets import Config
-from fastnlp_ds.distributed import launch
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.distributed.placement import Placement
 from fastnlp_ds.tensors import on_raw, raw
-from fastnlp_ds.zero import attributes, retirement, workarounds
+from fastnlp_ds.zero import attributes, retirement
 from fastnlp_ds.zero.forward import Call, call_through, user_model
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
 from fastnlp_ds.zero.parallel.experts import ExpertSet
-from fastnlp_ds.zero.patches import cpu_collectives
+from fastnlp_ds.zero.patches import autograd_grad
 from fastnlp_ds.zero.patches.gradient_order import Gate
 from fastnlp_ds.zero.patches.stage3.unchecked_paths import Lockstep
 from fastnlp_ds.zero.sharding import ParameterLayout
@@ -31,17 +28,6 @@ _METHODS_ON_SHARDS = (  # of an engine, which a script may call
     *("_zero3_consolidated_16bit_state_dict", "offload_states", "reload_states", "empty_partition_cache", "destroy"),
 )
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-
-
-def join(placement: Placement, timeout: float, output: str) -> Job:
-    """Start or join the ranks, and set DeepSpeed up on them."""
-    is_new, job = Job.current() is None, launch.join(placement, timeout, output)
-    if is_new:
-        workarounds.patch_process(job)
-        deepspeed.init_distributed(placement.accelerator.backend, dist_init_required=False)
-        if placement.accelerator.on_cpu:
-            cpu_collectives.tune_process()
-    return job
 
 
 class Zero:
@@ -61,7 +47,7 @@ class Zero:
         if self.lockstep and isinstance(layout, ParameterLayout):
             layout.gathering.announce = self.lockstep.note_gathering
         self._is_differentiating = False
-        workarounds.mute_backward_hooks(engine, lambda: self._is_differentiating)
+        autograd_grad.mute_backward_hooks(engine, lambda: self._is_differentiating)
         self.idle: list[nn.Parameter] = []  # trainable, but in no optimizer
         self.on_destroy: list[Callable[[], None]] = []
         self.adopted = self.is_retired = False

@@ -8,7 +8,7 @@ import deepspeed
 from fastNLP.core.drivers.torch_driver.utils import _DeepSpeedWrappingModel
 from torch import nn
 
-from fastnlp_ds.zero.workarounds import is_record
+from fastnlp_ds.zero.patches.stage3 import dataclass_outputs
 
 Call = Callable[[Any], Any]
 
@@ -27,7 +27,7 @@ def call_through(engine: Any, call: Call, batch: Any) -> Any:
         nonlocal outputs
         outputs = call(batch)
         # DeepSpeed finds the tensors that start backward in dicts and lists alone, and returns replacements for them.
-        if is_record(outputs):
+        if dataclass_outputs.is_record(outputs):
             return {field.name: getattr(outputs, field.name) for field in dataclasses.fields(outputs)}
         return outputs
 
@@ -35,7 +35,7 @@ def call_through(engine: Any, call: Call, batch: Any) -> Any:
         result = engine(batch, fastnlp_fn=forward, fastnlp_signature_fn=None, wo_auto_param_call=True)
     else:
         result = _call_unwrapped(engine, forward, batch)
-    if is_record(outputs):
+    if dataclass_outputs.is_record(outputs):
         for name, value in result.items():
             object.__setattr__(outputs, name, value)
         return outputs

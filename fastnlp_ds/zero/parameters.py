@@ -204,3 +204,17 @@ def with_shape(parameter: nn.Parameter) -> Iterator[None]:
             yield
         finally:
             parameter.data = before
+
+
+def on_plain_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Run a function of DeepSpeed's past our parameter classes, and outside inference mode, lest weights keep it."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with raw():
+            if not torch.is_inference_mode_enabled():
+                return function(*args, **kwargs)
+            with torch.inference_mode(False), torch.no_grad():
+                return function(*args, **kwargs)
+
+    return run

@@ -11,8 +11,16 @@ from torch import nn
 
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.tensors import is_aliased, on_raw
-from fastnlp_ds.zero import workarounds
+from fastnlp_ds.zero.parameters import on_plain_tensors
+from fastnlp_ds.zero.patches import (
+    frozen_gradients,
+    missing_gradients,
+    offloaded_gradients,
+    shared_gradients,
+    unscaled_loss,
+)
 from fastnlp_ds.zero.patches.gradient_order import FixedOrder, Gate
+from fastnlp_ds.zero.patches.stage3 import early_release, leaf_gradients, reuse_scan, rnn_order, second_gradient
 from fastnlp_ds.zero.sharding import Layout
 
 
@@ -34,11 +42,11 @@ class Reducer:
         self.reached: set[torch.Tensor] = set()  # the same parameters, but a pass that was discarded counts too
         self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in layout.pieces]
         owner, seen = (self._engine, layout.parameters) if layout.replicated else (self._zero, layout.pieces)
-        workarounds.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in layout.pieces for p in seen})
+        frozen_gradients.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in layout.pieces for p in seen})
         self._set_up()
         if layout.slices or layout.shards_weights:
             for name in self.RUN_IN_BACKWARD:
-                setattr(self._zero, name, workarounds.on_plain_tensors(getattr(self._zero, name)))
+                setattr(self._zero, name, on_plain_tensors(getattr(self._zero, name)))
 
     def _set_up(self) -> None:
         pass
@@ -67,8 +75,7 @@ class Reducer:
         if isinstance(self._zero, ZeROOptimizer):
             # The engine only does this when the loss came straight out of its own forward.
             self._zero.set_gradient_accumulation_boundary(False)
-        # At stage 0 DeepSpeed 0.20 divides by the scale and never multiplies.
-        if loss_scale != 1 and not (isinstance(self._zero, ZeROOptimizer) and self._engine.fp16_enabled()):
+        if loss_scale != 1 and not unscaled_loss.engine_scales_loss(self._engine):
             loss = loss * loss_scale
         self._reopen()
         with self._layout.running("backward", again=retain_graph):
@@ -129,8 +136,8 @@ class FlatReducer(Reducer):
     RUN_IN_BACKWARD = ("process_gradients", "overlapping_partition_gradients_reduce_epilogue", "reduce_gradients")
 
     def _set_up(self) -> None:
-        workarounds.copy_shared_gradients(self._zero)
-        workarounds.fill_before_reducing(self._zero, self._fill_missing)
+        shared_gradients.copy_shared_gradients(self._zero)
+        missing_gradients.fill_before_reducing(self._zero, self._fill_missing)
         self._in_shard = False
 
     def finish(self) -> None:
@@ -178,9 +185,9 @@ class OrderedReducer(_DuringBackward):
     RUN_IN_BACKWARD = FlatReducer.RUN_IN_BACKWARD
 
     def _set_up(self) -> None:
-        workarounds.copy_shared_gradients(self._zero)
+        shared_gradients.copy_shared_gradients(self._zero)
         if self._zero.cpu_offload:
-            workarounds.offload_gradients_once(self._zero)
+            offloaded_gradients.offload_gradients_once(self._zero)
         self._order = FixedOrder(self._zero, self._gate)
         if self._gate:
             self._gate.order = self._order
@@ -196,11 +203,11 @@ class LockstepReducer(_DuringBackward):
     RUN_IN_BACKWARD = ("reduce_ready_partitions_and_remove_grads", DROPS_FROZEN)
 
     def _set_up(self) -> None:
-        workarounds.keep_for_backward(self._zero.parameter_offload.get_param_coordinator())
-        workarounds.index_reuses(self._zero.parameter_offload.get_param_coordinator())
-        workarounds.reduce_leaves_last(self._zero)
-        workarounds.reduce_rnns_in_order(self._zero, self._model)
-        self.handles += workarounds.reduce_before_second_gradient(self._zero, self._layout.pieces)
+        early_release.keep_for_backward(self._zero.parameter_offload.get_param_coordinator())
+        reuse_scan.index_reuses(self._zero.parameter_offload.get_param_coordinator())
+        leaf_gradients.reduce_leaves_last(self._zero)
+        rnn_order.reduce_rnns_in_order(self._zero, self._model)
+        self.handles += second_gradient.reduce_before_second_gradient(self._zero, self._layout.pieces)
 
     def _run_backward(self, run: Callable[[], Any]) -> None:
         super()._run_backward(run)

@@ -9,11 +9,10 @@ from torch import nn
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import checksum, map_tensors, moved, on_raw
-from fastnlp_ds.zero.attributes import own_part, shape_of
+from fastnlp_ds.zero.attributes import RESIZED, own_part, shape_of
 from fastnlp_ds.zero.optimizer.block_state import InMemory, SavedState, Sliceable, for_this_rank, split_state
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
 from fastnlp_ds.zero.sharding import Block, Layout, Piece
-from fastnlp_ds.zero.workarounds import RESIZED
 
 
 def precise(master: torch.Tensor, live: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,8 @@ from fastnlp_ds.training import unrounded
 from fastnlp_ds.training.full_tensors import backward
 from fastnlp_ds.training.full_tensors.sources import Key, Kind, key_of, runtime_of, whole_shape
 from fastnlp_ds.training.full_tensors.whole_tensors import WholeTensors
-from fastnlp_ds.zero import parameters, workarounds
+from fastnlp_ds.zero import parameters
+from fastnlp_ds.zero.attributes import RESIZED
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, replaced
 
 _DRAWS = re.compile(r"rand|bernoulli|multinomial|^(log_)?normal|uniform_|poisson|exponential_|cauchy_")
@@ -125,7 +126,7 @@ class WholeMode(TorchFunctionMode):
     def _set_weight(self, parameter: torch.Tensor, values: torch.Tensor) -> None:
         key = key_of(Kind.WEIGHT, parameter)
         if values.shape != whole_shape(parameter):
-            raise RuntimeError(workarounds.RESIZED.format(self._access.sources.describe(key)))
+            raise RuntimeError(RESIZED.format(self._access.sources.describe(key)))
         self._wholes.assign(key, values)
 
     def _set_gradient(self, key: Key, shape: torch.Size | None, values: torch.Tensor | None) -> None:

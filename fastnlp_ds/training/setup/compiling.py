@@ -17,7 +17,7 @@ from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import Kept, check_caches, raw, uncompiled, without_caches
 from fastnlp_ds.training.setup.activation_checkpointing import repeated_layers
-from fastnlp_ds.zero import workarounds
+from fastnlp_ds.zero.stage3.gathering import stop_watching_parameters
 
 _MOST_GRAPHS = 64  # of one function. Transformers' decorators share theirs among all kinds of modules
 
@@ -93,7 +93,7 @@ class _Compiled(overrides.Forward):
                 torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS, skip_nnmodule_hook_guards=False)
             )
             if self._shards_weights:
-                workarounds.stop_watching_parameters(self.module)
+                stop_watching_parameters(self.module)
                 stack.enter_context(_saving_no_weights(self.module))
             return self._compiled(*given[0], **given[1])
 

@@ -1,7 +1,6 @@
-"""Reducing stage 2's gradients in one order on all ranks, whatever paths their batches take through the model.
+"""Stage 2 pairs the ranks' gradients by the order in which they turn up.
 
-DeepSpeed pairs buffers by the order in which they turn up. If two ranks use different heads of the same size, it adds
-one head's gradient to the other's, and says nothing.
+If two ranks use different heads of the same size, it adds one head's gradient to the other's, and says nothing.
 """
 
 from typing import Any, Protocol
@@ -9,9 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from fastnlp_ds import overrides
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import on_raw
-from fastnlp_ds.zero import workarounds
 
 
 class Gate(Protocol):
@@ -38,7 +37,9 @@ class FixedOrder:
         self._next = 0
         self._arrived: dict[nn.Parameter, None] = {}
         self._sent: set[nn.Parameter] = set()
-        self._reduce = workarounds.divert_gradients(zero, self._on_gradient, self._finish)
+        self._reduce = zero.process_gradients
+        zero.process_gradients = self._on_gradient
+        overrides.call_before(zero, "overlapping_partition_gradients_reduce_epilogue", self._finish)
 
     def postpone(self, parameters: set[nn.Parameter]) -> None:
         """Move parameters that may get no gradient to the end. Others would wait in memory for them."""

@@ -3,22 +3,26 @@
 import dataclasses
 import functools
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
+from deepspeed.runtime.zero import GatheredParameters, parameter_offload
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
 from deepspeed.utils import z3_leaf_module
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.distributed.job import Job, in_user_code
 from fastnlp_ds.tensors import checksum, on_raw, raw, tensors_in
-from fastnlp_ds.zero import parameters, workarounds
-from fastnlp_ds.zero.parameters import Idle, Tracked
+from fastnlp_ds.zero import parameters
+from fastnlp_ds.zero.attributes import RESIZED
+from fastnlp_ds.zero.parameters import Idle, Tracked, on_plain_tensors
+from fastnlp_ds.zero.patches.stage3 import module_stack
 
 # Reasons to stay gathered, beside the ids of running modules. A step ends them all.
 _FORWARD, _STEP, _ALL_FOR_STEP = "until the forward pass ends", "until the step", "with all others, until the step"
@@ -69,11 +73,11 @@ class Gathering:
         """Put this object in front of DeepSpeed's hooks, and of whatever else has wrapped them."""
         hooks = self.hooks
         for name in ("pre_sub_module_forward_function", "post_sub_module_forward_function"):
-            setattr(hooks, name, workarounds.on_plain_tensors(getattr(hooks, name)))
+            setattr(hooks, name, on_plain_tensors(getattr(hooks, name)))
         for name, wrapper in (("pre", self._before_backward_of), ("post", self._after_backward_of)):
-            original = workarounds.on_plain_tensors(getattr(hooks, f"{name}_sub_module_backward_function"))
+            original = on_plain_tensors(getattr(hooks, f"{name}_sub_module_backward_function"))
             setattr(hooks, f"{name}_sub_module_backward_function", functools.partial(wrapper, original))
-        workarounds.let_go_of_root(hooks)
+        module_stack.let_go_of_root(hooks)
         after_forward = set(hooks.forward_hooks[1::2])
         for handle in (*hooks.forward_hooks, *hooks.backward_hooks, hooks.fwd_pre_hook):
             table = handle.hooks_dict_ref()
@@ -120,7 +124,7 @@ class Gathering:
         """A block that is a "forward" or "backward" pass, in which a weight is gathered when it is touched."""
         recorded = overrides.attribute(self, "_is_recorded", torch.is_grad_enabled() or kind == "backward")
         try:
-            with overrides.attribute(self, "_pass", kind), recorded, workarounds.unwinding_module_stack():
+            with overrides.attribute(self, "_pass", kind), recorded, module_stack.unwinding_module_stack():
                 yield
         finally:
             held, self._for_forward = self._for_forward, []
@@ -151,7 +155,7 @@ class Gathering:
             stack.callback(self._let_go, held, reason)
             self._hold(held, reason)
             if wanted is None:
-                stack.enter_context(workarounds.without_hooks(self.hooks))
+                stack.enter_context(_without_hooks(self.hooks))
                 stack.enter_context(overrides.attribute(self, "is_whole", True))
             yield
 
@@ -160,7 +164,7 @@ class Gathering:
         """Gather a TransformerEncoder layer by layer. Hooks would keep it off the fused path, whose output differs."""
         with ExitStack() as stack:
             for encoder in (module for module in self._model.modules() if isinstance(module, nn.TransformerEncoder)):
-                stack.enter_context(workarounds.without_hooks(self.hooks, encoder.layers))
+                stack.enter_context(_without_hooks(self.hooks, encoder.layers))
                 for module, needed in ((encoder, encoder.layers[0]), *((layer, layer) for layer in encoder.layers)):
                     forward = functools.partial(self._run_holding, list(needed.parameters()), module.forward)
                     stack.enter_context(overrides.own_attribute(module, "forward", forward))
@@ -206,7 +210,7 @@ class Gathering:
     def write(self, parameter: Any, whole: torch.Tensor) -> None:
         """Set a weight, which all ranks must do alike. It takes no exchange."""
         if whole.shape != parameter.ds_shape:
-            raise RuntimeError(workarounds.RESIZED.format(self._names[parameter]))
+            raise RuntimeError(RESIZED.format(self._names[parameter]))
         shard, swapper = parameter.ds_tensor, parameter.nvme_swapper
         self._await(parameter)
         if shard.status is PartitionedParamStatus.INFLIGHT:
@@ -229,3 +233,49 @@ def _is_opaque(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_is_opaque, value.values() if isinstance(value, dict) else value))
     return not isinstance(value, torch.Tensor | numbers.Number | str | None)
+
+
+@contextmanager
+def _without_hooks(hooks: Any, root: nn.Module | None = None) -> Iterator[None]:
+    """Take stage 3's hooks off every module, or those under `root`, for a block in which their weights are whole."""
+    wanted = root and {id(table) for m in root.modules() for table in (m._forward_hooks, m._forward_pre_hooks)}
+    tables: dict[int, tuple[Any, dict[int, Any]]] = {}
+    handles = [*hooks.forward_hooks, *hooks.backward_hooks, hooks.fwd_pre_hook]
+    for handle in handles:
+        table = handle.hooks_dict_ref()
+        if root is None or id(table) in (wanted or ()):
+            tables.setdefault(id(table), (table, dict(table)))
+            table.pop(handle.id, None)
+    try:
+        yield
+    finally:
+        for table, before in tables.values():
+            added = {key: hook for key, hook in table.items() if key not in before}
+            table.clear()
+            table.update(before | added)
+
+
+def stop_watching_parameters(block: nn.Module) -> None:
+    """Take stage 3's own dicts of parameters out of a block, as a graph would break at each. `Idle` does their job."""
+    if isinstance(block._parameters, parameter_offload.ZeROOrderedDict):
+        for module in block.modules():
+            module._parameters = OrderedDict(module._parameters.items())  # the engine sets an attribute on it
+
+
+def leave_gathering_to_callbacks() -> None:
+    """In the user's callbacks every weight reads whole already. GatheredParameters only says whose edits count."""
+    enter = on_raw(GatheredParameters.__enter__)
+    leave = on_raw(GatheredParameters.__exit__)
+
+    def begin(context: Any) -> None:
+        context.is_idle = context.enabled and in_user_code() and all("ds_gathering" in vars(p) for p in context.params)
+        if not context.is_idle:
+            enter(context)
+
+    def end(context: Any, *error: Any) -> None:
+        if not context.is_idle:
+            leave(context, *error)
+        elif context.src_rank is not None and error[0] is None:
+            Job.latest.access.keep_edits_of(context.src_rank, context.params)  # type: ignore[union-attr]
+
+    GatheredParameters.__enter__, GatheredParameters.__exit__ = begin, end

@@ -29,7 +29,7 @@ from fastnlp_ds.tensors import is_aliased
 from fastnlp_ds.zero import attributes
 from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
 from fastnlp_ds.zero.parallel.slices import Slices
-from fastnlp_ds.zero.workarounds import device_as_local_rank
+from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
 
 _WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
 _NO_VALUES = {

@@ -13,7 +13,7 @@ from fastnlp_ds.config.presets import strategy_named
 from fastnlp_ds.config.resolve import stated_stage
 from fastnlp_ds.distributed import launch
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.zero import engine
+from fastnlp_ds.zero import joining
 from fastnlp_ds.zero.stage3 import partitioning
 
 
@@ -32,7 +32,7 @@ def sharded_init(
     stage = stated_stage(options)
     placement, _ = launch.plan(device, options.accelerator)
     placement.accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
-    job = engine.join(placement, options.timeout, output_from_new_proc)
+    job = joining.join(placement, options.timeout, output_from_new_proc)
     with ExitStack() as stack:
         stack.enter_context(overrides.attribute(job, "in_sharded_init", True))
         stack.enter_context(partitioning.on_each_parameter(lambda p: job.built_under.__setitem__(p, options)))

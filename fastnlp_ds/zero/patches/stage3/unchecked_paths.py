@@ -1,19 +1,20 @@
-"""Checking that at stage 3 all ranks run the same modules in the same order.
+"""Stage 3 does not check that all ranks run the same modules in the same order.
 
-Left alone, two ranks in different modules hang, or each computes with halves of both modules' weights.
+Two ranks in different modules hang, or each computes with halves of both modules' weights.
 """
 
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from fastnlp_ds import overrides
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.zero import workarounds
 
 _END = 0
 
@@ -46,7 +47,11 @@ class Lockstep:
             for name, item in items:
                 self._codes[what, item] = len(self._moves)
                 self._moves.append(f"the {what} of {name.removeprefix('model.') or 'the model'!r}")
-        workarounds.report_moves(zero, hooks, self._note, self._end_of_backward)
+        overrides.call_before(hooks, "pre_sub_module_forward_function", partial(self._note, "forward"))
+        overrides.call_before(hooks, "pre_sub_module_backward_function", partial(self._note, "backward"))
+        if zero is not hooks:
+            overrides.call_before(zero, "reduce_ready_partitions_and_remove_grads", partial(self._note, "gradient"))
+            overrides.call_before(zero, "overlapping_partition_gradients_reduce_epilogue", self._end_of_backward)
         job.supervisor.every_second(self._publish_if_stalled)
 
     def _note(self, what: str, item: Any) -> None:

@@ -5,7 +5,7 @@ import functools
 import pytest
 from torch import nn
 
-from fastnlp_ds.zero import workarounds
+from fastnlp_ds.zero.patches.stage3 import reuse_scan
 from tests.support import toy
 from tests.support.toy import STAGE_3, Job, Toy
 
@@ -116,7 +116,7 @@ class Reusing(Toy):
 
 def released_at_each_move(reach, indexed):
     if not indexed:
-        workarounds.index_reuses = lambda coordinator: None
+        reuse_scan.index_reuses = lambda coordinator: None
     zero = LEAF["config"]["zero_optimization"] | {"stage3_max_reuse_distance": reach}
     trainer = Job(strategy=STAGE_3, model=Reusing, options={"config": {"zero_optimization": zero}}).new_trainer()
     coordinator, seen = trainer.driver.runtime.zero.layout.hooks.get_param_coordinator(), []
