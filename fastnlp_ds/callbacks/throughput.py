@@ -109,7 +109,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
             self._tokens = self._tokens + self.count_tokens(batch)
         self._forward_began = self._began
-        if self._runtime.zero.layout.shards_weights:  # then ranks wait for each other in forward too
+        if self._runtime.zero.sharding.shards_weights:  # then ranks wait for each other in forward too
             self.on_before_backward(trainer, None)
 
     def on_before_backward(self, trainer: Any, outputs: Any) -> None:

@@ -20,7 +20,7 @@ import torch
 
 from fastnlp_ds import messages
 from fastnlp_ds.accelerator import free_host_bytes
-from fastnlp_ds.checkpoint.format.files import Files
+from fastnlp_ds.checkpoint.format.files import FileWriter
 from fastnlp_ds.checkpoint.format.manifest import WRITER_THREAD, CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_header
 from fastnlp_ds.config.memory import gib
@@ -87,7 +87,9 @@ class Background:
         """Drop the copies of a save that will not be started."""
         self._copied = {}
 
-    def start(self, files: Files, report: Any, commit: Callable[[list[Any]], None], undo: Callable[[], None]) -> None:
+    def start(
+        self, files: FileWriter, report: Any, commit: Callable[[list[Any]], None], undo: Callable[[], None]
+    ) -> None:
         """Write the copies. Rank 0 then calls `commit` with each rank's entries and report, or `undo` if any failed."""
         copied, self._copied, key = self._copied, {}, f"save/{next(self._job.numbers)}"
         if self._store is None and self._job.mesh.size > 1:  # a connection of its own, which no wait of the job's holds

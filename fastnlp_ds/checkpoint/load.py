@@ -169,7 +169,9 @@ class Opened:
         if (freezing := saved.get("freezing")) and not new_run:
             runtime.freezing.resume(freezing)
             self._contents = Contents(runtime)
-        state = {p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in runtime.zero.layout.pieces}
+        state = {
+            p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in runtime.zero.sharding.pieces
+        }
         self._contents.load(self.weights(), state, keep_edits=keep_edits)
         runtime.step.gradients.set_to_none()
         if new_run:

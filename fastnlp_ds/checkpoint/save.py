@@ -17,12 +17,12 @@ from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.files import Files
+from fastnlp_ds.checkpoint.format.files import FileWriter
 from fastnlp_ds.checkpoint.format.manifest import CheckpointError, Manifest
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.models import folders, pretrained, rollback
-from fastnlp_ds.checkpoint.share import Share, digests_of
+from fastnlp_ds.checkpoint.rank_writer import RankWriter, digests_of
 from fastnlp_ds.config.resolve import precision_of
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in
@@ -60,8 +60,8 @@ def save(
     contents.others.update({name: value for name, value in buffers.items() if name in contents.others})
     place = folder.absolute() if in_background else folder  # the script may change its folder meanwhile
     folder, data, digests = collectives.share((place, f"data-{uuid.uuid4().hex[:12]}", first and digests_of(contents)))
-    files = Files(folder, data, History.of(runtime).begin_save(folder))
-    share = Share(runtime, contents, data)
+    files = FileWriter(folder, data, History.of(runtime).begin_save(folder))
+    share = RankWriter(runtime, contents, data)
     described = _describe(runtime, contents, data, shared) | {"number": NUMBERING.next(folder)} if first else {}
     if has_users_files:
         described["users_files"] = collectives.together(lambda: _users_files(folder) if first else {})
@@ -111,7 +111,7 @@ def _begin(folder: Path, data: str) -> None:
     manifest.begin(folder, data)
 
 
-def _write(files: Files, name: str, content: Mapping[str, Lazy] | bytes) -> None:
+def _write(files: FileWriter, name: str, content: Mapping[str, Lazy] | bytes) -> None:
     files.add(name, lambda: [content] if isinstance(content, bytes) else safetensors_chunks(content))
 
 

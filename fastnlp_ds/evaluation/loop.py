@@ -70,7 +70,7 @@ class Evaluation:
                 for buffer in running_statistics(runtime.model).values():
                     dist.broadcast(buffer, src=0)
                 _warn_of_drifting_buffers(runtime)
-            if not runtime.zero.layout.is_whole:
+            if not runtime.zero.sharding.is_whole:
                 self._gather_or_keep_step(stack)
             if runtime.layers.order and not self._keep_step:
                 stack.enter_context(runtime.layers.order.serving())
@@ -81,11 +81,11 @@ class Evaluation:
         if collectives.alone() and runtime.mesh.size > 1:
             raise RuntimeError("At ZeRO stage 3 no rank can evaluate alone. Run the Evaluator on every rank.")
         if collectives.maximum([not weights_fit(runtime)]) == [0]:
-            stack.enter_context(runtime.zero.layout.gathered(None))
+            stack.enter_context(runtime.zero.sharding.gathered(None))
             return
         self._keep_step = True
-        stack.callback(runtime.zero.layout.release_weights)
-        stack.enter_context(runtime.zero.layout.evaluating())
+        stack.callback(runtime.zero.sharding.release_weights)
+        stack.enter_context(runtime.zero.sharding.evaluating())
         if runtime.zero.lockstep:
             stack.enter_context(runtime.zero.lockstep.evaluating())
 

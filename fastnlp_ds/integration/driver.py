@@ -278,7 +278,7 @@ class DeepSpeedDriver(SavingDriver):
         """
         access = self.runtime.access
         with contextlib.ExitStack() as stack:
-            with access.paused("driver.gradients()"), engine.without_gradients(self.runtime.zero.idle):
+            with access.paused("driver.gradients()"), engine.without_gradients(self.runtime.zero.unstepped):
                 shown = stack.enter_context(self._step.gradients.exposed(parameters, whole=whole))
             yield shown
             with access.paused("the end of driver.gradients()", [Kind.GRADIENT]):

@@ -40,7 +40,7 @@ def check(model: nn.Module, optimizer: Optimizers | None, stage: Stage, world_si
                 f"{path} has expert_parallel_size={size}, which does not divide the {world_size} rank(s). Leave it "
                 f"out, and the largest that fits is taken."
             )
-        if size > 1 and stage.layout.shards_weights:
+        if size > 1 and stage.sharding.shards_weights:
             raise ValueError(
                 f"ZeRO stage 3 cannot hold experts that are spread over ranks, as those of {path} are. Use strategy "
                 f"'deepspeed_stage_2', or leave expert_parallel_size out, and stage 3 partitions them itself."

@@ -33,7 +33,7 @@ class SpreadLayers:
         self.order, self.is_whole = None, False
         if self._peers and job.mesh.size > 1:
             paths = {module: path or "the model" for path, module in model.named_modules()}
-            free = not stage.layout.shards_weights  # or the ranks are in lockstep anyway
+            free = not stage.sharding.shards_weights  # or the ranks are in lockstep anyway
             self.order = ExchangeOrder({layer: paths[layer] for layer in self._peers}, in_training=free)
             for layer, own in self._peers.items():
                 layer._link = self.order.link(layer, own)

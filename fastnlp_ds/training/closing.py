@@ -12,7 +12,7 @@ def close(runtime: Runtime) -> None:
     """Release the model with its gradients and the optimizer's state, and onto the device if it fits there."""
     step, device, accelerator = runtime.step, runtime.job.device, runtime.job.placement.accelerator
     runtime.check_edits()
-    trained = [m for p in runtime.zero.layout.pieces for m in runtime.zero.layout.members(p)] if step else []
+    trained = [m for p in runtime.zero.sharding.pieces for m in runtime.zero.sharding.members(p)] if step else []
     wholes = ((p, step.gradients.whole(p)) for p in trained if step and p not in runtime.layers.tables)
     gradients = {parameter: values.to(CPU) for parameter, values in wholes if values is not None}
     runtime.release(keep_optimizer_state=True)

@@ -29,7 +29,7 @@ def explain(error: BaseException, config: Config) -> None:
     text, note = str(error) if isinstance(error, RuntimeError) else "", None
     if _NO_MEMORY.search(text):
         note = _what_to_try(config)
-    elif stage_of(config).layout.shards_weights and _EMPTY_WEIGHT.search(text):
+    elif stage_of(config).sharding.shards_weights and _EMPTY_WEIGHT.search(text):
         note = (
             "At ZeRO stage 3 a module's weights are gathered for backward when that reaches the module's output. Have "
             "it return whatever the loss uses, or use strategy 'deepspeed_stage_2'."

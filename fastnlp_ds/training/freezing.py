@@ -41,7 +41,7 @@ class Freezing:
 
     def follow(self) -> None:
         """Take on any parameter that has become trainable. Collective, if there is one."""
-        runtime, layout = self._runtime, self._runtime.zero.layout
+        runtime, sharding = self._runtime, self._runtime.zero.sharding
         held = runtime.optimizer.by_parameter()
         batch = runtime.step.batch_number()
         is_repeat = len(self._frozen_at) > 1 and batch == max(self._frozen_at)  # perhaps after a callback's zero_grad
@@ -49,11 +49,11 @@ class Freezing:
             self._frozen_at = {}
         if batch not in self._frozen_at:
             self._frozen_at[batch] = self._frozen()
-        if any(p.requires_grad and layout.holder(p) not in layout.pieces for p in held):
+        if any(p.requires_grad and sharding.holder(p) not in sharding.pieces for p in held):
             self._check(held)
             runtime.rebuild(set())
-        elif not held.keys().isdisjoint(runtime.zero.idle):  # added, and still frozen
-            runtime.zero.idle = [parameter for parameter in runtime.zero.idle if parameter not in held]
+        elif not held.keys().isdisjoint(runtime.zero.unstepped):  # added, and still frozen
+            runtime.zero.unstepped = [parameter for parameter in runtime.zero.unstepped if parameter not in held]
 
     def _check(self, held: dict[nn.Parameter, Any]) -> None:
         runtime = self._runtime
@@ -117,7 +117,7 @@ class Freezing:
         self._freeze(saved["frozen"])
         self._frozen_at, self._to_replay = {}, list(saved.get("changes", []))
         enrolled = {parameters[name] for name in saved["enrolled"]}
-        if not all(runtime.zero.layout.holder(parameter) in runtime.zero.layout.pieces for parameter in enrolled):
+        if not all(runtime.zero.sharding.holder(parameter) in runtime.zero.sharding.pieces for parameter in enrolled):
             runtime.rebuild(enrolled)
 
 

@@ -29,10 +29,10 @@ class Gradients:
 
     def __init__(self, zero: Zero, layers: SpreadLayers, job: Job) -> None:
         assert zero.reducer is not None
-        self._zero, self._layout, self._reducer = zero, zero.layout, zero.reducer
+        self._zero, self._sharding, self._reducer = zero, zero.sharding, zero.reducer
         self._names = {parameter: name for name, parameter in zero.model.named_parameters()}
-        self._same_everywhere = self._layout.replicated and not (layers or self._layout.slices)
-        self.tables = {p: table for p, table in layers.tables.items() if p in self._layout.pieces}
+        self._same_everywhere = self._sharding.replicated and not (layers or self._sharding.slices)
+        self.tables = {p: table for p, table in layers.tables.items() if p in self._sharding.pieces}
         self.present: set[torch.Tensor] = set()  # the parameters whose `.grad` was not None at the end of the last step
         self._inherited: dict[nn.Parameter, Sliceable] = {}
         self._inherited_factor: Weight = 1.0
@@ -62,11 +62,11 @@ class Gradients:
         self._reducer.finish()
         while self._inherited:
             parameter, source = self._inherited.popitem()
-            gradient, scale = self._stored(piece := self._layout.pieces[parameter])
+            gradient, scale = self._stored(piece := self._sharding.pieces[parameter])
             values = for_this_rank(parameter, source).read(piece.start, piece.stop)
             values = values.view(gradient.shape).to(gradient.device)
             gradient.add_(values, alpha=scale * float(self._inherited_factor))
-            self._layout.gradient_changed(piece)
+            self._sharding.gradient_changed(piece)
 
     def scale(self, factor: Weight) -> None:
         """Multiply all that has accumulated, reduced or not."""
@@ -85,8 +85,8 @@ class Gradients:
     def _pieces(self, parameters: Parameters) -> list[Piece]:
         """This rank's parts, ready to be read. For another rank's expert, that is the part of its own in that place."""
         self.finish()
-        wanted = None if parameters is None else set(map(self._layout.holder, parameters))  # type: ignore[arg-type]
-        return [piece for parameter, piece in self._layout.pieces.items() if wanted is None or parameter in wanted]
+        wanted = None if parameters is None else set(map(self._sharding.holder, parameters))  # type: ignore[arg-type]
+        return [piece for parameter, piece in self._sharding.pieces.items() if wanted is None or parameter in wanted]
 
     def _own_pieces(self, parameters: Parameters) -> list[Piece]:
         wanted = set(self._names if parameters is None else parameters)
@@ -96,7 +96,7 @@ class Gradients:
         """This rank's part, to be edited in place, and the loss scale that is still in it."""
         if piece.parameter in self.tables:
             return self.tables[piece.parameter].gradient(self._zero.gradient_scale), 1.0
-        return self._layout.gradient(piece), self._zero.gradient_scale
+        return self._sharding.gradient(piece), self._zero.gradient_scale
 
     def norm(self, parameters: Parameters = None) -> float:
         """The 2-norm of these parameters' gradients, over all ranks."""
@@ -107,7 +107,7 @@ class Gradients:
         for piece in self._own_pieces(parameters):
             gradient, scale = self._stored(piece)
             once = self._same_everywhere or piece.parameter in self.tables
-            divisor = scale * math.sqrt(1 if once else self._layout.num_copies(piece.parameter))
+            divisor = scale * math.sqrt(1 if once else self._sharding.num_copies(piece.parameter))
             if gradient.numel():
                 norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
                 alike.setdefault((gradient.device, divisor), []).append(norm)
@@ -132,7 +132,7 @@ class Gradients:
         """Multiply these parameters' gradients."""
         for piece in self._own_pieces(parameters):
             torch.atleast_1d(self._stored(piece)[0]).mul_(factor)
-            self._layout.gradient_changed(piece)
+            self._sharding.gradient_changed(piece)
 
     def clip_value(self, limit: float, parameters: Parameters = None) -> None:
         """Clamp each element, as torch's `clip_grad_value_` does."""
@@ -157,7 +157,7 @@ class Gradients:
                 values, own = self.tables[piece.parameter].whole_gradient()
                 found = [(piece.parameter, values)]
             elif whole:
-                found, own = self._layout.assemble(piece, values), slice(piece.start, piece.stop)
+                found, own = self._sharding.assemble(piece, values), slice(piece.start, piece.stop)
             shown |= {self._names[parameter]: values for parameter, values in found if parameter in wanted}
             stored += [(piece, gradient, scale, own)] if piece.parameter in wanted else []
         yield shown
@@ -172,11 +172,11 @@ class Gradients:
             values = torch.where(gradient.isfinite(), values.to(gradient.device) * scale, gradient)
         if values.data_ptr() != gradient.data_ptr():
             gradient.copy_(values)
-        self._layout.gradient_changed(piece)
+        self._sharding.gradient_changed(piece)
 
     def whole(self, parameter: nn.Parameter) -> torch.Tensor | None:
         """A copy of what `.grad` would be in one process now."""
-        piece, table = self._layout.pieces[self._layout.holder(parameter)], self.tables.get(parameter)
+        piece, table = self._sharding.pieces[self._sharding.holder(parameter)], self.tables.get(parameter)
         has_any = any(piece.parameter in each for each in (self._reducer.reached, self.present, self.stepped))
         if not collectives.maximum([has_any])[0]:
             return None
@@ -191,7 +191,7 @@ class Gradients:
             return torch.zeros(table.shape if table else whole_shape_of(parameter), device=device)
         if table:
             return table.gathered(values).to(device)
-        return dict(self._layout.assemble(piece, values.to(device)))[parameter]
+        return dict(self._sharding.assemble(piece, values.to(device)))[parameter]
 
     def set_whole(self, edits: Mapping[nn.Parameter, torch.Tensor]) -> None:
         """Replace gradients by tensors that are the same on all ranks."""
@@ -209,20 +209,20 @@ class Gradients:
         """Make all gradients NaN if a table's is not finite. The engine sees no tables, and must skip the step."""
         if self.tables and not math.isfinite(self.norm(self.tables)):
             for piece in self._pieces(None):
-                self._layout.gradient(piece).fill_(math.nan)
-                self._layout.gradient_changed(piece)
+                self._sharding.gradient(piece).fill_(math.nan)
+                self._sharding.gradient_changed(piece)
 
     def discard(self, parameters: Parameters = None) -> None:
         """Set gradients to zero. If that is all of them, no step is pending any more."""
-        wanted = set(self._layout.pieces if parameters is None else parameters)
+        wanted = set(self._sharding.pieces if parameters is None else parameters)
         self.stepped = {p: values for p, values in self.stepped.items() if p not in wanted}
-        if self.pending and self._layout.trains_any(wanted):
+        if self.pending and self._sharding.trains_any(wanted):
             for piece in self._own_pieces(wanted):
                 if piece.parameter in self.tables:
                     self.tables[piece.parameter].discard()
-                self._layout.gradient(piece).zero_()
-                self._layout.gradient_changed(piece)
-            if wanted.issuperset(self._layout.pieces):
+                self._sharding.gradient(piece).zero_()
+                self._sharding.gradient_changed(piece)
+            if wanted.issuperset(self._sharding.pieces):
                 self.reset()
 
     def set_to_none(self, parameters: Parameters = None) -> None:
@@ -236,7 +236,8 @@ class Gradients:
         pieces = self._pieces(None) if self.pending else []
         stored = {piece: self._stored(piece) for piece in pieces if piece.parameter not in self.tables}
         copies = {
-            p.parameter: for_successor(self._layout, p, values.float() / scale) for p, (values, scale) in stored.items()
+            p.parameter: for_successor(self._sharding, p, values.float() / scale)
+            for p, (values, scale) in stored.items()
         }
         present, reached = self.present, self._reducer.reached
 

@@ -132,7 +132,7 @@ class Runtime:
     @property
     def runs_alone(self) -> bool:
         """Whether a pass now needs no other rank."""
-        return self.zero.layout.is_whole and not self.layers and self.group.size == 1
+        return self.zero.sharding.is_whole and not self.layers and self.group.size == 1
 
     def prepared(self, call: Call) -> Call:
         """`call`, made to run in this precision, and together with the ranks that share its batch."""
@@ -181,8 +181,8 @@ class Runtime:
 
     def trained_groups(self) -> list[list[nn.Parameter]]:
         """For each of the optimizer's groups, the model's parameters that it steps."""
-        layout, groups = self.zero.layout, self.optimizer.param_groups if self.optimizer else []
-        return [[p for p in group["params"] if layout.holder(p) in layout.pieces] for group in groups]
+        sharding, groups = self.zero.sharding, self.optimizer.param_groups if self.optimizer else []
+        return [[p for p in group["params"] if sharding.holder(p) in sharding.pieces] for group in groups]
 
     def release(self, *, keep_optimizer_state: bool) -> None:
         """Give back an ordinary model on the CPU with its fp32 weights, and an ordinary optimizer. Collective."""

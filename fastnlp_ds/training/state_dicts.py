@@ -24,7 +24,7 @@ def install(runtime: Any) -> tuple[list[Callable[[], Any]], list[Callable[[], An
             optimizer.register_load_state_dict_post_hook(load.after),
         ]
     removers: list[Callable[[], Any]] = []
-    for optimizer in () if runtime.zero.layout.replicated else runtime.optimizer or ():
+    for optimizer in () if runtime.zero.sharding.replicated else runtime.optimizer or ():
         removers += guard_methods(optimizer, lambda: runtime.step.updating)
     return [handle.remove for handle in handles], removers
 
@@ -37,10 +37,10 @@ def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[Any, int]:
 def _make_whole(runtime: Any, optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Gathering from other ranks is no option, since a script often calls this on rank 0 alone."""
     numbers, layers = _numbered(optimizer, saved), runtime.layers
-    spread = not numbers.keys().isdisjoint([*layers.tables, *layers.experts.sets, *runtime.zero.layout.slices])
-    if spread or (runtime.mesh.size > 1 and not runtime.zero.layout.replicated):
+    spread = not numbers.keys().isdisjoint([*layers.tables, *layers.experts.sets, *runtime.zero.sharding.slices])
+    if spread or (runtime.mesh.size > 1 and not runtime.zero.sharding.replicated):
         raise RuntimeError(f"optimizer.state_dict() would hold only this rank's part of the state. {_FIX}")
-    if not runtime.zero.layout.replicated:
+    if not runtime.zero.sharding.replicated:
         whole = runtime.zero.state.whole_optimizer_state()
         saved["state"] |= {numbers[p]: state for p, state in whole.items() if p in numbers and state}
 
@@ -63,9 +63,9 @@ class _Load:
         saved, self._saved = self._saved, {}
         for group, loaded in zip(self._groups, optimizer.param_groups, strict=True):
             group.update(settings(loaded))
-        optimizer.param_groups, layout, self._groups = self._groups, self._runtime.zero.layout, []
+        optimizer.param_groups, sharding, self._groups = self._groups, self._runtime.zero.sharding, []
         states = {p: saved["state"].get(number, {}) for p, number in _numbered(optimizer, saved).items()}
         shared: dict[Any, Any] = {key: value for key, value in saved["state"].items() if isinstance(key, str)}
         optimizer.state.update(shared)
-        optimizer.state.update({p: state for p, state in states.items() if state and not layout.trains_any([p])})
+        optimizer.state.update({p: state for p, state in states.items() if state and not sharding.trains_any([p])})
         self._runtime.zero.state.write_optimizer_state(optimizer, saved_state(states))

@@ -50,7 +50,7 @@ class Step:
         """Step this engine from now on."""
         assert zero.inner is not None and zero.reducer is not None
         self._zero, self._inner, self._reducer, self.optimizer = zero, zero.inner, zero.reducer, zero.inner.user
-        self._trained, self.gradients = list(zero.layout.pieces), Gradients(zero, layers, self._job)
+        self._trained, self.gradients = list(zero.sharding.pieces), Gradients(zero, layers, self._job)
         self._layers, self._names = layers, {parameter: name for name, parameter in zero.model.named_parameters()}
         zero.engine.step = self.run  # or a script that steps the engine itself would go unclipped
 
@@ -103,12 +103,12 @@ class Step:
 
     def _backward(self, loss: torch.Tensor, *, retain_graph: bool) -> None:
         batch, weights, reducer = self.batch, self.gradients.weights, self._reducer
-        self.left_out.update(parameter for parameter in self._zero.idle if parameter.requires_grad)
+        self.left_out.update(parameter for parameter in self._zero.unstepped if parameter.requires_grad)
         weights.ignores_labels = weights.ignores_labels or (self._ignores_labels and batch.stated is None)
         weight, loss, reached = batch.weight, plain(loss).float(), set() if batch.count else set(reducer.reached)
         factor, batch.counted = weights.factor(weight, counts=not batch.counted), True
         with (
-            without_gradients(self._zero.idle),
+            without_gradients(self._zero.unstepped),
             zeroed_if_weightless(weight, self._trained, self._layers),
             self._precision.rounding(),
         ):
@@ -150,7 +150,7 @@ class Step:
     def _run(self, lr_kwargs: Any) -> None:
         if not self.pending:
             return
-        with without_gradients(self._zero.idle):
+        with without_gradients(self._zero.unstepped):
             self._reducer.check()  # the other ranks may still be inside the pass that failed here
             self._job.supervisor.check()
             self._check_parameters()
@@ -168,12 +168,12 @@ class Step:
 
     def _clear(self, active: set[nn.Parameter]) -> None:
         gradients = self.gradients
-        present = set(gradients.present) if gradients.weights.calls_off() else active
+        present = set(gradients.present) if gradients.weights.should_skip_step() else active
         gradients.reset()
         gradients.set_to_none()
         gradients.present.update(() if self.set_grad_to_none else present)
         if (kept := self._inner.kept) is not None:  # PyTorch has them until zero_grad. An overflow has left none
-            pieces, nan = self._zero.layout.pieces, torch.full((), math.nan)
+            pieces, nan = self._zero.sharding.pieces, torch.full((), math.nan)
             gradients.stepped = {p: kept.get(p, nan.expand(pieces[p].stop - pieces[p].start)) for p in active}
             self._inner.kept = None
         try:
@@ -186,9 +186,9 @@ class Step:
         tables = [(table, table.settings()) for table in self.gradients.tables.values()]  # before a schedule moves on
         self.updating = True
         weights = self.gradients.weights
-        applied = self._zero.update(active, weights.calls_off, lr_kwargs)
+        applied = self._zero.update(active, weights.should_skip_step, lr_kwargs)
         for table, settings in tables:
-            if applied and table.placeholder in active and not weights.calls_off():
+            if applied and table.placeholder in active and not weights.should_skip_step():
                 table.step(settings)
             if self._inner.kept is not None:
                 self._inner.kept[table.placeholder] = table.dense_gradient()
@@ -198,7 +198,7 @@ class Step:
         return applied
 
     def _check_parameters(self) -> None:
-        held, pieces = self.optimizer.by_parameter(), self._zero.layout.pieces
+        held, pieces = self.optimizer.by_parameter(), self._zero.sharding.pieces
         if late := [self._names[p] for p in held if p not in pieces and p.grad is not None and p.grad.numel()]:
             raise RuntimeError(
                 f"{messages.some(late)} became trainable inside a forward pass, when ZeRO cannot take on a parameter. "

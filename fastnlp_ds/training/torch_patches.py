@@ -56,7 +56,7 @@ def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> 
     for runtime in concerned:
         runtime.step.left_out.difference_update(own)
         runtime.step.zero_grad(None if owner is runtime.zero.inner else own, set_to_none=to_none)
-    if any(runtime.step.pending and runtime.zero.layout.trains_any(own) for runtime in concerned):
+    if any(runtime.step.pending and runtime.zero.sharding.trains_any(own) for runtime in concerned):
         args, kwargs = (False,), {}  # the reduction has been done, and needs a gradient for every parameter
     with torch._C.DisableTorchFunction():
         original(*args, **kwargs)
@@ -66,9 +66,9 @@ def _refuse_own_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for runtime in _between_steps():
         if optimizer in runtime.optimizer:
             raise RuntimeError(DIRECT_STEP if runtime.step else _TRAINER_GONE)
-        layout, held = runtime.zero.layout, (p for group in optimizer.param_groups for p in group["params"])
-        sees_all = runtime.access.in_user_code or (layout.replicated and runtime.mesh.size == 1)
-        if runtime.step and runtime.step.pending and not sees_all and layout.trains_any(held):
+        sharding, held = runtime.zero.sharding, (p for group in optimizer.param_groups for p in group["params"])
+        sees_all = runtime.access.in_user_code or (sharding.replicated and runtime.mesh.size == 1)
+        if runtime.step and runtime.step.pending and not sees_all and sharding.trains_any(held):
             raise RuntimeError(DIRECT_STEP)
         left_out = runtime.step.left_out if runtime.step else ()
         if any(p.grad is None for group in optimizer.param_groups for p in group["params"] if p in left_out):

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from fastnlp_ds.accelerator import PACKAGES
 from fastnlp_ds.nn import MoE, ShardedEmbedding, SwiGLU
 from fastnlp_ds.tensors import map_tensors, tensors_in
-from fastnlp_ds.zero.parameters import Idle
+from fastnlp_ds.zero.parameters import ShardedParameter
 
 LOW = (torch.float16, torch.bfloat16)
 WIDE = (torch.float32, torch.float64)
@@ -32,7 +32,7 @@ class Unrounded(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(kind, Idle) for kind in types):  # which gathers the weight, and calls again
+        if any(issubclass(kind, ShardedParameter) for kind in types):  # which gathers the weight, and calls again
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             result = call_with_both_types(func, args, kwargs or {})

@@ -32,10 +32,10 @@ from fastnlp_ds.zero.patches import cpu_collectives, foreign_experts
 from fastnlp_ds.zero.patches.foreign_experts import HoldingSlices
 from fastnlp_ds.zero.patches.gradient_order import Gate
 from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
-from fastnlp_ds.zero.sharding import Layout, Piece
+from fastnlp_ds.zero.sharding import Piece, Sharding
 from fastnlp_ds.zero.stage3 import nvme, partitioning
 from fastnlp_ds.zero.stages import stage_of
-from fastnlp_ds.zero.state import precise, saved_state
+from fastnlp_ds.zero.state import merge_master_weights, saved_state
 
 
 @dataclass
@@ -67,7 +67,7 @@ def prepare_model(
     job.supervisor.cleanups += removers
     model.zero_grad()
     dtype = DTYPES[precision_of(config)]
-    if stage.layout.shards_weights:
+    if stage.sharding.shards_weights:
         unrounded = partitioning.hand_over(model, _for_deepspeed(config), dtype, job, stepped, slices)
     else:
         for parameter, part in slices.items():
@@ -111,7 +111,7 @@ def build(
     held, inner, scheduler = user.by_parameter() if user else {}, None, start.scheduler
     flags = {p: p in held and (p.requires_grad or p in start.enrolled) for p in model.parameters()}
     sliced = [parameter for parameter in flags if attributes.slice_of(parameter)]
-    has_slices = not stage_of(config).layout.shards_weights and any(flags[parameter] for parameter in sliced)
+    has_slices = not stage_of(config).sharding.shards_weights and any(flags[parameter] for parameter in sliced)
     has_experts = has_slices or any(flags[parameter] for parameter in experts)
     recognised = foreign_experts.recognising_our_experts() if has_experts else nullcontext()
     with attributes.requiring_grad(flags), device_as_local_rank(job), recognised:
@@ -136,41 +136,41 @@ def build(
     zero.set_batch(config)
     if any(config.get("activation_checkpointing", {}).values()):
         deepspeed.checkpointing.configure(None, deepspeed_config=_for_deepspeed(config))
-    zero.idle, zero.on_destroy = [parameter for parameter in flags if parameter not in held], start.on_destroy
+    zero.unstepped, zero.on_destroy = [parameter for parameter in flags if parameter not in held], start.on_destroy
     zero.own_scaler = scaler_for(config) if inner and precision_of(config) == "fp16-mixed" else None
-    zero.layout.share_masters()
-    zero.layout.track()
+    zero.sharding.share_masters()
+    zero.sharding.track()
     if start.weights or start.state:
         zero.state.write(start.weights, start.state)
     if start.counters:
         zero.set_counters(start.counters)
     if job.placement.accelerator.on_cpu:
-        cpu_collectives.tune_engine(zero.layout)
+        cpu_collectives.tune_engine(zero.sharding)
     return zero
 
 
-def for_successor(layout: Layout, piece: Piece, values: torch.Tensor) -> Sliceable:
+def for_successor(sharding: Sharding, piece: Piece, values: torch.Tensor) -> Sliceable:
     """Keep a piece's values for the next engine: at stage 3 this rank's alone, since it will hold the same elements."""
-    if layout.shards_weights:
+    if sharding.shards_weights:
         return InMemory(values.to(CPU, copy=True), piece.start)
-    return InMemory(dict(layout.assemble(piece, values))[piece.parameter].to(CPU, copy=True))
+    return InMemory(dict(sharding.assemble(piece, values))[piece.parameter].to(CPU, copy=True))
 
 
 def take_apart(zero: Zero) -> Inheritance:
     """Shut an engine down, leaving its model rounded and sharded, and return what its successor needs. Collective."""
     assert zero.inner is not None
-    layout, described = zero.layout, zero.state.scalars()
-    layout.release_weights()
-    left = Inheritance(enrolled=set(layout.pieces), owners=zero.inner.owners, on_destroy=zero.on_destroy)
+    sharding, described = zero.sharding, zero.state.scalars()
+    sharding.release_weights()
+    left = Inheritance(enrolled=set(sharding.pieces), owners=zero.inner.owners, on_destroy=zero.on_destroy)
     left.scheduler, left.counters = zero.engine.lr_scheduler, zero.counters()
     for piece, values, tensors, sliced in zero.state.trained():
         scalars, dtypes = described[piece.parameter]
         left.weights[piece.parameter] = for_successor(
-            layout, piece, precise(values.detach().flatten(), layout.live(piece))
+            sharding, piece, merge_master_weights(values.detach().flatten(), sharding.live(piece))
         )
         state: dict[str, Sliceable] = {key: InMemory(tensor) for key, tensor in tensors.items()}
         for key, dtype in dtypes.items() if sliced else ():
-            state[key] = for_successor(layout, piece, tensors.get(key, values.new_empty(0, dtype=dtype)))
+            state[key] = for_successor(sharding, piece, tensors.get(key, values.new_empty(0, dtype=dtype)))
         left.state[piece.parameter] = scalars, state
     zero.shut_down()
     attributes.strip(zero.engine.module, keep_shards=True)
@@ -202,9 +202,9 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
         wrapper.overlap_comm = False
     zero = Zero(engine, inner, job, {}, None)
     zero.adopted = True
-    zero.layout.track()
+    zero.sharding.track()
     for index, group in enumerate(optimizer.param_groups if optimizer else []):
-        group["params"] = [piece.parameter for b in zero.layout.blocks if b.group == index for piece in b.pieces]
+        group["params"] = [piece.parameter for b in zero.sharding.blocks if b.group == index for piece in b.pieces]
     config = {"zero_optimization": {"stage": 0}, "gradient_clipping": 0.0, **copy.deepcopy(stated)}
     return zero, config | ({"bf16": {"enabled": engine.bfloat16_enabled()}} if "bfloat16" in stated else {})
 

@@ -18,7 +18,7 @@ from fastnlp_ds.zero.parallel.experts import ExpertSet
 from fastnlp_ds.zero.patches import autograd_grad
 from fastnlp_ds.zero.patches.gradient_order import Gate
 from fastnlp_ds.zero.patches.stage3.unchecked_paths import Lockstep
-from fastnlp_ds.zero.sharding import ParameterLayout
+from fastnlp_ds.zero.sharding import ParameterSharding
 from fastnlp_ds.zero.stages import STAGES
 from fastnlp_ds.zero.state import EngineState
 
@@ -38,17 +38,17 @@ class Zero:
     ) -> None:
         self.engine, self.inner, self.model = engine, inner, user_model(engine)
         self.stage = STAGES[engine.zero_optimization_stage()]
-        self.layout = layout = self.stage.layout(engine, experts)
-        self.state = EngineState(layout, inner, self.model)
+        self.sharding = sharding = self.stage.sharding(engine, experts)
+        self.state = EngineState(sharding, inner, self.model)
         self.lockstep = None
-        if isinstance(layout, ParameterLayout) and job.mesh.size > 1:
-            self.lockstep = Lockstep(layout.zero, layout.hooks, engine.module, job)
-        self.reducer = self.stage.reducer(layout, self.model, gate) if inner else None
-        if self.lockstep and isinstance(layout, ParameterLayout):
-            layout.gathering.announce = self.lockstep.note_gathering
+        if isinstance(sharding, ParameterSharding) and job.mesh.size > 1:
+            self.lockstep = Lockstep(sharding.zero, sharding.hooks, engine.module, job)
+        self.reducer = self.stage.reducer(sharding, self.model, gate) if inner else None
+        if self.lockstep and isinstance(sharding, ParameterSharding):
+            sharding.gathering.announce = self.lockstep.note_gathering
         self._is_differentiating = False
         autograd_grad.mute_backward_hooks(engine, lambda: self._is_differentiating)
-        self.idle: list[nn.Parameter] = []  # trainable, but in no optimizer
+        self.unstepped: list[nn.Parameter] = []  # trainable, but in no optimizer
         self.on_destroy: list[Callable[[], None]] = []
         self.adopted = self.is_retired = False
         self.optimizers = inner.user if inner else None
@@ -57,8 +57,8 @@ class Zero:
         for name in _METHODS_ON_SHARDS:
             vars(engine)[name] = on_raw(getattr(engine, name))
         if inner:
-            inner.bind(layout)
-            engine._config.gradient_clipping = layout.zero.clip_grad = 0.0  # `Gradients` does all the clipping
+            inner.bind(sharding)
+            engine._config.gradient_clipping = sharding.zero.clip_grad = 0.0  # `Gradients` does all the clipping
 
     def set_batch(self, config: Config) -> None:
         """Follow the accumulation and the global batch, which a Trainer can change once the engine exists."""
@@ -67,7 +67,7 @@ class Zero:
 
     def forward(self, call: Call, batch: Any) -> Any:
         """Run `call(batch)` under the engine's hooks."""
-        with without_gradients(self.idle), self.layout.running("forward"):
+        with without_gradients(self.unstepped), self.sharding.running("forward"):
             outputs = call_through(self.engine, call, batch)
         if self.lockstep:
             self.lockstep.end_of_forward()
@@ -76,7 +76,7 @@ class Zero:
     @contextmanager
     def differentiating(self) -> Iterator[None]:
         """Surround torch.autograd.grad on the outputs of a forward pass."""
-        with overrides.attribute(self, "_is_differentiating", True), self.layout.running("backward", again=True):
+        with overrides.attribute(self, "_is_differentiating", True), self.sharding.running("backward", again=True):
             yield
 
     @property
@@ -103,7 +103,7 @@ class Zero:
 
     @property
     def _scaler(self) -> Any:
-        zero = self.layout.zero
+        zero = self.sharding.zero
         return self.own_scaler or getattr(zero, "loss_scaler", None) or getattr(zero, "loss_scale_config", None)
 
     @property
@@ -120,7 +120,7 @@ class Zero:
     def gradient_scale(self) -> float:
         """The factor that is in the gradients. The user's own engine may have a scaler for autocast instead."""
         scaler = self.engine.torch_autocast_z0_gradscaler or getattr(
-            self.layout.zero, "torch_autocast_gradscaler", None
+            self.sharding.zero, "torch_autocast_gradscaler", None
         )
         return float(scaler.get_scale()) if scaler else self.loss_scale
 
@@ -151,22 +151,22 @@ class Zero:
         for parameter, values in weights.items():
             parameter.data = values.float() if values.is_floating_point() else values
             attributes.strip_parameter(parameter)
-        attributes.strip(self.layout.engine.module)
+        attributes.strip(self.sharding.engine.module)
         for parameter, optimizer in self.optimizers.by_parameter().items() if self.optimizers else ():
             optimizer.state.update({parameter: state[parameter]} if state.get(parameter) else {})
         self._drop_engine()
-        self.layout.blocks, self.layout.block_of = [], {}
+        self.sharding.blocks, self.sharding.block_of = [], {}
         for callback in self.on_destroy:
             callback()
 
     def shut_down(self) -> None:
         """Take the engine's hooks off the model, and drop the gradients and the optimizer state of its blocks."""
-        self.layout.untrack()
+        self.sharding.untrack()
         self._unhook()
-        if isinstance(self.layout, ParameterLayout):
-            self.layout.gathering.hooks.destroy()
+        if isinstance(self.sharding, ParameterSharding):
+            self.sharding.gathering.hooks.destroy()
         for parameter, optimizer in self.optimizers.by_parameter().items() if self.optimizers else ():
-            if parameter in self.layout.pieces:
+            if parameter in self.sharding.pieces:
                 optimizer.state.pop(parameter, None)
 
     def _unhook(self) -> None:
@@ -175,13 +175,13 @@ class Zero:
         if not self.is_retired:
             retirement.destroy_engine(self.engine)
         with raw():
-            for parameter in self.layout.parameters:
+            for parameter in self.sharding.parameters:
                 parameter.grad = None
                 attributes.forget_optimizer(parameter)
 
     def retire(self) -> bool:
         """Free the engine, and keep what `destroy` needs. No other rank takes part. Returns False if it cannot be."""
-        if self.inner is None or self.adopted or any(map(self.layout.on_disk, self.layout.blocks)):
+        if self.inner is None or self.adopted or any(map(self.sharding.on_disk, self.sharding.blocks)):
             return False
         self._unhook()
         self._drop_engine()
@@ -196,7 +196,7 @@ class Zero:
 
     def _drop_engine(self) -> None:
         if not self.is_retired:
-            self.state.go_without_engine(retirement.leave(self.layout, self.inner, self.reducer))
+            self.state.go_without_engine(retirement.leave(self.sharding, self.inner, self.reducer))
         self.is_retired, self.inner, self.reducer, self._step = True, None, None, None
 
 

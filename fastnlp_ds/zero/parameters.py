@@ -75,7 +75,7 @@ def without_values(
     return (*args[:at], like, *args[at + 1 :])
 
 
-class Tracked(nn.Parameter):
+class TrackedParameter(nn.Parameter):
     """A parameter whose values are also kept elsewhere. It notes a use of `.data`, as torch counts no edit there."""
 
     @property
@@ -87,7 +87,7 @@ class Tracked(nn.Parameter):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if isinstance(self, Idle) and values is not self and _is_plain_use():
+        if isinstance(self, ShardedParameter) and values is not self and _is_plain_use():
             _DATA.__get__(self)  # which gathers it
         _note_use(self)
         _DATA.__set__(self, values)
@@ -118,7 +118,7 @@ def accept(parameter: nn.Parameter) -> None:
     vars(parameter)[_VERSION] = parameter._version
 
 
-class Idle(Tracked):
+class ShardedParameter(TrackedParameter):
     """A parameter of which this rank has only a part: at stage 3 while no running module holds it, or a slice.
 
     A pass that touches one of the first kind gathers it. Other code is refused.
@@ -129,10 +129,14 @@ class Idle(Tracked):
         name, kwargs = name_of(func), kwargs or {}
         if name not in NEEDS_NOTHING and name != "grad":
             if (
-                given := without_values(name, args, lambda t: whole_shape_of(t) if isinstance(t, Idle) else None)
+                given := without_values(
+                    name, args, lambda t: whole_shape_of(t) if isinstance(t, ShardedParameter) else None
+                )
             ) is not None:
                 return func(*given, **kwargs)
-            idle: list[Any] = [tensor for tensor in tensors_among((args, kwargs)) if isinstance(tensor, Idle)]
+            idle: list[Any] = [
+                tensor for tensor in tensors_among((args, kwargs)) if isinstance(tensor, ShardedParameter)
+            ]
             if idle and all(not slice_of(p) and p.ds_gathering.gather_for_pass(p) for p in idle):
                 return func(*args, **kwargs)
             with raw():
@@ -144,7 +148,9 @@ class Idle(Tracked):
 
 def is_gathered_in_step(model: nn.Module) -> bool:
     """Whether a pass now gathers weights as it goes, so that all ranks must make equally many."""
-    return not in_user_code() and any(isinstance(p, Idle) and "ds_gathering" in vars(p) for p in model.parameters())
+    return not in_user_code() and any(
+        isinstance(p, ShardedParameter) and "ds_gathering" in vars(p) for p in model.parameters()
+    )
 
 
 def _on_absent(parameter: Any, name: str, func: Any, args: Any, kwargs: Any) -> Any:
@@ -179,10 +185,14 @@ def _class_for(kind: type, own: type) -> type:
 
 def own_class(parameter: nn.Parameter) -> type:
     """The class that a parameter has outside an engine."""
-    return getattr(type(parameter), "ds_own_class", nn.Parameter) if isinstance(parameter, Tracked) else type(parameter)
+    return (
+        getattr(type(parameter), "ds_own_class", nn.Parameter)
+        if isinstance(parameter, TrackedParameter)
+        else type(parameter)
+    )
 
 
-def set_class(parameter: nn.Parameter, kind: type[Tracked] | None) -> None:
+def set_class(parameter: nn.Parameter, kind: type[TrackedParameter] | None) -> None:
     """Make a parameter one of a `kind`, or with None of its own class again."""
     parameter.__class__ = _class_for(kind, own_class(parameter)) if kind else own_class(parameter)
 

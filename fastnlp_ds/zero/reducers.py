@@ -21,7 +21,7 @@ from fastnlp_ds.zero.patches import (
 )
 from fastnlp_ds.zero.patches.gradient_order import FixedOrder, Gate
 from fastnlp_ds.zero.patches.stage3 import early_release, leaf_gradients, reuse_scan, rnn_order, second_gradient
-from fastnlp_ds.zero.sharding import Layout
+from fastnlp_ds.zero.sharding import Sharding
 
 
 class Reducer:
@@ -34,17 +34,19 @@ class Reducer:
     RUN_IN_BACKWARD: tuple[str, ...] = ()  # the methods of DeepSpeed's optimizer that then touch parameters
     during_backward = False
 
-    def __init__(self, layout: Layout, model: nn.Module, gate: Gate | None) -> None:
-        self._layout, self._engine, self._zero, self._model = layout, layout.engine, layout.zero, model
+    def __init__(self, sharding: Sharding, model: nn.Module, gate: Gate | None) -> None:
+        self._sharding, self._engine, self._zero, self._model = sharding, sharding.engine, sharding.zero, model
         self._gate, self._reduced = gate, False
         self._backward = self._engine.backward  # DeepSpeed's, and not the one that a callback later finds there
         self.arrivals: Counter[torch.Tensor] = Counter()  # how many gradients each parameter got since the last step
         self.reached: set[torch.Tensor] = set()  # the same parameters, but a pass that was discarded counts too
-        self.handles = [parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in layout.pieces]
-        owner, seen = (self._engine, layout.parameters) if layout.replicated else (self._zero, layout.pieces)
-        frozen_gradients.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in layout.pieces for p in seen})
+        self.handles = [
+            parameter.register_post_accumulate_grad_hook(self._on_gradient) for parameter in sharding.pieces
+        ]
+        owner, seen = (self._engine, sharding.parameters) if sharding.replicated else (self._zero, sharding.pieces)
+        frozen_gradients.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in sharding.pieces for p in seen})
         self._set_up()
-        if layout.slices or layout.shards_weights:
+        if sharding.slices or sharding.shards_weights:
             for name in self.RUN_IN_BACKWARD:
                 setattr(self._zero, name, on_plain_tensors(getattr(self._zero, name)))
 
@@ -63,9 +65,9 @@ class Reducer:
 
     def _reopen(self) -> None:
         """Allow another backward pass after a reduction. Experts and slices would be divided twice: scale them back."""
-        if self._reduced and self._layout.replicated:
-            spread = {expert.own: expert.peers for expert in self._layout.experts.values()}
-            for parameter, peers in (spread | {p: part.peers for p, part in self._layout.slices.items()}).items():
+        if self._reduced and self._sharding.replicated:
+            spread = {expert.own: expert.peers for expert in self._sharding.experts.values()}
+            for parameter, peers in (spread | {p: part.peers for p, part in self._sharding.slices.items()}).items():
                 if parameter.grad is not None:
                     parameter.grad.mul_(peers.size)
         self._reduced = False
@@ -78,7 +80,7 @@ class Reducer:
         if loss_scale != 1 and not unscaled_loss.engine_scales_loss(self._engine):
             loss = loss * loss_scale
         self._reopen()
-        with self._layout.running("backward", again=retain_graph):
+        with self._sharding.running("backward", again=retain_graph):
             self._run_backward(functools.partial(self._backward, loss, retain_graph, scale_wrt_gas=False))
 
     def _run_backward(self, run: Callable[[], Any]) -> None:
@@ -87,7 +89,7 @@ class Reducer:
             self._gate.end()
 
     def _fill_missing(self) -> None:
-        for parameter in self._layout.pieces:
+        for parameter in self._sharding.pieces:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
 
@@ -96,8 +98,8 @@ class Reducer:
 
     @on_raw
     def finish(self) -> None:
-        """Complete the averaging, so that the layout's gradients can be read. Collective."""
-        if self._layout.replicated and self._engine.world_size == 1:  # DeepSpeed would still copy each gradient twice
+        """Complete the averaging, so that the sharding's gradients can be read. Collective."""
+        if self._sharding.replicated and self._engine.world_size == 1:  # DeepSpeed would still copy each gradient twice
             self._fill_missing()
         elif not self._reduced:
             with overrides.attribute(self._engine, "_running_engine_step", True):
@@ -106,19 +108,19 @@ class Reducer:
 
     def scale(self, factor: float | torch.Tensor) -> None:
         """Multiply what has accumulated. Once any of it has been reduced, all ranks must give the same factor."""
-        for parameter in self._layout.pieces:
+        for parameter in self._sharding.pieces:
             if (gradient := parameter.grad) is not None:  # autograd may have given another the same memory
                 parameter.grad = gradient * factor if is_aliased(gradient) else gradient.mul_(factor)
 
     def _scale_shard(self, factor: float | torch.Tensor) -> None:
         self.finish()
-        for piece in self._layout.pieces.values():
-            gradient = self._layout.gradient(piece)
+        for piece in self._sharding.pieces.values():
+            gradient = self._sharding.gradient(piece)
             if isinstance(factor, torch.Tensor) and gradient.device != factor.device and gradient.numel():
                 factor = factor.item()  # the gradients are offloaded, and reading them has waited for the card
             if gradient.numel():
                 gradient.mul_(factor)
-                self._layout.gradient_changed(piece)
+                self._sharding.gradient_changed(piece)
 
     def expect_late(self, parameters: set[nn.Parameter]) -> None:
         """Note the parameters that some rank's backward passes missed."""
@@ -207,7 +209,7 @@ class LockstepReducer(_DuringBackward):
         reuse_scan.index_reuses(self._zero.parameter_offload.get_param_coordinator())
         leaf_gradients.reduce_leaves_last(self._zero)
         rnn_order.reduce_rnns_in_order(self._zero, self._model)
-        self.handles += second_gradient.reduce_before_second_gradient(self._zero, self._layout.pieces)
+        self.handles += second_gradient.reduce_before_second_gradient(self._zero, self._sharding.pieces)
 
     def _run_backward(self, run: Callable[[], Any]) -> None:
         super()._run_backward(run)

@@ -10,7 +10,7 @@ import torch
 
 from fastnlp_ds import overrides
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
-from fastnlp_ds.zero.sharding import Block, Layout, ParameterLayout
+from fastnlp_ds.zero.sharding import MasterBlock, ParameterSharding, Sharding
 
 
 def destroy_engine(engine: Any) -> None:
@@ -21,16 +21,16 @@ def destroy_engine(engine: Any) -> None:
         engine.destroy()
 
 
-def leave(layout: Layout, inner: InnerOptimizer | None, reducer: object) -> "Remainder | None":
-    """Cut a layout off from its engine, free that engine's buffers, and return what stands for its `inner`."""
-    engine, zero, remainder = layout.engine, layout.zero, Remainder(inner) if inner else None
-    for block in (block for block in layout.blocks if not layout.is_own_master(block)):
+def leave(sharding: Sharding, inner: InnerOptimizer | None, reducer: object) -> "Remainder | None":
+    """Cut a sharding off from its engine, free that engine's buffers, and return what stands for its `inner`."""
+    engine, zero, remainder = sharding.engine, sharding.zero, Remainder(inner) if inner else None
+    for block in (block for block in sharding.blocks if not sharding.is_own_master(block)):
         block.master.grad = None
         if all(piece.parameter.dtype == torch.float32 for piece in block.pieces):  # the model has all its digits
             block.master.data = block.master.new_empty(0)
-    layout.engine = SimpleNamespace(device=engine.device, module=engine.module)
-    layout.zero = layout.gathering.hooks if isinstance(layout, ParameterLayout) else None
-    for owner in (inner, reducer, zero if zero is not layout.zero else None):
+    sharding.engine = SimpleNamespace(device=engine.device, module=engine.module)
+    sharding.zero = sharding.gathering.hooks if isinstance(sharding, ParameterSharding) else None
+    for owner in (inner, reducer, zero if zero is not sharding.zero else None):
         if owner is not None:
             vars(owner).clear()
     return remainder
@@ -51,7 +51,7 @@ class Remainder:
         self._blocks = {state.block: (state.pieces, state.sliced) for state in inner.states.values()}
 
     @property
-    def states(self) -> dict[Block, Any]:
+    def states(self) -> dict[MasterBlock, Any]:
         """What the inner optimizer's `states` tell of each block."""
         held, gone = self._optimizers.by_parameter(), SimpleNamespace(state=defaultdict(dict))
         return {
@@ -60,6 +60,6 @@ class Remainder:
         }
 
     @contextmanager
-    def opened(self, block: Block, *, write: bool = False) -> Iterator[Any]:
+    def opened(self, block: MasterBlock, *, write: bool = False) -> Iterator[Any]:
         """The block's entry in `states`."""
         yield self.states[block]

@@ -34,7 +34,7 @@ class Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class MasterBlock:
     """One fp32 tensor that the optimizer steps: a flat partition, or at stage 0 a whole parameter."""
 
     index: int
@@ -43,8 +43,8 @@ class Block:
     group: int  # of the engine's parameter groups
 
 
-class Layout:
-    """The layout of stage 0, where every rank holds everything. Its subclasses hold a shard."""
+class Sharding:
+    """The sharding of stage 0, where every rank holds everything. Its subclasses hold a shard."""
 
     replicated, shards_weights = True, False
 
@@ -57,13 +57,13 @@ class Layout:
         self._shapes = {parameter: shape_of(parameter) for parameter in self.pieces}
         self.slices = {parameter: part for parameter in self.parameters if (part := slice_of(parameter))}
 
-    def _find_blocks(self) -> list[Block]:
-        blocks: list[Block] = []
+    def _find_blocks(self) -> list[MasterBlock]:
+        blocks: list[MasterBlock] = []
         for index, group in enumerate(self.zero.param_groups):
             parameters = self.zero.fp16_groups[index] if hasattr(self.zero, "fp16_groups") else group["params"]
             for parameter, master in zip(parameters, group["params"], strict=True):
                 if parameter.requires_grad:
-                    blocks.append(Block(len(blocks), master, [Piece(parameter, 0, parameter.numel())], index))
+                    blocks.append(MasterBlock(len(blocks), master, [Piece(parameter, 0, parameter.numel())], index))
         return blocks
 
     @property
@@ -92,16 +92,16 @@ class Layout:
         """How many ranks hold each element of its gradient."""
         return self.holders(parameter).size if self.replicated else 1
 
-    def on_disk(self, block: Block) -> bool:
+    def on_disk(self, block: MasterBlock) -> bool:
         """Whether the block's master and optimizer state are empty except while it is opened or stepped."""
         return False
 
     @contextmanager
-    def opened(self, block: Block, *, write: bool = False) -> Iterator[None]:
+    def opened(self, block: MasterBlock, *, write: bool = False) -> Iterator[None]:
         """Have the block's master and optimizer state in memory. With `write`, changes to them are kept."""
         yield
 
-    def copy_to_model(self, block: Block) -> None:
+    def copy_to_model(self, block: MasterBlock) -> None:
         """Round a block's master into this rank's part of the model."""
         block.pieces[0].parameter.data.copy_(block.master)
 
@@ -110,7 +110,7 @@ class Layout:
         """Surround the writing of blocks, on every rank. Afterwards all ranks see the new weights."""
         yield
 
-    def forget_state(self, block: Block) -> None:
+    def forget_state(self, block: MasterBlock) -> None:
         """Tell the engine that other tensors will hold the block's optimizer state."""
 
     @on_raw
@@ -197,16 +197,16 @@ class Layout:
         """Have edits through `.data` noticed, if the masters would not have them anyway."""
         for block in self.blocks:
             for piece in block.pieces if not self.is_own_master(block) else ():
-                parameters.set_class(piece.parameter, parameters.Tracked)
+                parameters.set_class(piece.parameter, parameters.TrackedParameter)
         for parameter in self.slices:
-            parameters.set_class(parameter, parameters.Idle)
+            parameters.set_class(parameter, parameters.ShardedParameter)
 
     def untrack(self) -> None:
         """Give the parameters their own classes back."""
         for parameter in self.parameters:
             parameters.set_class(parameter, None)
 
-    def is_own_master(self, block: Block) -> bool:
+    def is_own_master(self, block: MasterBlock) -> bool:
         """Whether the model computes with the block's master itself."""
         return block.master is block.pieces[0].parameter
 
@@ -224,12 +224,12 @@ class Layout:
         yield from expert.share(whole) if expert else [(piece.parameter, whole)]
 
 
-class FlatLayout(Layout):
-    """The layout of stages 1 and 2: each group is one flat buffer, cut equally regardless of its parameters."""
+class FlatSharding(Sharding):
+    """The sharding of stages 1 and 2: each group is one flat buffer, cut equally regardless of its parameters."""
 
     replicated, _shares_masters = False, False
 
-    def _find_blocks(self) -> list[Block]:
+    def _find_blocks(self) -> list[MasterBlock]:
         zero, blocks = self.zero, []
         self._places: dict[nn.Parameter, tuple[int, int]] = {}
         self._homes = {parameter: parameter.data for group in zero.bit16_groups for parameter in group}
@@ -243,7 +243,7 @@ class FlatLayout(Layout):
                 start, stop = (min(max(edge - at, 0), parameter.numel()) for edge in (first, first + size))
                 pieces.append(Piece(parameter, start, stop, max(at + start - first, 0)))
             self._places |= {p: (index, place) for place, p in enumerate(zero.params_in_partition[index])}
-            blocks.append(Block(index, zero.single_partition_of_fp32_groups[index], pieces, index))
+            blocks.append(MasterBlock(index, zero.single_partition_of_fp32_groups[index], pieces, index))
         return blocks
 
     def share_masters(self) -> None:
@@ -254,7 +254,7 @@ class FlatLayout(Layout):
             zero._link_all_hp_params()
             self._shares_masters = True
 
-    def is_own_master(self, block: Block) -> bool:
+    def is_own_master(self, block: MasterBlock) -> bool:
         return self._shares_masters
 
     def _has_moved(self, parameter: nn.Parameter) -> bool:
@@ -264,15 +264,15 @@ class FlatLayout(Layout):
         for parameter in filter(self._has_moved, self.pieces):
             parameter.data = self._homes[parameter].copy_(parameter.data)
 
-    def _own_part(self, block: Block) -> torch.Tensor:
+    def _own_part(self, block: MasterBlock) -> torch.Tensor:
         rank = dist.get_rank(self.zero.real_dp_process_group[block.index])
         part: torch.Tensor = self.zero.parallel_partitioned_bit16_groups[block.index][rank]
         return part
 
-    def copy_to_model(self, block: Block) -> None:
+    def copy_to_model(self, block: MasterBlock) -> None:
         self._own_part(block).data.copy_(block.master)
 
-    def forget_state(self, block: Block) -> None:
+    def forget_state(self, block: MasterBlock) -> None:
         self.zero._hp_optimizer_states_linked = False
 
     @contextmanager
@@ -311,8 +311,8 @@ class FlatLayout(Layout):
             zero._offload_partition_only_param_ids.add(key)
 
 
-class ParameterLayout(Layout):
-    """The layout of stage 3: each parameter is cut equally, and a sub-group of those parts is one flat buffer."""
+class ParameterSharding(Sharding):
+    """The sharding of stage 3: each parameter is cut equally, and a sub-group of those parts is one flat buffer."""
 
     replicated, shards_weights = False, True
 
@@ -320,12 +320,12 @@ class ParameterLayout(Layout):
         super().__init__(engine, experts)
         self.gathering = Gathering(self.hooks, user_model(engine))
 
-    def _find_blocks(self) -> list[Block]:
+    def _find_blocks(self) -> list[MasterBlock]:
         zero, blocks = self.zero, []
         for index, held in enumerate(zero.fp16_groups):
             pieces = [self._piece(p, zero.grad_position[zero.get_param_id(p)][1]) for p in held]
             group = zero.sub_group_to_group_id[index]
-            blocks.append(Block(index, zero.fp32_partitioned_groups_flat[index], pieces, group))
+            blocks.append(MasterBlock(index, zero.fp32_partitioned_groups_flat[index], pieces, group))
         return blocks
 
     @staticmethod
@@ -339,11 +339,11 @@ class ParameterLayout(Layout):
         """The object that gathers and releases parameters. Without an optimizer it stands in for one."""
         return getattr(self.zero, "parameter_offload", self.zero)
 
-    def on_disk(self, block: Block) -> bool:
+    def on_disk(self, block: MasterBlock) -> bool:
         return self.zero is not self.hooks and bool(self.zero._swappable_optimizer_subgroup(block.index))
 
     @contextmanager
-    def opened(self, block: Block, *, write: bool = False) -> Iterator[None]:
+    def opened(self, block: MasterBlock, *, write: bool = False) -> Iterator[None]:
         if self.on_disk(block):
             self.zero._optimizer_states_and_gradient_swap_in(block.index)
         try:
@@ -352,7 +352,7 @@ class ParameterLayout(Layout):
             if self.on_disk(block):
                 self.zero._writeback_swap_state(block.index, write_opt_state=write, write_gradients=False)
 
-    def copy_to_model(self, block: Block) -> None:
+    def copy_to_model(self, block: MasterBlock) -> None:
         self.zero._reassign_or_swap_out_partitioned_parameters(block.index)
 
     @contextmanager
@@ -362,7 +362,7 @@ class ParameterLayout(Layout):
         if self.blocks:
             self.zero.invalidate_secondary_tensor()
 
-    def forget_state(self, block: Block) -> None:
+    def forget_state(self, block: MasterBlock) -> None:
         if self.on_disk(block):
             swapped = self.zero.optimizer_swapper._get_param_swap_info(block.master)
             swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
@@ -413,7 +413,7 @@ class ParameterLayout(Layout):
         self.gathering.leave_parameters()
         super().untrack()
 
-    def is_own_master(self, block: Block) -> bool:
+    def is_own_master(self, block: MasterBlock) -> bool:
         return False
 
     @on_raw

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fastnlp_ds.config.presets import Config, strategy_of
 from fastnlp_ds.zero.reducers import FlatReducer, LockstepReducer, OrderedReducer, Reducer
-from fastnlp_ds.zero.sharding import FlatLayout, Layout, ParameterLayout
+from fastnlp_ds.zero.sharding import FlatSharding, ParameterSharding, Sharding
 
 
 @dataclass(frozen=True)
@@ -12,16 +12,16 @@ class Stage:
     """How a stage lays its tensors out and averages its gradients. `leaner` is the strategy for less memory."""
 
     number: int
-    layout: type[Layout]
+    sharding: type[Sharding]
     reducer: type[Reducer]
     leaner: str
 
 
 STAGES = (
-    Stage(0, Layout, Reducer, "deepspeed_stage_2"),
-    Stage(1, FlatLayout, FlatReducer, "deepspeed_stage_2"),
-    Stage(2, FlatLayout, OrderedReducer, "deepspeed_stage_3"),
-    Stage(3, ParameterLayout, LockstepReducer, "deepspeed_stage_3_offload"),
+    Stage(0, Sharding, Reducer, "deepspeed_stage_2"),
+    Stage(1, FlatSharding, FlatReducer, "deepspeed_stage_2"),
+    Stage(2, FlatSharding, OrderedReducer, "deepspeed_stage_3"),
+    Stage(3, ParameterSharding, LockstepReducer, "deepspeed_stage_3_offload"),
 )
 
 

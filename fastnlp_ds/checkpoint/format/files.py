@@ -17,7 +17,7 @@ Earlier = dict[str, list[Path]]
 """The frozen files of a run's earlier checkpoints, by their checksums."""
 
 
-class Files:
+class FileWriter:
     """Writes into a checkpoint's `data` folder, and keeps each file's entry for the manifest."""
 
     def __init__(self, folder: Path, data: str, earlier: Earlier) -> None:

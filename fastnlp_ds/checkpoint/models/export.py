@@ -55,7 +55,7 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
     transformers, tied = content["transformers"] or {"prefix": "", "config": None}, _tied_on_loading(content, stored)
     wanted = [name for name in stored if name.startswith(transformers["prefix"]) or not transformers.get("alone")]
     weights = {name.removeprefix(transformers["prefix"]): lazy(stored[name]) for name in wanted if name not in tied}
-    files: pretrained.Files = {} if adapter_only else {"model.safetensors": weights}
+    files: pretrained.FileContents = {} if adapter_only else {"model.safetensors": weights}
     if transformers["config"] is not None and not adapter_only:
         files["config.json"] = transformers["config"] | {"dtype": str(dtype or torch.float32).removeprefix("torch.")}
         files["config.json"].pop(pretrained.OWN_FILE_NAME, None)

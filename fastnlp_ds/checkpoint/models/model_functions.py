@@ -53,7 +53,9 @@ def _follow_rank_zero(runtime: Runtime, edited_before: set[torch.nn.Parameter]) 
     has_edited = not edited_before.issuperset(runtime.zero.state.edited())
     differing, (any_edited,) = consistency.compare("the saving of a model", names, has_edited)
     if any_edited:
-        runtime.zero.state.take_rank_zeros(p for p in runtime.zero.layout.parameters if p not in runtime.layers.tables)
+        runtime.zero.state.take_rank_zeros(
+            p for p in runtime.zero.sharding.parameters if p not in runtime.layers.tables
+        )
     if differing:
         runtime.fault = "model_save_fn has changed the model's layers on rank 0 alone. Have it change a deep copy."
 

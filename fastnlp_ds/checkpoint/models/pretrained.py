@@ -24,7 +24,7 @@ from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.attributes import whole_shape_of
 from fastnlp_ds.zero.copies import twin
 
-Files = dict[str, dict[str, Any]]
+FileContents = dict[str, dict[str, Any]]
 """By file name, the tensors of a safetensors file or the content of a JSON file."""
 OWN_FILE_NAME = "transformers_weights"  # a config's key that would send `from_pretrained` to the file it was read with
 
@@ -43,7 +43,7 @@ class Pretrained:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        held = {parameter for p in runtime.zero.layout.pieces for parameter in runtime.zero.layout.members(p)}
+        held = {parameter for p in runtime.zero.sharding.pieces for parameter in runtime.zero.sharding.members(p)}
         trained = {p: name for name, p in runtime.model.named_parameters() if p.requires_grad or p in held}
         found = dict(outermost_models(runtime.model))
         chosen = [path for path, model in found.items() if not trained.keys().isdisjoint(model.parameters())] or [
@@ -93,17 +93,17 @@ class Pretrained:
             if config.peft_type == "LORA"
         }
 
-    def adapter_files(self) -> Files:
+    def adapter_files(self) -> FileContents:
         """The adapters are gathered whole, since peft computes what it saves from some of them. Collective."""
         own = {p for name, p in self.hollow.named_parameters() if adapters.is_adapters(self.hollow, name)}
-        filled, files = twin(self.hollow, lambda p: self._whole(p) if p in own else p), Files()
+        filled, files = twin(self.hollow, lambda p: self._whole(p) if p in own else p), FileContents()
         for name in self.model.peft_config:
             tensors, folder = adapters.tensors_of(filled, name, self._trained), adapters.folder_of(name)
             files[os.path.join(folder, adapters.FILE)] = {key: self._lazy(tensor) for key, tensor in tensors.items()}
             files[os.path.join(folder, adapters.CONFIG)] = adapters.config_of(self.model, name)
         return files
 
-    def model_files(self) -> Files:
+    def model_files(self) -> FileContents:
         """The whole model, with any adapters merged."""
         base, layers = adapters.base_of(self.hollow), dict[str, nn.Module]()
         if getattr(self.model, "peft_config", None):
@@ -199,7 +199,7 @@ def plan_write(runtime: Runtime, folder: Path, names: Collection[str]) -> folder
 
 def _weights_for(runtime: Runtime, config: str | None) -> Iterator[tuple[torch.Tensor, bool]]:
     """The `Weights` that a file of the live model would hold beside a config of this name. Collective."""
-    files = Files()
+    files = FileContents()
     if config and any(getattr(model, "peft_config", None) for _, model in outermost_models(runtime.model)):
         with contextlib.suppress(CheckpointError):
             found = Pretrained(runtime)
@@ -217,5 +217,5 @@ def _weights_for(runtime: Runtime, config: str | None) -> Iterator[tuple[torch.T
 
 
 def chunks_of(name: str, content: dict[str, Any]) -> Iterator[bytes | memoryview]:
-    """The bytes of one of the `Files`."""
+    """The bytes of one of the `FileContents`."""
     return iter([json.dumps(content, indent=2).encode()]) if name.endswith(".json") else safetensors_chunks(content)

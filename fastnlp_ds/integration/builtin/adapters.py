@@ -89,7 +89,7 @@ def _clip_through_driver(callback: Any, runtime: Runtime, *, in_config: bool) ->
 
     def clip(collected: Any, limit: float) -> None:
         parameters = (
-            given if given is not None else None if set(collected) >= runtime.zero.layout.pieces.keys() else collected
+            given if given is not None else None if set(collected) >= runtime.zero.sharding.pieces.keys() else collected
         )
         if in_config:  # or the step would clip again
             step.max_norm = 0.0

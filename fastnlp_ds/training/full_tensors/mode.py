@@ -138,4 +138,4 @@ class WholeMode(TorchFunctionMode):
 
 def _trains(parameter: torch.Tensor) -> bool:
     runtime = runtime_of(parameter)
-    return bool(runtime.step and runtime.zero.layout.trains_any([parameter]))
+    return bool(runtime.step and runtime.zero.sharding.trains_any([parameter]))

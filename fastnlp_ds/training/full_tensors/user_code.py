@@ -232,7 +232,9 @@ class Access:
                     values.dtype,
                     values.device,
                 )
-                if is_alike and not (runtime.zero.layout.is_sharded(parameter) or runtime.layers.is_spread(parameter)):
+                if is_alike and not (
+                    runtime.zero.sharding.is_sharded(parameter) or runtime.layers.is_spread(parameter)
+                ):
                     runtime.zero.state.show(parameter, values)
                     self.wholes.forget([key])
 
@@ -271,18 +273,18 @@ class Access:
         first = next(module.parameters(), None) if self.in_user_code and not self._mode.module_depth else None
         if first is None or (runtime := runtime_of(first)) is None:
             return None
-        stack, layout = ExitStack(), runtime.zero.layout
+        stack, sharding = ExitStack(), runtime.zero.sharding
         is_spread = bool(runtime.layers) and any(isinstance(m, SpreadLayer) and m._link for m in module.modules())
-        is_whole = layout.is_whole and not layout.slices
+        is_whole = sharding.is_whole and not sharding.slices
         # Of a model in slices, an inner part would take or give a slice of the states.
-        can_run = not layout.slices or any(True for _ in transformers_models(module))
+        can_run = not sharding.slices or any(True for _ in transformers_models(module))
         is_collective = is_spread or (not is_whole and can_run and (module is runtime.engine or self._all_train(first)))
-        is_shared = is_collective and bool(layout.slices)
+        is_shared = is_collective and bool(sharding.slices)
         if is_collective:
             self._job.supervisor.check()
         if is_collective or is_whole:
             stack.enter_context(self.paused("a call of the model" if is_collective else None))
-            stack.enter_context(layout.running("forward"))
+            stack.enter_context(sharding.running("forward"))
             stack.enter_context(runtime.group.in_pass(args) if is_shared else nullcontext())
         else:
             stack.enter_context(overrides.attribute(self._mode, "module_depth", 1))

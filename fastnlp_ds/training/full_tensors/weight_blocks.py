@@ -53,8 +53,8 @@ def _needs_layers(runtime: Runtime, chosen: list[Any] | None) -> bool:
 
 
 def _needs_gathering(runtime: Runtime, chosen: list[Any] | None) -> bool:
-    layout = runtime.zero.layout
-    return not layout.is_whole or bool(layout.slices) or _needs_layers(runtime, chosen)
+    sharding = runtime.zero.sharding
+    return not sharding.is_whole or bool(sharding.slices) or _needs_layers(runtime, chosen)
 
 
 @contextmanager
@@ -63,17 +63,17 @@ def whole_model(runtime: Runtime, chosen: list[Any] | None = None, *, write: boo
 
     Edits are kept. With `write` rank 0's count, and otherwise all ranks must make the same.
     """
-    access, layout = runtime.access, runtime.zero.layout
+    access, sharding = runtime.access, runtime.zero.sharding
     wanted = list(runtime.model.parameters()) if chosen is None else chosen
     needs_layers = _needs_layers(runtime, chosen)
-    is_collective = (write or needs_layers or not layout.is_whole) and not collectives.alone()
-    if layout.slices:
+    is_collective = (write or needs_layers or not sharding.is_whole) and not collectives.alone()
+    if sharding.slices:
         yield from _as_user_code(runtime, wanted, write=write)
         return
     with ExitStack() as stack:
         with access.paused("the gathering of weights" if is_collective else None):
-            if not layout.is_whole:
-                stack.enter_context(layout.gathered(chosen))
+            if not sharding.is_whole:
+                stack.enter_context(sharding.gathered(chosen))
             if needs_layers:
                 stack.enter_context(runtime.layers.whole(write=write))
         try:

@@ -58,7 +58,7 @@ class LossWeights:
         if self._all[1]:  # or the user has set the gradients, and no batch has been weighed yet
             self._follow_mean()
 
-    def calls_off(self) -> bool:
+    def should_skip_step(self) -> bool:
         """Whether the settled weights are all 0, or bad. After any other wait for a card, this needs none."""
         return not 0 < self._total() < math.inf
 

@@ -26,7 +26,7 @@ def possible(
     names = memory.candidates(world_size, accelerator.on_cpu)
     if partitioned := any(map(partitioning.is_waiting, model.parameters())):
         names = list(dict.fromkeys(["deepspeed_stage_3", *names]))
-        names = [name for name in names if STAGES[strategy_named(name).stage].layout.shards_weights]
+        names = [name for name in names if STAGES[strategy_named(name).stage].sharding.shards_weights]
     configs, errors = {}, []
     for name in names:
         try:

@@ -70,9 +70,9 @@ def start(
             user_optimizer.check_together(optimizer, nvme.OBSTACLE if on_disk else None)
         experts.check(model, optimizer, stage, world_size)
         tables.check(model, optimizer)
-        if stage.layout.shards_weights:
+        if stage.sharding.shards_weights:
             compiling.check_users(model)
-        if not holders and not stage.layout.shards_weights and partitioning.is_partitioned(model):
+        if not holders and not stage.sharding.shards_weights and partitioning.is_partitioned(model):
             raise ValueError("The model was partitioned as it was built, so it needs a stage 3 strategy.")
         return config
 
@@ -93,7 +93,7 @@ def start(
         messages.info(note)
     _release(holders, optimizer, config)
     checks.check_set_up(model, optimizer, config | {"split": split.name, "compile": bool(compiled)})
-    shards_weights = stage_of(config).layout.shards_weights
+    shards_weights = stage_of(config).sharding.shards_weights
     undo = [gather_as_one(block) for block in compiled if shards_weights]
     with error_hints.explained(config):
         runtime = Runtime.build(model, optimizer, config, job, split)
@@ -108,7 +108,7 @@ def start(
 
 def _wrap_forwards(runtime: Runtime, recomputed: list[nn.Module], compiled: list[nn.Module]) -> None:
     """From the inside out: sliced layers, tiles, compilation, recomputation, and the cutting of the sequence."""
-    split, device, shards_weights = runtime.split, runtime.job.device, runtime.zero.layout.shards_weights
+    split, device, shards_weights = runtime.split, runtime.job.device, runtime.zero.sharding.shards_weights
     if shards_weights or split.size > 1 or compiled:
         runtime.on_release += compiling.switch_off_users(runtime.model, warn=not compiled)
     tensor.apply(runtime.model, split.plan)

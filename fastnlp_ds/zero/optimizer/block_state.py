@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.zero.attributes import slice_of
 from fastnlp_ds.zero.parallel.slices import TensorSlice
-from fastnlp_ds.zero.sharding import Block, Piece
+from fastnlp_ds.zero.sharding import MasterBlock, Piece
 
 Stepped = dict[nn.Parameter, tuple[torch.Tensor, torch.Tensor | None]]
 """For the parameters that this rank steps, their fp32 values and their gradient."""
@@ -85,7 +85,7 @@ class WholeState:
 
     sliced = False
 
-    def __init__(self, block: Block, user: Optimizer, by_master: dict[torch.Tensor, Any]) -> None:
+    def __init__(self, block: MasterBlock, user: Optimizer, by_master: dict[torch.Tensor, Any]) -> None:
         self.block, self.user, self._by_master = block, user, by_master
         self.pieces = block.pieces  # those of whose state this rank holds some
 
@@ -135,7 +135,7 @@ class FlatState(WholeState):
 
     sliced = True
 
-    def __init__(self, block: Block, user: Optimizer, by_master: dict[torch.Tensor, Any]) -> None:
+    def __init__(self, block: MasterBlock, user: Optimizer, by_master: dict[torch.Tensor, Any]) -> None:
         super().__init__(block, user, by_master)
         self.pieces = [piece for piece in block.pieces if piece.start < piece.stop]
         self._values: list[torch.Tensor] = []

@@ -23,7 +23,7 @@ from fastnlp_ds.zero.optimizer.owned_state import OwnedState, assign_owners
 from fastnlp_ds.zero.optimizer.traits import Needs, settings, shared_state
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.parallel.experts import ExpertSet
-from fastnlp_ds.zero.sharding import Block, Layout
+from fastnlp_ds.zero.sharding import MasterBlock, Sharding
 
 DIRECT_STEP = (
     "optimizer.step() was called directly, but DeepSpeed holds the gradients, so it would do nothing or let the ranks "
@@ -54,7 +54,7 @@ def groups_for(user: Optimizers, experts: Mapping[nn.Parameter, ExpertSet]) -> l
 
 
 class InnerOptimizer(Optimizer):
-    """Stands between an engine and the user's optimizers. It does nothing until it is bound to the engine's layout."""
+    """Stands between an engine and the user's optimizers. It does nothing until it is bound to the engine's sharding."""
 
     def __init__(self, user: Optimizers, groups: list[Group], owners: Mapping[nn.Parameter, int]) -> None:
         super().__init__([{"params": []}], getattr(next(iter(user)), "defaults", {}))
@@ -64,22 +64,22 @@ class InnerOptimizer(Optimizer):
         self.updating = False
         self.kept: dict[nn.Parameter, torch.Tensor] | None = None  # given a dict, it gets the gradients of the pieces
 
-    def bind(self, layout: Layout) -> None:
+    def bind(self, sharding: Sharding) -> None:
         """Take charge of the engine's blocks, and of any state that the user's optimizers hold for their masters."""
-        self._layout, self._groups = layout, [group.maps[1] for group in list[Any](self.param_groups)]
+        self._sharding, self._groups = sharding, [group.maps[1] for group in list[Any](self.param_groups)]
         optimizer_of = {id(group): optimizer for optimizer in self.user for group in optimizer.param_groups}
-        users = {block: optimizer_of[id(self._groups[block.group])] for block in layout.blocks}
+        users = {block: optimizer_of[id(self._groups[block.group])] for block in sharding.blocks}
         for optimizer, needs in self.user.needs.items():
             held = [p.parameter for block, user in users.items() if user is optimizer for p in block.pieces]
             if needs is Needs.ALL_PARAMETERS:
                 self.owners |= dict.fromkeys(held, 0)
             elif needs is Needs.WHOLE_TENSORS:
-                assign_owners(layout, [parameter for parameter in held if parameter not in self.owners], self.owners)
+                assign_owners(sharding, [parameter for parameter in held if parameter not in self.owners], self.owners)
         for block, user in users.items():
-            if layout.replicated or self.user.needs[user] is Needs.ELEMENTS:
-                state = (WholeState if layout.replicated else FlatState)(block, user, self.state)
+            if sharding.replicated or self.user.needs[user] is Needs.ELEMENTS:
+                state = (WholeState if sharding.replicated else FlatState)(block, user, self.state)
             else:
-                state = OwnedState(block, user, self.state, layout, self.owners)
+                state = OwnedState(block, user, self.state, sharding, self.owners)
             self.states[block.master], self.state[block.master] = state, user.state.pop(block.master, {})
             state.take_from_master()
 
@@ -108,19 +108,19 @@ class InnerOptimizer(Optimizer):
         if self._unless():
             return
         self._waiting |= {state: state.block.master.grad for state in arrived}
-        is_last = arrived[-1].block is self._layout.blocks[-1]
-        due = list(self._waiting) if is_last else [state for state in arrived if self._layout.on_disk(state.block)]
+        is_last = arrived[-1].block is self._sharding.blocks[-1]
+        due = list(self._waiting) if is_last else [state for state in arrived if self._sharding.on_disk(state.block)]
         for optimizer in self.user:
             states = [state for state in due if state.user is optimizer]
             if states or (is_last and optimizer in self._unstepped):
                 self._step_one(optimizer, states)
         for state in set(due).difference(arrived):  # DeepSpeed has already copied their old values
-            self._layout.copy_to_model(state.block)
+            self._sharding.copy_to_model(state.block)
 
     def _keep_gradients(self, states: list[WholeState]) -> None:
         for block in (state.block for state in states):
             if (gradient := block.master.grad) is not None and self.kept is not None:
-                gradient = gradient.clone() if self._layout.reuses_gradients else gradient
+                gradient = gradient.clone() if self._sharding.reuses_gradients else gradient
                 self.kept |= {piece.parameter: piece.of(gradient) for piece in block.pieces}
 
     def _step_one(self, optimizer: Optimizer, states: list[WholeState]) -> None:
@@ -128,7 +128,7 @@ class InnerOptimizer(Optimizer):
         stepped: Stepped = {}
         for state in states:
             stepped |= state.begin_step(self._waiting.pop(state), self._active)
-        needs, replicated = self.user.needs[optimizer], self._layout.replicated
+        needs, replicated = self.user.needs[optimizer], self._sharding.replicated
         if optimizer not in self._unstepped:  # one that counts its steps must count this one once
             self._set_plain_values(optimizer, self._before[optimizer], exactly=True)
             for key in shared_state(optimizer):
@@ -137,15 +137,15 @@ class InnerOptimizer(Optimizer):
         self._unstepped.discard(optimizer)
         vars(optimizer)["_opt_called"] = True  # what torch's schedulers look for
         sees_all = replicated or needs is Needs.ALL_PARAMETERS
-        if replicated or not sees_all or self._layout.engine.global_rank == 0:
+        if replicated or not sees_all or self._sharding.engine.global_rank == 0:
             with _showing(stepped), nullcontext() if sees_all else _limited(optimizer, stepped):
                 optimizer.step()
         for state, count in zip(states, num_kinds, strict=True):
             state.end_step(stepped)
-            if self._layout.on_disk(state.block):
+            if self._sharding.on_disk(state.block):
                 state.close()
             elif len(self.state[state.block.master]) != count:
-                self._layout.forget_state(state.block)
+                self._sharding.forget_state(state.block)
         # A rank that owns nothing of a group has not stepped it.
         if needs is not Needs.ELEMENTS and not replicated:
             now = zip(self._before[optimizer], self._plain_values()[optimizer], strict=True)
@@ -167,25 +167,25 @@ class InnerOptimizer(Optimizer):
                 del place[key]
 
     @contextmanager
-    def opened(self, block: Block, *, write: bool = False) -> Iterator[WholeState]:
+    def opened(self, block: MasterBlock, *, write: bool = False) -> Iterator[WholeState]:
         """Have the block's master in memory, and its parameters' state in the user's optimizer."""
         state = self.states[block.master]
-        with self._layout.opened(block, write=write):
+        with self._sharding.opened(block, write=write):
             state.open()
             try:
                 yield state
             finally:
-                if self._layout.on_disk(block):
+                if self._sharding.on_disk(block):
                     state.close()
 
-    def write_state(self, block: Block, saved: SavedState) -> None:
+    def write_state(self, block: MasterBlock, saved: SavedState) -> None:
         """Replace the state of a block that is opened for writing."""
         on_device = any(self._groups[block.group].get(key) for key in ("fused", "capturable"))
         own = {piece.parameter: saved[piece.parameter] for piece in block.pieces if piece.parameter in saved}
         own = {
             p: (scalars, {k: for_this_rank(p, t) for k, t in tensors.items()}) for p, (scalars, tensors) in own.items()
         }
-        self.states[block.master].write(own, on_device=on_device, forget=lambda: self._layout.forget_state(block))
+        self.states[block.master].write(own, on_device=on_device, forget=lambda: self._sharding.forget_state(block))
 
     def state_dict(self) -> dict[str, Any]:
         """What DeepSpeed's own checkpoint holds."""

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
 from fastnlp_ds.accelerator import CPU
-from fastnlp_ds.zero.sharding import FlatLayout, Layout, ParameterLayout
+from fastnlp_ds.zero.sharding import FlatSharding, ParameterSharding, Sharding
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REUSED_BYTES = 2**25
@@ -34,12 +34,12 @@ def tune_process() -> None:
     deepspeed.get_accelerator().is_fp64_supported = lambda: False
 
 
-def tune_engine(layout: Layout) -> None:
+def tune_engine(sharding: Sharding) -> None:
     """Replace an engine's own reduction and gathering, and have malloc keep the memory that each step needs."""
-    if isinstance(layout, FlatLayout):
-        _tune_stage_1_or_2(layout.zero)
-    elif isinstance(layout, ParameterLayout):
-        _tune_stage_3(layout.zero, layout.hooks.get_param_coordinator())
+    if isinstance(sharding, FlatSharding):
+        _tune_stage_1_or_2(sharding.zero)
+    elif isinstance(sharding, ParameterSharding):
+        _tune_stage_3(sharding.zero, sharding.hooks.get_param_coordinator())
     keep_freed_memory()
 
 
@@ -80,7 +80,7 @@ def _tune_stage_1_or_2(zero: Any) -> None:
 
     zero.allreduce_and_scatter, zero._build_compact_grad_partition_buffer = reduce, zeroed
     if zero.dtype == torch.float32 and zero.contiguous_gradients and not zero.cpu_offload:
-        # DeepSpeed keeps this layout for 16-bit models that accumulate in fp32. It saves two copies of the gradients.
+        # DeepSpeed keeps this sharding for 16-bit models that accumulate in fp32. It saves two copies of the gradients.
         zero._use_compact_grad_partition_buffer = lambda index: True
 
 

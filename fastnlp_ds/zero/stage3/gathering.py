@@ -21,7 +21,7 @@ from fastnlp_ds.distributed.job import Job, in_user_code
 from fastnlp_ds.tensors import checksum, on_raw, raw, tensors_in
 from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.attributes import RESIZED
-from fastnlp_ds.zero.parameters import Idle, Tracked, on_plain_tensors
+from fastnlp_ds.zero.parameters import ShardedParameter, TrackedParameter, on_plain_tensors
 from fastnlp_ds.zero.patches.stage3 import module_stack
 
 # Reasons to stay gathered, beside the ids of running modules. A step ends them all.
@@ -29,7 +29,7 @@ _FORWARD, _STEP, _ALL_FOR_STEP = "until the forward pass ends", "until the step"
 
 
 class _Users(set[Any]):
-    """DeepSpeed's set of the modules that hold a parameter gathered. While it is empty, the parameter is Idle."""
+    """DeepSpeed's set of the modules that hold a parameter gathered. While it is empty, the parameter is ShardedParameter."""
 
     def __init__(self, parameter: nn.Parameter) -> None:
         self._parameter = parameter
@@ -37,7 +37,7 @@ class _Users(set[Any]):
 
     def add(self, user: Any) -> None:
         super().add(user)
-        parameters.set_class(self._parameter, Tracked)
+        parameters.set_class(self._parameter, TrackedParameter)
 
     def discard(self, user: Any) -> None:
         super().discard(user)
@@ -46,7 +46,7 @@ class _Users(set[Any]):
 
     def clear(self) -> None:
         super().clear()
-        parameters.set_class(self._parameter, Idle)
+        parameters.set_class(self._parameter, ShardedParameter)
 
 
 class Gathering:
@@ -256,7 +256,7 @@ def _without_hooks(hooks: Any, root: nn.Module | None = None) -> Iterator[None]:
 
 
 def stop_watching_parameters(block: nn.Module) -> None:
-    """Take stage 3's own dicts of parameters out of a block, as a graph would break at each. `Idle` does their job."""
+    """Take stage 3's own dicts of parameters out of a block, as a graph would break at each. `ShardedParameter` does their job."""
     if isinstance(block._parameters, parameter_offload.ZeROOrderedDict):
         for module in block.modules():
             module._parameters = OrderedDict(module._parameters.items())  # the engine sets an attribute on it

@@ -9,7 +9,7 @@ from deepspeed.runtime.zero import (
 from torch import nn
 
 from fastnlp_ds.distributed.job import in_user_code
-from fastnlp_ds.zero.parameters import Idle
+from fastnlp_ds.zero.parameters import ShardedParameter
 
 
 def limit_own_linear() -> None:
@@ -19,7 +19,9 @@ def limit_own_linear() -> None:
     def linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
         if torch.compiler.is_compiling():
             return torch._C._nn.linear(input, weight, bias)
-        is_held = "ds_id" in vars(weight) and not (isinstance(weight, Idle) or isinstance(bias, Idle) or in_user_code())
+        is_held = "ds_id" in vars(weight) and not (
+            isinstance(weight, ShardedParameter) or isinstance(bias, ShardedParameter) or in_user_code()
+        )
         return (own if is_held else torch._C._nn.linear)(input, weight, bias)
 
     partition_parameters.zero3_linear_wrap = linear

@@ -38,27 +38,31 @@ def _by_prefix(weights: torch.Tensor, state: dict[str, torch.Tensor]) -> list[tu
     return [("model", weights), *((f"optimizer/{key}", tensor) for key, tensor in state.items())]
 
 
-class Share:
+class RankWriter:
     """Hands one rank's files to a sink, and lists their tensors for the manifest. Making one is collective."""
 
     def __init__(self, runtime: Runtime, contents: Contents, data: str) -> None:
         self.tensors: dict[str, Any] = {}
         self._runtime, self._contents, self._data = runtime, contents, data
         self._rank, self._world_size = runtime.mesh.rank, runtime.mesh.size
-        self._layout, self._scalars = runtime.zero.layout, runtime.zero.state.scalars()
+        self._sharding, self._scalars = runtime.zero.sharding, runtime.zero.state.scalars()
         self._queue: dict[str, Lazy] = {}
         self._loads, self._counts = [0] * self._world_size, {"": 0, "frozen-": 0}
 
     def num_bytes(self) -> int:
         """About how much it holds of the model and the optimizer's state."""
-        layout, size, total = self._layout, self._world_size, 0.0
+        sharding, size, total = self._sharding, self._world_size, 0.0
         for parameter in self._contents.names:
-            if piece := layout.pieces.get(parameter):
+            if piece := sharding.pieces.get(parameter):
                 own = (piece.stop - piece.start) / (
-                    layout.num_copies(parameter) if parameter in layout.slices else size if layout.replicated else 1
+                    sharding.num_copies(parameter)
+                    if parameter in sharding.slices
+                    else size
+                    if sharding.replicated
+                    else 1
                 )
                 total += own * (4 + sum(dtype.itemsize for dtype in self._scalars[parameter][1].values()))
-            elif layout.holder(parameter) is parameter:
+            elif sharding.holder(parameter) is parameter:
                 total += whole_shape_of(parameter).numel() * parameter.element_size() / size
         tables = [(table.rows, table.state) for table in self._contents.tables.values()]
         return int(total) + sum(tensor.nbytes for tensor in tensors_in([tables, self._contents.others]))
@@ -81,18 +85,22 @@ class Share:
 
     def _write_trained(self) -> dict[str, Any] | None:
         runtime, names = self._runtime, self._contents.names
-        layout, scalars = self._layout, dict[str, Any]()
+        sharding, scalars = self._sharding, dict[str, Any]()
         # A shard goes to its file while it is in memory.
         for piece, weights, state, sliced in runtime.zero.state.trained(
-            lambda: None if layout.replicated else self._flush()
+            lambda: None if sharding.replicated else self._flush()
         ):
             if piece.parameter in self._contents.tables:
                 continue
-            scalars |= {names[member]: self._scalars[piece.parameter][0] for member in layout.members(piece.parameter)}
+            scalars |= {
+                names[member]: self._scalars[piece.parameter][0] for member in sharding.members(piece.parameter)
+            }
             for prefix, tensor in (
-                _by_prefix(weights, state) if not layout.replicated or self._is_my_turn(piece) else []
+                _by_prefix(weights, state) if not sharding.replicated or self._is_my_turn(piece) else []
             ):
-                if piece.parameter not in layout.slices and (layout.replicated or not (sliced or prefix == "model")):
+                if piece.parameter not in sharding.slices and (
+                    sharding.replicated or not (sliced or prefix == "model")
+                ):
                     self._add_whole(f"{prefix}/{names[piece.parameter]}", tensor)
                 else:
                     self._add_piece(f"{prefix}/{names[piece.parameter]}", piece, Lazy.of(tensor))
@@ -108,7 +116,9 @@ class Share:
             }
             for group, parameters in zip(runtime.optimizer.param_groups, runtime.trained_groups(), strict=True)
         ]
-        present = {member for p in layout.pieces if p in runtime.step.gradients.present for member in layout.members(p)}
+        present = {
+            member for p in sharding.pieces if p in runtime.step.gradients.present for member in sharding.members(p)
+        }
         lacking = [type(each).__name__ for each in runtime.optimizer if keeps_state_elsewhere(each)]
         if lacking:
             messages.warn_once(f"A run cannot resume from its checkpoints: {lacking[0]} keeps state outside `.state`.")
@@ -129,17 +139,17 @@ class Share:
         self._add(key, table.shape, Lazy.of(rows), first_row=self._rank, row_step=self._world_size)
 
     def _write_frozen(self) -> None:
-        layout = self._layout
+        sharding = self._sharding
         for parameter, name in self._contents.names.items():
-            if layout.holder(parameter) is not parameter or parameter in layout.pieces:
+            if sharding.holder(parameter) is not parameter or parameter in sharding.pieces:
                 continue
-            piece = layout.local_piece(parameter)
+            piece = sharding.local_piece(parameter)
             if table := self._contents.tables.get(parameter):
                 self._add_rows(f"model/{name}", table, table.rows)
-            elif layout.is_sharded(parameter) or (parameter in layout.slices and self._is_my_turn(piece)):
-                lazy = Lazy(parameter.dtype, (piece.stop - piece.start,), functools.partial(layout.live, piece))
+            elif sharding.is_sharded(parameter) or (parameter in sharding.slices and self._is_my_turn(piece)):
+                lazy = Lazy(parameter.dtype, (piece.stop - piece.start,), functools.partial(sharding.live, piece))
                 self._add_piece(f"model/{name}", piece, lazy)
-            elif parameter not in layout.slices and self._is_my_turn(piece):
+            elif parameter not in sharding.slices and self._is_my_turn(piece):
                 self._add_whole(f"model/{name}", parameter)
             if sum(math.prod(each.shape) * each.dtype.itemsize for each in self._queue.values()) > _FROZEN_FILE_BYTES:
                 self._flush("frozen-")
@@ -147,14 +157,14 @@ class Share:
 
     def _is_my_turn(self, piece: Piece) -> bool:
         """Of what every rank holds, each writes an equal share."""
-        if spread := self._layout.experts.get(piece.parameter) or self._layout.slices.get(piece.parameter):
+        if spread := self._sharding.experts.get(piece.parameter) or self._sharding.slices.get(piece.parameter):
             return spread.replicas.rank == 0
         rank = self._loads.index(min(self._loads))
         self._loads[rank] += piece.stop - piece.start
         return rank == self._rank
 
     def _add_piece(self, key: str, piece: Piece, lazy: Lazy) -> None:
-        shape, part = tuple(whole_shape_of(piece.parameter)), self._layout.slices.get(piece.parameter)
+        shape, part = tuple(whole_shape_of(piece.parameter)), self._sharding.slices.get(piece.parameter)
         first = part.bounds[0] * math.prod(shape[1:]) if part and part.dim == 0 else 0
         columns = {"columns": list(part.bounds)} if part and part.dim == 1 else {}
         if piece.start < piece.stop or (0 in shape and self._rank == 0):
