@@ -11,7 +11,7 @@ from benchmarks.turns import hardware, parser_for, race, sized
 from tests.support.pool import Pool
 
 
-class ShardedParameter(Callback):
+class Idle(Callback):
     """It has the events that cost most: each follows something that the driver does."""
 
     def on_train_batch_begin(self, trainer, batch, indices):
@@ -60,7 +60,7 @@ class MovingAverage(Callback):
             shadow.lerp_(parameter.data, 0.001)
 
 
-KINDS = {"none": None, "touches nothing": ShardedParameter, "clip_grad_norm_": Clipping, "a second pass": SecondPass}
+KINDS = {"none": None, "touches nothing": Idle, "clip_grad_norm_": Clipping, "a second pass": SecondPass}
 KINDS |= {"FGM on the embedding": Fgm, "a moving average": MovingAverage}
 
 

@@ -116,7 +116,7 @@ def test_a_layer_of_experts_waits_at_most_twice_in_a_pass(npu_ranks):
 def copied_in_a_step(job):
     counting, recorder = Counting(), toy.Recorder()
     (trainer := job.new_trainer(counting, recorder)).run()
-    pieces = trainer.driver.runtime.zero.sharding.pieces.values()
+    pieces = trainer.driver.runtime.sharding.pieces.values()
     copied = counting.steady(job.trainer["accumulation_steps"])[1]
     return toy.weights_of(trainer.model), recorder.batches, copied, sum(piece.stop - piece.start for piece in pieces)
 

@@ -60,7 +60,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         if not hasattr(driver, "runtime"):
             raise ValueError("ThroughputCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         self._runtime = driver.runtime
-        self._accelerator, self._means = self._runtime.job.placement.accelerator, driver.means
+        self._accelerator, self._means = self._runtime.accelerator, driver.means
         self._sums, self._run = self._means.new_reader(), collectives.share(uuid.uuid4().hex[:8])
         self._records, self.latest = Records(self.jsonl, self.tensorboard, self._log, _tag_of), None
         self._unwritten: Record | None = None  # until the next step, since an evaluation may add to it
@@ -109,7 +109,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
             self._tokens = self._tokens + self.count_tokens(batch)
         self._forward_began = self._began
-        if self._runtime.zero.sharding.shards_weights:  # then ranks wait for each other in forward too
+        if self._runtime.sharding.shards_weights:  # then ranks wait for each other in forward too
             self.on_before_backward(trainer, None)
 
     def on_before_backward(self, trainer: Any, outputs: Any) -> None:
@@ -120,7 +120,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
 
     def on_before_optimizers_step(self, trainer: Any, optimizers: Any) -> None:
         due = (self._runtime.engine.global_steps + 1) % self.every == 0
-        if (due or trainer.global_forward_batches + 1 == trainer.n_batches) and self._runtime.step.pending:
+        if (due or trainer.global_forward_batches + 1 == trainer.n_batches) and self._runtime.has_gradients:
             with self._runtime.access.paused("the gradients' norm"):
                 self._norm = self._runtime.step.gradients.norm()
 
@@ -197,7 +197,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         messages.info(f"Step {record['step']}: {', '.join(parts)}")
 
     def on_exception(self, trainer: Any, exception: BaseException) -> None:
-        self._has_failed = not isinstance(exception, EarlyStopException) or self._runtime.job.supervisor.broken
+        self._has_failed = not isinstance(exception, EarlyStopException) or self._runtime.supervisor.broken
 
     def on_train_end(self, trainer: Any) -> None:
         was_open, self._is_open = self._is_open, False

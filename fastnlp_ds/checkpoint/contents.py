@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import nn
 
 from fastnlp_ds import messages
 from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.zero.attributes import shape_of, whole_shape_of
-from fastnlp_ds.zero.optimizer.block_state import InMemory, SavedState
+from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.optimizer.block_state import SavedState
 
 
 class Contents:
@@ -19,7 +18,7 @@ class Contents:
 
     def __init__(self, runtime: Runtime) -> None:
         self.model = model = runtime.model
-        self._state, self.tables = runtime.zero.state, runtime.layers.tables
+        self._state = runtime.state
         self.state_dict = model.state_dict(keep_vars=True)
         self.names: dict[nn.Parameter, str] = {}
         self.aliases: dict[str, str] = {}
@@ -47,8 +46,7 @@ class Contents:
 
     def check(self, source: Mapping[str, Any], origin: object, *, strict: bool = True) -> None:
         """Raise, before anything is changed, unless `source` fits."""
-        shapes = {name: tuple(whole_shape_of(parameter)) for parameter, name in self.names.items()}
-        shapes |= {self.names[placeholder]: table.shape for placeholder, table in self.tables.items()}
+        shapes = {name: tuple(layout_of(parameter).shape) for parameter, name in self.names.items()}
         shapes |= {alias: shapes[name] for alias, name in self.aliases.items()}
         shapes |= {key: tuple(v.shape) for key, v in self.others.items() if hasattr(v, "shape")}
         missing, unknown = self.unmatched(source)
@@ -106,13 +104,8 @@ class Contents:
         by_name = {self.aliases.get(key, key): value for key, value in source.items()}
         weights = {parameter: by_name[name] for parameter, name in self.names.items() if name in by_name}
         states = None if optimizer_state is None else dict(optimizer_state)
-        for placeholder, table in self.tables.items():
-            if (rows := weights.pop(placeholder, None)) is not None and not keep_edits:
-                table.fill(table.rows, rows)
-            if states and placeholder in states:
-                scalars, tensors = states[placeholder]
-                table.set_state(scalars, tensors)
-                states[placeholder] = scalars, dict.fromkeys(tensors, InMemory(torch.zeros(shape_of(placeholder))))
+        for parameter in self.names:
+            layout_of(parameter).load(weights, states or {}, keep_edits=keep_edits)
         self._state.write(weights, states, keep_edits=keep_edits)
         if keep_edits:
             return

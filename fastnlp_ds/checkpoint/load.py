@@ -169,15 +169,13 @@ class Opened:
         if (freezing := saved.get("freezing")) and not new_run:
             runtime.freezing.resume(freezing)
             self._contents = Contents(runtime)
-        state = {
-            p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in runtime.zero.sharding.pieces
-        }
+        state = {p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in runtime.sharding.pieces}
         self._contents.load(self.weights(), state, keep_edits=keep_edits)
         runtime.step.gradients.set_to_none()
         if new_run:
             return
         with_gradient = set(saved.get("with_gradient", ()))
-        runtime.step.gradients.present.update(parameter for parameter in state if names[parameter] in with_gradient)
+        runtime.step.gradients.note_present(parameter for parameter in state if names[parameter] in with_gradient)
         groups = runtime.optimizer.param_groups
         if len(groups) != len(saved["groups"]) or not (
             freezing or self._group_names() == [g["names"] for g in saved["groups"]]

@@ -48,13 +48,11 @@ def save(
     """
     if collectives.alone() and runtime.mesh.size > 1:
         raise CheckpointError("Every rank holds a part of a checkpoint, so every rank must call save_checkpoint.")
-    if runtime.step and runtime.step.updating:
+    if runtime.is_updating:
         raise CheckpointError("An optimizer step was interrupted, so the weights are half updated and are not saved.")
     background, contents, first = Background.of(runtime.job), Contents(runtime), runtime.mesh.rank == 0
     background.wait()
-    in_background = (
-        in_background and not collectives.maximum([background.is_off or runtime.access.calls.has_script_ended])[0]
-    )
+    in_background = in_background and not collectives.maximum([background.is_off or runtime.calls.has_script_ended])[0]
     runtime.check_edits()
     replacement = None if has_users_files else pretrained.plan_write(runtime, folder, [manifest.NAME])
     contents.others.update({name: value for name, value in buffers.items() if name in contents.others})

@@ -117,14 +117,12 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the epoch, and the settings that decide its order."""
-        return self._sharding() | {name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")}
+        return self._layout() | {name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         """Carry on from a saved place. Inside an epoch the settings must be the same."""
         consumed = states["num_consumed_samples"] if states["num_consumed_samples"] < len(self.length) else 0
-        changed = [
-            f"{key} was {states.get(key)}" for key, value in self._sharding().items() if states.get(key) != value
-        ]
+        changed = [f"{key} was {states.get(key)}" for key, value in self._layout().items() if states.get(key) != value]
         if consumed and changed:
             raise ValueError(
                 f"The sampler was saved inside an epoch, whose order depends on its settings: {', '.join(changed)}. "

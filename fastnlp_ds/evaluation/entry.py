@@ -21,12 +21,12 @@ def evaluating(runtime: Runtime, call: str, owner: object) -> Iterator[None]:
     """Begin a call that evaluates. If other ranks have passed it by, the block runs `collectives.alone()`."""
 
     def part() -> Part | None:
-        has_room = runtime.zero.sharding.is_whole or weights_fit(runtime)
+        has_room = runtime.sharding.is_whole or weights_fit(runtime)
         return Part(lend_weights, runtime) if has_room and not runtime.split.plan else None
 
     with ExitStack() as stack:
-        needs_nobody = collectives.alone() and runtime.zero.sharding.is_whole and not runtime.layers
-        if not needs_nobody and stack.enter_context(runtime.access.calls.entered(call, owner, part)):
+        needs_nobody = collectives.alone() and runtime.sharding.is_whole and not runtime.layers
+        if not needs_nobody and stack.enter_context(runtime.calls.entered(call, owner, part)):
             stack.enter_context(whole_model(runtime))
             stack.enter_context(collectives.as_if_alone(call))
         yield

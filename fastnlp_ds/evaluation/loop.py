@@ -16,6 +16,7 @@ from fastnlp_ds.data import loaders, randomness, streams
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.training.step import forward_pass
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.forward import Call
 
@@ -65,12 +66,12 @@ class Evaluation:
             stack.enter_context(runtime.access.paused("an evaluation"))
             stack.enter_context(torch.no_grad())
             # Training then draws the same numbers however often it is evaluated, which a resumed run relies on.
-            stack.enter_context(randomness.preserved(runtime.job.device))
+            stack.enter_context(randomness.preserved(runtime.device))
             if not collectives.alone():
                 for buffer in running_statistics(runtime.model).values():
                     dist.broadcast(buffer, src=0)
                 _warn_of_drifting_buffers(runtime)
-            if not runtime.zero.sharding.is_whole:
+            if not runtime.sharding.is_whole:
                 self._gather_or_keep_step(stack)
             if runtime.layers.order and not self._keep_step:
                 stack.enter_context(runtime.layers.order.serving())
@@ -81,11 +82,11 @@ class Evaluation:
         if collectives.alone() and runtime.mesh.size > 1:
             raise RuntimeError("At ZeRO stage 3 no rank can evaluate alone. Run the Evaluator on every rank.")
         if collectives.maximum([not weights_fit(runtime)]) == [0]:
-            stack.enter_context(runtime.zero.sharding.gathered(None))
+            stack.enter_context(runtime.sharding.gathered(None))
             return
         self._keep_step = True
-        stack.callback(runtime.zero.sharding.release_weights)
-        stack.enter_context(runtime.zero.sharding.evaluating())
+        stack.callback(runtime.sharding.release_weights)
+        stack.enter_context(runtime.sharding.evaluating())
         if runtime.zero.lockstep:
             stack.enter_context(runtime.zero.lockstep.evaluating())
 
@@ -94,15 +95,14 @@ class Evaluation:
         precision = self._runtime.precision
         if self._keep_step:
             self._next_round(batch, busy=True)
-            return precision.cast_outputs(self._runtime.forward(call, batch))
+            return precision.cast_outputs(forward_pass(self._runtime, call, batch))
         return precision.cast_outputs(self._runtime.prepared(call)(batch))
 
     def finish_pass(self, call: Call, loader: Any) -> None:
         """Wait for the other ranks' batches. If they keep step, run a busy rank's meanwhile, unseen by any metric."""
-        if self._runtime.layers.order:
-            self._runtime.layers.order.end()
+        self._runtime.layers.end_pass()
         while self._keep_step and (borrowed := self._next_round(None, busy=False)):
-            self._runtime.forward(call, moved(borrowed[0], self._runtime.job.device))
+            forward_pass(self._runtime, call, moved(borrowed[0], self._runtime.device))
         if streams.ways_of(loader) > 1:
             read = collectives.gather(loader.reader.digests)
             if any(len(set(digests)) > 1 for digests in zip(*read, strict=False)):

@@ -30,7 +30,7 @@ def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], progress: P
 
 def save_states(runtime: Runtime, folder: Path, states: dict[str, Any], **how: bool) -> None:
     """Save a checkpoint for a loop of the user's own, which says where it is through `states`."""
-    own = {"states": states, "random": {"random": randomness.capture(runtime.job.device)}}
+    own = {"states": states, "random": {"random": randomness.capture(runtime.device)}}
     save(runtime, folder, {}, own, {}, **how)
 
 
@@ -62,5 +62,5 @@ def load(
         messages.info(f"Resuming from {folder}, at epoch {shared['progress']['epoch']}, batch {batch}.")
         return states | {"trainer_state": shared["trainer_state"], "dataloader": loader, "batch_idx_in_epoch": batch}
     if resume and random:
-        randomness.restore(random["random"], runtime.job.device)
+        randomness.restore(random["random"], runtime.device)
     return states

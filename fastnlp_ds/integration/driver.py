@@ -39,8 +39,8 @@ from fastnlp_ds.training.full_tensors.user_code import EVERYTHING
 from fastnlp_ds.training.full_tensors.weight_blocks import users_block
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import startup
-from fastnlp_ds.training.step import Step
-from fastnlp_ds.zero import engine, joining
+from fastnlp_ds.training.step import Step, forward_pass
+from fastnlp_ds.zero import joining
 from fastnlp_ds.zero.forward import Call, user_model
 from fastnlp_ds.zero.stage3 import sharded_init
 
@@ -184,7 +184,7 @@ class DeepSpeedDriver(SavingDriver):
                     self.unwrap_model(), run, self.options, self._placement, self.world_size, self._join
                 )
         self._runtime.belong_to(self)
-        self._runtime.access.calls.register(self)
+        self._runtime.calls.register(self)
         self._is_closed = False
         self.config, self.global_rank = self._runtime.config, self._runtime.mesh.rank
         self.accumulation_steps = self.config["gradient_accumulation_steps"]
@@ -194,8 +194,10 @@ class DeepSpeedDriver(SavingDriver):
         self.strategy = name_of(strategy_of(self.config))
         self._optimizers = list(self._runtime.optimizer or ())
         self._has_setup, self._trainer_is_new = True, False
-        if self._runtime.step and run.training:
-            self._runtime.step.set_grad_to_none = bool(self.set_grad_to_none)
+        if step := self._runtime.step:
+            to_none = bool(self.set_grad_to_none) if run.training else None
+            step.configure(max_norm=self.config["gradient_clipping"], set_grad_to_none=to_none)
+        if step and run.training:
             summary.show(self._runtime, self.strategy, run.batch_size)
 
     def _join(self) -> Job:
@@ -220,11 +222,14 @@ class DeepSpeedDriver(SavingDriver):
         return user_model(self.model)
 
     def model_call(self, batch: Any, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Any:
+        runtime = self.runtime
+        call = self.bound_call(fn, signature_fn)
         with called_by_trainer():
-            outputs = (self.evaluation or self.runtime).forward(self.bound_call(fn, signature_fn), batch)
-        if self.runtime.step and torch.is_grad_enabled():
-            self.runtime.step.note_forward(batch, outputs, of_model_itself=fn is self.runtime.model)
-        return outputs
+            if self.evaluation:
+                return self.evaluation.forward(call, batch)
+            if runtime.step and torch.is_grad_enabled():
+                return runtime.step.forward(call, batch, of_model_itself=fn is runtime.model)
+            return forward_pass(runtime, call, batch)
 
     def bound_call(self, fn: Callable[..., Any], signature_fn: Callable[..., Any] | None) -> Call:
         """A function of a batch that calls a method of the model as fastNLP does."""
@@ -278,7 +283,7 @@ class DeepSpeedDriver(SavingDriver):
         """
         access = self.runtime.access
         with contextlib.ExitStack() as stack:
-            with access.paused("driver.gradients()"), engine.without_gradients(self.runtime.zero.unstepped):
+            with access.paused("driver.gradients()"), self.runtime.zero.without_unstepped():
                 shown = stack.enter_context(self._step.gradients.exposed(parameters, whole=whole))
             yield shown
             with access.paused("the end of driver.gradients()", [Kind.GRADIENT]):
@@ -359,7 +364,7 @@ class DeepSpeedDriver(SavingDriver):
             error_hints.explain(error, self._runtime.config)
             self._runtime.access.serve_after(error)
             batch = self.progress.trainer.global_forward_batches if self.progress else 0
-            self._runtime.job.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
+            self._runtime.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
 
 
 _PARALLEL_WRAPPERS = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)

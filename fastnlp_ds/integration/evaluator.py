@@ -23,11 +23,11 @@ def construct(evaluator: Any, model: Any, initialise: Callable[[], None]) -> Non
     with ExitStack() as stack:
         if holders and not collectives.alone():
             runtime = holders[0]
-            meeting = runtime.access.calls.entered("Evaluator()", runtime, lambda: Part(do_nothing, runtime))
+            meeting = runtime.calls.entered("Evaluator()", runtime, lambda: Part(do_nothing, runtime))
             if stack.enter_context(meeting):
                 stack.enter_context(collectives.as_if_alone("Evaluator()"))
         initialise()
-        evaluator.driver.runtime.access.calls.register(evaluator)
+        evaluator.driver.runtime.calls.register(evaluator)
     if evaluator.progress_bar == "raw" and evaluator.verbose <= 1:
         evaluator.progress_bar = None  # all that it would print is a row of stars
     evaluator.driver.follow_evaluator(evaluator)

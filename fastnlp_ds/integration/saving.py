@@ -29,7 +29,7 @@ def _together(*, others_can_join: bool = False) -> Callable[[Method], Method]:
         @functools.wraps(method)
         def call(driver: Any, *args: Any, **kwargs: Any) -> Any:
             part = repeat(call, driver, args, kwargs) if others_can_join else None
-            with driver.runtime.access.calls.on_all_ranks(f"driver.{method.__name__}()", driver, part):
+            with driver.runtime.calls.on_all_ranks(f"driver.{method.__name__}()", driver, part):
                 return method(driver, *args, **kwargs)
 
         return cast(Method, call)

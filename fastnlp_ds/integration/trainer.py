@@ -73,7 +73,7 @@ class TrainerMixin(UserEventsMixin):
         self.__means = Means(self, runtime)
         self.__display = Display(self, self.__means, driver.arguments.callbacks)
         self.__ending = Ending(self, runtime)
-        runtime.access.calls.register(self)
+        runtime.calls.register(self)
         driver.follow_trainer(self, self.__progress, self.__means)
 
     # The run
@@ -193,7 +193,7 @@ class TrainerMixin(UserEventsMixin):
 
     @contextmanager
     def __on_all_ranks(self, name: str, part: Part | None = None) -> Iterator[None]:
-        calls = self.__runtime.access.calls
+        calls = self.__runtime.calls
         with calls.on_all_ranks(f"trainer.{name}()", self, part):
             yield
         calls.keep(self)

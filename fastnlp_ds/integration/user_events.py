@@ -31,7 +31,7 @@ class UserEvents:
         self._is_running = False
         self._num_callbacks = 0
         self._stock_steps = {name for name in _STEPS if getattr(type(trainer), name) is getattr(Trainer, name)}
-        if callable(trainer.output_mapping) and runtime.zero.sharding.shards_weights:  # it may add a penalty
+        if callable(trainer.output_mapping) and runtime.sharding.shards_weights:  # it may add a penalty
             self._stock_steps.discard("train_step")
 
     def call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -66,8 +66,8 @@ class UserEvents:
             self._num_callbacks = 0
             self._look_for_callbacks()
             access.meet("the start of a run")
-            apart = itertools.filterfalse(runtime.zero.sharding.is_in_flat_buffer, runtime.model.parameters())
-            access.follow_aliases(aliases_of(apart, runtime.job.device), runtime)
+            apart = itertools.filterfalse(runtime.sharding.is_in_flat_buffer, runtime.model.parameters())
+            access.follow_aliases(aliases_of(apart, runtime.device), runtime)
             stack.callback(access.share_memory_with_aliases, runtime)
             stack.enter_context(access.meeting_afterwards())
             stack.enter_context(overrides.attribute(self, "_is_running", True))

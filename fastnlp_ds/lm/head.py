@@ -13,10 +13,9 @@ from fastnlp_ds.data import randomness
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.parallel.tensor import belongs_to_others
 from fastnlp_ds.tensors import raw
-from fastnlp_ds.zero.attributes import slice_of
 from fastnlp_ds.zero.copies import twin
 from fastnlp_ds.zero.parallel import autotp
-from fastnlp_ds.zero.parallel.slices import TensorSlice
+from fastnlp_ds.zero.parallel.slices import SliceLayout, slice_of
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 _FEWEST_ROWS = 128
@@ -52,7 +51,7 @@ def _of_rows(
     finish: Sequence[Operation],
     hidden: torch.Tensor,
     targets: torch.Tensor,
-    part: TensorSlice | None,
+    part: SliceLayout | None,
     *,
     summed: bool,
 ) -> torch.Tensor:
@@ -99,7 +98,7 @@ class _Head:
     finish: Sequence[Operation]
     targets: torch.Tensor
     autocast: torch.dtype | None
-    part: TensorSlice | None  # of the vocabulary
+    part: SliceLayout | None  # of the vocabulary
 
     @property
     def is_linear(self) -> bool:
@@ -175,7 +174,7 @@ class _Head:
 
 
 def _picked(
-    logits: torch.Tensor, targets: torch.Tensor, factors: Any, part: TensorSlice | None = None
+    logits: torch.Tensor, targets: torch.Tensor, factors: Any, part: SliceLayout | None = None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The targets' log-probabilities, and the gradient by the logits of their sum with these factors."""
     if part is None:
@@ -189,7 +188,7 @@ def _picked(
     return values, table.exp_().mul_(-factors[:, None]).scatter_add_(1, targets[:, None], hits[:, None])
 
 
-def _over_slices(logits: torch.Tensor, targets: torch.Tensor, part: TensorSlice) -> tuple[torch.Tensor, ...]:
+def _over_slices(logits: torch.Tensor, targets: torch.Tensor, part: SliceLayout) -> tuple[torch.Tensor, ...]:
     """This rank's log-probabilities, the targets' places among them, whether they lie there, and the targets' own."""
     foreign = belongs_to_others(targets, part)
     targets = (targets - part.bounds[0]).masked_fill(foreign, 0)

@@ -1,9 +1,10 @@
 """What the layers whose forward is an exchange between ranks have in common."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -71,3 +72,20 @@ class SpreadLayer(nn.Module):
     def _serve(self, dtype: torch.dtype) -> None:
         """Take part in other ranks' forward exchange, with no input of its own."""
         raise NotImplementedError
+
+
+@contextmanager
+def relinked(links: Mapping[Any, Link | None]) -> Iterator[None]:
+    """Give spread layers these links for a block. With None, a layer needs no other rank."""
+    before = {layer: layer._link for layer in links}
+    set_links(links)
+    try:
+        yield
+    finally:
+        set_links(before)
+
+
+def set_links(links: Mapping[Any, Link | None]) -> None:
+    """Tie spread layers to a Trainer's ranks, or with None untie them."""
+    for layer, link in links.items():
+        layer._link = link

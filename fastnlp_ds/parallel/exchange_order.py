@@ -25,7 +25,11 @@ class ExchangeOrder:
         self._moves = [(layer, dtype) for layer in names for dtype in (None, *FLOATS)]
         self._codes = {move: code for code, move in enumerate(self._moves, start=1)}
         self._serving = False
-        self.order: FixedOrder | None = None
+        self._order: FixedOrder | None = None
+
+    def follow(self, order: FixedOrder) -> None:
+        """Send stage 2's gradients whenever the ranks meet."""
+        self._order = order
 
     def link(self, layer: SpreadLayer, peers: Peers) -> Link:
         """The link by which a layer announces its exchanges."""
@@ -57,12 +61,12 @@ class ExchangeOrder:
 
     def _meet(self, code: int | None) -> bool:
         """Reduce the gradients that all ranks have. Returns whether all are at an exchange, which must be the same."""
-        counts = code is None, -self.order.num_ready() if self.order else 0
+        counts = code is None, -self._order.num_ready() if self._order else 0
         codes, (offered, ready) = consistency.compare("a layer that is spread over ranks", code, *counts)
         if codes := [other for other in codes if other is not None]:
             raise self._error(min(codes), max(codes))
-        if self.order:
-            self.order.send(-ready)
+        if self._order:
+            self._order.send(-ready)
         return not offered
 
     @contextmanager

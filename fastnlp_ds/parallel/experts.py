@@ -13,9 +13,10 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.moe import MoE
+from fastnlp_ds.nn.spread import relinked
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers, check_together
-from fastnlp_ds.zero.parallel.experts import ExpertSet, deepspeeds_own, gather_as_one
+from fastnlp_ds.zero.parallel.experts import ExpertLayout, deepspeeds_own, gather_as_one
 from fastnlp_ds.zero.stages import Stage
 
 
@@ -75,24 +76,25 @@ class Experts:
     """Spreads a model's experts. Those of other ranks stay in it, empty, so that all ranks know the same names."""
 
     def __init__(self, model: nn.Module, stage: Stage, job: Job) -> None:
-        self.sets: dict[nn.Parameter, ExpertSet] = {}
         self.peers: dict[MoE, Peers] = {}
+        self._layouts: list[ExpertLayout] = []
         self._device = job.device
         for _, layer, size in _layers(model, job.mesh.size, stage):
             gather_as_one(layer.experts)  # since the data decides which of them run
             if size > 1:
                 self._spread(layer, *job.mesh.split(size, job.group_timeout))
-        self._absent = [parameter for parameter, expert in self.sets.items() if expert.own is not parameter]
+        self.held = [layout for layout in self._layouts if layout.holder is layout.parameter]
+        self.absent = [layout.parameter for layout in self._layouts if layout.holder is not layout.parameter]
 
     def _spread(self, layer: MoE, peers: Peers, replicas: Peers) -> None:
-        self.peers[layer], count = peers, layer.num_experts // peers.size
+        self.peers[layer] = peers
+        count = layer.num_experts // peers.size
         for place in range(count):
             for members in zip(*(expert.parameters() for expert in layer.experts[place::count]), strict=True):
-                expert = ExpertSet(members, peers, replicas)
-                expert.register()
                 for member in members:
-                    self.sets[member], values = expert, collectives.from_rank_zero(member.data, self._device)
-                    member.data = values if member is expert.own else values.new_empty(0)
+                    self._layouts.append(ExpertLayout(member, members, peers, replicas))
+                    values = collectives.from_rank_zero(member.data, self._device)
+                    member.data = values if member is members[peers.rank] else values.new_empty(0)
 
     def refuse_gradients_of_absent(self) -> list[RemovableHandle]:
         """Make it an error for a loss to use the weights of another rank's expert."""
@@ -105,22 +107,19 @@ class Experts:
                     "experts out, or pass expert_parallel_size=1."
                 )
 
-        return [parameter.register_hook(refuse) for parameter in self._absent if parameter.requires_grad]
+        return [parameter.register_hook(refuse) for parameter in self.absent if parameter.requires_grad]
 
     @contextmanager
     def whole(self) -> Iterator[None]:
         """Give this rank every expert for a block. Collective."""
-        links = {layer: layer._link for layer in self.peers}
         try:
-            for expert in dict.fromkeys(self.sets.values()):
-                for member, values in expert.share(expert.own.detach()):
-                    if member is not expert.own:
+            for layout in self.held:
+                for member, values in layout.join(layout.holder.detach()):
+                    if member is not layout.holder:
                         member.data = values
-            for layer in links:
-                layer._link = None
-            yield
+            with relinked(dict.fromkeys(self.peers)):
+                yield
         finally:
-            for parameter in self._absent:
-                parameter.data, parameter.grad = torch.empty(0, dtype=parameter.dtype, device=self._device), None
-            for layer, link in links.items():
-                layer._link = link
+            for parameter in self.absent:
+                parameter.data = torch.empty(0, dtype=parameter.dtype, device=self._device)
+                parameter.grad = None

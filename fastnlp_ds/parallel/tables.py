@@ -1,7 +1,6 @@
 """Training sharded tables beside ZeRO: only the rows that got a gradient are stepped, by the user's own optimizer."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,8 +13,10 @@ from fastnlp_ds.nn import rows
 from fastnlp_ds.nn.embedding import EDITED, ShardedEmbedding
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.tensors import map_tensors, moved
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.layout import Layout, OwnPart
 from fastnlp_ds.zero.optimizer import traits
-from fastnlp_ds.zero.optimizer.block_state import Sliceable, split_state
+from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable, split_state
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers, has_fused_kernel
 
 _ROW_WISE = (optim.SGD, optim.Adagrad, optim.Adam, optim.AdamW)
@@ -42,34 +43,43 @@ def check(model: nn.Module, optimizers: Optimizers | None) -> None:
             )
 
 
-class Table:
-    """Holds this rank's rows in fp32, their gradient since the last step, and their optimizer state.
+class TableLayout(Layout):
+    """The layout of a ShardedEmbedding. It holds this rank's rows in fp32, their gradient and their optimizer state.
 
     The layer's weight becomes a placeholder of one row, which is all that ZeRO sees.
     """
 
+    is_common = is_in_engine = False
+    is_split = is_exchanged = True
+
     def __init__(self, layer: ShardedEmbedding, optimizers: Optimizers | None, dtype: torch.dtype, job: Job) -> None:
-        self.layer, self.placeholder, self.peers = layer, layer.weight, Peers.of(None)
-        self.shape = (layer.num_embeddings, layer.embedding_dim)
+        super().__init__(layer.weight, Peers.of(None))
+        self.copies = Peers()
+        self.layer = layer
+        self.attach()
         self.rows = layer._join_trainer(self._rows_of_rank_zero(job), dtype)
         self._unaccumulated = 0
-        trains = self.placeholder.requires_grad
+        trains = self.parameter.requires_grad
         self._handles = [
-            self.placeholder.requires_grad_().register_hook(self._on_gradient),  # it may be unfrozen later
-            self.placeholder.register_post_accumulate_grad_hook(self._on_accumulated),
+            self.parameter.requires_grad_().register_hook(self._on_gradient),  # it may be unfrozen later
+            self.parameter.register_post_accumulate_grad_hook(self._on_accumulated),
         ]
-        self.placeholder.requires_grad_(trains)
+        self.parameter.requires_grad_(trains)
         self._optimizers = optimizers
-        earlier = optimizer.state.get(self.placeholder, {}) if (optimizer := self._optimizer) else {}
+        earlier = optimizer.state.get(self.parameter, {}) if (optimizer := self._optimizer) else {}
         scalars, tensors = split_state(earlier)
         self.state = copy.deepcopy(scalars) | {key: self._own_part(value) for key, value in tensors.items()}
         # The placeholder keeps a state, since Adagrad in torch 2.9 makes one only as it is built.
-        earlier.update({key: value.new_zeros(self.placeholder.shape) for key, value in tensors.items()})
+        earlier.update({key: value.new_zeros(self.parameter.shape) for key, value in tensors.items()})
         self._gradient = self._no_gradient()
 
     @property
+    def shape(self) -> torch.Size:
+        return torch.Size([self.layer.num_embeddings, self.layer.embedding_dim])
+
+    @property
     def _optimizer(self) -> optim.Optimizer | None:
-        return self._optimizers.by_parameter().get(self.placeholder) if self._optimizers else None
+        return self._optimizers.by_parameter().get(self.parameter) if self._optimizers else None
 
     def _rows_of_rank_zero(self, job: Job) -> torch.Tensor:
         """As with every other weight, rank 0's count."""
@@ -120,54 +130,62 @@ class Table:
     def _no_gradient(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self.rows.new_empty(0, dtype=torch.int64), self.rows.new_empty(0, self.shape[1])
 
-    def gradient(self, loss_scale: float) -> torch.Tensor:
-        """The unscaled gradient of this rank's rows that were used. Edits to it are kept. Collective."""
-        if new := self.layer._lookup.take_gradient(self.peers):
-            new = new if loss_scale == 1 else (new[0], new[1].div_(loss_scale))
-            earlier = len(self._gradient[0])
-            self._gradient = rows.merged(*map(torch.cat, zip(self._gradient, new, strict=True))) if earlier else new
-        return self._gradient[1]
-
     def scale(self, factor: float | torch.Tensor) -> None:
         """Multiply the gradient."""
         self.layer._lookup.scale_held(factor)
         self._gradient[1].mul_(factor)
 
-    def whole_gradient(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """The used rows of all ranks in the order of their ids, and where this rank's lie among them."""
-        (index, values), peers = self._gradient, self.peers
-        counts, each = collectives.gather(len(index)), [len(index)] * peers.size
-        own = index * peers.size + peers.rank
-        ids, whole = rows.merged(
-            peers.exchange(own.repeat(peers.size), each, counts),
-            peers.exchange(values.repeat(peers.size, 1), each, counts),
+    def gradient(self) -> tuple[torch.Tensor, float]:
+        """That of this rank's rows that were used, already unscaled. Collective."""
+        if new := self.layer._lookup.take_gradient(self.peers):
+            if (loss_scale := self.zero.gradient_scale) != 1:
+                new[1].div_(loss_scale)
+            has_earlier = len(self._gradient[0])
+            self._gradient = rows.merged(*map(torch.cat, zip(self._gradient, new, strict=True))) if has_earlier else new
+        return self._gradient[1], 1.0
+
+    def show_gradient(self, values: torch.Tensor) -> tuple[dict[nn.Parameter, torch.Tensor], OwnPart]:
+        """It holds the used rows of all ranks, in the order of their ids."""
+        peers = self.peers
+        own_ids = self._gradient[0] * peers.size + peers.rank
+        sent = [len(own_ids)] * peers.size
+        received = collectives.gather(len(own_ids))
+        ids, used = rows.merged(
+            peers.exchange(own_ids.repeat(peers.size), sent, received),
+            peers.exchange(values.repeat(peers.size, 1), sent, received),
         )
-        return whole, torch.searchsorted(ids, own)
+        return {self.parameter: used}, lambda shown: shown[torch.searchsorted(ids, own_ids)]
+
+    def whole_gradient(self, own: torch.Tensor | None = None) -> torch.Tensor:
+        if own is None:
+            self.gradient()
+            own = self.dense_gradient()
+        return rows.gather(own, self.shape[0], self.peers).to(self.zero.device)
 
     def dense_gradient(self) -> torch.Tensor:
         """The gradient of all this rank's rows, once `gradient` has been called."""
         return torch.zeros_like(self.rows).index_copy_(0, *self._gradient)
 
-    def set_gradient(self, whole: torch.Tensor, loss_scale: float) -> None:
-        """Take this rank's rows of a dense gradient. Those that are not zero count as used. Collective."""
-        self.gradient(loss_scale)
+    def set_gradient(self, whole: torch.Tensor) -> None:
+        """The rows that are not zero count as used."""
+        self.gradient()
         own = whole[self.peers.rank :: self.peers.size].to(self.rows)
         index = own.any(1).index_fill_(0, self._gradient[0], True).nonzero().view(-1)
         self._gradient = index, own[index]
 
-    def gathered(self, own: torch.Tensor) -> torch.Tensor:
-        """A whole tensor on the CPU, from each rank's values for its rows. Collective."""
-        return rows.gather(own, self.shape[0], self.peers)
+    def discard_gradient(self) -> None:
+        self.forget_gradient()
+        super().discard_gradient()
 
-    def discard(self) -> None:
-        """Drop the gradient. Collective."""
+    def forget_gradient(self) -> None:
+        """Drop the rows' gradient. Collective."""
         self.layer._lookup.take_gradient(self.peers)
         self._gradient = self._no_gradient()
 
     def settings(self) -> dict[str, Any]:
         """The optimizer's current settings for this table."""
         groups = self._optimizers.param_groups if self._optimizers else []
-        group = next(group for group in groups if any(p is self.placeholder for p in group["params"]))
+        group = next(group for group in groups if any(p is self.parameter for p in group["params"]))
         settings = traits.settings(group) | {"foreach": False, "capturable": False}
         if self._optimizer and group.get("fused"):  # which may have been chosen for the CPU, under offload
             settings["fused"] = has_fused_kernel(self._optimizer, group, self.rows.device)
@@ -197,11 +215,34 @@ class Table:
                 self.state[key] = torch.full_like(self.rows, settings.get("initial_accumulator_value", 0))
             self.state[key].index_copy_(0, index, value[: len(index)])
 
-    def whole(self, *, keep: bool) -> torch.Tensor:
-        """The whole table on the CPU, for a rank that will `keep` it. Collective."""
+    def own_weight(self) -> torch.Tensor:
+        return self.rows
+
+    def whole_weight(self, *, alone: bool = False, keep: bool = True) -> torch.Tensor:
+        """It is on the CPU."""
         return rows.gather(self.rows, self.shape[0], self.peers, keep=keep)
 
-    def fill(self, target: torch.Tensor, source: Sliceable) -> torch.Tensor:
+    def set_weight(self, whole: torch.Tensor) -> None:
+        self._fill(self.rows, InMemory(whole))
+
+    def saved_place(self) -> dict[str, Any]:
+        return {"first_row": self.peers.rank, "row_step": self.peers.size}
+
+    def to_save(self, weight: torch.Tensor, state: dict[str, Any]) -> tuple[torch.Tensor, dict[str, Any]]:
+        return self.rows, self.state
+
+    def load(self, weights: dict[nn.Parameter, Any], states: dict[nn.Parameter, Any], *, keep_edits: bool) -> None:
+        if (source := weights.pop(self.parameter, None)) is not None and not keep_edits:
+            self._fill(self.rows, source)
+        if self.parameter in states:
+            scalars, tensors = states[self.parameter]
+            spare = self.state
+            self.state = map_tensors(dict(scalars), torch.clone)
+            for key, source in tensors.items():
+                self.state[key] = self._fill(spare[key] if key in spare else torch.empty_like(self.rows), source)
+            states[self.parameter] = scalars, dict.fromkeys(tensors, InMemory(torch.zeros(shape_of(self.parameter))))
+
+    def _fill(self, target: torch.Tensor, source: Sliceable) -> torch.Tensor:
         """Copy this rank's rows of `source` into `target`, and return that."""
         width = self.shape[1]
         rows.fill(
@@ -209,18 +250,12 @@ class Table:
         )
         return target
 
-    def set_state(self, scalars: Mapping[str, Any], tensors: Mapping[str, Sliceable]) -> None:
-        """Replace the optimizer state by this rank's rows of a saved one."""
-        spare, self.state = self.state, map_tensors(dict(scalars), torch.clone)
-        for key, source in tensors.items():
-            self.state[key] = self.fill(spare[key] if key in spare else torch.empty_like(self.rows), source)
-
     def release(self, *, keep_optimizer_state: bool) -> None:
         """Give the rows back to the layer, and the state to the optimizer."""
         for handle in self._handles:
             handle.remove()
         self.layer._leave_trainer()
         if self._optimizer is not None:
-            self._optimizer.state.pop(self.placeholder, None)
+            self._optimizer.state.pop(self.parameter, None)
             if keep_optimizer_state and self.state:
-                self._optimizer.state[self.placeholder] = moved(self.state, CPU)
+                self._optimizer.state[self.parameter] = moved(self.state, CPU)

@@ -17,11 +17,10 @@ from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.parallel import attention, batch_group
 from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook
 from fastnlp_ds.tensors import raw, uncompiled
-from fastnlp_ds.zero.attributes import shape_of, slice_of
 from fastnlp_ds.zero.optimizer.traits import Needs
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.parallel import autotp
-from fastnlp_ds.zero.parallel.slices import TensorSlice
+from fastnlp_ds.zero.parallel.slices import SliceLayout, slice_of
 
 
 def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None) -> None:
@@ -37,9 +36,9 @@ def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None
             )
 
 
-def slices_for(plan: Plan, group: batch_group.BatchGroup) -> dict[nn.Parameter, TensorSlice]:
+def slices_for(plan: Plan, group: batch_group.BatchGroup) -> dict[nn.Parameter, SliceLayout]:
     """This rank's slice of each weight that the plan cuts."""
-    return {p: TensorSlice(shape_of(p), dim, group.peers, group.replicas) for p, dim in dims_of(plan).items()}
+    return {p: SliceLayout(p, dim, group.peers, group.replicas) for p, dim in dims_of(plan).items()}
 
 
 def apply(model: nn.Module, plan: Plan) -> None:
@@ -101,7 +100,8 @@ def _on_whole(parameter: nn.Parameter, hook: Callable[..., Any], gradient: torch
     """Run a gradient hook of the user's on the replica's whole gradient."""
     if (part := slice_of(parameter)) is None:
         return hook(gradient)
-    edited = hook(whole := part.gathered(gradient / part.peers.size))
+    whole = dict(part.join(gradient / part.peers.size))[parameter]
+    edited = hook(whole)
     return part.own(whole if edited is None else edited) * part.peers.size
 
 
@@ -144,7 +144,7 @@ class _Sliced(overrides.Forward):
             output = autotp.leave_as_sum(nn.functional.linear(own, module.weight), part.peers)
             return output if module.bias is None else output + module.bias.to(output.dtype)
 
-    def _look_up(self, ids: torch.Tensor, part: TensorSlice) -> torch.Tensor:
+    def _look_up(self, ids: torch.Tensor, part: SliceLayout) -> torch.Tensor:
         (low, high), padding = part.bounds, self.module.padding_idx
         own_padding = padding - low if padding is not None and low <= padding < high else None
         foreign = belongs_to_others(ids, part)
@@ -153,7 +153,7 @@ class _Sliced(overrides.Forward):
         return autotp.leave_as_sum(rows.masked_fill(foreign[..., None], 0), part.peers)
 
 
-def belongs_to_others(ids: torch.Tensor, part: TensorSlice) -> torch.Tensor:
+def belongs_to_others(ids: torch.Tensor, part: SliceLayout) -> torch.Tensor:
     """Which tokens lie in another rank's slice of the vocabulary. One outside it is left for torch to refuse."""
     low, high = part.bounds
     return ((ids < low) & (ids >= 0)) | ((ids >= high) & (ids < part.shape[0]))

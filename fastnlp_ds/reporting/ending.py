@@ -50,9 +50,9 @@ class Ending:
 
     def show(self, seconds: float) -> None:
         """Print the lines, unless the job has failed or the driver was closed. Collective."""
-        if self._runtime.job.supervisor.broken or self._runtime.released:
+        if self._runtime.supervisor.broken or self._runtime.released:
             return
-        engine, own_peak = self._runtime.engine, self._runtime.job.placement.accelerator.peak_bytes()
+        engine, own_peak = self._runtime.engine, self._runtime.accelerator.peak_bytes()
         (peak,) = consistency.compare("the end of a run", None, own_peak).maxima
         earlier = f", after {self._first_step:,} earlier" if self._first_step else ""
         skipped = f"; {engine.skipped_steps:,} skipped for NaN or infinity" if engine.skipped_steps else ""

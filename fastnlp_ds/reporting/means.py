@@ -42,7 +42,7 @@ class Means:
         self._trainer = trainer
         self._outputs: list[Any] = []  # those that were announced, until their backward pass
         self._is_announced = False
-        self._read_later = runtime.job.placement.accelerator.read_later
+        self._read_later = runtime.accelerator.read_later
         self._readers, self._own = WeakSet[RunningSums](), RunningSums()
         self._unread = deque[tuple[str, Read, Read, bool]]()
         self._batch: MicroBatch | None = None

@@ -9,7 +9,7 @@ from fastnlp_ds.config import memory
 from fastnlp_ds.config.resolve import precision_of
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import auto_strategy
-from fastnlp_ds.zero.attributes import whole_shape_of
+from fastnlp_ds.zero.layout import layout_of
 
 
 def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
@@ -23,9 +23,9 @@ def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
     batch = f"{batch_size * replicas * steps} = {batch_size}" if batch_size else "the dataloader's batch"
     how = f", {split.name}" if split.size > 1 else ""
     who = f"{replicas} replica(s) of {split.size} ranks" if split.size > 1 else f"{ranks} rank(s)"
-    total = _count(runtime, runtime.model.parameters()) + size.table_numel
+    total = _count(runtime.model.parameters()) + size.table_numel
     stepped = {parameter for group in runtime.trained_groups() for parameter in group if parameter.requires_grad}
-    trained = _count(runtime, stepped) + size.trained_table_numel
+    trained = _count(stepped) + size.trained_table_numel
     messages.table(
         {
             "Strategy:": f"{strategy}, {ranks} rank(s) on {job.device.type}, {precision_of(config)}{how}",
@@ -36,7 +36,6 @@ def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
     )
 
 
-def _count(runtime: Runtime, parameters: Iterable[nn.Parameter]) -> int:
-    """Their elements on all ranks, without the sharded tables. Another rank's expert is as large as this one's."""
-    experts, tables = runtime.layers.experts.sets, runtime.layers.tables
-    return sum(whole_shape_of(experts[p].own if p in experts else p).numel() for p in parameters if p not in tables)
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    """Their elements on all ranks, without the sharded tables."""
+    return sum(layout.shape.numel() for layout in map(layout_of, parameters) if layout.is_in_engine)

@@ -5,15 +5,18 @@ from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer import user_optimizer
 
 
 def close(runtime: Runtime) -> None:
     """Release the model with its gradients and the optimizer's state, and onto the device if it fits there."""
-    step, device, accelerator = runtime.step, runtime.job.device, runtime.job.placement.accelerator
+    step = runtime.step
+    device = runtime.device
+    accelerator = runtime.accelerator
     runtime.check_edits()
-    trained = [m for p in runtime.zero.sharding.pieces for m in runtime.zero.sharding.members(p)] if step else []
-    wholes = ((p, step.gradients.whole(p)) for p in trained if step and p not in runtime.layers.tables)
+    trained = [parameter for group in runtime.trained_groups() for parameter in group]
+    wholes = ((p, step.gradients.whole(p)) for p in trained if step and layout_of(p).is_in_engine)
     gradients = {parameter: values.to(CPU) for parameter, values in wholes if values is not None}
     runtime.release(keep_optimizer_state=True)
     runtime.zero.forget_engine()

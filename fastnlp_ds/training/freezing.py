@@ -9,6 +9,8 @@ from torch import nn
 from fastnlp_ds import messages
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.parallel import tables, tensor
+from fastnlp_ds.tensors import on_raw
+from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer import user_optimizer
 
 
@@ -39,21 +41,23 @@ class Freezing:
         steps: int = self._runtime.config["gradient_accumulation_steps"]
         return (batch - min(self._frozen_at, default=batch)) / steps
 
+    @on_raw
     def follow(self) -> None:
         """Take on any parameter that has become trainable. Collective, if there is one."""
-        runtime, sharding = self._runtime, self._runtime.zero.sharding
+        runtime = self._runtime
+        pieces = runtime.sharding.pieces
         held = runtime.optimizer.by_parameter()
         batch = runtime.step.batch_number()
         is_repeat = len(self._frozen_at) > 1 and batch == max(self._frozen_at)  # perhaps after a callback's zero_grad
-        if not (runtime.step.pending or is_repeat):
+        if not (runtime.has_gradients or is_repeat):
             self._frozen_at = {}
         if batch not in self._frozen_at:
             self._frozen_at[batch] = self._frozen()
-        if any(p.requires_grad and sharding.holder(p) not in sharding.pieces for p in held):
+        if any(p.requires_grad and p not in pieces and layout_of(p).holder not in pieces for p in held):
             self._check(held)
             runtime.rebuild(set())
         elif not held.keys().isdisjoint(runtime.zero.unstepped):  # added, and still frozen
-            runtime.zero.unstepped = [parameter for parameter in runtime.zero.unstepped if parameter not in held]
+            runtime.zero.note_held(held)
 
     def _check(self, held: dict[nn.Parameter, Any]) -> None:
         runtime = self._runtime
@@ -73,7 +77,7 @@ class Freezing:
                 f"them on all the gradients that have piled up. Keep them frozen until then, or call zero_grad() on "
                 f"their module as you add them."
             )
-        for expert in dict.fromkeys(runtime.layers.experts.sets.values()):
+        for expert in runtime.layers.experts.held:
             if len({(member.requires_grad, held.get(member)) for member in expert.members}) > 1:
                 raise RuntimeError("Spread experts must be unfrozen together. Do that, or pass expert_parallel_size=1.")
 
@@ -117,7 +121,7 @@ class Freezing:
         self._freeze(saved["frozen"])
         self._frozen_at, self._to_replay = {}, list(saved.get("changes", []))
         enrolled = {parameters[name] for name in saved["enrolled"]}
-        if not all(runtime.zero.sharding.holder(parameter) in runtime.zero.sharding.pieces for parameter in enrolled):
+        if not all(runtime.layout(parameter).is_trained for parameter in enrolled):
             runtime.rebuild(enrolled)
 
 

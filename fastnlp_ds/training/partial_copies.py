@@ -27,7 +27,7 @@ def leave_out_ours(module: nn.Module, attributes: dict[str, Any]) -> None:
 
 def guard_experts(model: nn.Module, layers: SpreadLayers) -> list[Callable[[], None]]:
     """Hook the `state_dict` of each module that has another rank's expert. Returns the functions that undo it."""
-    absent = {parameter for parameter, expert in layers.experts.sets.items() if expert.own is not parameter}
+    absent = set(layers.experts.absent)
     holders = [module for module in model.modules() if not absent.isdisjoint(module.parameters(recurse=False))]
     return [module.register_state_dict_pre_hook(functools.partial(_refuse_part, layers)).remove for module in holders]
 

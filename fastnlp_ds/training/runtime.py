@@ -4,7 +4,7 @@ import functools
 import gc
 import os
 import weakref
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,18 +18,21 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
-from fastnlp_ds.tensors import raw
 from fastnlp_ds.training import partial_copies, state_dicts, torch_patches
 from fastnlp_ds.training.freezing import Freezing
-from fastnlp_ds.training.full_tensors.sources import Kind, runtime_of
+from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.training.full_tensors.user_code import Access, aliases_of
 from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.setup.splitting import Split
 from fastnlp_ds.training.step import Step
-from fastnlp_ds.zero import build, copies, engine
+from fastnlp_ds.zero import build, copies
+from fastnlp_ds.zero.engine import Zero
 from fastnlp_ds.zero.forward import Call
+from fastnlp_ds.zero.layout import Layout
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
+from fastnlp_ds.zero.sharding import Sharding
 from fastnlp_ds.zero.stages import stage_of
+from fastnlp_ds.zero.state import EngineState
 
 _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit_model")
 
@@ -37,16 +40,28 @@ _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit
 class Runtime:
     """A model in an engine. Without an optimizer it has no `step`. Use `build` or `adopt` to make one."""
 
-    def __init__(self, zero: engine.Zero, layers: SpreadLayers, config: Config, job: Job, split: Split) -> None:
-        self.zero, self.layers, self.config, self.job = zero, layers, config, job
-        self.split, self.group = split, BatchGroup(job, split.size)
-        self.model, self.mesh, self.access = zero.model, job.mesh, Access.of(job)
+    def __init__(self, zero: Zero, layers: SpreadLayers, config: Config, job: Job, split: Split) -> None:
+        self.zero = zero  # another takes its place when more parameters are to be trained
+        self.layers = layers
+        self.config = config
+        self.split = split
+        self.model = zero.model
         self.optimizer = zero.optimizers
+
+        self.job = job
+        self.mesh = job.mesh
+        self.device = job.device
+        self.accelerator = job.placement.accelerator
+        self.supervisor = job.supervisor
+        self.group = BatchGroup(job, split.size)
+        self.access = Access.of(job)
+        self.calls = self.access.calls
+
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
-        self.step = Step(zero, layers, self.precision, job, self.group) if zero.inner else None
-        self.on_release = [self.precision.mark_buffers(self.model)]
-        self.on_release += partial_copies.guard_experts(self.model, layers)
-        self._unhook_optimizers, self._unguard_optimizers = state_dicts.install(self)
+        self.step = Step(self) if zero.inner else None
+        self._on_release = [self.precision.mark_buffers(self.model), *partial_copies.guard_experts(self.model, layers)]
+        self._on_release += state_dicts.hook_optimizers(self)
+        self._unguard_optimizers = state_dicts.guard_optimizers(self)
         self.freezing = Freezing(self)
         self.released = False
         self.fault: str | None = None  # why the model can no longer be trained or saved
@@ -55,7 +70,7 @@ class Runtime:
         self._show_to_user()
         torch_patches.install()
         job.runtimes[id(self)] = self
-        self.access.calls.register(self)
+        self.calls.register(self)
 
     def _show_to_user(self) -> None:
         self.access.sources.add(self)
@@ -68,8 +83,22 @@ class Runtime:
 
     @property
     def engine(self) -> Any:
-        """DeepSpeed's engine. Another takes its place when more parameters are to be trained."""
+        """DeepSpeed's engine."""
         return self.zero.engine
+
+    @property
+    def sharding(self) -> Sharding:
+        """How the engine's stage shards the tensors."""
+        return self.zero.sharding
+
+    @property
+    def state(self) -> EngineState:
+        """The engine's weights and optimizer state."""
+        return self.zero.state
+
+    def layout(self, parameter: nn.Parameter) -> Layout:
+        """Where a parameter's weight, gradient and optimizer state lie."""
+        return self.zero.layout(parameter)
 
     @property
     def reached(self) -> set[torch.Tensor]:
@@ -81,20 +110,25 @@ class Runtime:
         """Whether gradients are waiting for a step."""
         return self.step is not None and self.step.pending
 
+    @property
+    def is_updating(self) -> bool:
+        """Whether an optimizer step is under way, or was interrupted."""
+        return self.step is not None and self.step.updating
+
     @classmethod
     def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job, split: Split) -> "Runtime":
         """Spread the model's layers, and put it into a new engine. Collective."""
-        precision, aliases = Precision.of(config), aliases_of(model.parameters(), job.device)
+        precision = Precision.of(config)
+        aliases = aliases_of(model.parameters(), job.device)
         layers = SpreadLayers(model, optimizer, stage_of(config), precision.dtype, job)
         if "buffer_dtype" not in config.get("data_types", {}):
             precision.cast_buffers(model)
         for buffer in model.buffers():  # the engine only broadcasts parameters
             buffer.data = collectives.from_rank_zero(buffer.data, job.device)
         slices = tensor.slices_for(split.plan, BatchGroup(job, split.size))
-        start = build.prepare_model(model, optimizer, config, job, layers.experts.sets, slices)
-        zero = build.build(model, optimizer, config, job, layers.experts.sets, layers.order, start)
+        start = build.prepare_model(model, optimizer, config, job, slices)
+        zero = build.build(model, optimizer, config, job, layers.order, start)
         runtime = cls(zero, layers, config, job, split)
-        runtime.configure(config)
         runtime.access.follow_aliases(aliases, runtime)
         return runtime
 
@@ -112,13 +146,9 @@ class Runtime:
     def rebuild(self, enrolled: set[nn.Parameter]) -> None:
         """Move into an engine that also trains the newly trainable parameters, and `enrolled`. Collective."""
         assert self.step is not None
-        give_gradients, start = self.step.gradients.hand_over(), build.take_apart(self.zero)
-        start.enrolled |= enrolled
-        self.zero = build.build(
-            self.model, self.optimizer, self.config, self.job, self.layers.experts.sets, self.layers.order, start
-        )
-        self.step.attach(self.zero, self.layers)
-        give_gradients(self.step.gradients)
+        with self.step.changing_engines():
+            start = build.take_apart(self.zero, enrolled)
+            self.zero = build.build(self.model, self.optimizer, self.config, self.job, self.layers.order, start)
         self._show_to_user()
         gc.collect()  # the old engine's tensors
 
@@ -126,8 +156,6 @@ class Runtime:
         """Apply the keys that a Trainer can still change once the engine exists."""
         self.config = config
         self.zero.set_batch(config)
-        if self.step is not None:
-            self.step.max_norm = config["gradient_clipping"]
 
     @property
     def runs_alone(self) -> bool:
@@ -155,44 +183,40 @@ class Runtime:
         with self.access.paused("the fetching of a batch" if in_step else None):
             return self.group.share(batch)
 
-    def forward(self, call: Call, batch: Any) -> Any:
-        """Run `call(batch)` in the engine, in step with the other ranks."""
+    def note_fault(self, reason: str) -> None:
+        """Refuse all further passes and saves, for this reason."""
+        self.fault = reason
+
+    def check_health(self) -> None:
+        """Raise if there has been such a fault."""
         if self.fault:
             raise RuntimeError(self.fault)
-        is_local = self.runs_alone
-        with (
-            self.access.paused(None if is_local and self.access.in_user_code else "a forward pass", [Kind.WEIGHT]),
-            nullcontext() if is_local else self.job.supervisor.exchanging("a forward pass"),
-        ):
-            if self.step and torch.is_grad_enabled() and not collectives.alone():
-                with raw():
-                    self.freezing.follow()
-            outputs = self.zero.forward(self.prepared(call), batch)
-            if self.layers.order:
-                self.layers.order.end()
-        return outputs
 
     def check_edits(self) -> None:
         """Raise unless the ranks hold the same model. Collective."""
-        if self.fault:
-            raise RuntimeError(self.fault)
-        if collectives.maximum([bool(self.zero.state.edited())]) == [1]:
-            self.zero.state.check_edits(self.layers.tables)
+        self.check_health()
+        if collectives.maximum([bool(self.state.edited())]) == [1]:
+            self.state.check_edits()
 
     def trained_groups(self) -> list[list[nn.Parameter]]:
         """For each of the optimizer's groups, the model's parameters that it steps."""
-        sharding, groups = self.zero.sharding, self.optimizer.param_groups if self.optimizer else []
-        return [[p for p in group["params"] if sharding.holder(p) in sharding.pieces] for group in groups]
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [[p for p in group["params"] if self.sharding.trains_any([p])] for group in groups]
+
+    def on_release(self, undo: Iterable[Callable[[], Any]]) -> None:
+        """Call these functions when the model is given back."""
+        self._on_release += undo
 
     def release(self, *, keep_optimizer_state: bool) -> None:
         """Give back an ordinary model on the CPU with its fp32 weights, and an ordinary optimizer. Collective."""
-        self._reached, self.step = self.reached, None
+        self._reached = self.reached
+        self.step = None
         self.zero.destroy(keep_optimizer_state=keep_optimizer_state)
         Precision(torch.float32).cast_buffers(self.model.to(CPU))
         self.layers.release(keep_optimizer_state=keep_optimizer_state)
         for module in self.model.modules():
             overrides.remove_forwards(vars(module))
-        for callback in (*self.on_release, *self._unhook_optimizers, *self._unguard_optimizers):
+        for callback in (*self._on_release, *self._unguard_optimizers):
             callback()
         self.released = True
         del self.job.runtimes[id(self)]
@@ -208,7 +232,8 @@ class Runtime:
         reached = self.reached
         with torch._C.DisableTorchFunction():
             if not self.released and self.zero.retire():
-                self._reached, self.step = reached, None
+                self._reached = reached
+                self.step = None
                 while self._unguard_optimizers:
                     self._unguard_optimizers.pop()()
                 if self.optimizer:

@@ -41,7 +41,7 @@ def install() -> None:
 
 def _between_steps() -> list[Any]:
     runtimes = list(job.runtimes.values()) if (job := Job.current()) else []
-    return [runtime for runtime in runtimes if runtime.optimizer and not (runtime.step and runtime.step.updating)]
+    return [runtime for runtime in runtimes if runtime.optimizer and not runtime.is_updating]
 
 
 def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> None:
@@ -56,7 +56,7 @@ def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> 
     for runtime in concerned:
         runtime.step.left_out.difference_update(own)
         runtime.step.zero_grad(None if owner is runtime.zero.inner else own, set_to_none=to_none)
-    if any(runtime.step.pending and runtime.zero.sharding.trains_any(own) for runtime in concerned):
+    if any(runtime.has_gradients and runtime.sharding.trains_any(own) for runtime in concerned):
         args, kwargs = (False,), {}  # the reduction has been done, and needs a gradient for every parameter
     with torch._C.DisableTorchFunction():
         original(*args, **kwargs)
@@ -66,9 +66,9 @@ def _refuse_own_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for runtime in _between_steps():
         if optimizer in runtime.optimizer:
             raise RuntimeError(DIRECT_STEP if runtime.step else _TRAINER_GONE)
-        sharding, held = runtime.zero.sharding, (p for group in optimizer.param_groups for p in group["params"])
+        sharding, held = runtime.sharding, (p for group in optimizer.param_groups for p in group["params"])
         sees_all = runtime.access.in_user_code or (sharding.replicated and runtime.mesh.size == 1)
-        if runtime.step and runtime.step.pending and not sees_all and sharding.trains_any(held):
+        if runtime.has_gradients and not sees_all and sharding.trains_any(held):
             raise RuntimeError(DIRECT_STEP)
         left_out = runtime.step.left_out if runtime.step else ()
         if any(p.grad is None for group in optimizer.param_groups for p in group["params"] if p in left_out):
@@ -85,7 +85,7 @@ def _clip(
         return original(parameters, *args, **named)
     parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     runtimes = [runtime for runtime in dict.fromkeys(map(runtime_of, parameters)) if runtime and runtime.step]
-    if not runtimes or any(runtime.step.updating for runtime in runtimes):
+    if not runtimes or any(runtime.is_updating for runtime in runtimes):
         return original(parameters, *args, **named)
     runtime, access = runtimes[0], runtimes[0].access
     if left_out := [name for name, p in runtime.model.named_parameters() if p in runtime.step.left_out & {*parameters}]:
@@ -96,7 +96,7 @@ def _clip(
     is_outermost = not (access.in_user_code or access.meetings.due)
     with access.user_code(runtime):
         with access.meetings.in_session():
-            is_simple = runtime.step.pending and all(runtime_of(p) is runtime for p in parameters)
+            is_simple = runtime.has_gradients and all(runtime_of(p) is runtime for p in parameters)
             is_simple = is_simple and len(set(parameters)) == len(parameters)
         result = on_shards(runtime, parameters, *args, **named) if is_simple else NotImplemented
         result = original(parameters, *args, **named) if result is NotImplemented else result
@@ -123,7 +123,7 @@ def _clip_norm(
         with access.paused("the clipping of gradients", [Kind.GRADIENT]):
             _agree(parameters, float(max_norm))
             runtime.step.gradients.multiply(factor, parameters)
-    return without_waiting(norm, runtime.job.device)
+    return without_waiting(norm, runtime.device)
 
 
 def _clip_value(runtime: Any, parameters: list[Any], clip_value: float, *_: Any, **__: Any) -> None:

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from fastnlp_ds.authorship import package_of
-from fastnlp_ds.zero.parallel.slices import TensorSlice
 
 RESIZED = (
     "{} has changed its shape, which ZeRO cannot follow. Call trainer.driver.close() first, and build a new Trainer."
@@ -22,23 +21,8 @@ _PARAMETER_MARKS |= set(_OF_OPTIMIZER)
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:
     """The shape of a parameter before ZeRO shards it. Under tensor parallelism that is the shape of its slice."""
-    shape = part.own_shape if (part := slice_of(parameter)) else vars(parameter).get("ds_shape")
+    shape = vars(parameter).get("ds_shape")
     return parameter.shape if shape is None else shape
-
-
-def slice_of(parameter: torch.Tensor) -> TensorSlice | None:
-    """Which part of a weight this rank has, if tensor parallelism has cut it."""
-    return vars(parameter).get("ds_slice")
-
-
-def whole_shape_of(parameter: torch.Tensor) -> torch.Size:
-    """The shape that a parameter has in one process."""
-    return part.shape if (part := slice_of(parameter)) else shape_of(parameter)
-
-
-def own_part(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """Of a tensor in the parameter's whole shape, what belongs to this rank's slice."""
-    return part.own(whole) if (part := slice_of(parameter)) else whole
 
 
 def shard_of(parameter: torch.Tensor) -> torch.Tensor:

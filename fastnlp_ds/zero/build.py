@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,21 +22,22 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.zero import attributes
-from fastnlp_ds.zero.engine import Experts, Zero
+from fastnlp_ds.zero.engine import Zero
+from fastnlp_ds.zero.layout import Layout, layout_of, merge_master_weights
 from fastnlp_ds.zero.loss_scale import scaler_for
 from fastnlp_ds.zero.optimizer import user_optimizer
 from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
 from fastnlp_ds.zero.optimizer.inner_optimizer import Group, InnerOptimizer, groups_for
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
-from fastnlp_ds.zero.parallel.slices import Slices
+from fastnlp_ds.zero.parallel.slices import SliceLayout
+from fastnlp_ds.zero.parameters import is_slice
 from fastnlp_ds.zero.patches import cpu_collectives, foreign_experts
 from fastnlp_ds.zero.patches.foreign_experts import HoldingSlices
 from fastnlp_ds.zero.patches.gradient_order import Gate
 from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
-from fastnlp_ds.zero.sharding import Piece, Sharding
 from fastnlp_ds.zero.stage3 import nvme, partitioning
 from fastnlp_ds.zero.stages import stage_of
-from fastnlp_ds.zero.state import merge_master_weights, saved_state
+from fastnlp_ds.zero.state import saved_state
 
 
 @dataclass
@@ -48,17 +50,19 @@ class Inheritance:
     owners: dict[nn.Parameter, int] = field(default_factory=dict)
     scheduler: Any = None
     counters: dict[str, Any] | None = None
-    on_destroy: list[Any] = field(default_factory=list)
+    on_destroy: Sequence[Callable[[], None]] = ()
 
 
 def prepare_model(
-    model: nn.Module, user: Optimizers | None, config: Config, job: Job, experts: Experts, slices: Slices
+    model: nn.Module, user: Optimizers | None, config: Config, job: Job, slices: Mapping[nn.Parameter, SliceLayout]
 ) -> Inheritance:
     """Cut and round the weights, and at stage 3 partition them. Collective."""
-    stepped = set(user.by_parameter() if user else ()) - {p for p, expert in experts.items() if expert.own is not p}
-    zero_config, stage = config["zero_optimization"], stage_of(config)
-    for key in ("contiguous_gradients", "reduce_scatter") if (experts or slices) and stage.number in (1, 2) else ():
-        if not zero_config.get(key, True):
+    stepped = {p for p in user.by_parameter() if layout_of(p).holder is p} if user else set()
+    zero_config = config["zero_optimization"]
+    stage = stage_of(config)
+    has_groups = bool(slices) or any(layout_of(parameter).group_name for parameter in model.parameters())
+    for key in ("contiguous_gradients", "reduce_scatter"):
+        if has_groups and stage.number in (1, 2) and not zero_config.get(key, True):
             zero_config[key] = True
             messages.info(
                 f"zero_optimization.{key} is switched on, since experts and slices are reduced wrongly without it."
@@ -71,8 +75,8 @@ def prepare_model(
         unrounded = partitioning.hand_over(model, _for_deepspeed(config), dtype, job, stepped, slices)
     else:
         for parameter, part in slices.items():
-            part.cut(parameter, collectives.from_rank_zero(parameter.data, job.device), shards_weights=False)
-        unrounded = _round(model, dtype, job, stepped, experts)
+            part.cut(collectives.from_rank_zero(parameter.data, job.device), shards_weights=False)
+        unrounded = _round(model, dtype, job, stepped)
     for optimizer in user or ():
         user_optimizer.fuse(optimizer, CPU if "offload_optimizer" in zero_config else job.device)
     return Inheritance(weights=unrounded, on_destroy=removers)
@@ -83,14 +87,12 @@ def _for_deepspeed(config: Config) -> Config:
     return {key: value for key, value in config.items() if key not in (AUTOCAST, "train_batch_size")}
 
 
-def _round(
-    model: nn.Module, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter], experts: Experts
-) -> dict[nn.Parameter, Sliceable]:
+def _round(model: nn.Module, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter]) -> dict[nn.Parameter, Sliceable]:
     """Cast the weights, and return them as they were, since the engine makes its fp32 masters from rounded ones."""
     unrounded: dict[nn.Parameter, Sliceable] = {}
     for parameter in model.parameters():
         if parameter in stepped and parameter.requires_grad and dtype not in (torch.float32, parameter.dtype):
-            is_own = parameter in experts or attributes.slice_of(parameter)
+            is_own = layout_of(parameter).group_name is not None
             values = parameter.data if is_own else collectives.from_rank_zero(parameter.data, job.device)
             unrounded[parameter] = InMemory(values.to(CPU))
         if parameter.is_floating_point():
@@ -99,45 +101,41 @@ def _round(
 
 
 def build(
-    model: nn.Module,
-    user: Optimizers | None,
-    config: Config,
-    job: Job,
-    experts: Experts,
-    gate: Gate | None,
-    start: Inheritance,
+    model: nn.Module, user: Optimizers | None, config: Config, job: Job, gate: Gate | None, start: Inheritance
 ) -> Zero:
     """Put a prepared model into a new engine. Collective."""
-    held, inner, scheduler = user.by_parameter() if user else {}, None, start.scheduler
-    flags = {p: p in held and (p.requires_grad or p in start.enrolled) for p in model.parameters()}
-    sliced = [parameter for parameter in flags if attributes.slice_of(parameter)]
-    has_slices = not stage_of(config).sharding.shards_weights and any(flags[parameter] for parameter in sliced)
-    has_experts = has_slices or any(flags[parameter] for parameter in experts)
-    recognised = foreign_experts.recognising_our_experts() if has_experts else nullcontext()
-    with attributes.requiring_grad(flags), device_as_local_rank(job), recognised:
+    held = user.by_parameter() if user else {}
+    is_trained = {p: p in held and (p.requires_grad or p in start.enrolled) for p in model.parameters()}
+    grouped = [parameter for parameter in is_trained if layout_of(parameter).group_name]
+    experts = [parameter for parameter in grouped if not is_slice(parameter)]
+    trains_groups = not stage_of(config).sharding.shards_weights and any(map(is_trained.get, grouped))
+    wrapper = HoldingSlices if trains_groups and not experts else _DeepSpeedWrappingModel
+    recognised = foreign_experts.recognising_our_experts() if trains_groups else nullcontext()
+    inner = None
+    scheduler = start.scheduler
+    with attributes.requiring_grad(is_trained), device_as_local_rank(job), recognised:
         if user is not None:
-            earlier = {p: optimizer.state.pop(p, {}) for p, optimizer in held.items() if flags[p]}
+            earlier = {p: optimizer.state.pop(p, {}) for p, optimizer in held.items() if is_trained[p]}
             start.state = {**saved_state(earlier), **start.state}
-            inner = InnerOptimizer(user, groups_for(user, experts), start.owners)
+            inner = InnerOptimizer(user, groups_for(user), start.owners)
             if scheduler is None and (schedule := config.get("scheduler")):
                 # A list in its params has a value for each group that is trained, and experts have groups of their own.
                 optimizer, *others = user
-                scheduler = new_scheduler(schedule, optimizer if (experts or sliced) and not others else inner)
+                scheduler = new_scheduler(schedule, optimizer if grouped and not others else inner)
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=job.device.index or 0),
-            model=(HoldingSlices if has_slices else _DeepSpeedWrappingModel)(model, fp16=False),
+            model=wrapper(model, fp16=False),
             optimizer=inner,
             lr_scheduler=scheduler,
             config=_for_deepspeed(config),
             dist_init_required=False,
         )
-        engine.has_moe_layers = has_experts or bool(experts and not user)
-        zero = Zero(engine, inner, job, experts, gate)
+        engine.has_moe_layers = trains_groups or bool(experts and not user)
+        own_scaler = scaler_for(config) if inner and precision_of(config) == "fp16-mixed" else None
+        zero = Zero(engine, inner, job, gate=gate, own_scaler=own_scaler, on_destroy=start.on_destroy)
     zero.set_batch(config)
     if any(config.get("activation_checkpointing", {}).values()):
         deepspeed.checkpointing.configure(None, deepspeed_config=_for_deepspeed(config))
-    zero.unstepped, zero.on_destroy = [parameter for parameter in flags if parameter not in held], start.on_destroy
-    zero.own_scaler = scaler_for(config) if inner and precision_of(config) == "fp16-mixed" else None
     zero.sharding.share_masters()
     zero.sharding.track()
     if start.weights or start.state:
@@ -149,28 +147,38 @@ def build(
     return zero
 
 
-def for_successor(sharding: Sharding, piece: Piece, values: torch.Tensor) -> Sliceable:
+def for_successor(layout: Layout, values: torch.Tensor) -> Sliceable:
     """Keep a piece's values for the next engine: at stage 3 this rank's alone, since it will hold the same elements."""
-    if sharding.shards_weights:
-        return InMemory(values.to(CPU, copy=True), piece.start)
-    return InMemory(dict(sharding.assemble(piece, values))[piece.parameter].to(CPU, copy=True))
+    if layout.zero.sharding.shards_weights:
+        return InMemory(values.to(CPU, copy=True), layout.piece.start)
+    return InMemory(dict(layout.assemble(values))[layout.parameter].to(CPU, copy=True))
 
 
-def take_apart(zero: Zero) -> Inheritance:
-    """Shut an engine down, leaving its model rounded and sharded, and return what its successor needs. Collective."""
+def take_apart(zero: Zero, enrolled: set[nn.Parameter]) -> Inheritance:
+    """Shut an engine down, and return what a successor needs that also trains `enrolled`. Collective.
+
+    Its model stays rounded and sharded.
+    """
     assert zero.inner is not None
-    sharding, described = zero.sharding, zero.state.scalars()
+    sharding = zero.sharding
+    described = zero.state.scalars()
     sharding.release_weights()
-    left = Inheritance(enrolled=set(sharding.pieces), owners=zero.inner.owners, on_destroy=zero.on_destroy)
-    left.scheduler, left.counters = zero.engine.lr_scheduler, zero.counters()
-    for piece, values, tensors, sliced in zero.state.trained():
+    left = Inheritance(
+        enrolled={*sharding.pieces, *enrolled},
+        owners=zero.inner.owners,
+        scheduler=zero.engine.lr_scheduler,
+        counters=zero.counters(),
+        on_destroy=zero.on_destroy,
+    )
+    for piece, master, tensors, is_flat in zero.state.trained():
+        layout = zero.layout(piece.parameter)
+        weight = merge_master_weights(master.detach().flatten(), sharding.live(piece))
+        left.weights[piece.parameter] = for_successor(layout, weight)
         scalars, dtypes = described[piece.parameter]
-        left.weights[piece.parameter] = for_successor(
-            sharding, piece, merge_master_weights(values.detach().flatten(), sharding.live(piece))
-        )
         state: dict[str, Sliceable] = {key: InMemory(tensor) for key, tensor in tensors.items()}
-        for key, dtype in dtypes.items() if sliced else ():
-            state[key] = for_successor(sharding, piece, tensors.get(key, values.new_empty(0, dtype=dtype)))
+        if is_flat:
+            for key, dtype in dtypes.items():
+                state[key] = for_successor(layout, tensors.get(key, master.new_empty(0, dtype=dtype)))
         left.state[piece.parameter] = scalars, state
     zero.shut_down()
     attributes.strip(zero.engine.module, keep_shards=True)
@@ -200,10 +208,9 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
     engine._config.managed_gradient_accumulation, engine._is_gradient_accumulation_boundary = False, None
     if engine.zero_optimization_stage() == 1:
         wrapper.overlap_comm = False
-    zero = Zero(engine, inner, job, {}, None)
-    zero.adopted = True
+    zero = Zero(engine, inner, job, adopted=True)
     zero.sharding.track()
-    for index, group in enumerate(optimizer.param_groups if optimizer else []):
+    for index, group in enumerate(inner.user.param_groups if inner else []):
         group["params"] = [piece.parameter for b in zero.sharding.blocks if b.group == index for piece in b.pieces]
     config = {"zero_optimization": {"stage": 0}, "gradient_clipping": 0.0, **copy.deepcopy(stated)}
     return zero, config | ({"bf16": {"enabled": engine.bfloat16_enabled()}} if "bfloat16" in stated else {})

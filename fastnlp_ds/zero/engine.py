@@ -1,9 +1,10 @@
-"""A DeepSpeed engine behind an interface that is the same at every stage: building or adopting one, and stepping it."""
+"""A DeepSpeed engine behind an interface that is the same at every stage: forward, backward, update, and its end."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from fastnlp_ds import overrides
@@ -13,16 +14,15 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.tensors import on_raw, raw
 from fastnlp_ds.zero import attributes, retirement
 from fastnlp_ds.zero.forward import Call, call_through, user_model
-from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
-from fastnlp_ds.zero.parallel.experts import ExpertSet
+from fastnlp_ds.zero.layout import Layout, layout_of
+from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer, Update
 from fastnlp_ds.zero.patches import autograd_grad
 from fastnlp_ds.zero.patches.gradient_order import Gate
 from fastnlp_ds.zero.patches.stage3.unchecked_paths import Lockstep
-from fastnlp_ds.zero.sharding import ParameterSharding
+from fastnlp_ds.zero.stage3.sharding import ParameterSharding
 from fastnlp_ds.zero.stages import STAGES
 from fastnlp_ds.zero.state import EngineState
 
-Experts = Mapping[nn.Parameter, ExpertSet]
 _METHODS_ON_SHARDS = (  # of an engine, which a script may call
     *("save_checkpoint", "load_checkpoint", "save_16bit_model", "module_state_dict", "load_module_state_dict"),
     *("_zero3_consolidated_16bit_state_dict", "offload_states", "reload_states", "empty_partition_cache", "destroy"),
@@ -31,28 +31,48 @@ _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hyster
 
 
 class Zero:
-    """An engine, with the objects that read and steer it. Without an optimizer it has no `inner` and no `reducer`."""
+    """An engine, with the objects that read and steer it. Without an optimizer it has no `inner` and no `reducer`.
+
+    :param own_scaler: the loss scaler for fp16 autocast. The engine does not know of it, and so does not unscale.
+    :param on_destroy: functions that clean up after it.
+    :param adopted: whether the user initialised the engine.
+    """
 
     def __init__(
-        self, engine: Any, inner: InnerOptimizer | None, job: Job, experts: Experts, gate: Gate | None
+        self,
+        engine: Any,
+        inner: InnerOptimizer | None,
+        job: Job,
+        *,
+        gate: Gate | None = None,
+        own_scaler: Any = None,
+        on_destroy: Sequence[Callable[[], None]] = (),
+        adopted: bool = False,
     ) -> None:
-        self.engine, self.inner, self.model = engine, inner, user_model(engine)
+        self.engine = engine
+        self.inner = inner
+        self.own_scaler = own_scaler
+        self.on_destroy = on_destroy
+        self.adopted = adopted
+        self.is_retired = False
+        self._module = engine.module  # the user's model, or fastNLP's wrapper around it
+        self.model = user_model(engine)
+        self.device: torch.device = engine.device
+        self.optimizers = inner.user if inner else None
         self.stage = STAGES[engine.zero_optimization_stage()]
-        self.sharding = sharding = self.stage.sharding(engine, experts)
-        self.state = EngineState(sharding, inner, self.model)
+        sharding = self.sharding = self.stage.sharding(engine)
+        for parameter in sharding.parameters:
+            self.layout(parameter).attach()
+        self.state = EngineState(self)
         self.lockstep = None
         if isinstance(sharding, ParameterSharding) and job.mesh.size > 1:
             self.lockstep = Lockstep(sharding.zero, sharding.hooks, engine.module, job)
+            sharding.gathering.report_to(self.lockstep.note_gathering)
         self.reducer = self.stage.reducer(sharding, self.model, gate) if inner else None
-        if self.lockstep and isinstance(sharding, ParameterSharding):
-            sharding.gathering.announce = self.lockstep.note_gathering
+        held = inner.user.by_parameter() if inner else {}
+        self.unstepped = [] if adopted else [p for p in self.model.parameters() if p not in held]  # in no optimizer
         self._is_differentiating = False
         autograd_grad.mute_backward_hooks(engine, lambda: self._is_differentiating)
-        self.unstepped: list[nn.Parameter] = []  # trainable, but in no optimizer
-        self.on_destroy: list[Callable[[], None]] = []
-        self.adopted = self.is_retired = False
-        self.optimizers = inner.user if inner else None
-        self.own_scaler: Any = None  # for fp16 autocast. The engine does not know of it, and so does not unscale
         self._step: Any = engine.step
         for name in _METHODS_ON_SHARDS:
             vars(engine)[name] = on_raw(getattr(engine, name))
@@ -60,18 +80,57 @@ class Zero:
             inner.bind(sharding)
             engine._config.gradient_clipping = sharding.zero.clip_grad = 0.0  # `Gradients` does all the clipping
 
+    def layout(self, parameter: nn.Parameter) -> Layout:
+        """Where a parameter's weight, gradient and optimizer state lie in this engine."""
+        layout = layout_of(parameter)
+        if layout.zero is not self:
+            layout.bind(self)
+        return layout
+
     def set_batch(self, config: Config) -> None:
         """Follow the accumulation and the global batch, which a Trainer can change once the engine exists."""
         self.engine._config.gradient_accumulation_steps = config["gradient_accumulation_steps"]
         self.engine._config.train_batch_size = config["train_batch_size"]
 
+    def note_held(self, held: Container[nn.Parameter]) -> None:
+        """Note which parameters the optimizers hold, after a group was added."""
+        self.unstepped = [parameter for parameter in self.unstepped if parameter not in held]
+
+    def without_unstepped(self) -> AbstractContextManager[None]:
+        """A block in which the parameters that no optimizer steps are frozen. They would pile up gradients."""
+        return attributes.requiring_grad(dict.fromkeys(self.unstepped, False))
+
     def forward(self, call: Call, batch: Any) -> Any:
-        """Run `call(batch)` under the engine's hooks."""
-        with without_gradients(self.unstepped), self.sharding.running("forward"):
+        """Run `call(batch)` under the engine's hooks, which at stage 3 gather each module's weights."""
+        with self.without_unstepped(), self.sharding.running("forward"):
             outputs = call_through(self.engine, call, batch)
         if self.lockstep:
             self.lockstep.end_of_forward()
         return outputs
+
+    def backward(self, loss: torch.Tensor, *, retain_graph: bool = False) -> None:
+        """Add a loss's gradients to those since the last step. At stages 2 and 3 they are averaged on the way."""
+        assert self.reducer is not None
+        with self.without_unstepped():
+            self.reducer.backward(loss, self.loss_scale, retain_graph=retain_graph)
+
+    @on_raw
+    def update(self, update: Update, lr_kwargs: Any = None) -> bool:
+        """Take DeepSpeed's step, and return False if that was skipped for an overflow.
+
+        It unscales the gradients, puts them on the fp32 masters, and calls `InnerOptimizer.step`. That calls `step()`
+        on the user's optimizers, while each parameter's `.data` and `.grad` are this rank's piece of those.
+        """
+        assert self.inner is not None
+        try:
+            with self.inner.stepping(update), overrides.attribute(self.engine, "enable_backward_allreduce", False):
+                self._step(lr_kwargs)
+        finally:
+            self.engine._running_engine_step = False
+        applied = bool(self.engine.was_step_applied())
+        if self.own_scaler:
+            self.own_scaler.update_scale(not applied)
+        return applied
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:
@@ -83,23 +142,6 @@ class Zero:
     def checks_overflow(self) -> bool:
         """Whether the engine itself skips a step on gradients that are not finite. At stage 0 in fp32 it does not."""
         return self.engine.optimizer is not self.inner
-
-    def update(self, active: Container[nn.Parameter], unless: Callable[[], bool], lr_kwargs: Any = None) -> bool:
-        """Step the `active` parameters, and return False on an overflow. `unless` is asked after the check for one."""
-        assert self.inner is not None
-        try:
-            with (
-                raw(),
-                self.inner.stepping(active, unless),
-                overrides.attribute(self.engine, "enable_backward_allreduce", False),
-            ):
-                self._step(lr_kwargs)
-        finally:
-            self.engine._running_engine_step = False
-        applied = bool(self.engine.was_step_applied())
-        if self.own_scaler:
-            self.own_scaler.update_scale(not applied)
-        return applied
 
     @property
     def _scaler(self) -> Any:
@@ -145,19 +187,24 @@ class Zero:
 
     def destroy(self, *, keep_optimizer_state: bool) -> None:
         """Give back an ordinary model with the trained fp32 weights, and an ordinary optimizer. Collective."""
-        weights = {p: whole.to(CPU, copy=True) for p, whole in self.state.whole_weights(lambda _: True)}
-        state = self.state.whole_optimizer_state() if self.optimizers and keep_optimizer_state else {}
+        wholes = self.state.whole_weights(lambda parameter: layout_of(parameter).is_in_engine)
+        weights = {parameter: whole.to(CPU, copy=True) for parameter, whole in wholes}
+        states = self.state.whole_optimizer_state() if self.optimizers and keep_optimizer_state else {}
         self.shut_down()
         for parameter, values in weights.items():
             parameter.data = values.float() if values.is_floating_point() else values
             attributes.strip_parameter(parameter)
-        attributes.strip(self.sharding.engine.module)
-        for parameter, optimizer in self.optimizers.by_parameter().items() if self.optimizers else ():
-            optimizer.state.update({parameter: state[parameter]} if state.get(parameter) else {})
+        attributes.strip(self._module)
+        for parameter, optimizer in self._held().items():
+            if states.get(parameter):
+                optimizer.state[parameter] = states[parameter]
         self._drop_engine()
-        self.sharding.blocks, self.sharding.block_of = [], {}
+        self.sharding.forget_blocks()
         for callback in self.on_destroy:
             callback()
+
+    def _held(self) -> dict[nn.Parameter, torch.optim.Optimizer]:
+        return self.optimizers.by_parameter() if self.optimizers else {}
 
     def shut_down(self) -> None:
         """Take the engine's hooks off the model, and drop the gradients and the optimizer state of its blocks."""
@@ -165,13 +212,14 @@ class Zero:
         self._unhook()
         if isinstance(self.sharding, ParameterSharding):
             self.sharding.gathering.hooks.destroy()
-        for parameter, optimizer in self.optimizers.by_parameter().items() if self.optimizers else ():
+        for parameter, optimizer in self._held().items():
             if parameter in self.sharding.pieces:
                 optimizer.state.pop(parameter, None)
 
     def _unhook(self) -> None:
-        for handle in self.reducer.handles if self.reducer else ():
-            handle.remove()
+        if self.reducer:
+            for handle in self.reducer.handles:
+                handle.remove()
         if not self.is_retired:
             retirement.destroy_engine(self.engine)
         with raw():
@@ -197,9 +245,5 @@ class Zero:
     def _drop_engine(self) -> None:
         if not self.is_retired:
             self.state.go_without_engine(retirement.leave(self.sharding, self.inner, self.reducer))
-        self.is_retired, self.inner, self.reducer, self._step = True, None, None, None
-
-
-def without_gradients(parameters: list[nn.Parameter]) -> AbstractContextManager[None]:
-    """Freeze parameters for a block. Those that no optimizer steps would pile up gradients."""
-    return attributes.requiring_grad(dict.fromkeys(parameters, False))
+        self.is_retired = True
+        self.inner = self.reducer = self._step = None

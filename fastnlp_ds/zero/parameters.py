@@ -5,6 +5,7 @@ Code that deals in the shards themselves, ours or DeepSpeed's, runs in a `raw` b
 
 import functools
 import importlib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,8 @@ from torch import nn
 from fastnlp_ds.accelerator import KINDS
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.tensors import checksum, is_raw, raw
-from fastnlp_ds.zero.attributes import shape_of, slice_of, whole_shape_of
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.layout import layout_of
 
 NEEDS_NOTHING = {
     *("dtype", "device", "layout", "element_size", "itemsize", "get_device", "_version", "__hash__", "__dir__"),
@@ -126,24 +128,31 @@ class ShardedParameter(TrackedParameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
+        name = name_of(func)
+        kwargs = kwargs or {}
         if name not in NEEDS_NOTHING and name != "grad":
-            if (
-                given := without_values(
-                    name, args, lambda t: whole_shape_of(t) if isinstance(t, ShardedParameter) else None
-                )
-            ) is not None:
+            if (given := without_values(name, args, _unsharded_shape)) is not None:
                 return func(*given, **kwargs)
-            idle: list[Any] = [
-                tensor for tensor in tensors_among((args, kwargs)) if isinstance(tensor, ShardedParameter)
-            ]
-            if idle and all(not slice_of(p) and p.ds_gathering.gather_for_pass(p) for p in idle):
+            sharded: list[Any] = [t for t in tensors_among((args, kwargs)) if isinstance(t, ShardedParameter)]
+            if sharded and all(not is_slice(p) and p.ds_gathering.gather_for_pass(p) for p in sharded):
                 return func(*args, **kwargs)
             with raw():
-                if absent := [parameter for parameter in idle if parameter.numel() < whole_shape_of(parameter).numel()]:
+                if absent := [p for p in sharded if p.numel() < math.prod(_unsharded_shape(p) or ())]:
                     return _on_absent(absent[0], name, func, args, kwargs)
         with raw():
             return func(*args, **kwargs)
+
+
+def is_slice(parameter: torch.Tensor) -> bool:
+    """Whether the parameter's own tensor is only a part of its weight, even while stage 3 has gathered it."""
+    layout = layout_of(parameter)
+    return layout.is_split and layout.is_in_engine
+
+
+def _unsharded_shape(tensor: torch.Tensor) -> torch.Size | None:
+    if not isinstance(tensor, ShardedParameter):
+        return None
+    return layout_of(tensor).shape if is_slice(tensor) else shape_of(tensor)
 
 
 def is_gathered_in_step(model: nn.Module) -> bool:
@@ -155,15 +164,15 @@ def is_gathered_in_step(model: nn.Module) -> bool:
 
 def _on_absent(parameter: Any, name: str, func: Any, args: Any, kwargs: Any) -> Any:
     if name == "__repr__":
-        how = "tensor_parallel" if slice_of(parameter) else "ZeRO stage 3"
-        return f"sharded by {how}, size={tuple(whole_shape_of(parameter))}, dtype={parameter.dtype}"
+        how = "tensor_parallel" if is_slice(parameter) else "ZeRO stage 3"
+        return f"sharded by {how}, size={tuple(_unsharded_shape(parameter) or ())}, dtype={parameter.dtype}"
     if name in ("to", "float", *KINDS) and func(*args, **kwargs) is parameter:
         return parameter
     if name == "data" and len(args) == 2 and args[1] is parameter:  # as `Module.to` ends, when nothing moves
         return None
-    if slice_of(parameter):
+    if is_slice(parameter):
         raise RuntimeError(
-            f"tensor_parallel leaves each rank a slice of this {list(whole_shape_of(parameter))} weight, so only its "
+            f"tensor_parallel leaves each rank a slice of this {list(layout_of(parameter).shape)} weight, so only its "
             f"layer and callbacks can use it. For a penalty on weights, use the optimizer's weight_decay. Outside "
             f"training, use it under `with trainer.driver.weights():` on every rank, or call trainer.driver.close() "
             f"first for an ordinary model."

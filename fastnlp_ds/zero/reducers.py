@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import nn
 
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.tensors import is_aliased, on_raw
-from fastnlp_ds.zero.parameters import on_plain_tensors
+from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.parameters import is_slice, on_plain_tensors
 from fastnlp_ds.zero.patches import (
     frozen_gradients,
     missing_gradients,
@@ -35,8 +36,12 @@ class Reducer:
     during_backward = False
 
     def __init__(self, sharding: Sharding, model: nn.Module, gate: Gate | None) -> None:
-        self._sharding, self._engine, self._zero, self._model = sharding, sharding.engine, sharding.zero, model
-        self._gate, self._reduced = gate, False
+        self._sharding = sharding
+        self._engine = sharding.engine
+        self._zero = sharding.zero
+        self._model = model
+        self._gate = gate
+        self._reduced = False
         self._backward = self._engine.backward  # DeepSpeed's, and not the one that a callback later finds there
         self.arrivals: Counter[torch.Tensor] = Counter()  # how many gradients each parameter got since the last step
         self.reached: set[torch.Tensor] = set()  # the same parameters, but a pass that was discarded counts too
@@ -46,7 +51,7 @@ class Reducer:
         owner, seen = (self._engine, sharding.parameters) if sharding.replicated else (self._zero, sharding.pieces)
         frozen_gradients.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in sharding.pieces for p in seen})
         self._set_up()
-        if sharding.slices or sharding.shards_weights:
+        if sharding.shards_weights or any(map(is_slice, sharding.pieces)):
             for name in self.RUN_IN_BACKWARD:
                 setattr(self._zero, name, on_plain_tensors(getattr(self._zero, name)))
 
@@ -66,11 +71,15 @@ class Reducer:
     def _reopen(self) -> None:
         """Allow another backward pass after a reduction. Experts and slices would be divided twice: scale them back."""
         if self._reduced and self._sharding.replicated:
-            spread = {expert.own: expert.peers for expert in self._sharding.experts.values()}
-            for parameter, peers in (spread | {p: part.peers for p, part in self._sharding.slices.items()}).items():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(peers.size)
+            for parameter in self._sharding.parameters:
+                layout = layout_of(parameter)
+                if layout.group_name and layout.holder is parameter and parameter.grad is not None:
+                    parameter.grad.mul_(layout.peers.size)
         self._reduced = False
+
+    def set_reached(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Say which parameters count as having got a gradient, after an edit or a pass that is not to count."""
+        self.reached = set(parameters)
 
     def backward(self, loss: torch.Tensor, loss_scale: float, *, retain_graph: bool = False) -> None:
         """Add a loss's gradients to those since the last step."""
@@ -147,7 +156,10 @@ class FlatReducer(Reducer):
         self._in_shard = True
 
     def scale(self, factor: float | torch.Tensor) -> None:
-        (self._scale_shard if self._in_shard else super().scale)(factor)
+        if self._in_shard:
+            self._scale_shard(factor)
+        else:
+            super().scale(factor)
 
     def reset(self) -> None:
         super().reset()
@@ -157,7 +169,8 @@ class FlatReducer(Reducer):
 class _DuringBackward(Reducer):
     """Averages within each backward pass, which cannot be undone halfway."""
 
-    during_backward, _interrupted = True, False
+    during_backward = True
+    _interrupted = False
 
     def scale(self, factor: float | torch.Tensor) -> None:
         self._scale_shard(factor)
@@ -191,8 +204,6 @@ class OrderedReducer(_DuringBackward):
         if self._zero.cpu_offload:
             offloaded_gradients.offload_gradients_once(self._zero)
         self._order = FixedOrder(self._zero, self._gate)
-        if self._gate:
-            self._gate.order = self._order
 
     def expect_late(self, parameters: set[nn.Parameter]) -> None:
         self._order.postpone(parameters)

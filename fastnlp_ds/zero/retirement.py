@@ -10,7 +10,7 @@ import torch
 
 from fastnlp_ds import overrides
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
-from fastnlp_ds.zero.sharding import MasterBlock, ParameterSharding, Sharding
+from fastnlp_ds.zero.sharding import MasterBlock, Sharding
 
 
 def destroy_engine(engine: Any) -> None:
@@ -23,13 +23,9 @@ def destroy_engine(engine: Any) -> None:
 
 def leave(sharding: Sharding, inner: InnerOptimizer | None, reducer: object) -> "Remainder | None":
     """Cut a sharding off from its engine, free that engine's buffers, and return what stands for its `inner`."""
-    engine, zero, remainder = sharding.engine, sharding.zero, Remainder(inner) if inner else None
-    for block in (block for block in sharding.blocks if not sharding.is_own_master(block)):
-        block.master.grad = None
-        if all(piece.parameter.dtype == torch.float32 for piece in block.pieces):  # the model has all its digits
-            block.master.data = block.master.new_empty(0)
-    sharding.engine = SimpleNamespace(device=engine.device, module=engine.module)
-    sharding.zero = sharding.gathering.hooks if isinstance(sharding, ParameterSharding) else None
+    zero = sharding.zero
+    remainder = Remainder(inner) if inner else None
+    sharding.leave_engine()
     for owner in (inner, reducer, zero if zero is not sharding.zero else None):
         if owner is not None:
             vars(owner).clear()
@@ -48,15 +44,15 @@ class Remainder:
 
     def __init__(self, inner: InnerOptimizer) -> None:
         self._optimizers = inner.user
-        self._blocks = {state.block: (state.pieces, state.sliced) for state in inner.states.values()}
+        self._blocks = {state.block: (state.pieces, state.is_flat) for state in inner.states.values()}
 
     @property
     def states(self) -> dict[MasterBlock, Any]:
         """What the inner optimizer's `states` tell of each block."""
         held, gone = self._optimizers.by_parameter(), SimpleNamespace(state=defaultdict(dict))
         return {
-            block: SimpleNamespace(pieces=pieces, sliced=sliced, user=held.get(block.pieces[0].parameter, gone))
-            for block, (pieces, sliced) in self._blocks.items()
+            block: SimpleNamespace(pieces=pieces, is_flat=is_flat, user=held.get(block.pieces[0].parameter, gone))
+            for block, (pieces, is_flat) in self._blocks.items()
         }
 
     @contextmanager

@@ -1,22 +1,18 @@
-"""Where each rank keeps its part of the weights, gradients and optimizer state, at each stage."""
+"""Where each rank keeps its part of the weights, gradients and optimizer state, at stages 0 to 2."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 from torch import nn
 
-from fastnlp_ds.nn.exchange import Peers
-from fastnlp_ds.tensors import on_raw, raw
+from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero import parameters
-from fastnlp_ds.zero.attributes import shape_of, slice_of
-from fastnlp_ds.zero.forward import user_model
-from fastnlp_ds.zero.parallel.experts import ExpertSet
-from fastnlp_ds.zero.stage3.gathering import Gathering
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.layout import layout_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,16 +42,17 @@ class MasterBlock:
 class Sharding:
     """The sharding of stage 0, where every rank holds everything. Its subclasses hold a shard."""
 
-    replicated, shards_weights = True, False
+    replicated = True
+    shards_weights = False
 
-    def __init__(self, engine: Any, experts: Mapping[nn.Parameter, ExpertSet]) -> None:
-        self.engine, self.experts = engine, experts
-        self.zero, self.parameters = engine.optimizer, list(engine.module.parameters())
+    def __init__(self, engine: Any) -> None:
+        self.engine = engine
+        self.zero = engine.optimizer
+        self.parameters = list(engine.module.parameters())
         self.blocks = self._find_blocks() if engine.basic_optimizer is not None else []
         self.pieces = {piece.parameter: piece for block in self.blocks for piece in block.pieces}
         self.block_of = {piece.parameter: block for block in self.blocks for piece in block.pieces}
         self._shapes = {parameter: shape_of(parameter) for parameter in self.pieces}
-        self.slices = {parameter: part for parameter in self.parameters if (part := slice_of(parameter))}
 
     def _find_blocks(self) -> list[MasterBlock]:
         blocks: list[MasterBlock] = []
@@ -71,26 +68,9 @@ class Sharding:
         """Whether the engine clears the masters' gradients in place after a step."""
         return bool(self.engine.zero_offload_optimizer())
 
-    def holder(self, parameter: nn.Parameter) -> nn.Parameter:
-        """The parameter itself, or for another rank's expert the one that this rank has in its place."""
-        return self.experts[parameter].own if parameter in self.experts else parameter
-
     def trains_any(self, parameters: Iterable[Any]) -> bool:
         """Whether the optimizer steps any of these."""
-        return any(self.holder(parameter) in self.pieces for parameter in parameters)
-
-    def members(self, parameter: nn.Parameter) -> tuple[nn.Parameter, ...]:
-        """The parameter, and for an expert's those that the other ranks have in its place."""
-        return self.experts[parameter].members if parameter in self.experts else (parameter,)
-
-    def holders(self, parameter: nn.Parameter) -> Peers:
-        """The ranks that hold a part or a copy of a parameter."""
-        spread = self.experts.get(parameter) or self.slices.get(parameter)
-        return spread.replicas if spread else Peers.of(None)
-
-    def num_copies(self, parameter: nn.Parameter) -> int:
-        """How many ranks hold each element of its gradient."""
-        return self.holders(parameter).size if self.replicated else 1
+        return any(layout_of(parameter).holder in self.pieces for parameter in parameters)
 
     def on_disk(self, block: MasterBlock) -> bool:
         """Whether the block's master and optimizer state are empty except while it is opened or stepped."""
@@ -114,9 +94,9 @@ class Sharding:
         """Tell the engine that other tensors will hold the block's optimizer state."""
 
     @on_raw
-    def local_piece(self, parameter: nn.Parameter) -> Piece:
-        """The part of a parameter that `live` can return, trained or not."""
-        return self.pieces.get(parameter) or Piece(parameter, 0, parameter.numel())
+    def frozen_piece(self, parameter: nn.Parameter) -> Piece:
+        """This rank's part of a parameter that is not trained."""
+        return Piece(parameter, 0, parameter.numel())
 
     @on_raw
     def live(self, piece: Piece) -> torch.Tensor:
@@ -155,9 +135,9 @@ class Sharding:
         """Surround an evaluation for which the weights are not gathered at once."""
         return nullcontext()
 
-    def is_present(self, parameter: nn.Parameter) -> bool:
-        """Whether this rank has all of a weight now."""
-        return self.holder(parameter) is parameter and parameter not in self.slices
+    def is_gathered(self, parameter: nn.Parameter) -> bool:
+        """Whether the parameter's own tensor has its values now."""
+        return not self.is_sharded(parameter) or vars(parameter)["ds_status"].name == "AVAILABLE"
 
     def is_sharded(self, parameter: nn.Parameter) -> bool:
         """Whether `live` has only a part of it."""
@@ -165,8 +145,12 @@ class Sharding:
 
     def set_live(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
         """Set the values that the model computes with, as all ranks must alike."""
-        if parameter.numel():  # another rank's expert is empty
-            parameter.data.copy_(whole)
+        parameter.data.copy_(whole)
+
+    def set_master(self, block: MasterBlock, piece: Piece, values: torch.Tensor) -> None:
+        """Set a piece of a master that is opened for writing."""
+        target = block.master.detach() if self.replicated else piece.of(block.master)
+        target.copy_(values.reshape(target.shape))
 
     @on_raw
     def edits(self) -> dict[nn.Parameter, torch.Tensor | None]:
@@ -186,6 +170,20 @@ class Sharding:
         """Whether the weight's memory is the engine's own."""
         return not self.replicated and parameter in self.pieces and not self._has_moved(parameter)
 
+    def leave_engine(self) -> None:
+        """Free the masters that have no more digits than the model, and keep only what reading the weights needs."""
+        for block in self.blocks:
+            if not self.is_own_master(block):
+                block.master.grad = None
+                if all(piece.parameter.dtype == torch.float32 for piece in block.pieces):
+                    block.master.data = block.master.new_empty(0)
+        self.engine = self.zero = None
+
+    def forget_blocks(self) -> None:
+        """Let go of the masters, once the model has its weights back."""
+        self.blocks = []
+        self.block_of = {}
+
     def is_resized(self, parameter: nn.Parameter) -> bool:
         """Whether the user has given it other values of another shape."""
         return parameter in self.pieces and shape_of(parameter) != self._shapes[parameter]
@@ -196,9 +194,10 @@ class Sharding:
     def track(self) -> None:
         """Have edits through `.data` noticed, if the masters would not have them anyway."""
         for block in self.blocks:
-            for piece in block.pieces if not self.is_own_master(block) else ():
-                parameters.set_class(piece.parameter, parameters.TrackedParameter)
-        for parameter in self.slices:
+            if not self.is_own_master(block):
+                for piece in block.pieces:
+                    parameters.set_class(piece.parameter, parameters.TrackedParameter)
+        for parameter in filter(parameters.is_slice, self.parameters):
             parameters.set_class(parameter, parameters.ShardedParameter)
 
     def untrack(self) -> None:
@@ -210,24 +209,12 @@ class Sharding:
         """Whether the model computes with the block's master itself."""
         return block.master is block.pieces[0].parameter
 
-    def assemble(
-        self, piece: Piece, values: torch.Tensor, *, sliced: bool = True
-    ) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
-        """The whole tensor from each rank's values for its piece, and for an expert's those of its set too."""
-        shape, expert = shape_of(piece.parameter), self.experts.get(piece.parameter)
-        if not self.replicated and sliced:
-            own, values = values, torch.zeros(shape.numel(), dtype=values.dtype, device=self.engine.device)
-            values[piece.start : piece.stop] = own
-            dist.all_reduce(values, group=self.holders(piece.parameter).group)
-        whole = values.reshape(shape) if values.numel() == shape.numel() else values  # as Adafactor's state is not
-        whole = part.gathered(whole.to(self.engine.device)) if (part := self.slices.get(piece.parameter)) else whole
-        yield from expert.share(whole) if expert else [(piece.parameter, whole)]
-
 
 class FlatSharding(Sharding):
     """The sharding of stages 1 and 2: each group is one flat buffer, cut equally regardless of its parameters."""
 
-    replicated, _shares_masters = False, False
+    replicated = False
+    _shares_masters = False
 
     def _find_blocks(self) -> list[MasterBlock]:
         zero, blocks = self.zero, []
@@ -309,139 +296,3 @@ class FlatSharding(Sharding):
             key = zero.get_param_id(piece.parameter)
             zero.norm_for_param_grads[key] = self.gradient(piece).norm(2)
             zero._offload_partition_only_param_ids.add(key)
-
-
-class ParameterSharding(Sharding):
-    """The sharding of stage 3: each parameter is cut equally, and a sub-group of those parts is one flat buffer."""
-
-    replicated, shards_weights = False, True
-
-    def __init__(self, engine: Any, experts: Mapping[nn.Parameter, ExpertSet]) -> None:
-        super().__init__(engine, experts)
-        self.gathering = Gathering(self.hooks, user_model(engine))
-
-    def _find_blocks(self) -> list[MasterBlock]:
-        zero, blocks = self.zero, []
-        for index, held in enumerate(zero.fp16_groups):
-            pieces = [self._piece(p, zero.grad_position[zero.get_param_id(p)][1]) for p in held]
-            group = zero.sub_group_to_group_id[index]
-            blocks.append(MasterBlock(index, zero.fp32_partitioned_groups_flat[index], pieces, group))
-        return blocks
-
-    @staticmethod
-    def _piece(parameter: Any, offset: int) -> Piece:
-        size = parameter.partition_numel()
-        first = size * dist.get_rank(parameter.ds_process_group)
-        return Piece(parameter, min(first, parameter.ds_numel), min(first + size, parameter.ds_numel), offset)
-
-    @property
-    def hooks(self) -> Any:
-        """The object that gathers and releases parameters. Without an optimizer it stands in for one."""
-        return getattr(self.zero, "parameter_offload", self.zero)
-
-    def on_disk(self, block: MasterBlock) -> bool:
-        return self.zero is not self.hooks and bool(self.zero._swappable_optimizer_subgroup(block.index))
-
-    @contextmanager
-    def opened(self, block: MasterBlock, *, write: bool = False) -> Iterator[None]:
-        if self.on_disk(block):
-            self.zero._optimizer_states_and_gradient_swap_in(block.index)
-        try:
-            yield
-        finally:
-            if self.on_disk(block):
-                self.zero._writeback_swap_state(block.index, write_opt_state=write, write_gradients=False)
-
-    def copy_to_model(self, block: MasterBlock) -> None:
-        self.zero._reassign_or_swap_out_partitioned_parameters(block.index)
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        self.release_weights()  # a parameter that is still gathered would keep its old values
-        yield
-        if self.blocks:
-            self.zero.invalidate_secondary_tensor()
-
-    def forget_state(self, block: MasterBlock) -> None:
-        if self.on_disk(block):
-            swapped = self.zero.optimizer_swapper._get_param_swap_info(block.master)
-            swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
-
-    @on_raw
-    def release_weights(self) -> None:
-        with raw():
-            self.hooks.partition_all_parameters()
-
-    @property
-    def is_whole(self) -> bool:
-        return self.gathering.is_whole
-
-    def gathered(self, parameters: Iterable[nn.Parameter] | None) -> AbstractContextManager[None]:
-        return self.gathering.holding(parameters)
-
-    def running(self, kind: str, *, again: bool = False) -> AbstractContextManager[None]:
-        if again:
-            self.gathering.hold_all_until_step()
-        return self.gathering.running(kind)
-
-    def evaluating(self) -> AbstractContextManager[None]:
-        return self.gathering.evaluating()
-
-    def is_present(self, parameter: nn.Parameter) -> bool:
-        is_gathered = not self.is_sharded(parameter) or vars(parameter)["ds_status"].name == "AVAILABLE"
-        return is_gathered and parameter not in self.slices
-
-    def is_sharded(self, parameter: nn.Parameter) -> bool:
-        return "ds_gathering" in vars(parameter)  # one that was added since is whole
-
-    def set_live(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
-        (self.gathering.write if self.is_sharded(parameter) else super().set_live)(parameter, whole)
-
-    @on_raw
-    def edits(self) -> dict[nn.Parameter, torch.Tensor | None]:
-        self.gathering.keep_edits()
-        return dict(self.gathering.edits)
-
-    def accept_edits(self) -> None:
-        self.gathering.edits.clear()
-        super().accept_edits()
-
-    def track(self) -> None:
-        self.gathering.take_over_hooks()
-
-    def untrack(self) -> None:
-        self.gathering.leave_parameters()
-        super().untrack()
-
-    def is_own_master(self, block: MasterBlock) -> bool:
-        return False
-
-    @on_raw
-    def local_piece(self, parameter: nn.Parameter) -> Piece:
-        if not self.is_sharded(parameter):
-            return super().local_piece(parameter)
-        return self.pieces.get(parameter) or self._piece(parameter, 0)
-
-    @on_raw
-    def live(self, piece: Piece) -> torch.Tensor:
-        parameter: Any = piece.parameter
-        if not self.is_sharded(parameter):
-            return super().live(piece)
-        self.gathering.keep_edit(parameter)
-        shard, swapper = parameter.ds_tensor, parameter.nvme_swapper
-        if shard.status == PartitionedParamStatus.INFLIGHT:
-            swapper.synchronize_reads()
-        if shard.status == PartitionedParamStatus.AVAILABLE:
-            return shard.detach()[: piece.stop - piece.start]  # type: ignore[no-any-return]
-        swapper.swap_in([parameter], async_op=False)
-        values: torch.Tensor = shard.detach()[: piece.stop - piece.start].clone()
-        swapper.remove_partition_and_release_buffers([parameter])
-        return values
-
-    def gradient(self, piece: Piece) -> torch.Tensor:
-        zero, key = self.zero, piece.parameter.ds_id  # type: ignore[attr-defined]
-        gradient: torch.Tensor = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[key]
-        if piece.start < piece.stop and key not in zero._offload_boundary_param_ids:
-            gradient.zero_()  # it got none in this step, and the buffer still holds the last one
-            zero._offload_boundary_param_ids.add(key)
-        return gradient[: piece.stop - piece.start]

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from fastnlp_ds.config.presets import Config, strategy_of
 from fastnlp_ds.zero.reducers import FlatReducer, LockstepReducer, OrderedReducer, Reducer
-from fastnlp_ds.zero.sharding import FlatSharding, ParameterSharding, Sharding
+from fastnlp_ds.zero.sharding import FlatSharding, Sharding
+from fastnlp_ds.zero.stage3.sharding import ParameterSharding
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Reading and writing the weights and optimizer state of a live engine by parameter, whatever its stage."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -9,24 +10,13 @@ from torch import nn
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import checksum, map_tensors, moved, on_raw
-from fastnlp_ds.zero.attributes import RESIZED, own_part, shape_of
-from fastnlp_ds.zero.optimizer.block_state import InMemory, SavedState, Sliceable, for_this_rank, split_state
-from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
-from fastnlp_ds.zero.sharding import MasterBlock, Piece, Sharding
+from fastnlp_ds.zero.attributes import RESIZED, shape_of
+from fastnlp_ds.zero.layout import is_16_bit, layout_of, merge_master_weights
+from fastnlp_ds.zero.optimizer.block_state import InMemory, SavedState, Sliceable, split_state
+from fastnlp_ds.zero.sharding import MasterBlock, Piece
 
-
-def merge_master_weights(master: torch.Tensor, live: torch.Tensor) -> torch.Tensor:
-    """`live`, with the extra digits of `master` wherever that still rounds to it."""
-    live = live.to(master.device)
-    return torch.where(master.to(live.dtype) == live, master, live.to(master.dtype))
-
-
-def _is_low(tensor: torch.Tensor) -> bool:
-    return tensor.dtype in (torch.float16, torch.bfloat16)
-
-
-def _wide(tensor: torch.Tensor, *, copy: bool) -> torch.Tensor:
-    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=copy)
+if TYPE_CHECKING:
+    from fastnlp_ds.zero.engine import Zero
 
 
 def saved_state(states: Mapping[nn.Parameter, Mapping[str, Any]]) -> SavedState:
@@ -38,11 +28,15 @@ def saved_state(states: Mapping[nn.Parameter, Mapping[str, Any]]) -> SavedState:
 class EngineState:
     """Moves tensors between an engine's shards and whole parameters. Whatever reads or writes tensors is collective."""
 
-    def __init__(self, sharding: Sharding, inner: InnerOptimizer | None, model: nn.Module) -> None:
-        self._sharding, self._model = sharding, model
-        self._inner: Any = inner  # without one there are no blocks
-        self._digits: dict[nn.Parameter, torch.Tensor] = {}  # this rank's part in fp32, of frozen weights once edited
+    def __init__(self, zero: "Zero") -> None:
+        self._zero = zero
+        self._sharding = zero.sharding
+        self._inner: Any = zero.inner  # without one there are no blocks
         self.accept_weights()
+
+    def opened(self, block: MasterBlock, *, write: bool = False) -> AbstractContextManager[Any]:
+        """A block in which a master and its optimizer state are in memory. With `write`, changes to them are kept."""
+        return self._inner.opened(block, write=write)  # type: ignore[no-any-return]
 
     @on_raw
     def accept_weights(self) -> None:
@@ -54,17 +48,15 @@ class EngineState:
         return list(self._sharding.edits())
 
     @on_raw
-    def check_edits(self, exempt: Container[nn.Parameter] = ()) -> None:
-        """Raise unless all ranks have made the same edits."""
-        sharding, edits = self._sharding, self._sharding.edits()
-        own = [number for number, p in enumerate(sharding.parameters) if p in edits and p not in exempt]
+    def check_edits(self) -> None:
+        """Raise unless all ranks have made the same edits to the weights that they have in common."""
+        sharding = self._sharding
+        edits = sharding.edits()
+        own = [number for number, p in enumerate(sharding.parameters) if p in edits and layout_of(p).is_common]
         edited = [sharding.parameters[number] for number in sorted(set().union(*collectives.gather(own)))]
-        edited = [
-            parameter for parameter in edited if parameter not in sharding.experts and parameter not in sharding.slices
-        ]
         sums = [edits.get(p) if sharding.shards_weights else checksum(p) for p in edited]
         found = collectives.gather([None if each is None else each.tolist() for each in sums]) if edited else []
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+        names = {parameter: name for name, parameter in self._zero.model.named_parameters()}
         for parameter, *each in zip(edited, *found, strict=True):
             if sharding.is_resized(parameter):
                 raise RuntimeError(RESIZED.format(names.get(parameter)))
@@ -84,61 +76,13 @@ class EngineState:
         for block in dict.fromkeys(
             sharding.block_of[parameter] for parameter in edited if parameter in sharding.pieces
         ):
-            with self._inner.opened(block, write=True):
-                for piece in () if sharding.is_own_master(block) else block.pieces:
-                    if piece.parameter in edited:
-                        self._set_master(
+            with self.opened(block, write=True):
+                for piece in block.pieces:
+                    if piece.parameter in edited and not sharding.is_own_master(block):
+                        sharding.set_master(
                             block, piece, merge_master_weights(piece.of(block.master), sharding.live(piece))
                         )
         self.accept_weights()
-
-    def _set_master(self, block: MasterBlock, piece: Piece, values: torch.Tensor) -> None:
-        target = block.master.detach() if self._sharding.replicated else piece.of(block.master)
-        target.copy_(values.reshape(target.shape))
-
-    def is_at_hand(self, parameter: nn.Parameter, *, rounded: bool) -> bool:
-        """Whether `whole_weight` needs no other rank. `rounded` says that the model's own digits will do."""
-        sharding = self._sharding
-        is_split = (parameter in sharding.pieces and not sharding.replicated) or sharding.shards_weights
-        has_more_digits = (
-            is_split and _is_low(parameter) and (parameter in sharding.pieces or parameter in self._digits)
-        )
-        return sharding.is_present(parameter) and (rounded or not has_more_digits)
-
-    @on_raw
-    def whole_weight(self, parameter: nn.Parameter, *, alone: bool) -> torch.Tensor:
-        """A copy of one weight, in fp32 with all the digits that the engine has."""
-        sharding, holder = self._sharding, self._sharding.holder(parameter)
-        piece = sharding.local_piece(holder)
-        is_split = sharding.is_sharded(holder) or (holder in sharding.pieces and not sharding.replicated)
-        if alone and is_split:
-            return _wide(parameter.detach(), copy=True)
-        values = sharding.live(piece)
-        if holder in sharding.pieces and _is_low(holder):
-            with self._inner.opened(block := sharding.block_of[holder]):
-                values = merge_master_weights(piece.of(block.master), values)
-        elif holder in self._digits:
-            values = merge_master_weights(self._digits[holder], values)
-        else:
-            values = _wide(values, copy=not is_split)
-        if alone:
-            return values.view(parameter.shape)
-        return dict(sharding.assemble(piece, values, sliced=is_split))[parameter]
-
-    @on_raw
-    def set_weight(self, parameter: nn.Parameter, whole: torch.Tensor) -> None:
-        """Set one weight and its master, which all ranks must do alike. It takes no exchange."""
-        sharding, whole = self._sharding, own_part(parameter, whole)
-        sharding.set_live(parameter, whole)
-        piece, block = sharding.local_piece(parameter), sharding.block_of.get(parameter)
-        own = whole.reshape(-1)[piece.start : piece.stop]
-        if block and block.master.numel() + sharding.on_disk(block) and not sharding.is_own_master(block):
-            with self._inner.opened(block, write=True):
-                self._set_master(
-                    block, piece, merge_master_weights(piece.of(block.master), own) if _is_low(own) else own
-                )
-        elif block is None and _is_low(parameter) and sharding.holder(parameter) is parameter:
-            self._digits[parameter] = own.to(torch.float32, copy=True)
 
     @on_raw
     def show(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
@@ -150,7 +94,7 @@ class EngineState:
     def write_optimizer_state(self, optimizer: torch.optim.Optimizer, state: SavedState) -> None:
         """Replace one optimizer's state. No other rank takes part."""
         for block in (each.block for each in self._inner.states.values() if each.user is optimizer):
-            with self._inner.opened(block, write=self._sharding.on_disk(block)):
+            with self.opened(block, write=self._sharding.on_disk(block)):
                 self._inner.write_state(block, state)
 
     @on_raw
@@ -158,24 +102,27 @@ class EngineState:
         self, weights: Mapping[nn.Parameter, Sliceable], state: SavedState | None = None, *, keep_edits: bool = False
     ) -> None:
         """Set weights and optimizer state. With `keep_edits`, `weights` only restores digits that the model's lack."""
-        sharding, weights = self._sharding, {p: for_this_rank(p, source) for p, source in weights.items()}
+        sharding = self._sharding
+        weights = {p: layout_of(p).own_source(source) for p, source in weights.items()}
         with sharding.writing(), torch.no_grad():
             for block in sharding.blocks:
-                with self._inner.opened(block, write=True):
+                with self.opened(block, write=True):
                     for piece in block.pieces:
                         values = piece.of(block.master)
                         if piece.parameter in weights:
                             values = weights[piece.parameter].read(piece.start, piece.stop)
                         if keep_edits or piece.parameter not in weights:
                             values = merge_master_weights(values, sharding.live(piece))
-                        self._set_master(block, piece, values)
+                        sharding.set_master(block, piece, values)
                     if state is not None:
                         self._inner.write_state(block, state)
                     sharding.copy_to_model(block)
             for parameter, source in weights.items():
-                if parameter not in sharding.pieces and sharding.holder(parameter) is parameter and not keep_edits:
-                    self._digits.pop(parameter, None)
-                    sharding.set_live(parameter, source.read(0, shape_of(parameter).numel()).view(shape_of(parameter)))
+                layout = self._zero.layout(parameter)
+                if not layout.is_trained and layout.holder is parameter and not keep_edits:
+                    layout.forget_extra_digits()
+                    shape = shape_of(parameter)
+                    sharding.set_live(parameter, source.read(0, shape.numel()).view(shape))
         self.accept_weights()
 
     @on_raw
@@ -188,12 +135,12 @@ class EngineState:
         """
         sharding, edited = self._sharding, self._sharding.edits()
         for block in sharding.blocks:
-            with self._inner.opened(block) as state:
+            with self.opened(block) as state:
                 for piece in block.pieces:
                     values = block.master.detach() if sharding.replicated else piece.of(block.master)
                     if piece.parameter in edited and values.numel() and not sharding.is_resized(piece.parameter):
                         values = merge_master_weights(values.detach(), sharding.live(piece).view(values.shape))
-                    yield piece, values, split_state(state.user.state.get(piece.parameter, {}))[1], state.sliced
+                    yield piece, values, split_state(state.user.state.get(piece.parameter, {}))[1], state.is_flat
                 after_block()
 
     def scalars(self) -> dict[nn.Parameter, tuple[dict[str, Any], dict[str, torch.dtype]]]:
@@ -208,36 +155,50 @@ class EngineState:
         return {parameter: own.get(number, ({}, {})) for parameter, number in numbers.items()}
 
     @on_raw
-    def whole_weights(self, wanted: Callable[[nn.Parameter], bool]) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
-        """Yield one whole parameter at a time: in fp32 if it is trained, and in the model's precision if not."""
+    def whole_weights(
+        self, wanted: Callable[[nn.Parameter], bool], *, keep: bool = True
+    ) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+        """Yield one whole parameter at a time: in fp32 if it is trained, and in the model's precision if not.
+
+        A rank that will not `keep` them may get less.
+        """
         sharding = self._sharding
-        for piece, values, *_ in self.trained():
-            if wanted(piece.parameter) and sharding.is_resized(piece.parameter):
+        for piece, master, *_ in self.trained():
+            layout = layout_of(piece.parameter)
+            if not (wanted(piece.parameter) and layout.is_in_engine):
+                continue
+            if sharding.is_resized(piece.parameter):
                 yield piece.parameter, piece.parameter.detach().float()
-            elif wanted(piece.parameter):
-                live = sharding.live(piece)
-                yield from sharding.assemble(
-                    piece, merge_master_weights(values.detach().reshape(-1), live) if _is_low(live) else live
-                )
-        for parameter in filter(wanted, dict.fromkeys([*sharding.parameters, *self._model.parameters()])):
-            if parameter not in sharding.pieces and sharding.holder(parameter) is parameter:
-                live = sharding.live(piece := sharding.local_piece(parameter))
-                live = merge_master_weights(self._digits[parameter], live) if parameter in self._digits else live
-                yield from sharding.assemble(piece, live, sliced=sharding.is_sharded(parameter))
+                continue
+            values = layout.own_weight()
+            if is_16_bit(values):
+                values = merge_master_weights(master.detach().reshape(-1), values)
+            yield from layout.assemble(values)
+        for parameter in filter(wanted, dict.fromkeys([*sharding.parameters, *self._zero.model.parameters()])):
+            layout = self._zero.layout(parameter)
+            if not layout.is_in_engine:
+                yield parameter, layout.whole_weight(keep=keep)
+            elif not layout.is_trained and layout.holder is parameter:
+                values = layout.own_weight()
+                if layout.extra_digits is not None:
+                    values = merge_master_weights(layout.extra_digits, values)
+                yield from layout.assemble(values, is_shard=sharding.is_sharded(parameter))
 
     @on_raw
     def whole_optimizer_state(self) -> dict[nn.Parameter, dict[str, Any]]:
         """The state as a plain torch optimizer would hold it, on the CPU."""
         whole, described = dict[nn.Parameter, Any](), self.scalars()
-        for piece, values, tensors, sliced in self.trained():
+        for piece, values, tensors, is_flat in self.trained():
             if self._sharding.is_resized(piece.parameter):
                 continue
-            (scalars, dtypes), members = described[piece.parameter], self._sharding.members(piece.parameter)
+            layout = layout_of(piece.parameter)
+            members = layout.members
+            scalars, dtypes = described[piece.parameter]
             whole |= {member: map_tensors(dict(scalars), torch.clone) for member in members}
-            if sliced or self._sharding.replicated:
+            if is_flat or self._sharding.replicated:
                 for key, dtype in dtypes.items():
                     own = tensors.get(key, values.new_empty(0, dtype=dtype))
-                    for member, entry in self._sharding.assemble(piece, own):
+                    for member, entry in layout.assemble(own):
                         whole[member][key] = entry.to(CPU, copy=True)
             else:
                 for place, theirs in collectives.gather(
@@ -251,8 +212,8 @@ class EngineState:
         """Give all ranks the values that rank 0 has in weights that are whole."""
         sharding = self._sharding
         for parameter in wanted:
-            if sharding.is_present(parameter) and parameter not in sharding.experts:
-                parameter.detach().copy_(collectives.from_rank_zero(parameter.detach(), sharding.engine.device))
+            if layout_of(parameter).is_common and sharding.is_gathered(parameter):
+                parameter.detach().copy_(collectives.from_rank_zero(parameter.detach(), self._zero.device))
 
     def go_without_engine(self, inner: Any) -> None:
         """Read the optimizer's state through another object from now on."""

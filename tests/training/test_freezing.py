@@ -51,7 +51,7 @@ def train_and_watch(job):
     recorder = toy.Recorder()
     trainer = job.new_trainer(recorder)
     model = trainer.model
-    enrolled = len(trainer.driver.runtime.zero.sharding.pieces)
+    enrolled = len(trainer.driver.runtime.sharding.pieces)
     trainer.run()
     assert enrolled == 2 and model.norm.weight not in trainer.optimizers.state
     assert trainer.driver.model is trainer.driver.runtime.engine and trainer.driver.model.global_steps == 4
@@ -179,7 +179,7 @@ def messages_while_thawing():
 
     world.run = watch
     trainer.driver.runtime.freezing.follow()
-    assert len(trainer.driver.runtime.zero.sharding.pieces) == 34
+    assert len(trainer.driver.runtime.sharding.pieces) == 34
     return max(sizes), toy.num_held(model.parameters())
 
 

@@ -33,7 +33,7 @@ def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder:
 
         with runtime.access.paused("the saving of a model", EVERYTHING):
             with whole_model(runtime):
-                before = set(runtime.zero.state.edited())
+                before = set(runtime.state.edited())
                 names = collectives.share(collectives.together(call))
                 _follow_rank_zero(runtime, before)
             is_model = any(name in names for form in folders.MODELS for name in form.entries)
@@ -50,14 +50,12 @@ def _bytes_of_a_save(runtime: Runtime) -> int:
 def _follow_rank_zero(runtime: Runtime, edited_before: set[torch.nn.Parameter]) -> None:
     """The function may have changed the model, as merging an adapter does."""
     names = [name for name, _ in runtime.model.named_parameters()]
-    has_edited = not edited_before.issuperset(runtime.zero.state.edited())
+    has_edited = not edited_before.issuperset(runtime.state.edited())
     differing, (any_edited,) = consistency.compare("the saving of a model", names, has_edited)
     if any_edited:
-        runtime.zero.state.take_rank_zeros(
-            p for p in runtime.zero.sharding.parameters if p not in runtime.layers.tables
-        )
+        runtime.state.take_rank_zeros(runtime.sharding.parameters)
     if differing:
-        runtime.fault = "model_save_fn has changed the model's layers on rank 0 alone. Have it change a deep copy."
+        runtime.note_fault("model_save_fn has changed the model's layers on rank 0 alone. Have it change a deep copy.")
 
 
 def call_load_function(runtime: Runtime, function: Callable[[Any], Any], folder: Any) -> None:

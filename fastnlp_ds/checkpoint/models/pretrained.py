@@ -21,8 +21,8 @@ from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.models import adapters, folders
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.zero.attributes import whole_shape_of
 from fastnlp_ds.zero.copies import twin
+from fastnlp_ds.zero.layout import layout_of
 
 FileContents = dict[str, dict[str, Any]]
 """By file name, the tensors of a safetensors file or the content of a JSON file."""
@@ -43,8 +43,9 @@ class Pretrained:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        held = {parameter for p in runtime.zero.sharding.pieces for parameter in runtime.zero.sharding.members(p)}
-        trained = {p: name for name, p in runtime.model.named_parameters() if p.requires_grad or p in held}
+        trained = {
+            p: name for name, p in runtime.model.named_parameters() if p.requires_grad or runtime.layout(p).is_trained
+        }
         found = dict(outermost_models(runtime.model))
         chosen = [path for path, model in found.items() if not trained.keys().isdisjoint(model.parameters())] or [
             *found
@@ -63,18 +64,14 @@ class Pretrained:
         self.left_out = [name for parameter, name in trained.items() if parameter not in inside]
 
     def _placeholder(self, parameter: nn.Parameter) -> nn.Parameter:
-        table = self._runtime.layers.tables.get(parameter)
         dtype = torch.float32 if parameter.is_floating_point() else parameter.dtype
-        empty = torch.empty(table.shape if table else whole_shape_of(parameter), dtype=dtype, device="meta")
+        empty = torch.empty(layout_of(parameter).shape, dtype=dtype, device="meta")
         self._originals[placeholder := nn.Parameter(empty, parameter.requires_grad)] = parameter
         return placeholder
 
     def _whole(self, placeholder: torch.Tensor) -> nn.Parameter:
         """A copy of one weight. Collective."""
-        runtime, parameter = self._runtime, self._originals[placeholder]
-        if table := runtime.layers.tables.get(parameter):
-            return nn.Parameter(table.whole(keep=True), False)
-        return nn.Parameter(runtime.zero.state.whole_weight(parameter, alone=False), False)
+        return nn.Parameter(self._runtime.layout(self._originals[placeholder]).whole_weight(), False)
 
     def _lazy(self, tensor: torch.Tensor) -> Lazy:
         if tensor not in self._originals:
@@ -209,10 +206,8 @@ def _weights_for(runtime: Runtime, config: str | None) -> Iterator[tuple[torch.T
     if folders.CONFIG in files:  # beside that, the base weights without the adapter would be another model
         return
     contents = Contents(runtime)
-    for parameter, whole in runtime.zero.state.whole_weights(lambda parameter: parameter not in contents.tables):
+    for parameter, whole in runtime.state.whole_weights(lambda _: True, keep=runtime.mesh.rank == 0):
         yield whole, parameter.requires_grad
-    for placeholder, table in contents.tables.items():
-        yield table.whole(keep=runtime.mesh.rank == 0), placeholder.requires_grad
     yield from ((value, False) for value in contents.others.values() if isinstance(value, torch.Tensor))
 
 

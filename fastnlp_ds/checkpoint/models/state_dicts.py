@@ -22,6 +22,7 @@ from fastnlp_ds.checkpoint.load import Opened, Verified
 from fastnlp_ds.checkpoint.models import adapters, folders, pickles, pretrained
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer.block_state import InMemory
 
 Target = str | os.PathLike[str] | IO[bytes]
@@ -40,11 +41,8 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
         write = pretrained.plan_write(runtime, Path(target).parent, [Path(target).name])
     contents = Contents(runtime)
     keeps = runtime.mesh.rank == 0 or not isinstance(target, str | os.PathLike)
-    wanted = runtime.zero.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only)
-    weights = {parameter: whole.to(CPU, copy=True) for parameter, whole in wanted if keeps}
-    for placeholder, table in contents.tables.items():
-        if placeholder.requires_grad or not trainable_only:
-            weights[placeholder] = table.whole(keep=keeps)
+    wanted = runtime.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only, keep=keeps)
+    weights = {p: whole.to(CPU, copy=layout_of(p).is_in_engine) for p, whole in wanted if keeps}
     state: Any = OrderedDict()
     for key, value in contents.state_dict.items() if keeps else []:
         if key not in contents.others and value in weights:

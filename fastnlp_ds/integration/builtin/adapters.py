@@ -21,7 +21,6 @@ from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.builtin.warmup import stated_warmup
 from fastnlp_ds.overrides import replace_hook
-from fastnlp_ds.training.full_tensors.sources import Kind
 from fastnlp_ds.training.runtime import Runtime
 
 
@@ -84,19 +83,15 @@ def _saves_last(function: Any) -> int:
 
 def _clip_through_driver(callback: Any, runtime: Runtime, *, in_config: bool) -> None:
     """The callback clips `.grad`, which ZeRO has freed. Its own hooks still run, so a subclass may wrap them."""
-    given, step = _own_parameters(callback), runtime.step
+    given = _own_parameters(callback)
+    step = runtime.step
     assert step is not None
 
     def clip(collected: Any, limit: float) -> None:
-        parameters = (
-            given if given is not None else None if set(collected) >= runtime.zero.sharding.pieces.keys() else collected
-        )
-        if in_config:  # or the step would clip again
-            step.max_norm = 0.0
-        with runtime.access.paused("the clipping of gradients", [Kind.GRADIENT]):
-            if step.pending:
-                method = step.gradients.clip_norm if callback.clip_type == "norm" else step.gradients.clip_value
-                method(float(limit), parameters)
+        parameters = given
+        if given is None and not set(collected) >= runtime.sharding.pieces.keys():
+            parameters = collected
+        step.clip(float(limit), parameters, by_norm=callback.clip_type == "norm", replaces_config=in_config)
 
     callback.clip_fun = clip
 
@@ -105,12 +100,12 @@ def _save_on_shared_exceptions(trainer: Any, callback: Any, runtime: Runtime) ->
     def on_exception(trainer: Any, exception: BaseException) -> None:
         if type(exception) not in callback.exceptions:
             callback.on_exception(trainer, exception)
-        elif runtime.job.supervisor.broken:
+        elif runtime.supervisor.broken:
             messages.alert(
                 f"CheckpointCallback could not save on {type(exception).__name__}: every rank holds a part of the "
                 f"state, and the others did not raise it at the same step. Resume from the latest checkpoint."
             )
-        elif runtime.step and runtime.step.updating:
+        elif runtime.is_updating:
             messages.warn(
                 f"CheckpointCallback could not save on {type(exception).__name__}: it interrupted an optimizer step, "
                 f"so the weights are half updated. Resume from the latest checkpoint."

@@ -58,7 +58,7 @@ class Progress:
         self._runtime = runtime
         self._step = runtime.step
         self._step.count_batches_by(trainer.trainer_state)
-        self._device = runtime.job.device
+        self._device = runtime.device
         self._replicas = runtime.group.replicas
         self._feed = feed
         self._rows = rows

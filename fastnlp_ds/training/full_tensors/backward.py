@@ -8,7 +8,7 @@ from torch import nn
 
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.zero import parameters
-from fastnlp_ds.zero.attributes import slice_of
+from fastnlp_ds.zero.layout import layout_of
 
 FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -30,14 +30,16 @@ class _ToParameter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        if runtime_of(ctx.parameter).layers.is_spread(ctx.parameter):
+        layout = layout_of(ctx.parameter)
+        if layout.is_exchanged:
             raise RuntimeError(
                 "The loss uses the weights of a ShardedEmbedding or of spread experts outside their layer, as a "
                 "penalty on model.parameters() does. Leave them out, or use the optimizer's weight_decay."
             )
         parameters.give_shape(ctx.parameter)
-        part = slice_of(ctx.parameter)  # each of its peers has the whole gradient, and ZeRO's mean counts them
-        return part.own(gradient) * part.peers.size if part else gradient, None
+        if layout.is_common:
+            return gradient, None
+        return layout.own(gradient) * layout.peers.size, None  # each peer has all of it, and ZeRO's mean counts them
 
 
 def run(access: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

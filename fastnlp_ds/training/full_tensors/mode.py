@@ -1,6 +1,5 @@
 """The torch function mode under which the user's code runs, which puts whole tensors in place of parameters."""
 
-import re
 from typing import Any
 
 import torch
@@ -18,8 +17,6 @@ from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.attributes import RESIZED
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, replaced
 
-_DRAWS = re.compile(r"rand|bernoulli|multinomial|^(log_)?normal|uniform_|poisson|exponential_|cauchy_")
-
 
 class WholeMode(TorchFunctionMode):
     """Runs each operation that touches a parameter or its `.grad` on the tensor that one process would have."""
@@ -36,8 +33,7 @@ class WholeMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in backward.FUNCTIONS:
             return backward.run(self._access, func, args, kwargs)
-        if not self._wholes.has_drawn and _DRAWS.search(name):
-            self._wholes.has_drawn = True
+        self._wholes.note_call(name)
         touched = list(filter(runtime_of, parameters.tensors_among((args, kwargs))))
         if touched and is_raw():
             return func(*args, **kwargs)
@@ -138,4 +134,4 @@ class WholeMode(TorchFunctionMode):
 
 def _trains(parameter: torch.Tensor) -> bool:
     runtime = runtime_of(parameter)
-    return bool(runtime.step and runtime.zero.sharding.trains_any([parameter]))
+    return bool(runtime.step and runtime.sharding.trains_any([parameter]))

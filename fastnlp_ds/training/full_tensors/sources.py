@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fastnlp_ds.zero.attributes import whole_shape_of
-from fastnlp_ds.zero.optimizer.block_state import InMemory
+from fastnlp_ds.zero.layout import layout_of
 
 _RUNTIME, _NUMBER = "ds_runtime", "ds_number"
 
@@ -52,10 +51,10 @@ def key_of(kind: Kind, parameter: torch.Tensor) -> Key:
 
 def whole_shape(tensor: torch.Tensor) -> torch.Size | None:
     """The shape that a parameter of an engine has in one process, and None for any other tensor."""
-    if (runtime := runtime_of(tensor)) is None:
+    if runtime_of(tensor) is None:
         return None
     with torch._C.DisableTorchFunction():
-        return torch.Size(table.shape) if (table := runtime.layers.tables.get(tensor)) else whole_shape_of(tensor)
+        return layout_of(tensor).shape
 
 
 class Sources:
@@ -89,32 +88,28 @@ class Sources:
     def is_at_hand(self, key: Key) -> bool:
         """Whether this rank can read it alone."""
         parameter, runtime = self.find(key)
-        is_weight = key.kind is Kind.WEIGHT and parameter not in runtime.layers.tables
-        return is_weight and runtime.zero.state.is_at_hand(parameter, rounded=runtime.job.supervisor.broken)
+        return key.kind is Kind.WEIGHT and runtime.layout(parameter).has_whole_weight(rounded=runtime.supervisor.broken)
 
     def read(self, key: Key, *, alone: bool = False) -> torch.Tensor | None:
         """A new tensor, in fp32 if it is of a floating type. A gradient may be None."""
         parameter, runtime = self.find(key)
-        values: torch.Tensor | None
         if key.kind is Kind.GRADIENT:
-            values = runtime.step.gradients.whole(parameter)
-        elif table := runtime.layers.tables.get(parameter):
-            values = table.whole(keep=True).to(parameter.device)
-        else:
-            values = runtime.zero.state.whole_weight(parameter, alone=alone)
-        return values  # type: ignore[no-any-return]
+            return runtime.step.gradients.whole(parameter)  # type: ignore[no-any-return]
+        return runtime.layout(parameter).whole_weight(alone=alone).to(parameter.device)  # type: ignore[no-any-return]
 
     def write(self, edits: dict[Key, torch.Tensor | None]) -> None:
         """Store tensors that are the same on all ranks. Collective."""
         gradients: dict[Any, dict[nn.Parameter, torch.Tensor | None]] = {}
         for key, values in edits.items():
             parameter, runtime = self.find(key)
-            self.num_weight_changes += key.kind is Kind.WEIGHT
             if key.kind is Kind.GRADIENT:
-                gradients.setdefault(runtime, {})[parameter] = values
-            elif table := runtime.layers.tables.get(parameter):
-                table.fill(table.rows, InMemory(values))  # type: ignore[arg-type]
+                gradients.setdefault(runtime.step.gradients, {})[parameter] = values
             else:
-                runtime.zero.state.set_weight(parameter, values)
-        for runtime, own in gradients.items():
-            runtime.step.set_gradients(own)
+                self.note_weight_change()
+                runtime.layout(parameter).set_weight(values)
+        for owner, own in gradients.items():
+            owner.assign(own)
+
+    def note_weight_change(self) -> None:
+        """Count a change, or a chance of one, to any weight."""
+        self.num_weight_changes += 1

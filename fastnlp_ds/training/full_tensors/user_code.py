@@ -24,6 +24,7 @@ from fastnlp_ds.training import unrounded
 from fastnlp_ds.training.full_tensors.mode import WholeMode
 from fastnlp_ds.training.full_tensors.sources import Key, Kind, Sources, key_of, runtime_of
 from fastnlp_ds.training.full_tensors.whole_tensors import WholeTensors
+from fastnlp_ds.zero.layout import layout_of
 
 EVERYTHING = (Kind.WEIGHT, Kind.GRADIENT)
 
@@ -123,7 +124,8 @@ class Access:
             raise
         finally:
             self.wholes.expire(changes)
-            self.sources.num_weight_changes += Kind.WEIGHT in changes
+            if Kind.WEIGHT in changes:
+                self.sources.note_weight_change()
             if was_in_user_code:
                 self._enter(refresh=not has_failed)
 
@@ -141,13 +143,13 @@ class Access:
                 for key, values in self.wholes.edited().items():
                     parameter, runtime = self.sources.find(key)
                     if key.kind is Kind.WEIGHT and values is not None and parameter.shape == values.shape:
-                        before[parameter] = runtime.zero.state.show(parameter, values)
+                        before[parameter] = runtime.state.show(parameter, values)
         try:
             yield
         finally:
             for parameter, values in before.items():
                 if runtime := runtime_of(parameter):
-                    runtime.zero.state.show(parameter, values)
+                    runtime.state.show(parameter, values)
 
     def begin_run(self, *, is_outermost: bool) -> None:
         """Make a meeting due, and forget the events of earlier runs."""
@@ -218,8 +220,8 @@ class Access:
         with self.meetings.in_session():
             for parameter, values in aliases.items():
                 if parameter.data_ptr() == values.data_ptr():
-                    runtime.zero.state.show(parameter, values.clone())
-                if not runtime.layers.is_spread(parameter):
+                    runtime.state.show(parameter, values.clone())
+                if not layout_of(parameter).is_exchanged:
                     self.wholes.adopt(key_of(Kind.WEIGHT, parameter), values)
 
     def share_memory_with_aliases(self, runtime: Any) -> None:
@@ -232,10 +234,8 @@ class Access:
                     values.dtype,
                     values.device,
                 )
-                if is_alike and not (
-                    runtime.zero.sharding.is_sharded(parameter) or runtime.layers.is_spread(parameter)
-                ):
-                    runtime.zero.state.show(parameter, values)
+                if is_alike and not (runtime.sharding.is_sharded(parameter) or layout_of(parameter).is_exchanged):
+                    runtime.state.show(parameter, values)
                     self.wholes.forget([key])
 
     def drop_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -273,13 +273,13 @@ class Access:
         first = next(module.parameters(), None) if self.in_user_code and not self._mode.module_depth else None
         if first is None or (runtime := runtime_of(first)) is None:
             return None
-        stack, sharding = ExitStack(), runtime.zero.sharding
+        stack, sharding = ExitStack(), runtime.sharding
         is_spread = bool(runtime.layers) and any(isinstance(m, SpreadLayer) and m._link for m in module.modules())
-        is_whole = sharding.is_whole and not sharding.slices
+        is_whole = sharding.is_whole and not runtime.split.plan
         # Of a model in slices, an inner part would take or give a slice of the states.
-        can_run = not sharding.slices or any(True for _ in transformers_models(module))
+        can_run = not runtime.split.plan or any(True for _ in transformers_models(module))
         is_collective = is_spread or (not is_whole and can_run and (module is runtime.engine or self._all_train(first)))
-        is_shared = is_collective and bool(sharding.slices)
+        is_shared = is_collective and bool(runtime.split.plan)
         if is_collective:
             self._job.supervisor.check()
         if is_collective or is_whole:

@@ -11,6 +11,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.calls import Part
 from fastnlp_ds.training.full_tensors.sources import Key, Kind, key_of, runtime_of
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.layout import layout_of
 
 _END = "the end of a block with whole weights"
 
@@ -31,7 +32,7 @@ def users_block(runtime: Runtime, parameters: Iterable[Any] | None, *, write: bo
 
     with ExitStack() as stack:
         if needs_others:
-            stack.enter_context(runtime.access.calls.entered("driver.weights()", runtime, part))
+            stack.enter_context(runtime.calls.entered("driver.weights()", runtime, part))
         stack.enter_context(whole_model(runtime, chosen, write=write))
         if was_alone:
             stack.enter_context(overrides.variable(FASTNLP_NO_SYNC, "2"))
@@ -49,12 +50,11 @@ def lend_weights(runtime: Runtime, numbers: list[int] | None = None, write: bool
 
 def _needs_layers(runtime: Runtime, chosen: list[Any] | None) -> bool:
     wanted = runtime.model.parameters() if chosen is None else chosen
-    return not runtime.layers.is_whole and any(map(runtime.layers.is_spread, wanted))
+    return not runtime.layers.is_whole and any(layout_of(parameter).is_exchanged for parameter in wanted)
 
 
 def _needs_gathering(runtime: Runtime, chosen: list[Any] | None) -> bool:
-    sharding = runtime.zero.sharding
-    return not sharding.is_whole or bool(sharding.slices) or _needs_layers(runtime, chosen)
+    return not runtime.sharding.is_whole or bool(runtime.split.plan) or _needs_layers(runtime, chosen)
 
 
 @contextmanager
@@ -63,11 +63,11 @@ def whole_model(runtime: Runtime, chosen: list[Any] | None = None, *, write: boo
 
     Edits are kept. With `write` rank 0's count, and otherwise all ranks must make the same.
     """
-    access, sharding = runtime.access, runtime.zero.sharding
+    access, sharding = runtime.access, runtime.sharding
     wanted = list(runtime.model.parameters()) if chosen is None else chosen
     needs_layers = _needs_layers(runtime, chosen)
     is_collective = (write or needs_layers or not sharding.is_whole) and not collectives.alone()
-    if sharding.slices:
+    if runtime.split.plan:
         yield from _as_user_code(runtime, wanted, write=write)
         return
     with ExitStack() as stack:
@@ -83,7 +83,7 @@ def whole_model(runtime: Runtime, chosen: list[Any] | None = None, *, write: boo
             if write and access.in_user_code:
                 access.keep_edits_of(0, wanted)
             elif write and is_collective:
-                runtime.zero.state.take_rank_zeros(p for p in wanted if p not in runtime.layers.tables)
+                runtime.state.take_rank_zeros(wanted)
         except BaseException:
             with access.paused(None):
                 stack.close()

@@ -1,5 +1,6 @@
 """The whole tensors that the user's code has seen: noticing edits, agreeing on them, and refreshing aliases."""
 
+import re
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.tensors import checksum, is_aliased
 from fastnlp_ds.training.full_tensors.sources import Key, Kind, Sources
 
+_DRAWS = re.compile(r"rand|bernoulli|multinomial|^(log_)?normal|uniform_|poisson|exponential_|cauchy_")
 _IDLE_BYTES = 2**26  # of tensors that are kept only in case they are read again
 _SHARE_OF_CARD = 0.1  # that must stay free, or a tensor is kept on the host
 _ROUNDING = 2**-22  # by which two ranks' results of one edit may differ, as a share of the largest value
@@ -52,7 +54,16 @@ class WholeTensors:
         self._job, self._sources, self._ask = job, sources, ask
         self._held: dict[Key, Whole] = {}
         self._unchecked_bytes, self._edited, self._had_room = 0, set[Key](), True
-        self.has_drawn = False  # whether the user's code has drawn random numbers, which differ between ranks
+        self._has_drawn = False  # whether the user's code has drawn random numbers, which differ between ranks
+
+    def note_call(self, name: str) -> None:
+        """Note a torch function that the user's code calls, in case it draws random numbers."""
+        if not self._has_drawn and _DRAWS.search(name):
+            self._has_drawn = True
+
+    def forget_draws(self) -> None:
+        """Note a step, after which earlier draws no longer excuse edits that differ between the ranks."""
+        self._has_drawn = False
 
     def __bool__(self) -> bool:
         return bool(self._held)
@@ -147,7 +158,7 @@ class WholeTensors:
         """Store the edits, which must be the same on all ranks. Collective."""
         edits = self.edited()
         sums = {key: None if values is None else checksum(values).tolist() for key, values in edits.items()}
-        reports, has_drawn = zip(*collectives.gather((sums, self.has_drawn)), strict=True)
+        reports, has_drawn = zip(*collectives.gather((sums, self._has_drawn)), strict=True)
         agreed: dict[Key, torch.Tensor | None] = {}
         try:
             for key in sorted({key for report in reports for key in report}):

@@ -8,6 +8,7 @@ import torch
 
 from fastnlp_ds.parallel.layers import SpreadLayers
 from fastnlp_ds.training.loss.weights import Weight
+from fastnlp_ds.zero.layout import layout_of
 
 
 @dataclass(kw_only=True)
@@ -18,6 +19,21 @@ class MicroBatch:
     size: int = 1
     stated: Weight | None = None  # the loss_weight of its latest forward pass, until its first backward pass
     counted: bool = False
+
+    def state_weight(self, weight: Weight | None) -> None:
+        """Note a forward pass's `loss_weight`, if it has one."""
+        if weight is not None:
+            self.stated = weight
+
+    def count_once(self) -> bool:
+        """Note a backward pass, and return whether it is the first since the last step."""
+        is_first = not self.counted
+        self.counted = True
+        return is_first
+
+    def count_anew(self) -> None:
+        """Note a step. A batch may take several."""
+        self.counted = False
 
     @property
     def weight(self) -> Weight:
@@ -41,6 +57,6 @@ def zeroed_if_weightless(weight: Weight, parameters: Iterable[torch.Tensor], lay
     with ExitStack() as stack:
         stack.enter_context(layers.editing_gradients(zeroed))
         for parameter in parameters:  # an expert's or a table's holds the other ranks' gradients too
-            if parameter.requires_grad and parameter not in layers.experts.sets and parameter not in layers.tables:
+            if parameter.requires_grad and not layout_of(parameter).is_exchanged:
                 stack.enter_context(parameter.register_hook(zeroed))
         yield

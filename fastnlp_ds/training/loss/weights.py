@@ -27,8 +27,8 @@ class LossWeights:
     """
 
     def __init__(self, job: Job, scale: Callable[[Weight], None], *, collective: bool, narrow: bool) -> None:
-        self._job, self.scale, self._collective, self._narrow = job, scale, collective, narrow
-        self.ignores_labels = False  # whether this rank has seen labels of -100 in a batch that stated no weight
+        self._job, self._scale, self._collective, self._narrow = job, scale, collective, narrow
+        self._ignores_labels = False
         self.reset()
 
     def reset(self) -> None:
@@ -38,6 +38,10 @@ class LossWeights:
         self._unit: Weight | None = None
         self._shared, self._exact = self._collective, True
         self._total: Callable[[], float] = lambda: 1.0
+
+    def note_ignored_labels(self) -> None:
+        """Note labels of -100 in a batch that stated no weight. The ranks warn of that when they next exchange."""
+        self._ignores_labels = True
 
     def factor(self, weight: Weight, *, counts: bool) -> Weight:
         """What to multiply a loss by. `counts` is False for a micro-batch's further backward passes."""
@@ -75,13 +79,13 @@ class LossWeights:
         before, self._exact = self._unit, True
         self._unit = torch.where(mean > 0, mean, 1.0) if isinstance(mean, torch.Tensor) else mean if mean > 0 else 1.0
         if before is not None and not is_one(factor := before / self._unit):
-            self.scale(factor)
+            self._scale(factor)
 
     def _exchange(self) -> None:
         (total, count), self._own, job = self._own, (0.0, 0), self._job
         on_card = isinstance(total, torch.Tensor)
         digest = consistency.digest((None if on_card else total, count))
-        flags = consistency.compare("the weighing of a loss", None, on_card, self.ignores_labels, digest, -digest)
+        flags = consistency.compare("the weighing of a loss", None, on_card, self._ignores_labels, digest, -digest)
         any_on_card, ignores_labels, highest, lowest = flags.maxima
         numbers = [0.0 if any_on_card else float(total), count]
         summed, all_count = [job.mesh.size * n for n in numbers] if highest == -lowest else collectives.total(numbers)

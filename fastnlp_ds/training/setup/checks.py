@@ -9,7 +9,7 @@ from fastnlp_ds import messages
 from fastnlp_ds.config.presets import Config
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.parallel import tables
-from fastnlp_ds.zero.attributes import whole_shape_of
+from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 
 _MAY_DIFFER = ("nvme_path", "tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler")
@@ -19,7 +19,7 @@ SAME_FILES = "Start every rank with the same script, arguments and files."
 def check_set_up(model: nn.Module, optimizer: Optimizers | None, config: Config) -> None:
     """Raise on all ranks unless they have the same model, config and optimizer."""
     names = {parameter: name for name, parameter in model.named_parameters()}
-    tensors: dict[str, Any] = {name: (tuple(whole_shape_of(p)), p.requires_grad) for p, name in names.items()}
+    tensors: dict[str, Any] = {name: (tuple(layout_of(p).shape), p.requires_grad) for p, name in names.items()}
     for layer in tables.layers(model).values():  # each rank's share of the rows may differ
         tensors[names[layer.weight]] = (layer.num_embeddings, layer.embedding_dim), layer.weight.requires_grad
     tensors |= {name: (tuple(buffer.shape), buffer.dtype) for name, buffer in model.named_buffers()}

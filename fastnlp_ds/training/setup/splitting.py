@@ -15,6 +15,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.parallel import sequence, tensor
 from fastnlp_ds.training.setup import activation_checkpointing
+from fastnlp_ds.training.step import forward_pass
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 
 _TRIAL_TOKENS = 17  # which no number of ranks divides
@@ -72,7 +73,7 @@ class Split:
 
 
 def _difference(runtime: Any, model: Any) -> str | None:
-    device, config = runtime.job.device, model.config.get_text_config()
+    device, config = runtime.device, model.config.get_text_config()
     ids = (5 + 3 * torch.arange(_TRIAL_TOKENS, device=device)[None]) % config.vocab_size
 
     def states(_: Any) -> Any:
@@ -89,7 +90,7 @@ def _difference(runtime: Any, model: Any) -> str | None:
         with torch.no_grad(), randomness.preserved(device):
             with runtime.access.user_code(runtime):
                 expected = runtime.precision.applied(states, device)(None)
-            found = runtime.forward(states, None)
+            found = forward_pass(runtime, states, None)
     finally:
         for module, mode in modes.items():
             module.training = mode

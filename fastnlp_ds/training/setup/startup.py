@@ -97,10 +97,10 @@ def start(
     undo = [gather_as_one(block) for block in compiled if shards_weights]
     with error_hints.explained(config):
         runtime = Runtime.build(model, optimizer, config, job, split)
-    runtime.on_release += undo
+    runtime.on_release(undo)
     _wrap_forwards(runtime, blocks, compiled)
     if runtime.step:
-        runtime.step.gradients.present.update(reached)
+        runtime.step.gradients.note_present(reached)
     for parameter in model.parameters():  # from here on, a later Trainer may change any option
         job.built_under.pop(parameter, None)
     return runtime
@@ -108,13 +108,13 @@ def start(
 
 def _wrap_forwards(runtime: Runtime, recomputed: list[nn.Module], compiled: list[nn.Module]) -> None:
     """From the inside out: sliced layers, tiles, compilation, recomputation, and the cutting of the sequence."""
-    split, device, shards_weights = runtime.split, runtime.job.device, runtime.zero.sharding.shards_weights
+    split, device, shards_weights = runtime.split, runtime.device, runtime.sharding.shards_weights
     if shards_weights or split.size > 1 or compiled:
-        runtime.on_release += compiling.switch_off_users(runtime.model, warn=not compiled)
+        runtime.on_release(compiling.switch_off_users(runtime.model, warn=not compiled))
     tensor.apply(runtime.model, split.plan)
     split.tile(recomputed, device)
     for block in compiled:
-        compiling.apply(block, runtime.job.placement.accelerator.compile_backend(), shards_weights=shards_weights)
+        compiling.apply(block, runtime.accelerator.compile_backend(), shards_weights=shards_weights)
     for block in recomputed:
         activation_checkpointing.apply(block, device)
     for stack in split.stacks:
@@ -147,7 +147,7 @@ def start_on_engine(engine: Any, run: Run, options: Options, join: Callable[[], 
         raise ValueError("This engine has no optimizer. Pass the model itself, or give the engine an optimizer.")
     blocks = activation_checkpointing.find_blocks(runtime.model, not again and options.activation_checkpointing)
     for block in blocks:
-        activation_checkpointing.apply(block, runtime.job.device)
+        activation_checkpointing.apply(block, runtime.device)
     runtime.configure(reconcile(runtime.config, options, run, runtime.group.replicas.size))
     return runtime
 

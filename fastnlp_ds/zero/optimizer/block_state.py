@@ -4,7 +4,6 @@ DeepSpeed swaps and saves only tensors that lie directly under a master. So for 
 of the master's size, and what the user's optimizer holds for a parameter is views into those.
 """
 
-import math
 from collections.abc import Callable, Container, Mapping
 from typing import Any, Protocol
 
@@ -13,8 +12,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastnlp_ds.accelerator import CPU
-from fastnlp_ds.zero.attributes import slice_of
-from fastnlp_ds.zero.parallel.slices import TensorSlice
 from fastnlp_ds.zero.sharding import MasterBlock, Piece
 
 Stepped = dict[nn.Parameter, tuple[torch.Tensor, torch.Tensor | None]]
@@ -43,29 +40,6 @@ class InMemory:
         return self._tensor.reshape(-1)[start - self._first : stop - self._first]
 
 
-class _OwnPart:
-    """A Sliceable of this rank's part of another that is whole."""
-
-    def __init__(self, whole: Sliceable, part: TensorSlice) -> None:
-        self._whole, self._part, self.shape = whole, part, tuple(part.own_shape)
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        part, (low, high) = self._part, self._part.bounds
-        if part.dim == 0:
-            first = low * math.prod(part.shape[1:])
-            return self._whole.read(first + start, first + stop)
-        width = high - low
-        top, bottom = start // width, -(-stop // width)
-        rows = self._whole.read(top * part.shape[1], bottom * part.shape[1]).view(bottom - top, part.shape[1])
-        return rows[:, low:high].reshape(-1)[start - top * width : stop - top * width]
-
-
-def for_this_rank(parameter: nn.Parameter, source: Sliceable) -> Sliceable:
-    """A source of the parameter's elements, which under tensor parallelism may be whole or this rank's slice."""
-    part = slice_of(parameter)
-    return _OwnPart(source, part) if part and source.shape == part.shape else source
-
-
 SavedState = Mapping[nn.Parameter, tuple[Mapping[str, Any], Mapping[str, Sliceable]]]
 """Optimizer state by parameter: its scalars, such as `step`, and its tensors."""
 
@@ -83,7 +57,7 @@ def split_state(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, tor
 class WholeState:
     """The state of a block that is one whole parameter. Here it may have any shape, as Adafactor's has."""
 
-    sliced = False
+    is_flat = False
 
     def __init__(self, block: MasterBlock, user: Optimizer, by_master: dict[torch.Tensor, Any]) -> None:
         self.block, self.user, self._by_master = block, user, by_master
@@ -133,7 +107,7 @@ class WholeState:
 class FlatState(WholeState):
     """The state of a flat shard, of which an elementwise optimizer steps one slice for each parameter in it."""
 
-    sliced = True
+    is_flat = True
 
     def __init__(self, block: MasterBlock, user: Optimizer, by_master: dict[torch.Tensor, Any]) -> None:
         super().__init__(block, user, by_master)

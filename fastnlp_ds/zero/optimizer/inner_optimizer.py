@@ -8,6 +8,7 @@ import copy
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -16,20 +17,30 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.zero.attributes import slice_of
-from fastnlp_ds.zero.optimizer.block_state import FlatState, SavedState, Stepped, WholeState, for_this_rank
+from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.optimizer.block_state import FlatState, SavedState, Stepped, WholeState
 from fastnlp_ds.zero.optimizer.guards import hooks_only_read
 from fastnlp_ds.zero.optimizer.owned_state import OwnedState, assign_owners
 from fastnlp_ds.zero.optimizer.traits import Needs, settings, shared_state
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
-from fastnlp_ds.zero.parallel.experts import ExpertSet
 from fastnlp_ds.zero.sharding import MasterBlock, Sharding
 
+KeptGradients = dict[nn.Parameter, torch.Tensor]
 DIRECT_STEP = (
     "optimizer.step() was called directly, but DeepSpeed holds the gradients, so it would do nothing or let the ranks "
     "drift apart. Call trainer.backward(outputs) and trainer.step(), or trainer.driver.close() first to go on in "
     "plain PyTorch."
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """What one optimizer step is to do."""
+
+    active: Container[nn.Parameter]  # the parameters that have a gradient
+    overflow: bool  # whether the gradients are not finite, where the engine does not check that itself
+    should_skip: Callable[[], bool]  # is asked after the engine's check, since that has waited for the card
+    kept: KeptGradients | None  # if given, it gets each piece's gradient
 
 
 class Group(ChainMap[str, Any]):
@@ -39,22 +50,23 @@ class Group(ChainMap[str, Any]):
         self.maps[key not in self.maps[0]][key] = value
 
 
-def groups_for(user: Optimizers, experts: Mapping[nn.Parameter, ExpertSet]) -> list[Group]:
+def groups_for(user: Optimizers) -> list[Group]:
     """The groups that the engine needs: no frozen parameters, no empty group, and experts and slices apart."""
     dense, sparse = [], []
     for group in user.param_groups:
-        trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-        apart = {p: spread.group_name for p in trained if (spread := experts.get(p) or slice_of(p))}
-        dense.append(Group({"params": [parameter for parameter in trained if parameter not in apart]}, group))
-        own = [parameter for parameter in apart if parameter not in experts or experts[parameter].own is parameter]
-        for name in dict.fromkeys(map(apart.get, own)):
-            members = [parameter for parameter in own if apart[parameter] == name]
-            sparse.append(Group({"params": members, "moe": True, "name": name}, group))
-    return [group for group in dense + sparse if group["params"]]
+        by_name: dict[str | None, list[nn.Parameter]] = {}
+        for parameter in group["params"]:
+            layout = layout_of(parameter)
+            if parameter.requires_grad and layout.holder is parameter:
+                by_name.setdefault(layout.group_name, []).append(parameter)
+        if None in by_name:
+            dense.append(Group({"params": by_name.pop(None)}, group))
+        sparse += [Group({"params": members, "moe": True, "name": name}, group) for name, members in by_name.items()]
+    return dense + sparse
 
 
 class InnerOptimizer(Optimizer):
-    """Stands between an engine and the user's optimizers. It does nothing until it is bound to the engine's sharding."""
+    """Stands between an engine and the user's optimizers. It does nothing until it is bound to a sharding."""
 
     def __init__(self, user: Optimizers, groups: list[Group], owners: Mapping[nn.Parameter, int]) -> None:
         super().__init__([{"params": []}], getattr(next(iter(user)), "defaults", {}))
@@ -62,7 +74,7 @@ class InnerOptimizer(Optimizer):
         self.states: dict[torch.Tensor, WholeState] = {}  # by master
         self.overflow = False  # which the engine reads where no wrapper of DeepSpeed's stands in between
         self.updating = False
-        self.kept: dict[nn.Parameter, torch.Tensor] | None = None  # given a dict, it gets the gradients of the pieces
+        self._kept: KeptGradients | None = None
 
     def bind(self, sharding: Sharding) -> None:
         """Take charge of the engine's blocks, and of any state that the user's optimizers hold for their masters."""
@@ -74,7 +86,7 @@ class InnerOptimizer(Optimizer):
             if needs is Needs.ALL_PARAMETERS:
                 self.owners |= dict.fromkeys(held, 0)
             elif needs is Needs.WHOLE_TENSORS:
-                assign_owners(sharding, [parameter for parameter in held if parameter not in self.owners], self.owners)
+                assign_owners([parameter for parameter in held if parameter not in self.owners], self.owners)
         for block, user in users.items():
             if sharding.replicated or self.user.needs[user] is Needs.ELEMENTS:
                 state = (WholeState if sharding.replicated else FlatState)(block, user, self.state)
@@ -84,9 +96,11 @@ class InnerOptimizer(Optimizer):
             state.take_from_master()
 
     @contextmanager
-    def stepping(self, active: Container[nn.Parameter], unless: Callable[[], bool]) -> Iterator[None]:
-        """Allow the calls of `step` that make up one update of the `active` parameters, unless it is called off."""
-        self._active, self._unless = active, unless
+    def stepping(self, update: Update) -> Iterator[None]:
+        """Allow the calls of `step` that make up one update."""
+        self._update = update
+        self._kept = update.kept
+        self.overflow = update.overflow
         self._waiting: dict[WholeState, torch.Tensor | None] = {}
         self._before, self._unstepped = self._plain_values(), set(self.user)
         self._shared = {optimizer: copy.deepcopy(shared_state(optimizer)) for optimizer in self.user}
@@ -94,18 +108,21 @@ class InnerOptimizer(Optimizer):
         try:
             yield
         finally:
-            self.updating, self._waiting = False, {}
+            self.updating = False
+            self._waiting = {}
+            self._kept = None
+            del self._update
 
     def step(self, closure: Any = None) -> Any:
         """Take the gradients that DeepSpeed has put on masters. Step once all are there, or NVMe's as they come."""
         arrived = [self.states[m] for group in self.param_groups for m in group["params"] if m in self.states]
-        if self.kept is not None:
-            self._keep_gradients(arrived)
+        if self._kept is not None:
+            self._keep_gradients(arrived, self._kept)
         if not arrived or self.overflow:
             return
         if not self.updating:
             raise RuntimeError(DIRECT_STEP)
-        if self._unless():
+        if self._update.should_skip():
             return
         self._waiting |= {state: state.block.master.grad for state in arrived}
         is_last = arrived[-1].block is self._sharding.blocks[-1]
@@ -117,17 +134,17 @@ class InnerOptimizer(Optimizer):
         for state in set(due).difference(arrived):  # DeepSpeed has already copied their old values
             self._sharding.copy_to_model(state.block)
 
-    def _keep_gradients(self, states: list[WholeState]) -> None:
+    def _keep_gradients(self, states: list[WholeState], kept: KeptGradients) -> None:
         for block in (state.block for state in states):
-            if (gradient := block.master.grad) is not None and self.kept is not None:
+            if (gradient := block.master.grad) is not None:
                 gradient = gradient.clone() if self._sharding.reuses_gradients else gradient
-                self.kept |= {piece.parameter: piece.of(gradient) for piece in block.pieces}
+                kept |= {piece.parameter: piece.of(gradient) for piece in block.pieces}
 
     def _step_one(self, optimizer: Optimizer, states: list[WholeState]) -> None:
         num_kinds = [len(self.state[state.block.master]) for state in states]
         stepped: Stepped = {}
         for state in states:
-            stepped |= state.begin_step(self._waiting.pop(state), self._active)
+            stepped |= state.begin_step(self._waiting.pop(state), self._update.active)
         needs, replicated = self.user.needs[optimizer], self._sharding.replicated
         if optimizer not in self._unstepped:  # one that counts its steps must count this one once
             self._set_plain_values(optimizer, self._before[optimizer], exactly=True)
@@ -183,7 +200,8 @@ class InnerOptimizer(Optimizer):
         on_device = any(self._groups[block.group].get(key) for key in ("fused", "capturable"))
         own = {piece.parameter: saved[piece.parameter] for piece in block.pieces if piece.parameter in saved}
         own = {
-            p: (scalars, {k: for_this_rank(p, t) for k, t in tensors.items()}) for p, (scalars, tensors) in own.items()
+            p: (scalars, {k: layout_of(p).own_source(t) for k, t in tensors.items()})
+            for p, (scalars, tensors) in own.items()
         }
         self.states[block.master].write(own, on_device=on_device, forget=lambda: self._sharding.forget_state(block))
 

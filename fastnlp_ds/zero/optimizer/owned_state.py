@@ -11,17 +11,18 @@ from torch.optim import Optimizer
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer.block_state import Stepped, WholeState
 from fastnlp_ds.zero.sharding import MasterBlock, Piece, Sharding
 
 _BUCKET_NUMEL = 2**24
 
 
-def assign_owners(sharding: Sharding, parameters: list[nn.Parameter], owners: dict[nn.Parameter, int]) -> None:
+def assign_owners(parameters: list[nn.Parameter], owners: dict[nn.Parameter, int]) -> None:
     """Add an owner for each parameter that has none: the largest first, to the rank that owns the least so far."""
     loads: dict[Peers, list[int]] = {}
     for parameter in sorted([*owners, *parameters], key=lambda p: (p not in owners, -shape_of(p).numel())):
-        peers = sharding.holders(parameter)
+        peers = layout_of(parameter).replicas
         load = loads.setdefault(peers, [0] * peers.size)
         load[owners.setdefault(parameter, load.index(min(load)))] += shape_of(parameter).numel()
 
@@ -38,7 +39,8 @@ class OwnedState(WholeState):
         owners: Mapping[nn.Parameter, int],
     ) -> None:
         super().__init__(block, user, by_master)
-        self._peers, self._owners = sharding.holders(block.pieces[0].parameter), owners
+        self._peers = layout_of(block.pieces[0].parameter).replicas
+        self._owners = owners
         self._device = sharding.engine.device
         self.pieces = [piece for piece in block.pieces if owners[piece.parameter] == self._peers.rank]
         bounds = collectives.gather([slice(piece.start, piece.stop) for piece in block.pieces])

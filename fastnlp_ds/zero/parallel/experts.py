@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
@@ -11,51 +10,41 @@ from deepspeed.utils import groups, set_z3_leaf_module, z3_leaf_module
 from torch import nn
 
 from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.zero.layout import Layout
 
 
-@dataclass(frozen=True, eq=False)
-class ExpertSet:
-    """The parameters that `peers` have at one place among their experts, one each. `replicas` have this rank's."""
+class ExpertLayout(Layout):
+    """The layout of an expert's parameter. Each of the `peers` holds one of the `members`, and has the others empty."""
 
-    members: tuple[nn.Parameter, ...]
-    peers: Peers
-    replicas: Peers
+    is_common = False
+    is_exchanged = True
 
-    @property
-    def own(self) -> nn.Parameter:
-        """The member that this rank holds."""
-        return self.members[self.peers.rank]
+    def __init__(
+        self, parameter: nn.Parameter, members: tuple[nn.Parameter, ...], peers: Peers, replicas: Peers
+    ) -> None:
+        """It must be made while the parameter still has its shape."""
+        super().__init__(parameter, peers, replicas)
+        self.members = members
+        self.holder = members[peers.rank]
+        self.group_name = register_groups(peers, replicas)
+        self.attach()
+        vars(parameter).update(allreduce=False, group_name=self.group_name)
+        if parameter is not self.holder:  # the last key keeps the engine from broadcasting it
+            vars(parameter).update(ds_shape=parameter.shape, ds_numel=parameter.numel(), ds_optim_param=True)
 
-    @property
-    def group_name(self) -> str:
-        """DeepSpeed's name for these two process groups."""
-        return group_name(self.peers)
-
-    def share(self, values: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
-        """Yield each member with its holder's `values`. Collective."""
+    def join(self, own: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         for rank, member in enumerate(self.members):
-            theirs = values.contiguous() if member is self.own else values.new_empty(values.shape)
-            dist.broadcast(theirs, group=self.peers.group, group_src=rank)
-            yield member, theirs
-
-    def register(self) -> None:
-        """Tell DeepSpeed of the groups and the members, while all members still have their shapes."""
-        register_groups(self.peers, self.replicas)
-        for member in self.members:
-            vars(member).update(allreduce=False, group_name=self.group_name)
-            if member is not self.own:  # the last key keeps the engine from broadcasting it
-                vars(member).update(ds_shape=member.shape, ds_numel=member.numel(), ds_optim_param=True)
+            values = own.contiguous() if member is self.holder else own.new_empty(own.shape)
+            dist.broadcast(values, group=self.peers.group, group_src=rank)
+            yield member, values
 
 
-def group_name(peers: Peers) -> str:
-    """DeepSpeed's name for a row of ranks and the column that crosses it."""
-    return f"ep_size_{peers.size}"
-
-
-def register_groups(peers: Peers, replicas: Peers) -> None:
-    """Tell DeepSpeed of such a row and column."""
-    groups._EXPERT_PARALLEL_GROUP[group_name(peers)] = peers.group
-    groups._EXPERT_DATA_PARALLEL_GROUP[group_name(peers)] = replicas.group
+def register_groups(peers: Peers, replicas: Peers) -> str:
+    """Tell DeepSpeed of a row of ranks and the column that crosses it, and return its name for them."""
+    name = f"ep_size_{peers.size}"
+    groups._EXPERT_PARALLEL_GROUP[name] = peers.group
+    groups._EXPERT_DATA_PARALLEL_GROUP[name] = replicas.group
+    return name
 
 
 def gather_as_one(module: nn.Module) -> Callable[[], None]:

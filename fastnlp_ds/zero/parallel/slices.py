@@ -4,77 +4,101 @@ To ZeRO a slice is an expert's weight: it is reduced and sharded among the ranks
 other weights are sharded over all ranks. Both kinds of gradient are divided by the number of all ranks.
 """
 
-import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds.nn.exchange import Peers
-from fastnlp_ds.zero.parallel.experts import group_name, register_groups
+from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.layout import Layout, layout_of
+from fastnlp_ds.zero.optimizer.block_state import Sliceable
+from fastnlp_ds.zero.parallel.experts import register_groups
 
 
-@dataclass(frozen=True, eq=False)
-class TensorSlice:
-    """This rank's part of a weight of `shape`, which `peers` have cut along `dim`. `replicas` have the same part."""
+def slice_of(parameter: torch.Tensor) -> "SliceLayout | None":
+    """A parameter's layout, if tensor parallelism has cut it."""
+    layout = layout_of(parameter)
+    return layout if isinstance(layout, SliceLayout) else None
 
-    shape: torch.Size
-    dim: int
-    peers: Peers
-    replicas: Peers
 
-    @property
-    def sizes(self) -> tuple[int, ...]:
-        """Each rank's length along `dim`."""
-        size, rest = divmod(self.shape[self.dim], self.peers.size)
-        return tuple(size + (rank < rest) for rank in range(self.peers.size))
+class SliceLayout(Layout):
+    """The layout of a weight that `peers` cut along `dim`. It is the parameter's once `cut` has been called."""
 
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """Where this rank's part begins and ends along `dim`."""
-        low, high, *_ = [0, *itertools.accumulate(self.sizes)][self.peers.rank :]
-        return low, high
+    is_common = False
+    is_split = True
 
-    @property
-    def own_shape(self) -> torch.Size:
-        """The shape of this rank's part."""
-        return self._shape_at(self.peers.rank)
+    def __init__(self, parameter: nn.Parameter, dim: int, peers: Peers, replicas: Peers) -> None:
+        super().__init__(parameter, peers, replicas)
+        self.dim = dim
+        self._shape = shape_of(parameter)
+        size, rest = divmod(self._shape[dim], peers.size)
+        self.sizes = tuple(size + (rank < rest) for rank in range(peers.size))  # each rank's length along `dim`
+        self.bounds = sum(self.sizes[: peers.rank]), sum(self.sizes[: peers.rank + 1])  # of this rank's part
 
-    @property
-    def group_name(self) -> str:
-        """DeepSpeed's name for the two process groups."""
-        return group_name(self.peers)
-
-    def _shape_at(self, rank: int) -> torch.Size:
-        return torch.Size([*self.shape[: self.dim], self.sizes[rank], *self.shape[self.dim + 1 :]])
-
-    def own(self, whole: torch.Tensor) -> torch.Tensor:
-        """A view of this rank's part of a whole tensor."""
-        return whole.narrow(self.dim, self.bounds[0], self.sizes[self.peers.rank])
-
-    def gathered(self, own: torch.Tensor) -> torch.Tensor:
-        """The whole tensor from the peers' parts. Collective."""
-        parts = [own.new_empty(self._shape_at(rank)) for rank in range(self.peers.size)]
-        parts[self.peers.rank] = own.contiguous()
-        for rank, part in enumerate(parts):
-            dist.broadcast(part, group=self.peers.group, group_src=rank)
-        return torch.cat(parts, self.dim)
-
-    def cut(self, parameter: nn.Parameter, whole: torch.Tensor, *, shards_weights: bool) -> None:
-        """Leave a parameter this rank's part of `whole`, and tell DeepSpeed which ranks have the same."""
-        parameter.data = self.own(whole).clone(memory_format=torch.contiguous_format)
-        register_groups(self.peers, self.replicas)
-        vars(parameter).update(ds_slice=self, ds_optim_param=True)  # the last keeps the engine from broadcasting it
+    def cut(self, whole: torch.Tensor, *, shards_weights: bool) -> None:
+        """Leave the parameter this rank's part of `whole`, and tell DeepSpeed which ranks have the same."""
+        self.parameter.data = self.own(whole).clone(memory_format=torch.contiguous_format)
+        self.group_name = register_groups(self.peers, self.replicas)
+        self.attach()
+        marks = vars(self.parameter)
+        marks.update(ds_shape=self.parameter.shape, ds_optim_param=True)  # the last keeps it from being broadcast
         if shards_weights:
-            vars(parameter).update(
+            marks.update(
                 ds_zero_placement_family="autoep_expert",
                 ds_zero_partition_group_name=self.group_name,
                 ds_zero_partition_process_group=self.replicas.group,
             )
         else:
-            vars(parameter).update(allreduce=False, group_name=self.group_name)
+            marks.update(allreduce=False, group_name=self.group_name)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    def own(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.narrow(self.dim, self.bounds[0], self.sizes[self.peers.rank])
+
+    def own_source(self, source: Sliceable) -> Sliceable:
+        return _OwnPart(source, self) if source.shape == self.shape else source
+
+    def join(self, own: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+        parts = []
+        own = own.to(self.zero.device)
+        for rank, size in enumerate(self.sizes):
+            shape = (*self.shape[: self.dim], size, *self.shape[self.dim + 1 :])
+            parts.append(own.contiguous() if rank == self.peers.rank else own.new_empty(shape))
+            dist.broadcast(parts[-1], group=self.peers.group, group_src=rank)
+        yield self.parameter, torch.cat(parts, self.dim)
+
+    def saved_place(self) -> dict[str, Any] | None:
+        place = super().saved_place()
+        if place is None:
+            return None
+        if self.dim == 1:
+            return place | {"columns": list(self.bounds)}
+        first = self.bounds[0] * math.prod(self.shape[1:])
+        return {key: first + value for key, value in place.items()}
 
 
-Slices = Mapping[nn.Parameter, TensorSlice]
+class _OwnPart:
+    """A Sliceable of this rank's part of another that is whole."""
+
+    def __init__(self, whole: Sliceable, part: SliceLayout) -> None:
+        self._whole = whole
+        self._part = part
+        self.shape = tuple(shape_of(part.parameter))
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        part = self._part
+        low, high = part.bounds
+        if part.dim == 0:
+            first = low * math.prod(part.shape[1:])
+            return self._whole.read(first + start, first + stop)
+        width = high - low
+        top, bottom = start // width, -(-stop // width)
+        rows = self._whole.read(top * part.shape[1], bottom * part.shape[1]).view(bottom - top, part.shape[1])
+        return rows[:, low:high].reshape(-1)[start - top * width : stop - top * width]

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
 from fastnlp_ds.accelerator import CPU
-from fastnlp_ds.zero.sharding import FlatSharding, ParameterSharding, Sharding
+from fastnlp_ds.zero.sharding import FlatSharding, Sharding
+from fastnlp_ds.zero.stage3.sharding import ParameterSharding
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REUSED_BYTES = 2**25
@@ -80,7 +81,7 @@ def _tune_stage_1_or_2(zero: Any) -> None:
 
     zero.allreduce_and_scatter, zero._build_compact_grad_partition_buffer = reduce, zeroed
     if zero.dtype == torch.float32 and zero.contiguous_gradients and not zero.cpu_offload:
-        # DeepSpeed keeps this sharding for 16-bit models that accumulate in fp32. It saves two copies of the gradients.
+        # DeepSpeed keeps this buffer for 16-bit models that accumulate in fp32. It saves two copies of the gradients.
         zero._use_compact_grad_partition_buffer = lambda index: True
 
 

@@ -16,7 +16,8 @@ from fastnlp_ds.tensors import on_raw
 class Gate(Protocol):
     """Has the ranks meet before they reduce, where backward holds other collectives. It then calls `send`."""
 
-    order: "FixedOrder | None"
+    def follow(self, order: "FixedOrder") -> None:
+        """Take over the sending of an order's gradients."""
 
     def offer_gradients(self) -> None:
         """Announce a bucket of gradients."""
@@ -37,6 +38,8 @@ class FixedOrder:
         self._next = 0
         self._arrived: dict[nn.Parameter, None] = {}
         self._sent: set[nn.Parameter] = set()
+        if gate:
+            gate.follow(self)
         self._reduce = zero.process_gradients
         zero.process_gradients = self._on_gradient
         overrides.call_before(zero, "overlapping_partition_gradients_reduce_epilogue", self._finish)

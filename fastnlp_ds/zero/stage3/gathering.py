@@ -29,7 +29,7 @@ _FORWARD, _STEP, _ALL_FOR_STEP = "until the forward pass ends", "until the step"
 
 
 class _Users(set[Any]):
-    """DeepSpeed's set of the modules that hold a parameter gathered. While it is empty, the parameter is ShardedParameter."""
+    """DeepSpeed's set of the modules that hold a parameter gathered. Without any it is a ShardedParameter."""
 
     def __init__(self, parameter: nn.Parameter) -> None:
         self._parameter = parameter
@@ -59,7 +59,7 @@ class Gathering:
         self._pass: str | None = None
         self._is_recorded = False  # whether autograd was on as the pass began
         self._for_forward: list[Any] = []
-        self.announce: Callable[[nn.Parameter], None] = lambda _: None  # is told of each gathering within a pass
+        self._announce: Callable[[nn.Parameter], None] = lambda _: None
         self.edits: dict[nn.Parameter, torch.Tensor] = {}  # the checksums of weights that were edited while whole
         self.is_whole = False
         for parameter in self._names:
@@ -68,6 +68,10 @@ class Gathering:
             vars(parameter).pop("item", None)  # DeepSpeed's gathers, also on one rank alone
             with raw():
                 parameters.accept(parameter)
+
+    def report_to(self, announce: Callable[[nn.Parameter], None]) -> None:
+        """Call `announce` before each gathering within a pass."""
+        self._announce = announce
 
     def take_over_hooks(self) -> None:
         """Put this object in front of DeepSpeed's hooks, and of whatever else has wrapped them."""
@@ -135,7 +139,7 @@ class Gathering:
         if self._pass is None:
             return False
         if not (parameter.ds_persist and parameter.ds_status is ZeroParamStatus.AVAILABLE):
-            self.announce(parameter)
+            self._announce(parameter)
         is_recorded = self._is_recorded or torch.is_grad_enabled()  # a use under no_grad hides any later one
         self._hold([parameter], _STEP if is_recorded else _FORWARD)
         self._for_forward += [] if is_recorded else [parameter]
@@ -144,7 +148,7 @@ class Gathering:
     def hold_all_until_step(self) -> None:
         """Keep every weight whole, for a graph that is run backward more than once."""
         if _ALL_FOR_STEP not in self._first.ds_active_sub_modules:
-            self.announce(self._first)
+            self._announce(self._first)
             self._hold(self._names, _ALL_FOR_STEP)
 
     @contextmanager
@@ -171,7 +175,7 @@ class Gathering:
             yield
 
     def _run_holding(self, wanted: list[nn.Parameter], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.announce(wanted[0])
+        self._announce(wanted[0])
         with self.holding(wanted):
             return forward(*args, **kwargs)
 
@@ -256,7 +260,7 @@ def _without_hooks(hooks: Any, root: nn.Module | None = None) -> Iterator[None]:
 
 
 def stop_watching_parameters(block: nn.Module) -> None:
-    """Take stage 3's own dicts of parameters out of a block, as a graph would break at each. `ShardedParameter` does their job."""
+    """Take stage 3's own dicts of parameters out of a block, lest a compiled graph break at each."""
     if isinstance(block._parameters, parameter_offload.ZeROOrderedDict):
         for module in block.modules():
             module._parameters = OrderedDict(module._parameters.items())  # the engine sets an attribute on it

@@ -7,7 +7,7 @@ torch call that touches one gathers it again. Constructors run on the CPU, on th
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,7 +28,7 @@ from fastnlp_ds.nn.embedding import TableWeight
 from fastnlp_ds.tensors import is_aliased
 from fastnlp_ds.zero import attributes
 from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
-from fastnlp_ds.zero.parallel.slices import Slices
+from fastnlp_ds.zero.parallel.slices import SliceLayout
 from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
 
 _WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
@@ -177,7 +177,12 @@ def is_partitioned_by_user(model: nn.Module) -> bool:
 
 
 def hand_over(
-    model: nn.Module, config: Config, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter], slices: Slices
+    model: nn.Module,
+    config: Config,
+    dtype: torch.dtype,
+    job: Job,
+    stepped: set[nn.Parameter],
+    slices: Mapping[nn.Parameter, SliceLayout],
 ) -> dict[nn.Parameter, Sliceable]:
     """Partition a model for stage 3. The engine would first move all of it to the device; this moves one parameter.
 
@@ -197,7 +202,7 @@ def hand_over(
         if is_waiting(parameter):
             _make_whole(parameter)
         if part := slices.get(parameter):
-            part.cut(parameter, collectives.from_rank_zero(parameter.data, job.device), shards_weights=True)
+            part.cut(collectives.from_rank_zero(parameter.data, job.device), shards_weights=True)
         wanted = torch.float32 if in_fp32 and in_fp32.search(name) else dtype
         if parameter in stepped and parameter.requires_grad and wanted != torch.float32 and parameter.dtype != wanted:
             parameter.data = parameter.data if part else collectives.from_rank_zero(parameter.data, job.device)

@@ -119,7 +119,7 @@ def released_at_each_move(reach, indexed):
         reuse_scan.index_reuses = lambda coordinator: None
     zero = LEAF["config"]["zero_optimization"] | {"stage3_max_reuse_distance": reach}
     trainer = Job(strategy=STAGE_3, model=Reusing, options={"config": {"zero_optimization": zero}}).new_trainer()
-    coordinator, seen = trainer.driver.runtime.zero.sharding.hooks.get_param_coordinator(), []
+    coordinator, seen = trainer.driver.runtime.sharding.hooks.get_param_coordinator(), []
     name = "_PartitionedParameterCoordinator__params_to_release"
     choose = getattr(coordinator, name)
     noting = functools.wraps(choose)(lambda *args: (seen.append(choose(*args)), seen[-1])[1])
