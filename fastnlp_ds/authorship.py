@@ -1,6 +1,7 @@
 """Telling whose code something is: the user's, a library's or this package's."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 OURS = "fastnlp_ds"
@@ -24,3 +25,8 @@ def is_users_callback(hook: Any) -> bool:
 def is_users_hook(hook: Any) -> bool:
     """Whether a module's or a tensor's hook comes from none of the libraries whose hooks are known to be safe."""
     return package_of(hook) not in (OURS, "deepspeed", "transformers", "peft")
+
+
+def have_users_hook(modules: Iterable[Any]) -> bool:
+    """Whether any has a forward hook of the user's."""
+    return any(is_users_hook(h) for m in modules for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values()))

@@ -13,7 +13,7 @@ from typing import Any
 
 from fastnlp_ds import __version__, messages
 from fastnlp_ds.accelerator import KINDS, Accelerator
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.config.presets import STRATEGIES, default_config
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

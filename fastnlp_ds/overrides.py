@@ -67,6 +67,18 @@ def replace_hook(trainer: Any, callback: Any, event: str, function: Callable[...
     functions[:] = [function if getattr(old, "__self__", None) is callback else old for old in functions]
 
 
+@contextmanager
+def evaluation_mode(model: Any) -> Iterator[None]:
+    """Put a model in evaluation mode for a block. Afterwards each module has the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
 def call_before(owner: Any, name: str, hook: Callable[..., object]) -> None:
     """From now on, call `hook` before each call of an object's method, with the same arguments."""
     original = getattr(owner, name)

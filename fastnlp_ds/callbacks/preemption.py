@@ -18,7 +18,7 @@ from fastNLP.envs import FASTNLP_LAUNCH_TIME
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import is_users_callback
 from fastnlp_ds.callbacks.event_place import EventPlace, RunningHook
-from fastnlp_ds.checkpoint import discovery
+from fastnlp_ds.checkpoint import discovery, errors
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.distributed import collectives, torchrun
@@ -240,12 +240,12 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         try:
             with self._as_if_before(self._events.raised if is_early_stop else None):
                 self._save_beforehand("before-end")
-        except manifest.CheckpointError as error:  # those hooks may save the model elsewhere
+        except errors.CheckpointError as error:  # those hooks may save the model elsewhere
             messages.warn(f"A preemption during on_train_end would lose the end of this run. {error}")
 
     def _stop_listening(self) -> None:
         if not self._job.supervisor.broken:
-            manifest.wait_for_writer()  # while a signal still cannot end it
+            discovery.wait_for_writer()  # while a signal still cannot end it
         for number, handler in self._handlers.items():
             # torchrun sends SIGTERM to the other ranks as the first exits, and they should still exit with 75.
             signal.signal(number, signal.SIG_IGN if self._stopping else handler)

@@ -20,8 +20,9 @@ import torch
 
 from fastnlp_ds import messages
 from fastnlp_ds.accelerator import free_host_bytes
+from fastnlp_ds.checkpoint.discovery import WRITER_THREAD
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format.files import FileWriter
-from fastnlp_ds.checkpoint.format.manifest import WRITER_THREAD, CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_header
 from fastnlp_ds.config.memory import gib
 from fastnlp_ds.distributed import collectives

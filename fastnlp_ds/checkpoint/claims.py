@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError, writing
 
 NAME = ".in-use"
 _BEAT_SECONDS = 1.0
@@ -152,3 +152,22 @@ def _in_use(folder: Path, holder: dict[str, Any]) -> CheckpointError:
         f"Another job is saving into {folder}: process {holder['pid']} on {holder['host']}{slurm}, which started at "
         f"{started}. The two would replace each other's checkpoints. Stop that job, or give this one another folder."
     )
+
+
+def check_visible(folder: Path, rank: int) -> None:
+    """Raise unless this rank can see a new folder that rank 0 has made."""
+    for parent in reversed(folder.absolute().parents):  # opening a folder makes NFS forget that an entry was missing
+        with suppress(OSError):
+            os.scandir(parent).close()
+    if not folder.is_dir():
+        raise CheckpointError(
+            f"Rank {rank} on {platform.node()} cannot see {folder.absolute()}, which rank 0 has made. Save to a "
+            f"folder that all hosts share, under the same path."
+        )
+
+
+def claim_new(folder: Path) -> None:
+    """Make a folder to save into, and raise if another live job saves there."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    OWN.claim(folder)

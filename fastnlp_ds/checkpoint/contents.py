@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
+from fastnlp_ds.hf.models import sole_model
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer.block_state import SavedState
@@ -35,14 +36,8 @@ class Contents:
     def transformers_part(self) -> tuple[str, Any] | None:
         """The key prefix and module of a Transformers model that is, or holds every parameter of, this model."""
         within = getattr(type(self.model), "_saved_part", "")  # DPO names its model, as it also holds a reference
-        root = self.model.get_submodule(within)
-        count = len(list(root.parameters()))
-        for path, module in root.named_modules(prefix=within):
-            if getattr(module, "peft_config", None):
-                return None
-            if hasattr(type(module), "from_pretrained") and len(list(module.parameters())) == count:
-                return (f"{path}.".lstrip("."), module) if hasattr(module, "config") else None
-        return None
+        found = sole_model(self.model.get_submodule(within))
+        return found and (f"{within}.{found[0]}".lstrip("."), found[1])
 
     def check(self, source: Mapping[str, Any], origin: object, *, strict: bool = True) -> None:
         """Raise, before anything is changed, unless `source` fits."""

@@ -1,21 +1,18 @@
 """Finding the checkpoint that a restarted job should carry on from, and ordering checkpoints without a shared clock."""
 
 import os
+import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.manifest import (
-    CheckpointError,
-    DamagedError,
-    FrozenDamagedError,
-    Manifest,
-    NewerFormatError,
-)
+from fastnlp_ds.checkpoint.errors import CheckpointError, DamagedError, FrozenDamagedError, NewerFormatError
+from fastnlp_ds.checkpoint.format import manifest, verification
+from fastnlp_ds.checkpoint.format.manifest import Manifest
 
+WRITER_THREAD = "fastnlp_ds checkpoint writer"
 _DEPTHS = ("", "*/", "*/*/")  # CheckpointCallback saves to <folder>/<launch time>/<name>
 _fallbacks: dict[Path, list[str]] = {}
 TEMPORARY: set[Path] = set()
@@ -28,7 +25,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     A checkpoint is complete when its manifest is whole and every file has its size. Loading checks the contents. If
     they are damaged, a load of that path in this process falls back to the checkpoint before.
     """
-    manifest.wait_for_writer()
+    wait_for_writer()
     root = Path(folder) if Path(folder).exists() else Path(folder).expanduser()  # fastNLP takes a "~" as it stands
     if root.is_file():
         raise CheckpointError(f"{root} is a file. Pass the folder that CheckpointCallback was given.")
@@ -39,7 +36,7 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
             continue
         try:
             content = manifest.read(path)
-            manifest.check_sizes(path, content)
+            verification.check_sizes(path, content)
             complete.append((_number_of(content), str(path)))
         except NewerFormatError:
             raise
@@ -85,7 +82,7 @@ def _saves_under(root: Path) -> set[Path]:
 
 
 def _number_of(content: Manifest) -> int:
-    return int(content.get("number") or content["saved_at_ns"])
+    return int(content["number"] or content["saved_at_ns"])
 
 
 class Numbering:
@@ -118,3 +115,9 @@ class Numbering:
 
 
 NUMBERING = Numbering()
+
+
+def wait_for_writer() -> None:
+    """Wait for this process's save in the background, if it has one. Its outcome is for the Trainer to raise."""
+    for thread in (thread for thread in threading.enumerate() if thread.name == WRITER_THREAD):
+        thread.join()

@@ -9,9 +9,10 @@ from fastnlp_ds import messages
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING, fallbacks_of
-from fastnlp_ds.checkpoint.format import codec, manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError, DamagedError
+from fastnlp_ds.checkpoint.errors import CheckpointError, DamagedError
+from fastnlp_ds.checkpoint.format import codec, manifest, verification
 from fastnlp_ds.checkpoint.format.tensors import Store, Stored
+from fastnlp_ds.checkpoint.format.upgrade import upgrade
 from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.runtime import Runtime
@@ -37,11 +38,11 @@ class Verified:
 
         def is_altered(name: str, checksum: str) -> bool:
             try:
-                return manifest.checksum_of(self.folder / name) != checksum
+                return verification.checksum_of(self.folder / name) != checksum
             except OSError:
                 return True
 
-        files = self.manifest.get("users_files", {}) if self._is_first else {}
+        files = self.manifest["users_files"] if self._is_first else {}
         if altered := collectives.share([name for name, checksum in files.items() if is_altered(name, checksum)]):
             messages.warn(
                 f"In {self.folder}, {messages.some(altered)} of model_save_fn is damaged, or is from a save that did "
@@ -52,9 +53,9 @@ class Verified:
     def _check_share(self, rank: int, size: int) -> None:
         files = self.manifest["files"]
         names = [name for name in files if not (self.trainable_only and manifest.is_frozen(name))]
-        manifest.check_sizes(self.folder, self.manifest, names)
+        verification.check_sizes(self.folder, self.manifest, names)
         by_size = sorted(names, key=lambda name: files[name]["size"])
-        manifest.check_contents(self.folder, self.manifest, by_size[rank::size])
+        verification.check_contents(self.folder, self.manifest, by_size[rank::size])
 
 
 def verify(runtime: Runtime, given: str | os.PathLike[str], *, trainable_only: bool) -> Verified:
@@ -98,11 +99,15 @@ class Opened:
 
     def shared_state(self) -> dict[str, Any]:
         """The Trainer's state that all ranks share."""
-        return dict(self._state("state", "trainer"))
+        return dict(upgrade("trainer", self._state("state", "trainer")))
 
     def settings(self) -> list[dict[str, Any]]:
         """The settings of each of the saved optimizers' groups."""
-        return [group["settings"] for group in (self._state("state", "optimizer") or {}).get("groups", [])]
+        saved = self._optimizer_state()
+        return [group["settings"] for group in saved["groups"]] if saved else []
+
+    def _optimizer_state(self) -> Any:
+        return upgrade("optimizer", self._state("state", "optimizer"))
 
     def own_state(self, key: str) -> Any:
         """This rank's state under `key`. A rank that the saved job did not have gets rank 0's."""
@@ -130,15 +135,15 @@ class Opened:
         fix = "Build the optimizer as before, or use trainer.load_model to take the weights alone. Nothing was loaded."
         if (kind := self.manifest["run"]["optimizer"]) != optimizer.name:
             raise CheckpointError(f"{self.folder} holds the state of {kind}, not of {optimizer.name}. {fix}")
-        state = self._state("state", "optimizer")
-        if state.get("lacking"):
+        state = self._optimizer_state()
+        if state["lacking"]:
             raise CheckpointError(
                 f"{state['lacking'][0]} keeps some of its state outside `optimizer.state`, and {self.folder} lacks "
                 f"that. Use trainer.load_model to take the weights alone. Nothing was loaded."
             )
-        if state.get("freezing") and self._runtime.freezing.fits(state["freezing"]):
+        if state["freezing"] and self._runtime.freezing.fits(state["freezing"]):
             return
-        if state.get("freezing"):
+        if state["freezing"]:
             fix += " Of the changes that a run makes to its groups, only add_param_group can be resumed."
         saved = [group["names"] for group in state["groups"] if group["names"]]
         own = [names for names in self._group_names() if names]
@@ -159,14 +164,14 @@ class Opened:
         if runtime.optimizer is None or runtime.step is None:
             self._contents.load(self.weights(), keep_edits=keep_edits)
             return
-        saved = self._state("state", "optimizer")
+        saved = self._optimizer_state()
         tensors: dict[str, dict[str, Any]] = {name: {} for name in saved["scalars"]}
         for key, stored in store.under("optimizer/").items():
             kind, _, name = key.partition("/")
             tensors[name][kind] = stored
         names = self._contents.names
         runtime.step.gradients.discard()
-        if (freezing := saved.get("freezing")) and not new_run:
+        if (freezing := saved["freezing"]) and not new_run:
             runtime.freezing.resume(freezing)
             self._contents = Contents(runtime)
         state = {p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in runtime.sharding.pieces}
@@ -174,7 +179,7 @@ class Opened:
         runtime.step.gradients.set_to_none()
         if new_run:
             return
-        with_gradient = set(saved.get("with_gradient", ()))
+        with_gradient = set(saved["with_gradient"])
         runtime.step.gradients.note_present(parameter for parameter in state if names[parameter] in with_gradient)
         groups = runtime.optimizer.param_groups
         if len(groups) != len(saved["groups"]) or not (
@@ -184,8 +189,8 @@ class Opened:
             saved["groups"] = [group for group in saved["groups"] if group["names"]]
         for group, earlier in zip(groups, saved["groups"], strict=True):
             group.update(earlier["settings"])
-        for optimizer, numbers in zip(runtime.optimizer, saved.get("numbers", ()), strict=False):
+        for optimizer, numbers in zip(runtime.optimizer, saved["numbers"], strict=False):
             vars(optimizer).update(numbers)
-        for optimizer, shared in zip(runtime.optimizer, saved.get("shared", ()), strict=False):
+        for optimizer, shared in zip(runtime.optimizer, saved["shared"], strict=False):
             optimizer.state.update(shared)
         runtime.zero.set_counters(saved["engine"])

@@ -16,15 +16,18 @@ from fastnlp_ds.checkpoint import claims
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING
-from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.errors import CheckpointError
+from fastnlp_ds.checkpoint.format import manifest, verification
 from fastnlp_ds.checkpoint.format.files import FileWriter
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError, Manifest
+from fastnlp_ds.checkpoint.format.manifest import Manifest
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.models import folders, pretrained, rollback
 from fastnlp_ds.checkpoint.rank_writer import RankWriter, digests_of
 from fastnlp_ds.config.resolve import precision_of
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.files import atomic
+from fastnlp_ds.hf.models import saved_config, tied_keys
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
 
@@ -68,7 +71,7 @@ def save(
         in_background = background.has_room(share.num_bytes() + sum(t.nbytes for t in tensors_in([shared, own])))
 
     def write() -> None:
-        manifest.check_visible(folder / data, runtime.mesh.rank)
+        claims.check_visible(folder / data, runtime.mesh.rank)
         share.write(background.copy if in_background else functools.partial(_write, files), shared, own, digests or {})
 
     def undo() -> None:
@@ -92,20 +95,11 @@ def save(
 def _users_files(folder: Path) -> dict[str, str]:
     names = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
     own = (name for name in names if not any(map(Path(name.parts[0]).match, _OUR_FILES)))
-    return {name.as_posix(): manifest.checksum_of(folder / name) for name in own}
-
-
-def claim(folder: Path) -> None:
-    """Make a folder to save into, and raise if another live job saves there."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise manifest.cannot_write(folder, error) from error
-    claims.OWN.claim(folder)
+    return {name.as_posix(): verification.checksum_of(folder / name) for name in own}
 
 
 def _begin(folder: Path, data: str) -> None:
-    claim(folder)
+    claims.claim_new(folder)
     manifest.begin(folder, data)
 
 
@@ -124,11 +118,10 @@ def _describe(runtime: Runtime, contents: Contents, data: str, shared: dict[str,
         "steps": runtime.engine.global_steps,
         "epoch": shared.get("trainer_state", {}).get("cur_epoch_idx"),
     }
-    transformers = None
+    transformers: dict[str, Any] | None = None
     if part := contents.transformers_part():
         prefix, model = part
-        config = dict(json.loads(model.config.to_json_string()), architectures=[type(model).__name__])
-        transformers = {"prefix": prefix, "config": config, "tied": getattr(model, "all_tied_weights_keys", None)}
+        transformers = {"prefix": prefix, "config": saved_config(model), "tied": tied_keys(model)}
         transformers["alone"] = hasattr(type(contents.model), "_saved_part")
         with contextlib.suppress(AttributeError, TypeError):  # it has none, or one that JSON cannot hold
             transformers["generation_config"] = json.loads(model.generation_config.to_json_string())
@@ -144,11 +137,11 @@ def _commit(folder: Path, described: Manifest, replacement: folders.Write | None
         for key, entry in rank_tensors.items():
             tensors.setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
     content, data = described | {"files": files, "tensors": tensors}, described["data"]
-    manifest.check_sizes(folder, content)
-    manifest.sync_folder(folder / data)
+    verification.check_sizes(folder, content)
+    atomic.sync_folder(folder / data)
     manifest.commit(folder, content)
     for parent in folder.absolute().parents[:2]:
-        manifest.sync_folder(parent)
+        atomic.sync_folder(parent)
     for other in folder.glob(manifest.DATA_FOLDER):
         if other.name != data:
             manifest.discard(folder, other.name)

@@ -268,7 +268,7 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
             )
             experts.append(layer)
         most = max(most, len(together))
-    from fastnlp_ds.config import tensor_plan  # which imports torch
+    from fastnlp_ds.hf import tensor_plan  # which imports torch
 
     sliced = tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else {}
     return ModelSize(
@@ -287,8 +287,8 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
 
 
 def _whole_numel(parameter: Any) -> int:
-    part = vars(parameter).get("ds_slice")
-    return int(part.shape.numel() if part else getattr(parameter, "ds_numel", parameter.numel()))
+    layout = vars(parameter).get("ds_layout")
+    return int(layout.shape.numel() if layout else getattr(parameter, "ds_numel", parameter.numel()))
 
 
 def _without_weights(name: str) -> Any:

@@ -13,8 +13,9 @@ from fastNLP import DataSet
 from fastNLP.core.dataloaders.torch_dataloader.fdl import _FDataSet
 from torch.utils import data
 
-from fastnlp_ds.data import likeness, randomness, reading_apart
+from fastnlp_ds.data import likeness, reading_apart
 from fastnlp_ds.data.stream_state import digest
+from fastnlp_ds.devices import randomness
 
 T = TypeVar("T")
 _RUN = 16  # rows that are read from the start. As many pairs of rows are spread over the rest

@@ -11,8 +11,8 @@ import xxhash
 from fastNLP import BucketedBatchSampler, RandomBatchSampler, RandomSampler, SequentialSampler, SortedSampler
 from torch.utils import data
 
-from fastnlp_ds.data import randomness
 from fastnlp_ds.data.balanced import BalancedBatchSampler
+from fastnlp_ds.devices import randomness
 
 
 def inner_samplers(sampler: Any) -> list[Any]:

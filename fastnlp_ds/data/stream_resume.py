@@ -10,8 +10,8 @@ from itertools import chain, islice
 from typing import Any
 
 from fastnlp_ds import messages
-from fastnlp_ds.data import randomness
 from fastnlp_ds.data.stream_state import Attributes, StreamState, digest
+from fastnlp_ds.devices import randomness
 
 NUM_COMPARED = 32  # samples on each side of a saved place. So many do not agree by chance, even from a small buffer
 _NEAR_THE_START = 2 * NUM_COMPARED

@@ -18,7 +18,7 @@ import torch
 import xxhash
 from torch.utils import data
 
-from fastnlp_ds.data import randomness
+from fastnlp_ds.devices import randomness
 
 _DEEPEST = 3  # of objects within objects, which may refer to each other
 _MOST_PARTS = 1000  # a longer container holds samples, and no streams

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from fastnlp_ds.data import randomness
 from fastnlp_ds.data.reading import Start
 from fastnlp_ds.data.stream_resume import (
     NUM_COMPARED,
@@ -28,6 +27,7 @@ from fastnlp_ds.data.stream_resume import (
     generators_from,
 )
 from fastnlp_ds.data.stream_state import StreamState, digest
+from fastnlp_ds.devices import randomness
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.checkpoint.load import Opened, Verified
 from fastnlp_ds.checkpoint.save import save
-from fastnlp_ds.data import randomness
+from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.run.progress import Progress
 from fastnlp_ds.integration.run.resume import stated_settings, warn_of_overridden
@@ -50,8 +50,9 @@ def load(
                 raise CheckpointError(f"{folder} was saved without a Trainer. Pass resume_training=False to load it.")
             progress.check(shared["progress"])
         if resume and runtime.optimizer:
-            first = shared.get("progress", {}).get("stated_settings") or stated_settings(opened.settings())
-            warn_of_overridden(stated_settings(runtime.optimizer.param_groups), first)
+            first = shared["progress"]["stated_settings"] if "progress" in shared else None
+            now = stated_settings(runtime.optimizer.param_groups)
+            warn_of_overridden(now, first or stated_settings(opened.settings()))
         return shared, opened.own_state("states"), opened.own_state("random") if opened.had_this_rank else None
 
     shared, states, random = collectives.together(checked)

@@ -10,6 +10,7 @@ import torch
 from fastNLP import Evaluator
 from fastNLP.core.dataloaders import OverfitDataLoader
 
+from fastnlp_ds import overrides
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.data import loaders, orders, reading, streams
 from fastnlp_ds.data.samplers import DealtBatches
@@ -33,7 +34,6 @@ def predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict
 
 def _predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict[str, Any]]:
     model, own = driver.unwrap_model(), list[dict[str, Any]]()
-    modes = {module: module.training for module in model.modules()}
 
     def collect(evaluator: Any, batch: Any) -> None:
         own.append(moved(_fields(evaluator.evaluate_step(batch)), CPU))
@@ -45,11 +45,8 @@ def _predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dic
         loader = evaluator.dataloaders[None] = loaders.in_own_order(dataloader, loader, collectives.share)
     if isinstance(loader, streams.SplitStream):
         loader.reader.waiting = type(loader.reader.waiting)()  # of any length
-    try:
+    with overrides.evaluation_mode(model):
         evaluator.run()
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
     numbered = collectives.together(lambda: list(zip(_places(loader, len(own)), own, strict=True)))
     found = collectives.gather(numbered if driver.runtime.group.leads or collectives.alone() else [])
     batches = sorted((batch for each in found for batch in each), key=lambda batch: batch[0][0])

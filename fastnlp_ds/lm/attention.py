@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
+from fastnlp_ds.hf.attention import implementation_of, masks_made_by
 from fastnlp_ds.lm.prefixes import Sharing
 from fastnlp_ds.parallel.attention import Attending, install
 
@@ -17,7 +17,7 @@ _DENSE = ("sdpa", "eager")  # the others, such as flash attention, skip what lie
 class _Masks(Attending):
     """The mask of each document of a packed batch."""
 
-    def __init__(self, make: Callable[..., Any], lengths: list[int], sharing: Sharing | None, **arguments: Any) -> None:
+    def __init__(self, lengths: list[int], sharing: Sharing | None, make: Callable[..., Any], **arguments: Any) -> None:
         if sharing and arguments["mask_function"](*sharing.sources.new_tensor([0, 0, 0, 1])):
             raise ValueError("The model's tokens attend to later ones, so its documents cannot share a prefix.")
         self.lengths, self.sharing = lengths, sharing
@@ -36,7 +36,7 @@ class _Masks(Attending):
 
 def is_split(config: Any) -> bool:
     """Whether a model's attention is run here for each document in turn, which sharing prefixes needs."""
-    return config.get_text_config()._attn_implementation in _DENSE
+    return implementation_of(config) in _DENSE
 
 
 @contextmanager
@@ -50,13 +50,7 @@ def packed(
         return
     if sharing:
         input_ids, positions = input_ids[:, sharing.distinct], positions[:, sharing.distinct]
-    name = config.get_text_config()._attn_implementation
     install()
-    usual = ALL_MASK_ATTENTION_FUNCTIONS[name]
-    ALL_MASK_ATTENTION_FUNCTIONS[name] = functools.partial(_Masks, usual, lengths, sharing)
-    try:  # given a padding mask, the model describes the mask of a single document, sliding window and all
+    with masks_made_by(config, functools.partial(_Masks, lengths, sharing)):
+        # Given a padding mask, the model describes the mask of a single document, sliding window and all.
         yield {"input_ids": input_ids, "position_ids": positions, "attention_mask": torch.ones_like(positions)}
-    finally:
-        ALL_MASK_ATTENTION_FUNCTIONS.pop(name)
-        if ALL_MASK_ATTENTION_FUNCTIONS[name] is not usual:
-            ALL_MASK_ATTENTION_FUNCTIONS[name] = usual

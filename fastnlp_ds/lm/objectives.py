@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnlp_ds import messages
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.hf.adapters import is_adapters
+from fastnlp_ds.hf.models import adapters_of, arguments_of, is_causal, padding_token
 from fastnlp_ds.lm import trial
 from fastnlp_ds.lm.packing import Batch
-from fastnlp_ds.lm.scoring import Route, Scores, padding_token, score
+from fastnlp_ds.lm.scoring import Route, Scores, score
 from fastnlp_ds.zero.parameters import is_gathered_in_step
 
 _NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function
@@ -63,7 +65,7 @@ class CausalLM(nn.Module):
         return {"loss": -sums.sum() / max(count, 1), "loss_weight": count, "log_likelihood": sums, "num_labels": counts}
 
     def _batch(self, input_ids: torch.Tensor, labels: torch.Tensor | None, fields: dict[str, Any]) -> Batch:
-        known = (trial.arguments_of(self.model) | {"position_ids", "attention_mask"}) - {"use_cache", "return_dict"}
+        known = (arguments_of(self.model) | {"position_ids", "attention_mask"}) - {"use_cache", "return_dict"}
         return Batch.of(input_ids, labels, {name: v for name, v in fields.items() if name in known and v is not None})
 
     def _score(self, model: Any, batch: Batch, *, summed: bool = False) -> Scores:
@@ -121,7 +123,7 @@ class DPO(CausalLM):
             model.parameters()
         ):
             raise ValueError("The reference shares weights with the model. Load it anew, or pass reference=None.")
-        if reference is None and (adapters := getattr(model, "peft_config", None)):
+        if reference is None and (adapters := adapters_of(model)):
             _check_base_is_reference(model, adapters)
         elif reference is None:
             reference = copy.deepcopy(model)
@@ -182,7 +184,7 @@ class DPO(CausalLM):
             if self.reference is None:
                 for parameter in self.model.parameters():  # peft unfreezes the whole adapter as it comes back on
                     stack.callback(parameter.requires_grad_, parameter.requires_grad)
-                stack.enter_context(trial.evaluating(self.model))
+                stack.enter_context(overrides.evaluation_mode(self.model))
                 if hasattr(self.model, "disable_adapter"):
                     stack.enter_context(self.model.disable_adapter())
                 else:
@@ -200,7 +202,7 @@ def _noise_rates(module: nn.Module) -> list[str]:
 
 def _check_base_is_reference(model: nn.Module, adapters: dict[str, Any]) -> None:
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    if outside := [name for name in trained if adapters.keys().isdisjoint(name.split("."))]:
+    if outside := [name for name in trained if not is_adapters(model, name)]:
         raise ValueError(
             f"{messages.some(outside, 3)} are trained outside the adapter, so the model with its adapter off "
             f"would not stay the same. Freeze them, or pass a reference."
@@ -214,10 +216,9 @@ def _check_base_is_reference(model: nn.Module, adapters: dict[str, Any]) -> None
 
 
 def _checked(model: Any, name: str) -> nn.Module:
-    is_model = isinstance(model, nn.Module) and hasattr(model, "config") and hasattr(model, "can_generate")
-    if not (is_model and model.can_generate()) or model.config.is_encoder_decoder:
+    if not (isinstance(model, nn.Module) and hasattr(model, "config") and is_causal(model)):
         raise TypeError(
             f"The {name} must be a causal language model, as from AutoModelForCausalLM.from_pretrained, and not a "
             f"{type(model).__name__}."
         )
-    return model  # type: ignore[no-any-return]
+    return model

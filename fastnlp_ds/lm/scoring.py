@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastnlp_ds import overrides
+from fastnlp_ds.hf.models import padding_token
 from fastnlp_ds.lm import activations, attention, head, prefixes
 from fastnlp_ds.lm.packing import Batch
 
@@ -36,12 +37,6 @@ class Scores:
         numbers, zeros = self.batch.numbers()[self.places], self.values.new_zeros(len(self.batch))
         counts = zeros.index_add(0, numbers, torch.ones_like(self.values))
         return zeros.index_add(0, numbers, self.values), counts.long()
-
-
-def padding_token(model: Any) -> int:
-    """Any token would do, as it is masked, but some models count positions by this one."""
-    token = getattr(model.config.get_text_config(), "pad_token_id", None)
-    return token if isinstance(token, int) and token >= 0 else 0
 
 
 def score(model: Any, batch: Batch, route: Route, *, summed: bool = False) -> Scores:

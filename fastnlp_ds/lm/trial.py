@@ -1,19 +1,18 @@
 """Finding out, on a few tokens, whether a model may be packed, share prefixes, and run its head in chunks."""
 
 import functools
-import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from fastnlp_ds import messages
-from fastnlp_ds.accelerator import Accelerator, generator_states
-from fastnlp_ds.data import randomness
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.accelerator import generator_states
+from fastnlp_ds.hf.models import arguments_of, base_of, why_place_matters
+from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
 from fastnlp_ds.lm import attention
 from fastnlp_ds.lm.head import Operation
 from fastnlp_ds.lm.packing import IGNORED, Batch
@@ -23,25 +22,20 @@ from fastnlp_ds.tensors import tensors_in
 _LENGTH, _NEIGHBOUR = 16, 7  # of the trial's document, and of those around it
 
 
-def arguments_of(model: Any) -> set[str]:
-    """The names that the forward of a Transformers model takes, also under peft."""
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return set(inspect.signature(base.forward).parameters) - {"kwargs"}
-
-
 def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
     """Compare each shortcut with the model's own forward, and say which ones it cannot take. It leaves no trace."""
-    ids = (5 + 3 * torch.arange(_LENGTH, device=device)[None]) % model.config.get_text_config().vocab_size
+    ids = few_tokens(model, _LENGTH, device)
     alone = Batch(ids, ids.masked_fill(torch.arange(_LENGTH, device=device) == 0, IGNORED))
-    name = type(model.get_base_model() if hasattr(model, "get_base_model") else model).__name__
-    with _without_gradients(), randomness.preserved(device):
-        with evaluating(model):
+    name = type(base_of(model)).__name__
+    with leaving_no_trace(device):
+        with overrides.evaluation_mode(model):
             logits, finish = _own_logits(model, ids)
             expected = of_logits(logits, alone, *alone.targets())
             agrees = functools.partial(_agrees, expected, _tolerance(model, logits))
             if finish is not None and not agrees(lambda: score(model, alone, Route(finish=finish)).values):
                 finish = None
-            packs = _follows_positions(model) and agrees(lambda: _between_nans(model, alone, finish))
+            follows_positions = "position_ids" in arguments_of(model) and not why_place_matters(model)
+            packs = follows_positions and agrees(lambda: _between_nans(model, alone, finish))
         if training and _adds_loss(model, alone, logits):
             messages.warn_once(
                 f"{name} adds a term of its own to the loss, such as a router's, so it trains on padded batches with "
@@ -65,54 +59,16 @@ def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
     return Route(packs=packs, finish=finish, shares=shares)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put a model in evaluation mode for a block."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-@contextmanager
-def _without_gradients() -> Iterator[None]:
-    """Switch gradients off. torch 2.9's autocast would keep the weights that it casts meanwhile for the real pass."""
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.clear_autocast_cache()
-
-
-def _follows_positions(model: Any) -> bool:
-    """Two things go by the place in the row, and a trial's few tokens would not show them.
-
-    Llama 4 scales its attention far into a row. An activated LoRA begins at a row's last invocation tokens.
-    """
-    by_place = getattr(model.config.get_text_config(), "attn_temperature_tuning", False) or any(
-        getattr(config, "alora_invocation_tokens", None) for config in getattr(model, "peft_config", {}).values()
-    )
-    return "position_ids" in arguments_of(model) and not by_place
-
-
 def _tolerance(model: nn.Module, logits: torch.Tensor) -> torch.Tensor:
     """What rounding may do to a log-probability."""
     types = {logits.dtype, *(parameter.dtype for parameter in model.parameters())}
-    is_narrow = not types.isdisjoint((torch.float16, torch.bfloat16)) or torch.is_autocast_enabled(logits.device.type)
-    is_narrow |= Accelerator(logits.device.type).rounds_fp32_products()
+    is_narrow = rounds_coarsely(types, logits.device) or torch.is_autocast_enabled(logits.device.type)
     return (0.03 if is_narrow else 5e-5) * logits.float().amax(-1).abs().max() + 5e-6
 
 
-def _agrees(expected: torch.Tensor, tolerance: torch.Tensor, attempt: Callable[[], torch.Tensor]) -> bool:
-    try:
-        return bool(((attempt() - expected).abs() <= tolerance).all())
-    except torch.OutOfMemoryError:
-        raise
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-        return False
+def _agrees(expected: torch.Tensor, tolerance: torch.Tensor, run: Callable[[], torch.Tensor]) -> bool:
+    agreement = attempt(lambda: ((run() - expected).abs() <= tolerance).all())
+    return not isinstance(agreement, str) and bool(agreement)
 
 
 def _between_nans(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:

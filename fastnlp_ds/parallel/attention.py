@@ -1,13 +1,13 @@
 """Stepping in before a Transformers model's attention, where a mask or a split asks for it. Others are not affected."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from fastnlp_ds.data import randomness
+from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.hf.attention import wrap_attention
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.tensors import uncompiled
 
@@ -25,15 +25,9 @@ class Attending:
         raise NotImplementedError
 
 
-@functools.cache
 def install() -> None:
-    """Wrap the lookup of attention functions. Registering one would mean changing the user's config for good."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    look_up = ALL_ATTENTION_FUNCTIONS.get_interface
-    vars(ALL_ATTENTION_FUNCTIONS)["get_interface"] = lambda *args, **kwargs: functools.partial(
-        dispatch, look_up(*args, **kwargs)
-    )
+    """Have all Transformers models call `dispatch`."""
+    wrap_attention(dispatch)
 
 
 def dispatch(attention: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

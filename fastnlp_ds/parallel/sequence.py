@@ -15,12 +15,13 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.config.tensor_plan import transformers_models
-from fastnlp_ds.data import randomness
+from fastnlp_ds.authorship import have_users_hook
+from fastnlp_ds.devices import randomness
+from fastnlp_ds.hf.caches import check_caches, is_cache, without_caches
+from fastnlp_ds.hf.models import asks_for, layers_of, reads_one_text, transformers_models, why_place_matters
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.parallel import attention, batch_group
-from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook
-from fastnlp_ds.tensors import check_caches, is_cache, map_tensors, without_caches
+from fastnlp_ds.tensors import map_tensors
 from fastnlp_ds.zero.parallel import ulysses
 
 INSTEAD = "Leave sequence_parallel out. activation_checkpointing saves memory on any model."
@@ -40,7 +41,11 @@ class Stack:
 
 def stacks_of(model: nn.Module, size: int) -> list[Stack]:
     """The stacks whose sequences `size` ranks will share. Raises if there is none, or one that cannot be shared."""
-    stacks = [stack for part in transformers_models(model) if (stack := _stack_of(part))]
+    stacks = [
+        Stack(part, *found)
+        for part in transformers_models(model)
+        if reads_one_text(part) and (found := layers_of(part))
+    ]
     if not stacks:
         raise ValueError(
             f"sequence_parallel needs a Transformers model of text that is a decoder or an encoder alone, and "
@@ -51,17 +56,6 @@ def stacks_of(model: nn.Module, size: int) -> list[Stack]:
         if reason := _why_not_by_token(stack):
             raise ValueError(f"{type(stack.model).__name__} cannot split its sequences: {reason}. {INSTEAD}")
     return stacks
-
-
-def _stack_of(model: Any) -> Stack | None:
-    if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
-        return None
-    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    owners = (*model.get_decoder().modules(), *model.base_model.modules())
-    lists = ((owner, child) for owner in owners for child in owner.children())
-    return next(
-        (Stack(model, *each) for each in lists if type(each[1]) is nn.ModuleList and len(each[1]) == count), None
-    )
 
 
 def _check_heads(stack: Stack, size: int) -> None:
@@ -84,11 +78,7 @@ def _why_not_by_token(stack: Stack) -> str | None:
     config = stack.model.config.get_text_config()
     if mixing := {type(module).__name__ for module in stack.layers.modules() if isinstance(module, _MIXING)}:
         return f"its layers mix tokens outside attention, in {messages.some(mixing)}"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "its layers scale attention by a token's place in the row"
-    if any(getattr(c, "alora_invocation_tokens", None) for c in getattr(stack.model, "peft_config", {}).values()):
-        return "an activated LoRA goes by a token's place in the row"
-    return _inner_outputs(config, {})
+    return why_place_matters(stack.model) or _inner_outputs(config, {})
 
 
 def _inner_outputs(config: Any, kwargs: dict[str, Any]) -> str | None:

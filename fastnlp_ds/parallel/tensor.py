@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.authorship import is_users_hook
-from fastnlp_ds.config.tensor_plan import Plan, Style, dims_of, transformers_models
-from fastnlp_ds.data import randomness
+from fastnlp_ds.authorship import have_users_hook, is_users_hook
+from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.hf.models import asks_for, transformers_models
+from fastnlp_ds.hf.tensor_plan import Plan, Style, dims_of
 from fastnlp_ds.parallel import attention, batch_group
-from fastnlp_ds.parallel.inner_states import asks_for, have_users_hook
 from fastnlp_ds.tensors import raw, uncompiled
 from fastnlp_ds.zero.optimizer.traits import Needs
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers

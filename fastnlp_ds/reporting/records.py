@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastnlp_ds import messages
+from fastnlp_ds.files import atomic
 
 Record = dict[str, Any]
 _MARK = ".last_logged_step"
@@ -84,9 +85,8 @@ def _rewind(path: Path, run: str, step: int | None) -> None:
         elif at > step:  # that of the step itself is in the checkpoint, and is written again
             undone.append(whole)
     if undone:
-        with open(f"{path}.undone", "ab") as file:
-            file.writelines(undone)
+        with open(f"{path}.undone", "ab") as aside:
+            aside.writelines(undone)
     if kept != lines:
-        partial = path.with_name(f".{path.name}.partial")
-        partial.write_bytes(b"".join(kept))
-        partial.replace(path)
+        with atomic.replacing(path) as file:
+            file.writelines(kept)

@@ -119,7 +119,7 @@ class Freezing:
             if added:
                 optimizer.add_param_group = functools.partial(_add_unless_resumed, optimizer, list(map(set, added)))
         self._freeze(saved["frozen"])
-        self._frozen_at, self._to_replay = {}, list(saved.get("changes", []))
+        self._frozen_at, self._to_replay = {}, list(saved["changes"])
         enrolled = {parameters[name] for name in saved["enrolled"]}
         if not all(runtime.layout(parameter).is_trained for parameter in enrolled):
             runtime.rebuild(enrolled)

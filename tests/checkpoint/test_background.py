@@ -12,8 +12,8 @@ from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import estimate_memory, latest_checkpoint
 from fastnlp_ds.checkpoint import background
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import files, manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.distributed import supervisor
 from tests.support import spread, toy
 from tests.support.checkpoints import check_both_ways

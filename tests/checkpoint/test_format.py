@@ -13,8 +13,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import codec
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import DTYPE_NAMES, Lazy, Store, safetensors_chunks
 
 

@@ -8,7 +8,7 @@ import pytest
 from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import latest_checkpoint
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from tests.support import toy
 from tests.support.checkpoints import alter, truncate
 from tests.support.models import PartlyFrozen

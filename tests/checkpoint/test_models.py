@@ -10,7 +10,7 @@ import torch
 from fastNLP import Accuracy, Evaluator
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.models import state_dicts
 from tests.support import toy
 from tests.support.models import Tangled

@@ -22,7 +22,8 @@ from fastNLP import Callback, CheckpointCallback, Trainer, Vocabulary
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.checkpoint.format.manifest import MODEL_FILE, STOCK_CHECKPOINT, CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
+from fastnlp_ds.checkpoint.format.manifest import MODEL_FILE, STOCK_CHECKPOINT
 from fastnlp_ds.checkpoint.models import pickles
 from tests.support import toy
 from tests.support.pool import reusable

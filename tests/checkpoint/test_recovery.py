@@ -13,8 +13,8 @@ from fastNLP import CheckpointCallback, Metric, MoreEvaluateCallback
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import latest_checkpoint
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from tests.support import toy
 from tests.support.checkpoints import FORMAT_1, alter, truncate
 from tests.support.pool import reusable

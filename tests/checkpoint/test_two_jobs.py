@@ -14,8 +14,8 @@ from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint import claims
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from tests.support.toy import Job
 
 

@@ -14,7 +14,8 @@ import transformers
 from safetensors.torch import load_file
 
 from fastnlp_ds import lm
-from fastnlp_ds.checkpoint.format.manifest import MODEL_FILE, CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
+from fastnlp_ds.checkpoint.format.manifest import MODEL_FILE
 from fastnlp_ds.checkpoint.models.export import export
 from fastnlp_ds.checkpoint.models.folders import SUPERSEDED
 from fastnlp_ds.cli import main

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fastnlp_ds import lm
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.models import pretrained
 from fastnlp_ds.cli import main
 from tests.support import lm as tiny

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import DTYPE_NAMES, DTYPES
 
 _HARMLESS = (

@@ -8,7 +8,8 @@ from typing import Any
 import xxhash
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.errors import writing
+from fastnlp_ds.checkpoint.format import manifest, verification
 
 Chunks = Callable[[], Iterable[bytes | memoryview]]
 """Gives a file's bytes, each time that it is called."""
@@ -27,10 +28,8 @@ class FileWriter:
     def add(self, name: str, chunks: Chunks) -> None:
         """Put a file on the disk."""
         path = self._folder / self._data / name
-        try:
+        with writing(path):
             entry = (self._link(path, chunks) if manifest.is_frozen(name) else None) or _write(path, chunks)
-        except OSError as error:
-            raise manifest.cannot_write(path, error) from error
         self.entries[f"{self._data}/{name}"] = entry
         if manifest.is_frozen(name):
             self._earlier.setdefault(entry["xxh3_128"], []).append(path.absolute())
@@ -45,7 +44,7 @@ class FileWriter:
         while sources:
             try:
                 os.link(sources[-1], path)
-                if manifest.checksum_of(path) == digest.hexdigest():
+                if verification.checksum_of(path) == digest.hexdigest():
                     return {"size": path.stat().st_size, "xxh3_128": digest.hexdigest()}
                 messages.alert(f"{sources[-1]} is damaged, as are the checkpoints that share it. It is written anew.")
                 sources.clear()

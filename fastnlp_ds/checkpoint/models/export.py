@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
+from fastnlp_ds.checkpoint.format import manifest, verification
 from fastnlp_ds.checkpoint.format.tensors import Lazy, Store, Stored
-from fastnlp_ds.checkpoint.models import adapters, folders, pretrained
+from fastnlp_ds.checkpoint.models import folders, pretrained
+from fastnlp_ds.hf import adapters
 
 
 def describe(folder: Path) -> dict[str, str]:
     """Verify every byte of a checkpoint, and return its summary by topic."""
-    content = manifest.read_verified(folder)
+    content = verification.read_verified(folder)
     run, weights = content["run"], Store(folder, content).under("model/")
     size = sum(entry["size"] for entry in content["files"].values())
     numel = sum(math.prod(tensor.shape) for tensor in weights.values())
@@ -36,7 +37,7 @@ def describe(folder: Path) -> dict[str, str]:
 
 def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: bool = False) -> list[Path]:
     """Write the weights, one tensor in memory at a time, with any config and LoRA adapters. Returns the files."""
-    content = manifest.read_verified(folder)
+    content = verification.read_verified(folder)
     stored = Store(folder, content).under("model/")
     stored |= {alias: stored[name] for alias, name in content["aliases"].items()}
 
@@ -52,16 +53,19 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
 
         return Lazy(wanted, tensor.shape, fetch)
 
-    transformers, tied = content["transformers"] or {"prefix": "", "config": None}, _tied_on_loading(content, stored)
-    wanted = [name for name in stored if name.startswith(transformers["prefix"]) or not transformers.get("alone")]
+    transformers, tied = (
+        content["transformers"] or {"prefix": "", "config": None, "alone": False},
+        _tied_on_loading(content, stored),
+    )
+    wanted = [name for name in stored if name.startswith(transformers["prefix"]) or not transformers["alone"]]
     weights = {name.removeprefix(transformers["prefix"]): lazy(stored[name]) for name in wanted if name not in tied}
     files: pretrained.FileContents = {} if adapter_only else {"model.safetensors": weights}
     if transformers["config"] is not None and not adapter_only:
         files["config.json"] = transformers["config"] | {"dtype": str(dtype or torch.float32).removeprefix("torch.")}
         files["config.json"].pop(pretrained.OWN_FILE_NAME, None)
-        if "generation_config" in transformers:
+        if transformers["generation_config"] is not None:
             files["generation_config.json"] = transformers["generation_config"]
-    for name, adapter in content.get("adapters", {}).items():
+    for name, adapter in content["adapters"].items():
         own = Path(adapters.folder_of(name))
         files[str(own / adapters.FILE)] = {key: lazy(stored[saved]) for key, saved in adapter["tensors"].items()}
         files[str(own / adapters.CONFIG)] = adapter["config"]
@@ -126,7 +130,7 @@ def _tied_on_loading(content: manifest.Manifest, stored: dict[str, Stored]) -> l
     transformers, aliases = content["transformers"], content["aliases"]
     if not transformers:
         return []
-    if (tied := transformers.get("tied")) is None:  # not recorded, so go by the usual case
+    if (tied := transformers["tied"]) is None:  # not recorded, so go by the usual case
         config = transformers["config"]
         rows = (config.get("vocab_size"),) if config.get("tie_word_embeddings", True) else None
         return [alias for alias in aliases if stored[alias].shape[:1] == rows]

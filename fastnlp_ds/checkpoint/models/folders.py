@@ -18,10 +18,12 @@ from torch import nn
 
 from fastnlp_ds import messages
 from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.checkpoint.errors import CheckpointError, writing
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import Store
-from fastnlp_ds.checkpoint.models import adapters, pickles
+from fastnlp_ds.checkpoint.models import pickles
+from fastnlp_ds.files import atomic
+from fastnlp_ds.hf import adapters
 
 SUPERSEDED = "superseded_by_fastnlp_ds"
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -182,7 +184,7 @@ class Write:
             earlier.unlink()
         for path in files:
             os.replace(path, aside / path.name)
-        manifest.sync_folder(self.folder)
+        atomic.sync_folder(self.folder)
         names = messages.some((path.name for path in files), 3)
         messages.warn(f"{names} in {self.folder} belonged to an older model, and went to its subfolder {SUPERSEDED}.")
 
@@ -202,7 +204,8 @@ def put(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> None
     with contextlib.ExitStack() as stack:
         for name, chunks in files.items():
             make_folder_of(folder / name)
-            file = stack.enter_context(manifest.replacing(folder / name))
+            stack.enter_context(writing(folder / name))
+            file = stack.enter_context(atomic.replacing(folder / name))
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
@@ -210,10 +213,8 @@ def put(folder: Path, files: Mapping[str, Iterable[bytes | memoryview]]) -> None
 
 def make_folder_of(path: Path) -> None:
     """Make the folders that a file is to be written in."""
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise manifest.cannot_write(path, error) from error
 
 
 def _digest(tensor: torch.Tensor) -> tuple[torch.dtype, bytes]:

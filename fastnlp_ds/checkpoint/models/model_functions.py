@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from fastnlp_ds.checkpoint import claims
 from fastnlp_ds.checkpoint.models import folders, rollback, whole_writes
 from fastnlp_ds.checkpoint.models.pretrained import plan_write
-from fastnlp_ds.checkpoint.save import claim
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.full_tensors.user_code import EVERYTHING
 from fastnlp_ds.training.full_tensors.weight_blocks import whole_model
@@ -25,7 +25,7 @@ def call_save_function(runtime: Runtime, function: Callable[[Any], Any], folder:
         def call() -> list[str]:
             if runtime.mesh.rank:
                 return []
-            claim(path)
+            claims.claim_new(path)
             backup = stack.enter_context(rollback.on_failure(path, _bytes_of_a_save(runtime)))
             with collectives.as_if_alone("model_save_fn"), whole_writes.within(path):
                 function(folder)

@@ -25,7 +25,7 @@ import wrapt
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
+from fastnlp_ds.checkpoint.errors import CheckpointError
 
 Source = str | os.PathLike[str] | IO[bytes]
 

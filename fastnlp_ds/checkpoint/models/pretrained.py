@@ -15,11 +15,22 @@ from torch import nn
 from fastnlp_ds import messages
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
+from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
-from fastnlp_ds.checkpoint.models import adapters, folders
+from fastnlp_ds.checkpoint.models import folders
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.hf import adapters
+from fastnlp_ds.hf.models import (
+    adapters_of,
+    base_of,
+    has_adapters,
+    is_pretrained,
+    outermost,
+    save_own_code,
+    saved_config,
+    tied_keys,
+)
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.copies import twin
 from fastnlp_ds.zero.layout import layout_of
@@ -27,15 +38,6 @@ from fastnlp_ds.zero.layout import layout_of
 FileContents = dict[str, dict[str, Any]]
 """By file name, the tensors of a safetensors file or the content of a JSON file."""
 OWN_FILE_NAME = "transformers_weights"  # a config's key that would send `from_pretrained` to the file it was read with
-
-
-def outermost_models(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """The key prefix and module of each Transformers or peft model that lies within no other."""
-    if hasattr(type(module), "from_pretrained") and hasattr(type(module), "save_pretrained"):
-        yield path, module
-    else:
-        for name, child in module.named_children():
-            yield from outermost_models(child, f"{path}{name}.")
 
 
 class Pretrained:
@@ -46,7 +48,7 @@ class Pretrained:
         trained = {
             p: name for name, p in runtime.model.named_parameters() if p.requires_grad or runtime.layout(p).is_trained
         }
-        found = dict(outermost_models(runtime.model))
+        found = dict(outermost(runtime.model, is_pretrained))
         chosen = [path for path, model in found.items() if not trained.keys().isdisjoint(model.parameters())] or [
             *found
         ]
@@ -73,6 +75,9 @@ class Pretrained:
         """A copy of one weight. Collective."""
         return nn.Parameter(self._runtime.layout(self._originals[placeholder]).whole_weight(), False)
 
+    def _merged(self, layer: nn.Module, name: str) -> torch.Tensor:
+        return adapters.merge(twin(layer, self._whole), name)
+
     def _lazy(self, tensor: torch.Tensor) -> Lazy:
         if tensor not in self._originals:
             return Lazy.of(tensor)
@@ -86,7 +91,7 @@ class Pretrained:
                 "config": adapters.config_of(self.model, name),
                 "tensors": {key: keys[t] for key, t in adapters.tensors_of(self.hollow, name, self._trained).items()},
             }
-            for name, config in getattr(self.model, "peft_config", {}).items()
+            for name, config in adapters_of(self.model).items()
             if config.peft_type == "LORA"
         }
 
@@ -94,7 +99,7 @@ class Pretrained:
         """The adapters are gathered whole, since peft computes what it saves from some of them. Collective."""
         own = {p for name, p in self.hollow.named_parameters() if adapters.is_adapters(self.hollow, name)}
         filled, files = twin(self.hollow, lambda p: self._whole(p) if p in own else p), FileContents()
-        for name in self.model.peft_config:
+        for name in adapters_of(self.model):
             tensors, folder = adapters.tensors_of(filled, name, self._trained), adapters.folder_of(name)
             files[os.path.join(folder, adapters.FILE)] = {key: self._lazy(tensor) for key, tensor in tensors.items()}
             files[os.path.join(folder, adapters.CONFIG)] = adapters.config_of(self.model, name)
@@ -102,23 +107,24 @@ class Pretrained:
 
     def model_files(self) -> FileContents:
         """The whole model, with any adapters merged."""
-        base, layers = adapters.base_of(self.hollow), dict[str, nn.Module]()
-        if getattr(self.model, "peft_config", None):
-            if any(c.is_prompt_learning or c.is_adaption_prompt for c in self.model.peft_config.values()):
+        base, layers = base_of(self.hollow), dict[str, nn.Module]()
+        if adapters_of(self.model):
+            if any(c.is_prompt_learning or c.is_adaption_prompt for c in adapters_of(self.model).values()):
                 raise CheckpointError("A prompt that was tuned cannot be merged into weights. Pass merge=False.")
             layers = adapters.take_out(base)
         state = base.state_dict(keep_vars=True)
         tensors = {key: self._lazy(tensor) for key, tensor in state.items()}
         for path, layer in layers.items():
             for key in [key for key in state if key.startswith(path)]:
-                merge = functools.partial(adapters.merged, layer, key.removeprefix(path), self._whole)
+                merge = functools.partial(self._merged, layer, key.removeprefix(path))
                 tensors[key], state[key] = Lazy(tensors[key].dtype, tensors[key].shape, merge), object()
-        config = json.loads(base.config.to_json_string()) | {"architectures": [type(base).__name__]}
+        config = saved_config(base)
         config.pop(OWN_FILE_NAME, None)
-        tied = {a: b for a, b in (getattr(base, "all_tied_weights_keys", None) or {}).items() if {a, b} <= state.keys()}
+        tied = {a: b for a, b in (tied_keys(base) or {}).items() if {a, b} <= state.keys()}
         is_tied = all(state[target] is state[source] for target, source in tied.items())
-        for target in tied.keys() - set(tied.values()) if is_tied else ():
-            del tensors[target]
+        if is_tied:
+            for target in tied.keys() - set(tied.values()):
+                del tensors[target]
         files = {"model.safetensors": tensors, "config.json": _corrected(config, is_tied=is_tied)}
         if base.can_generate():
             files["generation_config.json"] = json.loads(base.generation_config.to_json_string())
@@ -127,7 +133,7 @@ class Pretrained:
 
 def describe_adapters(runtime: Runtime) -> dict[str, Any]:
     """What a manifest says of LoRA adapters, so that `export` can write them. It never costs the checkpoint."""
-    if any(getattr(model, "peft_config", None) for _, model in outermost_models(runtime.model)):
+    if has_adapters(runtime.model):
         try:
             return {"adapters": Pretrained(runtime).describe_adapters()}
         except Exception as error:
@@ -146,8 +152,8 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool) -> None:
     if collectives.alone() and runtime.mesh.size > 1:
         raise CheckpointError("The weights are spread over the ranks, so every rank must call save_pretrained.")
     runtime.check_edits()
-    found, writes = Pretrained(runtime), runtime.mesh.rank == 0
-    files = found.adapter_files() if getattr(found.model, "peft_config", None) and not merge else found.model_files()
+    found = Pretrained(runtime)
+    files = found.adapter_files() if adapters_of(found.model) and not merge else found.model_files()
     write = plan_write(runtime, folder, files)
     if found.left_out:
         messages.warn(
@@ -164,10 +170,8 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool) -> None:
         deque(rest, maxlen=0)  # every rank takes part in each gathering, whatever became of the files
     collectives.together(functools.partial(_raise, failure))
     collectives.together(lambda: write.finish() if write else None)
-    if "config.json" in files and (base := adapters.base_of(found.model))._auto_class is not None:
-        from transformers.dynamic_module_utils import custom_object_save
-
-        collectives.together(lambda: writes and custom_object_save(base, folder))
+    if "config.json" in files:
+        collectives.on_rank_zero(lambda: save_own_code(base_of(found.model), folder))
 
 
 def _raise(failure: Exception | None) -> None:
@@ -197,7 +201,7 @@ def plan_write(runtime: Runtime, folder: Path, names: Collection[str]) -> folder
 def _weights_for(runtime: Runtime, config: str | None) -> Iterator[tuple[torch.Tensor, bool]]:
     """The `Weights` that a file of the live model would hold beside a config of this name. Collective."""
     files = FileContents()
-    if config and any(getattr(model, "peft_config", None) for _, model in outermost_models(runtime.model)):
+    if config and has_adapters(runtime.model):
         with contextlib.suppress(CheckpointError):
             found = Pretrained(runtime)
             files = found.model_files() if config == folders.CONFIG else found.adapter_files()

@@ -15,7 +15,9 @@ from typing import IO
 import psutil
 
 from fastnlp_ds.checkpoint import claims
+from fastnlp_ds.checkpoint.errors import writing
 from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.files import atomic
 
 UNFINISHED = ".unfinished"
 _MOST_ENTRIES = 1000  # in the subfolders, all together
@@ -24,7 +26,7 @@ OUR_FILES = (
     manifest.NAME,
     manifest.DATA_FOLDER,
     f".{manifest.DATA_FOLDER}.pending",
-    manifest.PARTIAL,
+    atomic.PARTIAL,
     claims.NAME,
     UNFINISHED,
 )
@@ -107,7 +109,7 @@ class Backup:
             shutil.rmtree(aside, ignore_errors=True)
         for path in missing:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with manifest.replacing(path) as file:
+            with writing(path), atomic.replacing(path) as file:
                 file.writelines(self._chunks(path))
 
 

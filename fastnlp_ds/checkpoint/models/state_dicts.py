@@ -16,11 +16,13 @@ from fastnlp_ds import messages
 from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
+from fastnlp_ds.checkpoint.errors import CheckpointError, writing
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.checkpoint.format.manifest import CheckpointError
 from fastnlp_ds.checkpoint.load import Opened, Verified
-from fastnlp_ds.checkpoint.models import adapters, folders, pickles, pretrained
+from fastnlp_ds.checkpoint.models import folders, pickles, pretrained
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.files import atomic
+from fastnlp_ds.hf import adapters
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer.block_state import InMemory
@@ -67,7 +69,7 @@ def _write(state: dict[str, Any], target: Target) -> None:
         return
     path = Path(target)
     folders.make_folder_of(path)
-    with manifest.replacing(path) as file:
+    with writing(path), atomic.replacing(path) as file:
         try:
             torch.save(state, file)
         except RuntimeError as error:  # torch's own complaint about the short write hides the cause

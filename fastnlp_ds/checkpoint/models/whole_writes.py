@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from fastnlp_ds import overrides
-from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.checkpoint.models.rollback import identity_of, open_files
+from fastnlp_ds.files import atomic
 
 
 class _Writes:
@@ -41,7 +41,7 @@ class _Writes:
             self.publish(path)  # the function reads it, or writes it again
         if path is None or mode not in ("w", "wb", "wt") or kwargs.get("opener"):
             return self._open(file, mode, *args, **kwargs)
-        partial = manifest.partial_path(path.parent)
+        partial = atomic.partial_path(path.parent)
         opened: Any = self._open(partial, mode, *args, **kwargs)
         self.pending[path] = partial, identity_of(path)
         buffered = getattr(opened, "buffer", opened)

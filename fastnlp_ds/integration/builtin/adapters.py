@@ -16,8 +16,8 @@ from fastNLP import (
 from fastnlp_ds import messages
 from fastnlp_ds.callbacks.preemption import PreemptionCallback
 from fastnlp_ds.callbacks.throughput import ThroughputCallback
+from fastnlp_ds.checkpoint import claims
 from fastnlp_ds.checkpoint.background import Background
-from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.builtin.warmup import stated_warmup
 from fastnlp_ds.overrides import replace_hook
@@ -136,6 +136,6 @@ def _check_best_is_shared(callback: Any, runtime: Runtime) -> None:
         prepare(trainer)
         if callback.real_save_folder:
             collectives.barrier()
-            collectives.together(lambda: manifest.check_visible(Path(callback.real_save_folder), runtime.mesh.rank))
+            collectives.together(lambda: claims.check_visible(Path(callback.real_save_folder), runtime.mesh.rank))
 
     callback.prepare_save_folder = prepare_and_check

@@ -11,12 +11,11 @@ from fastNLP.core.callbacks.topk_saver import Saver, TopkQueue, TopkSaver
 from fastNLP.envs import FASTNLP_EVALUATE_RESULT_FILENAME
 
 from fastnlp_ds import messages
-from fastnlp_ds.checkpoint import claims
+from fastnlp_ds.checkpoint import claims, discovery, errors
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.discovery import NUMBERING
-from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format import manifest, verification
 from fastnlp_ds.checkpoint.history import History
-from fastnlp_ds.checkpoint.save import claim
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.training.runtime import Runtime
 
@@ -43,12 +42,12 @@ def claiming_folders(savers: list[Any]) -> Iterator[None]:
         for saver in savers:
             collectives.on_rank_zero(functools.partial(claims.OWN.claim, saver.timestamp_path))
         yield
-        manifest.wait_for_writer()
+        discovery.wait_for_writer()
 
 
 def _save(saver: Any, trainer: Any, folder_name: str) -> Any:
     with claims.OWN.held():
-        collectives.on_rank_zero(lambda: claim(saver.timestamp_path))
+        collectives.on_rank_zero(lambda: claims.claim_new(saver.timestamp_path))
         return type(saver).save(saver, trainer, folder_name)
 
 
@@ -103,8 +102,8 @@ def _ranked_in(place: Path, saver: Any, runtime: Runtime) -> dict[str, float]:
 def _is_whole(path: Path, saver: Any, runtime: Runtime) -> bool:
     if saver.save_object == "trainer":
         try:
-            manifest.check_sizes(path, manifest.read(path))
-        except manifest.CheckpointError:
+            verification.check_sizes(path, manifest.read(path))
+        except errors.CheckpointError:
             return False
         return path.absolute() not in History.of(runtime).damaged
     names = [each.name for each in path.glob("[!.]*")]

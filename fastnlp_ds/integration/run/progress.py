@@ -9,9 +9,10 @@ import torch
 
 from fastnlp_ds import messages
 from fastnlp_ds.callbacks import event_place
-from fastnlp_ds.data import position, randomness, same_data, streams
-from fastnlp_ds.data.randomness import RandomState
+from fastnlp_ds.data import position, same_data, streams
 from fastnlp_ds.data.reading import Start
+from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices.randomness import RandomState
 from fastnlp_ds.evaluation.loop import running_statistics
 from fastnlp_ds.integration.builtin import callback_state
 from fastnlp_ds.integration.run import resume
@@ -213,7 +214,7 @@ class Progress:
         loader = position.bare(self.trainer.dataloader)
         resume.own_stream_place(saved, loader, self._replicas)
         position.batches_now(saved["data"], saved["batch"], loader, self._replicas.size)
-        if saved.get("rows") and self._rows and self._runtime.mesh.rank == 0:
+        if saved["rows"] and self._rows and self._runtime.mesh.rank == 0:
             is_inside = 0 < saved["batch"] != saved["data"]["num_batches"]
             same_data.check_resumed(saved["rows"], self._rows, loader, inside_epoch=is_inside)
 
@@ -228,22 +229,22 @@ class Progress:
         given = position.bare(trainer.dataloader)
         batch = position.batches_now(saved["data"], saved["batch"], given, replicas.size)
         loader = position.in_saved_order(given, saved["data"], replicas.rank, replicas.size)
-        self._feed.resume(saved.get("seed"), resume.own_stream_place(saved, given, replicas))
+        self._feed.resume(saved["seed"], resume.own_stream_place(saved, given, replicas))
         self._batches_done = resume.batches_done(saved, loader, replicas.size, steps)
         self._first = saved["first"]
         if resume.keeps_global_batch(saved, loader, batch, replicas.size, steps):
             self._convert_n_batches()
-        self._stated_settings = saved.get("stated_settings")
+        self._stated_settings = saved["stated_settings"]
         callback_state.restore(trainer, saved["callbacks"], self._first["accumulation"])
         self._mark = self._epoch_random = self._steps_at_fetch = None
-        self._epochs_begun = saved.get("epochs_begun", 0)
+        self._epochs_begun = saved["epochs_begun"]
         position.catch_up(loader, saved["data"], saved["epoch"])
         seen = self._seen = Seen(
             batches=self._seen.batches,  # which is known once the run has been planned
             epochs_begun=self._epochs_begun,
             epochs_ended=saved["epochs_ended"],
             evaluation_due=saved["evaluation_due"],
-            unfinished_event=saved.get("unfinished_event"),
+            unfinished_event=saved["unfinished_event"],
         )
 
         def restore_random(key: str) -> None:

@@ -50,7 +50,7 @@ def stream_places(loader: Any, place: streams.Place | None, group: BatchGroup) -
 
 def own_stream_place(saved: dict[str, Any], loader: Any, replicas: Peers) -> streams.Place | None:
     """This rank's among the saved places. Raises if they do not suit its ranks and workers."""
-    places = saved.get("streams")
+    places = saved["streams"]
     if not (places and streams.is_stream(loader)):
         return None
     count = 1 if streams.ways_of(loader) == replicas.size else replicas.size
@@ -65,7 +65,7 @@ def own_stream_place(saved: dict[str, Any], loader: Any, replicas: Peers) -> str
 
 def batches_done(saved: dict[str, Any], loader: Any, num_replicas: int, accumulation: int) -> int | None:
     """How many of this Trainer's batches the saved run had done, where the number of its epoch does not tell."""
-    if saved.get("global_batch") is None or position.has_steady_length(loader):
+    if saved["global_batch"] is None or position.has_steady_length(loader):
         return None
     before, now = position.samples_per_batch(saved["data"], loader, num_replicas)
     done: int = saved["global_batch"] * before // now

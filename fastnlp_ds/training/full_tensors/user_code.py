@@ -12,12 +12,12 @@ from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 from torch.utils.hooks import RemovableHandle
 
 from fastnlp_ds import overrides
-from fastnlp_ds.config.tensor_plan import transformers_models
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.calls import Calls
 from fastnlp_ds.distributed.consistency import Place
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.meetings import FAILED, Meetings, is_drivers, mark_as_drivers
+from fastnlp_ds.hf.models import transformers_models
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import is_aliased, map_tensors
 from fastnlp_ds.training import unrounded

@@ -2,15 +2,14 @@
 
 import math
 import numbers
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.hf.models import base_of, is_causal, is_of_installed_transformers
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.loss.weights import Weight
 
@@ -42,11 +41,10 @@ def _checked(value: Any) -> Weight:
     return number if number >= 0 else math.nan
 
 
-def transformers_weight(model: nn.Module, batch: Any, outputs: Any) -> Weight | None:
+def transformers_weight(model: Any, batch: Any, outputs: Any) -> Weight | None:
     """How many labels the loss of a Transformers model, with or without peft, is a mean over."""
-    loaded = sys.modules.get("transformers.modeling_utils")
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # type: ignore[operator]
-    if loaded is None or not isinstance(model, loaded.PreTrainedModel):
+    model = base_of(model)
+    if not is_of_installed_transformers(model):
         return None
     sources = _sources(_field(outputs, "loss"))
     if len(means := _cross_entropies(sources)) == 1:  # its own divisor, whatever the model has shifted or masked
@@ -55,8 +53,7 @@ def transformers_weight(model: nn.Module, batch: Any, outputs: Any) -> Weight | 
     labels = _field(batch, "labels")
     if not (is_fused and model.get_output_embeddings() is not None and isinstance(labels, torch.Tensor)):
         return None
-    is_causal = model.can_generate() and not model.config.is_encoder_decoder
-    return _checked((labels[..., int(is_causal) :] != IGNORED).sum())
+    return _checked((labels[..., int(is_causal(model)) :] != IGNORED).sum())
 
 
 def _sources(loss: Any) -> list[Any]:

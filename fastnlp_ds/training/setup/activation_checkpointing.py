@@ -9,8 +9,9 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.data import randomness
-from fastnlp_ds.tensors import check_caches, uncompiled, without_caches
+from fastnlp_ds.devices import randomness
+from fastnlp_ds.hf.caches import check_caches, without_caches
+from fastnlp_ds.tensors import uncompiled
 
 _NUM_TILES = 4
 _LARGEST_CHANGING_BUFFER = 2**16  # statistics are vectors; larger buffers are masks and tables, too costly to copy

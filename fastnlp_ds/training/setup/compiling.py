@@ -14,8 +14,9 @@ from torch.fx.experimental import _config as shapes
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.distributed.job import in_user_code
+from fastnlp_ds.hf.caches import check_caches, without_caches
 from fastnlp_ds.nn.spread import SpreadLayer
-from fastnlp_ds.tensors import Kept, check_caches, raw, uncompiled, without_caches
+from fastnlp_ds.tensors import Kept, raw, uncompiled
 from fastnlp_ds.training.setup.activation_checkpointing import repeated_layers
 from fastnlp_ds.zero.stage3.gathering import stop_watching_parameters
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnlp_ds import messages
-from fastnlp_ds.accelerator import Accelerator
-from fastnlp_ds.config import tensor_plan
+from fastnlp_ds import messages, overrides
 from fastnlp_ds.config.options import Options
-from fastnlp_ds.data import randomness
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.hf import tensor_plan
+from fastnlp_ds.hf.models import reads_one_text, transformers_models
+from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.parallel import sequence, tensor
 from fastnlp_ds.training.setup import activation_checkpointing
@@ -57,12 +57,10 @@ class Split:
 
     def check_by_trial(self, runtime: Any) -> None:
         """Raise unless each model gives the same states for a few tokens, split and whole. Collective."""
-        planned = (
-            m for m in tensor_plan.transformers_models(runtime.model) if not self.plan.keys().isdisjoint(m.modules())
-        )
+        planned = (m for m in transformers_models(runtime.model) if not self.plan.keys().isdisjoint(m.modules()))
         stacks = {stack.model: stack for stack in self.stacks}
         for model in (*stacks, *planned):
-            if model.main_input_name != "input_ids" or model.config.is_encoder_decoder:
+            if not reads_one_text(model):
                 continue
             problem = _difference(runtime, model)
             if not problem and model in stacks and not sequence.has_split_each_layer(stacks[model]):
@@ -73,33 +71,20 @@ class Split:
 
 
 def _difference(runtime: Any, model: Any) -> str | None:
-    device, config = runtime.device, model.config.get_text_config()
-    ids = (5 + 3 * torch.arange(_TRIAL_TOKENS, device=device)[None]) % config.vocab_size
+    ids = few_tokens(model, _TRIAL_TOKENS, runtime.device)
 
-    def states(_: Any) -> Any:
-        try:
-            return model.base_model(input_ids=ids, use_cache=False)[0]
-        except torch.OutOfMemoryError:
-            raise
-        except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            return f"{type(error).__name__}: {error}"
+    def states(_: Any) -> torch.Tensor | str:
+        return attempt(lambda: model.base_model(input_ids=ids, use_cache=False)[0])
 
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad(), randomness.preserved(device):
-            with runtime.access.user_code(runtime):
-                expected = runtime.precision.applied(states, device)(None)
-            found = forward_pass(runtime, states, None)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
+    with overrides.evaluation_mode(model), leaving_no_trace(runtime.device):
+        with runtime.access.user_code(runtime):
+            expected = runtime.precision.applied(states, runtime.device)(None)
+        found = forward_pass(runtime, states, None)
     if isinstance(expected, str):
         return f"a trial on input_ids alone fails, so nothing shows that it would be right ({expected})"
     if isinstance(found, str):
         return f"a trial on a few tokens fails ({found})"
-    is_narrow = runtime.precision.dtype != torch.float32 or runtime.precision.autocast is not None
-    share = 0.1 if is_narrow or Accelerator(device.type).rounds_fp32_products() else 1e-3
+    share = 0.1 if rounds_coarsely([runtime.precision.dtype, runtime.precision.autocast], runtime.device) else 1e-3
     error = (found.float() - expected.float()).norm(dim=-1) if found.shape == expected.shape else None
     if error is None or (error > share * expected.float().norm(dim=-1)).any():
         return "a trial on a few tokens gives other results than the whole model"

@@ -12,7 +12,7 @@ from torch import nn, optim
 from torch.utils._pytree import tree_leaves
 
 from fastnlp_ds.config.optimizers import UncorrectedAdam
-from fastnlp_ds.data import randomness
+from fastnlp_ds.devices import randomness
 from fastnlp_ds.zero.attributes import shape_of
 
 ELEMENTWISE = {

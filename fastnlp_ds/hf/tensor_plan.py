@@ -2,12 +2,12 @@
 
 import enum
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from fastnlp_ds import messages
+from fastnlp_ds.hf.models import transformers_models
 
 INSTEAD = "Leave tensor_parallel out: strategy 'deepspeed_stage_3' shards the weights of any model."
 
@@ -32,14 +32,6 @@ Plan = dict[Any, Style]
 
 _STYLES = {style.value: style for style in Style}
 _STYLES |= {"colwise_rep": Style.GATHERED_COLUMNS, "rowwise_rep": Style.SCATTERED_ROWS}
-
-
-def transformers_models(module: Any) -> Iterator[Any]:
-    """Each Transformers model that lies within no other, also under peft."""
-    if hasattr(type(module), "base_model_prefix") and hasattr(module, "config"):
-        yield module
-    else:
-        yield from dict.fromkeys(model for child in module.children() for model in transformers_models(child))
 
 
 def plan_for(model: Any, size: int) -> Plan:

@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
-from fastnlp_ds.zero.copies import twin
+from fastnlp_ds.hf.models import base_of
 
 FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -16,11 +16,6 @@ FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 def folder_of(adapter: str) -> str:
     """Where peft looks for an adapter, within the model's folder."""
     return "" if adapter == "default" else adapter
-
-
-def base_of(model: Any) -> Any:
-    """The Transformers model under peft's wrapper, or the model itself."""
-    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def is_adapters(model: Any, name: str) -> bool:
@@ -81,11 +76,10 @@ def take_out(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
     return taken
 
 
-def merged(layer: Any, name: str, whole: Callable[[nn.Parameter], nn.Parameter]) -> torch.Tensor:
-    """One tensor of the plain layer within an adapter layer, with the active adapters merged in. The layer stays."""
+def merge(copy: Any, name: str) -> torch.Tensor:
+    """Merge the active adapters into a copy of an adapter layer, and return one tensor of the plain layer within."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    copy = twin(layer, whole)
     with torch.no_grad():
         for each in list(copy.modules()):
             if isinstance(each, BaseTunerLayer) and not each.merged:
