@@ -103,28 +103,18 @@ def read_config(file: str | os.PathLike[str]) -> Config:
         raise FileNotFoundError(f"There is no config file at {path.absolute()}. {hint}")
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(_too_large(f"The config file {path}"))
-    # Bytes that are not Unicode do no harm in a comment. Elsewhere they are refused below.
-    with open(path, "rb") as binary, decoded(binary, None, "replace") as lines:
-        text = lines.read().replace("\N{NO-BREAK SPACE}", " ")
     try:
+        with open(path, "rb") as binary, decoded(binary, "utf-8") as lines:
+            text = lines.read().replace("\N{NO-BREAK SPACE}", " ")
         config = _parse_yaml(text, path) if path.suffix.lower() in (".yaml", ".yml") else _parse_json(text, path)
+    except UnicodeDecodeError:
+        raise ValueError(f"The config file {path} holds text that is not UTF-8. Save it as UTF-8.") from None
     except RecursionError:
         raise ValueError(_too_large(f"The config file {path}")) from None
     if not isinstance(config, dict):
         raise ValueError(f"The config file {path} must hold keys and values, such as {{'gradient_clipping': 1.0}}.")
     check_size(config, f"The config file {path}")
-    if any("\N{REPLACEMENT CHARACTER}" in each for each in _strings(config)):
-        raise ValueError(f"The config file {path} holds text that is not UTF-8. Save it as UTF-8.")
     return config
-
-
-def _strings(value: Any) -> set[str]:
-    """The keys and values that are text, each once, however often an alias repeats it."""
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list | tuple | set):
-        return set().union(*map(_strings, value))
-    return {value} if isinstance(value, str) else set()
 
 
 def _parse_yaml(text: str, path: Path) -> Any:

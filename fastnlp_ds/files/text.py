@@ -13,9 +13,7 @@ from typing import Any
 
 Location = str | os.PathLike[str]
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_OTHER_FORMATS = re.compile(
-    rb"\x89PNG|\xff\xd8\xff|PK\x03\x04|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|%PDF-|PAR1\x15|\xd0\xcf\x11\xe0"
-)
+_IF_BINARY = "If it is an archive or a binary document, unpack it, or save it as plain text."
 _ADVICE = (
     "Name its encoding, such as --encoding gb18030 for Chinese, --encoding cp1252 for English, or --encoding "
     "utf-16-le for UTF-16 without a byte order mark."
@@ -23,10 +21,10 @@ _ADVICE = (
 codecs.register_error("fastnlp_ds.mark", lambda error: ("\udfff", error.end))  # so that an error can name the line
 
 
-def decoded(binary: Any, encoding: str | None, errors: str) -> io.TextIOWrapper:
-    """A buffered stream as text. A byte order mark outranks `encoding`, and None means Unicode as JSON defines it."""
-    own = json.detect_encoding(binary.peek(4))
-    return io.TextIOWrapper(binary, own if own in ("utf-8-sig", "utf-16", "utf-32") else encoding or own, errors)
+def decoded(binary: Any, encoding: str, errors: str = "strict") -> io.TextIOWrapper:
+    """A buffered stream as text. A byte order mark outranks `encoding`."""
+    marked = json.detect_encoding(binary.peek(4))
+    return io.TextIOWrapper(binary, marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding, errors)
 
 
 def known_encoding(name: str | None) -> str:
@@ -53,8 +51,9 @@ class TextFile:
     """
 
     def __init__(self, path: Location, encoding: str | None = None, *, advice: str = _ADVICE) -> None:
-        self.path, self.bytes_read = Path(path), 0
+        self.path = Path(path)
         self.suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
+        self.bytes_read = 0
         self._encoding = self._read_as = known_encoding(encoding)
         self._advice = advice
         if not self._encoding.startswith("utf-8"):
@@ -64,13 +63,15 @@ class TextFile:
         """Yield each line with its number. One of over `longest` characters comes in several pieces."""
         number = 1
         try:
-            with open(self.path, "rb") as raw, decoded(self._unzipped(raw), self._encoding, "fastnlp_ds.mark") as text:
+            with open(self.path, "rb") as raw, decoded(_unzipped(raw), self._encoding, "fastnlp_ds.mark") as text:
                 self._read_as = text.encoding
                 while line := text.readline(longest):
+                    if number == 1 and line.startswith("%PDF-"):  # unlike other binary files, it may well decode
+                        raise ValueError(f"{self.path} is a PDF. Save it as plain text.")
                     if found := NOT_TEXT.search(line):
-                        wrong = f"this is not {text.encoding.removesuffix('-sig')}"
-                        wrong = "it holds a NUL, so it is not" if found[0] == "\0" else wrong
-                        raise self.error(number, f"{wrong} text. {self._advice}")
+                        name = text.encoding.removesuffix("-sig")
+                        wrong = "it holds a NUL, so it is not" if found[0] == "\0" else f"this is not {name}"
+                        raise self.error(number, f"{wrong} text. {self._advice} {_IF_BINARY}")
                     self.bytes_read = raw.tell()
                     if kept := line.replace("\ufeff", "").rstrip("\x1a"):  # marks of files that were joined
                         yield number, kept
@@ -93,13 +94,6 @@ class TextFile:
         """An error that names this file and a line."""
         return ValueError(f"{self.path}, line {line}: {problem}")
 
-    def _unzipped(self, raw: io.BufferedReader) -> Any:
-        binary: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        start = binary.peek(4096)
-        if _OTHER_FORMATS.match(start) or start[257:262] == b"ustar":
-            raise ValueError(f"{self.path} is an archive or a binary document. Unpack it, or save it as plain text.")
-        return binary
-
     def _refuse_utf_8(self) -> None:
         """Raise if the stated encoding would garble a UTF-8 file. One --encoding serves all the files of a run."""
         plain = TextFile(self.path)
@@ -112,3 +106,7 @@ class TextFile:
                 f"{self.path} is UTF-8, and would be garbage as {self._encoding}. Give the files of each encoding a "
                 f"run of their own, or save them all as UTF-8."
             )
+
+
+def _unzipped(raw: io.BufferedReader) -> Any:
+    return gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw

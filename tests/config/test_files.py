@@ -26,13 +26,21 @@ path: a#b//c
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     ("name", "text"), [("a.json", JSON), ("a.yml", YAML), ("a.YAML", YAML)], ids=["json", "yml", "yaml"]
 )
 def test_files_read_as_meant(tmp_path, name, text, encoding, newline):
     (tmp_path / name).write_text(text, encoding, newline=newline)
     assert read_config(str(tmp_path / name)) == MEANT
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "gbk"])
+@pytest.mark.parametrize(("name", "text"), [("a.json", JSON), ("a.yml", YAML)], ids=["json", "yml"])
+def test_another_encoding_is_never_guessed(tmp_path, name, text, encoding):
+    (tmp_path / name).write_text(text, encoding)
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        read_config(tmp_path / name)
 
 
 @given(

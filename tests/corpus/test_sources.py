@@ -1,8 +1,10 @@
 """The forms of input that the command reads or refuses."""
 
+import bz2
 import csv
 import gzip
 import json
+import lzma
 import random
 
 import h5py
@@ -89,7 +91,10 @@ def test_json_records_that_straddle_the_reads(tmp_path, monkeypatch):
         ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n', "line 3: this is not valid JSON. Unterminated list"),
         ("a.json", b'[\n{"text": "a"},\n{"text": "\xff"}]', "line 3: this is not utf-8"),
         ("a.gz", gzip.compress(BLANK.encode())[:-9], "damaged gzip"),
-        ("a.docx", b"PK\x03\x04", "an archive"),
+        ("a.docx", b"PK\x03\x04\x14\x00", "an archive"),
+        ("a.bz2", bz2.compress(BLANK.encode()), "an archive"),
+        ("a.xz", lzma.compress(BLANK.encode()), "an archive"),
+        ("a.pdf", b"%PDF-1.1\n1 0 obj\n", "is a PDF"),
         ("a.txt", b"\n \n", "holds no text"),
         ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: this is not valid JSON. There is more"),
         ("a.json", b'[{"text":\n"a",\n"b" 1}]', "line 1: this is not valid JSON. Expecting : on line 3"),
