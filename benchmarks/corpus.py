@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 
 from fastnlp_ds.corpus import vocabulary, workers
 from fastnlp_ds.corpus.settings import Settings
-from fastnlp_ds.corpus.sources import Source
+from fastnlp_ds.corpus.sources import read_documents
 
 
 def command(tokenizer, file, num_workers):
@@ -56,7 +56,7 @@ def main():
         args.tokenizer if Path(args.tokenizer).exists() else snapshot_download(args.tokenizer, allow_patterns="tok*")
     )
     bare, found = Tokenizer.from_file(f"{folder}/tokenizer.json"), vocabulary.load(folder)
-    documents = list(Source(args.documents).documents())
+    documents = list(read_documents(args.documents))
     lines = "\n".join(documents).split("\n")
     per_pass = sum(map(len, bare.encode_batch_fast(lines, add_special_tokens=False)))
     repeats = int(-(-args.millions * 1e6 // per_pass))

@@ -13,7 +13,7 @@ import xxhash
 
 from fastnlp_ds.corpus import shards, workers
 from fastnlp_ds.corpus.settings import Settings, server_index, shard_names
-from fastnlp_ds.corpus.sources import Source
+from fastnlp_ds.corpus.sources import DocumentReader
 from fastnlp_ds.corpus.vocabulary import load
 from fastnlp_ds.corpus.workers import Window
 from fastnlp_ds.files.text import known_encoding
@@ -100,7 +100,7 @@ def prepare(
 
 def _windows(files: dict[str, Path], reading: dict[str, Any], seed: int) -> Iterator[tuple[_Place, Window]]:
     for name, path in files.items():
-        source, key = Source(path, **reading), xxhash.xxh3_64_intdigest(os.fsencode(name))
+        source, key = DocumentReader(path, **reading), xxhash.xxh3_64_intdigest(os.fsencode(name))
         documents: list[str] = []
         number = size = 0
         for document in source.documents():
@@ -147,7 +147,7 @@ def _is_read_alike(saved: dict[str, Any], path: Path, reading: dict[str, Any]) -
     """Whether a shard's file would be read now as it was then. A shard without `text_column` took a table for text."""
     was = {"document_per_line": False, "text_column": None} | saved
     same_flags = all(was[flag] == value for flag, value in reading.items())
-    return same_flags and ("text_column" in saved or Source(path, **reading).table is None)
+    return same_flags and ("text_column" in saved or DocumentReader(path, **reading).table is None)
 
 
 def _is_from(saved: dict[str, Any], path: Path) -> bool:

@@ -31,25 +31,16 @@ def read_documents(
     :param document_per_line: make each line of a text file a document. By default a blank line ends one.
     :param text_column: the column of a table, or the key of a JSON record (default: content or text).
     """
-    return Source(path, encoding, document_per_line=document_per_line, text_column=text_column).documents()
+    return DocumentReader(path, encoding, document_per_line, text_column).documents()
 
 
-class Source:
-    """Reads one input file, with the arguments of `read_documents`.
+class DocumentReader:
+    """Finds the form of one input file, and reads its documents. It takes the arguments of `read_documents`."""
 
-    Released example programs call `Source(path, encoding).documents()`.
-    """
-
-    def __init__(
-        self,
-        path: Location,
-        encoding: str | None = None,
-        *,
-        document_per_line: bool = False,
-        text_column: str | None = None,
-    ) -> None:
+    def __init__(self, path: Location, encoding: str | None, document_per_line: bool, text_column: str | None) -> None:
         self.file = TextFile(path, encoding)
-        self._document_per_line, self._column = document_per_line, text_column
+        self._document_per_line = document_per_line
+        self._column = text_column
         head = self.file.head(MAX_DOCUMENT_CHARACTERS + 3)
         self._is_json = self.file.suffix in _JSON_SUFFIXES or bool(_LOOKS_LIKE_JSON.match(head))
         self.table = None if self._is_json else self._table(head)

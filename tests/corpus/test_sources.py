@@ -11,7 +11,6 @@ import h5py
 import pytest
 
 from fastnlp_ds.corpus import sources
-from fastnlp_ds.corpus.sources import Source
 from fastnlp_ds.data import read_documents, read_table
 from fastnlp_ds.files import json_records
 from tests.support.corpus import line
@@ -59,7 +58,7 @@ CSV = f'id,Text\n1,"{DOCUMENTS[0]}"\n2,{DOCUMENTS[1]}\n'
 )
 def test_every_form_gives_the_same_documents(tmp_path, name, data, encoding):
     (tmp_path / name).write_bytes(data)
-    assert list(Source(tmp_path / name, encoding).documents()) == DOCUMENTS
+    assert list(read_documents(tmp_path / name, encoding)) == DOCUMENTS
 
 
 def test_json_records_that_straddle_the_reads(tmp_path, monkeypatch):
@@ -67,7 +66,7 @@ def test_json_records_that_straddle_the_reads(tmp_path, monkeypatch):
     chance = random.Random(0)
     texts = [line(chance, chance.choice([5, 500, 60_000])) for _ in range(30)]
     (tmp_path / "a.json").write_text(json.dumps([{"n": 1.5e-7, "ok": True, "text": text} for text in texts], indent=1))
-    assert list(Source(tmp_path / "a.json").documents()) == texts
+    assert list(read_documents(tmp_path / "a.json")) == texts
 
 
 @pytest.mark.parametrize(
@@ -199,7 +198,8 @@ def test_text_that_looks_like_a_table_is_read_with_a_warning(tmp_path, warnings,
 def test_a_stray_line_of_brackets_in_prose_is_text(tmp_path, warnings, text):
     (tmp_path / "a.txt").write_text(text + "\n")
     assert list(read_documents(tmp_path / "a.txt")) == text.split("\n\n")
-    assert not Source(tmp_path / "a.txt").sentence_per_line and "is read as text" in warnings[0]
+    reader = sources.DocumentReader(tmp_path / "a.txt", encoding=None, document_per_line=False, text_column=None)
+    assert not reader.sentence_per_line and "is read as text" in warnings[0]
 
 
 @pytest.mark.parametrize("form", ["{}\n]]\n{}\n]]\n{}", "{}\n\n]]\n\n" * 3, "]]\n{}\n" * 3, "]] 7\n{}\n\n" * 3])
