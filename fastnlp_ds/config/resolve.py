@@ -326,7 +326,7 @@ def _make_exact(config: Config, options: Options, sized: dict[str, Any], notes: 
     force(config, "zero_allow_untested_optimizer", True, "fastnlp_ds checks the optimizer itself", always=True)
     force(config, "zero_force_ds_cpu_optimizer", False, "your optimizer is never replaced", always=True)
     force(config, "dataloader_drop_last", False, "your dataloader's drop_last decides")
-    force(zero, "ignore_unused_parameters", True, "unused parameters get a warning")
+    force(zero, "ignore_unused_parameters", True, "a step may leave parameters unused, as in PyTorch")
     recomputing = config.get("activation_checkpointing", {})
     force(recomputing, "contiguous_memory_optimization", False, "it is for Megatron's partitioned activations")
     if not config["fp16"]["enabled"]:
