@@ -7,14 +7,16 @@ import re
 import pytest
 import torch
 
+import fastnlp_ds
 from tests.support import hf, lm
 from tests.support.pool import ROOT
 from tests.support.scripts import WARM_THEN_COLD, run_example
 
 
 def test_the_examples_import_only_public_names():
-    public = (ROOT / "tests/public_interface.txt").read_text().splitlines()
-    public = {name.partition("(")[0] for name in public} | {"fastnlp_ds", "fastnlp_ds.data", "fastnlp_ds.lm"}
+    modules = (fastnlp_ds, fastnlp_ds.callbacks, fastnlp_ds.data, fastnlp_ds.lm, fastnlp_ds.nn)
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    public |= {"fastnlp_ds", "fastnlp_ds.data", "fastnlp_ds.lm"}
     nodes = [node for file in ROOT.glob("examples/*.py") for node in ast.walk(ast.parse(file.read_text()))]
     names = {
         f"{node.module}.{each.name}" if isinstance(node, ast.ImportFrom) else each.name

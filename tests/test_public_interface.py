@@ -1,79 +1,93 @@
-"""What users' programs rely on. `python -m tests.test_public_interface` prints it, to copy new lines from."""
+"""The code has the options, flags and attributes that the docs show. tests/test_docs.py checks names and signatures."""
 
 import argparse
 import dataclasses
-import inspect
-from pathlib import Path
+import logging
+import re
 from unittest import mock
 
+import pytest
 import torch
 
 import fastnlp_ds
 from fastnlp_ds import cli
-from fastnlp_ds.config.memory import Estimate
 from fastnlp_ds.config.options import _CHOICES, Options
-from fastnlp_ds.nn.moe import MoEOutput
-from fastnlp_ds.nn.routing import Dispatched
+from tests.support.docs import PAGES
 
 
-def function_lines(name, function):
-    yield f"{name}()"
-    parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
-    for place, parameter in enumerate(parameters):
-        where = f" at {place}" if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
-        yield f"{name}({parameter.replace(annotation=parameter.empty)}){where}"
+def rows_under(page, header):
+    """The cells of each row of the table whose header begins with this text."""
+    table = PAGES[page].split(f"\n{header}")[1].split("\n\n")[0]
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
 
 
-def lines_of(name, value):
-    if not getattr(value, "__module__", "").startswith("fastnlp_ds"):
-        yield name
-        return
-    yield from function_lines(name, value.__init__ if inspect.isclass(value) else value)
-    for key, member in vars(value).items() if inspect.isclass(value) else []:
-        inherited = any(hasattr(base, key) for base in value.__bases__) and key != "forward"
-        if not key.startswith("_") and key != "runtime" and (not inherited or key.startswith(("save_", "load_"))):
-            member = getattr(value, key)
-            yield from function_lines(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"]
+def quoted(cell):
+    return re.findall(r"`([^`]+)`", cell)
 
 
-def command_lines():
+def is_shown_as(default, cell):
+    """Whether a cell gives this default. The docs say in words what None comes to."""
+    if default is None:
+        return cell not in ("", "off") and not cell.isdecimal()
+    if default is False:
+        return cell in ("off", "`False`")
+    return cell.strip("`") == str(default).removesuffix(".0")
+
+
+def test_the_options_are_those_of_their_table():
+    rows = {key: row for row in rows_under("docs/configuration.md", "| Key | Values") for key in quoted(row[0])}
+    defaults = dataclasses.asdict(Options())
+    defaults["logging_level"] = logging.getLevelName(defaults["logging_level"])
+    assert rows.keys() == defaults.keys()
+    assert [key for key, default in defaults.items() if not is_shown_as(default, rows[key][2])] == []
+
+    strategies = [name for row in rows_under("docs/strategies.md", "| `strategy` |") for name in quoted(row[0])]
+    assert set(strategies) == set(_CHOICES["strategy"])
+    for key in _CHOICES.keys() - {"strategy"}:
+        assert set(quoted(rows[key][1].partition(". ")[0])) == set(_CHOICES[key])
+
+
+@pytest.fixture
+def commands():
+    """The parser of each command."""
     with mock.patch.object(argparse.ArgumentParser, "parse_args", autospec=True) as parse:
         cli.main([])
-    for command, parser in parse.call_args.args[0]._subparsers._group_actions[0].choices.items():
-        for action in (action for action in parser._actions if action.dest != "help"):
-            for word in action.option_strings or [action.metavar]:
-                yield f"fastnlp-ds {command} {word}, default {'required' if action.required else action.default}"
-                yield from (f"fastnlp-ds {command} {word} {choice}" for choice in action.choices or [])
+    return parse.call_args.args[0]._subparsers._group_actions[0].choices
 
 
-def interface():
-    for module in (fastnlp_ds, fastnlp_ds.callbacks, fastnlp_ds.data, fastnlp_ds.lm, fastnlp_ds.nn):
-        for name in module.__all__:
-            yield from lines_of(f"{module.__name__}.{name}", getattr(module, name))
-    for result in (Estimate, Dispatched):
-        yield from (f"{result.__name__}.{f.name}" for f in dataclasses.fields(result) if not f.name.startswith("_"))
-    yield f"MoEOutput{MoEOutput._fields}"
-    for field in dataclasses.fields(Options):
-        yield f"deepspeed_kwargs {field.name}, default {field.default}"
-        yield from (f"deepspeed_kwargs {field.name} {choice}" for choice in _CHOICES.get(field.name, []))
-    yield from command_lines()
+def documented_arguments(command):
+    """For each spelling of each argument, its choices and the cell that gives its default."""
+    if command == "prepare":
+        flags = {flag: ([], row[2]) for row in rows_under("docs/corpus.md", "| Flag |") for flag in quoted(row[0])}
+        return flags | {flag.replace("_", "-"): shown for flag, shown in flags.items()}
+    rows = [row for row in rows_under("docs/reference.md", "| Command | Argument") if row[0] == f"`{command}`"]
+    return {name: (quoted(row[2]) if row[2].startswith("`") else [], row[3]) for row in rows for name in quoted(row[1])}
 
 
-def test_it_is_as_it_was_frozen():
-    frozen, now = set(Path(__file__).with_name("public_interface.txt").read_text().splitlines()), set(interface())
-    assert not frozen - now, "This breaks users' programs."
-    assert not now - frozen, "If these are meant to be public for good, add them to public_interface.txt."
+def test_the_commands_are_those_of_their_tables(commands):
+    listed = [name for row in rows_under("docs/reference.md", "| Command | Job") for name in quoted(row[0])]
+    assert set(listed) == set(commands)
+    for command, parser in commands.items():
+        actions = [action for action in parser._actions if action.dest != "help"]
+        arguments = {word: action for action in actions for word in action.option_strings or [action.metavar]}
+        documented = documented_arguments(command)
+        assert documented.keys() == arguments.keys()
+        for word, action in arguments.items():
+            choices, default = documented[word]
+            assert set(choices) == set(action.choices or []), word
+            assert not default if action.required else is_shown_as(action.default, default), word
 
 
 def test_attributes_that_the_docs_name():
     table, layer = fastnlp_ds.nn.ShardedEmbedding(3, 2), fastnlp_ds.nn.MoE(2, 2, num_experts=2, num_shared_experts=1)
     assert list(table.state_dict()) == ["weight"]
+    assert table.sent_bytes == table.num_fallbacks == 0
     assert {key.rpartition(".")[0] for key in layer.state_dict()} == {"router"} | {
         f"{expert}.{part}" for expert in ("experts.0", "experts.1", "shared_experts.0") for part in ("gate_up", "down")
     }
+    assert layer(torch.ones(1, 2))._fields == ("output", "balance_loss", "tokens_per_expert")
     assert layer.performance_info is None and fastnlp_ds.callbacks.ThroughputCallback().latest is None
-    assert not fastnlp_ds.nn.dispatch(torch.ones(1, 2), torch.zeros(1, 1).long(), 1).fused
-
-
-if __name__ == "__main__":
-    print("\n".join(interface()))
+    sent = fastnlp_ds.nn.dispatch(torch.ones(1, 2), torch.zeros(1, 1).long(), 1)
+    assert not sent.fused and sent.tokens.shape == (1, 2) and sent.tokens_per_expert.tolist() == [1]
+    estimate = fastnlp_ds.estimate_memory(1000, accelerator="cpu")["deepspeed"]
+    assert list(vars(estimate)) == ["device_bytes", "host_bytes", "disk_bytes"]
