@@ -71,11 +71,11 @@ def main():
             file.write_text(
                 "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in documents) * times
             )
-        workers.Worker(found, Settings())(workers.Window(documents[:1], False, (0,)))  # loads jieba
+        workers.Worker(found, Settings())(workers.DocumentWindow(documents[:1], False, (0,)))  # loads jieba
         rounds = []
         for _ in range(args.rounds):
             theirs, (ours, _, mib) = cpu_seconds(encode, repeats), command(folder, files[repeats], args.ranks)
-            cold = cpu_seconds(workers.Worker(found, Settings()), workers.Window(documents, False, (0,)))
+            cold = cpu_seconds(workers.Worker(found, Settings()), workers.DocumentWindow(documents, False, (0,)))
             rounds.append((ours / theirs, cold / (theirs / repeats), per_pass * repeats / ours, mib))
         seconds, wall, large_mib = command(folder, files[10 * repeats], args.ranks)
     ratio, cold, speed, mib = map(statistics.median, zip(*rounds, strict=True))

@@ -115,7 +115,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
         num_workers=arguments.worker,
         num_servers=arguments.server_num,
         server=arguments.server_index,
-        progress=_Progress(),
+        progress=_ProgressLine(),
     )
     if not counts["tokens"] and arguments.server_num == 1:
         raise ValueError(f"{arguments.input_path} holds no text.")
@@ -130,7 +130,7 @@ def _prepare(arguments: argparse.Namespace) -> None:
     print(f"mask rate:  {counts['masked'] / (tokens * settings.dupe_factor):.1%}")
 
 
-class _Progress:
+class _ProgressLine:
     """One line that is rewritten in a terminal, and a line every half minute in a log."""
 
     def __init__(self) -> None:

@@ -47,14 +47,14 @@ class Hardware:
     accelerator: Accelerator
 
 
-def _given(options: Options) -> Config:
+def _user_config(options: Options) -> Config:
     source = options.config or {}
     return checked_copy(source if isinstance(source, Mapping) else read_config(source))
 
 
 def with_config_keys(options: Options, world_size: int) -> Options:
     """The options, with the split and the compilation that their config asks for. Raises if the ranks cannot split."""
-    given = _given(options)
+    given = _user_config(options)
     for key in difflib.get_close_matches("autotp_size", set(given.get("tensor_parallel", {})), 1, 0.8):
         if key != "autotp_size":
             raise ValueError(f"Unknown config key 'tensor_parallel.{key}'. Did you mean 'autotp_size'?")
@@ -76,7 +76,7 @@ def with_config_keys(options: Options, world_size: int) -> Options:
 
 def stated_stage(options: Options) -> int | None:
     """The stage that the options name, or None if strategy="auto" is to choose."""
-    given = _given(options)
+    given = _user_config(options)
     if options.strategy == AUTO_STRATEGY and given.get(_ZERO, {}).get("stage", AUTO) == AUTO:
         return None
     return _strategy(options.strategy, given, []).stage
@@ -84,7 +84,7 @@ def stated_stage(options: Options) -> int | None:
 
 def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> tuple[Config, list[str]]:
     """The config, and log lines on what was changed. Only `nvme_path` may still be "auto"."""
-    given = {key: value for key, value in _given(options).items() if key not in AS_OPTIONS}
+    given = {key: value for key, value in _user_config(options).items() if key not in AS_OPTIONS}
     notes: list[str] = []
     strategy = _strategy(options.strategy, given, notes)
     if run.training is None:
@@ -109,7 +109,7 @@ def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> 
         raise ValueError(listed("The Trainer's arguments and the DeepSpeed config conflict:", conflicts))
 
     sized = sized_values(size, strategy, world_size=hardware.world_size, accelerator=hardware.accelerator)
-    _fill(config, {f"{_ZERO}.{path}": value for path, value in sized.items()})
+    _fill_auto_values(config, {f"{_ZERO}.{path}": value for path, value in sized.items()})
     _make_exact(config, options, sized, notes)
     _check(config)
     return config, notes
@@ -145,16 +145,18 @@ def reconcile(built: Config, options: Options, run: Run, world_size: int) -> Con
 
 def precision_of(config: Config) -> str:
     """The name of a config's precision."""
-    return next((name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True), _mixed(config))
+    return next(
+        (name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True), _autocast_precision(config)
+    )
 
 
-def _mixed(config: Config) -> str:
+def _autocast_precision(config: Config) -> str:
     section = config.get(AUTOCAST, {})
     dtype = str(section.get("dtype", "float16")).removeprefix("torch.")
     return ("bf16-mixed" if dtype.startswith("b") else "fp16-mixed") if section.get("enabled") is True else "fp32"
 
 
-def _weights_of(config: Config) -> str:
+def _precision_of_weights(config: Config) -> str:
     return "fp32" if AUTOCAST in config else precision_of(config)
 
 
@@ -205,8 +207,10 @@ def _merged(base: Config, over: Config) -> Config:
 def _settle_precision(config: Config, option: str | None, fp16: bool) -> list[str]:
     enabled = {name: config[name]["enabled"] for name in ("bf16", "fp16")}
     claims = {f"the config's {name}.enabled": name for name, value in enabled.items() if value is True}
-    claims |= {f"the config's {AUTOCAST}": _mixed(config)} if _mixed(config) != "fp32" else {}
-    claims |= {"Trainer(fp16=True)": "fp16"} if fp16 and "fp16-mixed" not in (option, _mixed(config)) else {}
+    claims |= {f"the config's {AUTOCAST}": _autocast_precision(config)} if _autocast_precision(config) != "fp32" else {}
+    claims |= (
+        {"Trainer(fp16=True)": "fp16"} if fp16 and "fp16-mixed" not in (option, _autocast_precision(config)) else {}
+    )
     claims |= {f"precision={option!r}": option} if option else {}
     precision = next(iter(claims.values()), "fp32")
     for name in enabled:
@@ -302,11 +306,11 @@ def _settle_offload_dir(zero: Config, options: Options, notes: list[str]) -> lis
     return [f"offload folder: offload_dir is {folder}, and the config's nvme_path {path}." for path in others]
 
 
-def _fill(section: Config, values: dict[str, Any], prefix: str = "") -> None:
+def _fill_auto_values(section: Config, values: dict[str, Any], prefix: str = "") -> None:
     """Replace each "auto" with its value. One that has none is dropped, which leaves DeepSpeed's default."""
     for key, value in list(section.items()):
         if isinstance(value, dict):
-            _fill(value, values, f"{prefix}{key}.")
+            _fill_auto_values(value, values, f"{prefix}{key}.")
         elif value == AUTO and prefix + key in values:
             section[key] = values[prefix + key]
         elif isinstance(value, str) and value == AUTO and key != "nvme_path":
@@ -314,7 +318,7 @@ def _fill(section: Config, values: dict[str, Any], prefix: str = "") -> None:
 
 
 def _make_exact(config: Config, options: Options, sized: dict[str, Any], notes: list[str]) -> None:
-    zero, precision = config[_ZERO], _weights_of(config)
+    zero, precision = config[_ZERO], _precision_of_weights(config)
 
     def force(section: Config, key: str, value: Any, reason: str, *, always: bool = False) -> None:
         if section.get(key, value) != value:
@@ -355,7 +359,7 @@ def _make_exact(config: Config, options: Options, sized: dict[str, Any], notes: 
 def _check(config: Config) -> None:
     if config.get("gradient_allreduce_op", "mean").lower() != "mean":
         raise ValueError("gradient_allreduce_op must be 'mean': a sum changes with the number of ranks. Remove it.")
-    precision = _weights_of(config)
+    precision = _precision_of_weights(config)
     accumulator = config.get("data_types", {}).get("grad_accum_dtype", precision)
     if accumulator != precision and (accumulator != "fp32" or config[_ZERO]["stage"] < 2):
         raise ValueError(

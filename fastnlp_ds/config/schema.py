@@ -66,7 +66,16 @@ _KEYS: dict[str, Any] = {
     "compile": dict,
     "timers": {"throughput": {"enabled": bool, "synchronized": bool}},
 }
-_MODELLED = ("zero_optimization", "fp16", "bf16", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet")
+_PYDANTIC_SECTIONS = (
+    "zero_optimization",
+    "fp16",
+    "bf16",
+    "comms_logger",
+    "tensorboard",
+    "wandb",
+    "csv_monitor",
+    "comet",
+)
 
 AS_OPTIONS = ("sequence_parallel_size", "tensor_parallel", "compile")  # which DeepSpeed itself does not get
 _REMOVED = "DeepSpeed has removed it"
@@ -91,10 +100,16 @@ UNSUPPORTED = {
     "zero_optimization.offload_optimizer.super_offload": "it replaces the optimizer",
     "zero_optimization.legacy_stage1": _REMOVED,
 }
-TOP_LEVEL_KEYS = frozenset([*_KEYS, *_MODELLED, *(key for key in UNSUPPORTED if "." not in key)])
+TOP_LEVEL_KEYS = frozenset([*_KEYS, *_PYDANTIC_SECTIONS, *(key for key in UNSUPPORTED if "." not in key)])
 
 _RENAMED = {"bfloat16": "bf16", "aio.thread_count": "intra_op_parallelism"}
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string", dict: "a section of keys"}
+_TYPE_NAMES = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "a string",
+    dict: "a section of keys",
+}
 
 
 def checked_copy(config: Mapping[str, Any]) -> Config:
@@ -102,7 +117,7 @@ def checked_copy(config: Mapping[str, Any]) -> Config:
     check_size(config, "The DeepSpeed config")
     schema, aliases = _schema()
     problems: list[str] = []
-    copy = _section(config, schema, "", aliases, problems)
+    copy = _checked_section(config, schema, "", aliases, problems)
     _modernise_offload(copy.get("zero_optimization", {}))
     for section in (copy.get(name, {}) for name in ("optimizer", "scheduler")):
         section.update({"params": _with_numbers(section["params"])} if "params" in section else {})
@@ -131,11 +146,11 @@ def _schema() -> tuple[dict[str, Any], dict[str, str]]:
 
     models = (DeepSpeedZeroConfig, DeepSpeedFP16Config, DeepSpeedBF16Config, CommsLoggerConfig)
     monitors = (TensorBoardConfig, WandbConfig, CSVConfig, CometConfig)
-    modelled = {key: describe(model, key) for key, model in zip(_MODELLED, models + monitors, strict=True)}
+    modelled = {key: describe(model, key) for key, model in zip(_PYDANTIC_SECTIONS, models + monitors, strict=True)}
     return _KEYS | modelled, aliases
 
 
-def _section(
+def _checked_section(
     given: Mapping[str, Any], schema: dict[str, Any], prefix: str, aliases: dict[str, str], problems: list[str]
 ) -> Config:
     result: Config = {}
@@ -159,13 +174,13 @@ def _section(
         elif value is None:
             continue
         elif isinstance(schema[key], dict) and isinstance(value, Mapping):
-            result[key] = _section(value, schema[key], f"{path}.", aliases, problems)
+            result[key] = _checked_section(value, schema[key], f"{path}.", aliases, problems)
         else:
             kind = dict if isinstance(schema[key], dict) else schema[key]
             try:
-                result[key] = _value(value, kind)
+                result[key] = _converted(value, kind)
             except (ValueError, TypeError, OverflowError):
-                problems.append(f"The config key {path!r} must be {_WORDS[kind]}, not {value!r}.")
+                problems.append(f"The config key {path!r} must be {_TYPE_NAMES[kind]}, not {value!r}.")
     return result
 
 
@@ -175,13 +190,13 @@ def _switched_on(value: Any) -> bool:
     return bool(value) and value != AUTO
 
 
-def _value(value: Any, kind: type) -> Any:
+def _converted(value: Any, kind: type) -> Any:
     if kind is dict:
         if not isinstance(value, Mapping):
             raise TypeError
-        return _plain(value)
+        return _plain_copy(value)
     if kind is object or value == AUTO:
-        return _plain(value)
+        return _plain_copy(value)
     if kind is bool:
         return ["false", "true", "0", "1"].index(str(value).lower()) % 2 == 1
     if kind is str:
@@ -194,11 +209,11 @@ def _value(value: Any, kind: type) -> Any:
     return value if type(value) is kind else kind(number)
 
 
-def _plain(value: Any) -> Any:
+def _plain_copy(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _plain_copy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain_copy(item) for item in value]
     return str(value) if isinstance(value, PurePath) else value
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fastnlp_ds.corpus.masking import NEVER, WORD_REST, WORD_START
 from fastnlp_ds.corpus.sentences import sentence_starts
 from fastnlp_ds.corpus.vocabulary import Vocabulary
-from fastnlp_ds.corpus.words import Encoder
+from fastnlp_ds.corpus.words import CachingTokenizer
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Packed:
 
 def pack(
     documents: list[str],
-    encoder: Encoder,
+    tokenizer: CachingTokenizer,
     vocabulary: Vocabulary,
     *,
     seq_len: int,
@@ -48,7 +48,7 @@ def pack(
 ) -> Packed:
     """Tokenize documents and cut them into rows, between sentences where that is possible."""
     text = "\n".join(documents)
-    tokens = encoder.encode(text)
+    tokens = tokenizer.encode(text)
     ids, roles = tokens.ids, np.where(tokens.starts_word, WORD_START, WORD_REST).astype(np.uint8)
     ends = np.unique(np.searchsorted(tokens.places, np.cumsum([len(document) + 1 for document in documents])))
     ends = ends[ends > 0]

@@ -15,7 +15,7 @@ from fastnlp_ds.corpus import shards, workers
 from fastnlp_ds.corpus.settings import Settings, server_index, shard_names
 from fastnlp_ds.corpus.sources import DocumentReader
 from fastnlp_ds.corpus.vocabulary import load
-from fastnlp_ds.corpus.workers import Window
+from fastnlp_ds.corpus.workers import DocumentWindow
 from fastnlp_ds.files.text import known_encoding
 
 _WINDOW_CHARACTERS = 2**19
@@ -23,7 +23,7 @@ _WINDOW_DOCUMENTS = 2**13
 
 
 @dataclass(frozen=True)
-class _Place:
+class _FileProgress:
     """How far the reading of a shard's file has come."""
 
     shard: str
@@ -58,15 +58,15 @@ def prepare(
     output.mkdir(parents=True, exist_ok=True)
 
     totals: Counter[str] = Counter(shards=len(files))
-    for name, description in _existing(output, stated).items():
+    for name, description in _finished_shards(output, stated).items():
         origin = description["source"]
         if name not in everyones:
             _refuse_duplicate(output / name, origin, everyones)
             totals.update(others=1)
-        elif name in files and _is_from(origin, files[name]) and _is_read_alike(origin, files[name], reading):
+        elif name in files and _was_made_from(origin, files[name]) and _is_read_alike(origin, files[name], reading):
             totals.update(description["counts"], kept=1)
             del files[name]
-        elif name in files and origin["path"] != str(files[name].resolve()) and not _is_from(origin, files[name]):
+        elif name in files and origin["path"] != str(files[name].resolve()) and not _was_made_from(origin, files[name]):
             raise ValueError(
                 f"{output / name} was made from {origin['path']}, and {files[name]} would overwrite it. Use another "
                 f"--output_path, rename the file, or delete that shard."
@@ -94,11 +94,13 @@ def prepare(
                 stack.close()
                 writer, done = None, done + place.bytes_read
                 totals.update(counts)
-    _existing(output, stated)  # another server may have begun with other settings meanwhile
+    _finished_shards(output, stated)  # another server may have begun with other settings meanwhile
     return totals
 
 
-def _windows(files: dict[str, Path], reading: dict[str, Any], seed: int) -> Iterator[tuple[_Place, Window]]:
+def _windows(
+    files: dict[str, Path], reading: dict[str, Any], seed: int
+) -> Iterator[tuple[_FileProgress, DocumentWindow]]:
     for name, path in files.items():
         source, key = DocumentReader(path, **reading), xxhash.xxh3_64_intdigest(os.fsencode(name))
         documents: list[str] = []
@@ -106,16 +108,19 @@ def _windows(files: dict[str, Path], reading: dict[str, Any], seed: int) -> Iter
         for document in source.documents():
             if size >= _WINDOW_CHARACTERS or len(documents) == _WINDOW_DOCUMENTS:
                 yield (
-                    _Place(name, source.file.bytes_read, False),
-                    Window(documents, source.sentence_per_line, (seed, key, number)),
+                    _FileProgress(name, source.file.bytes_read, False),
+                    DocumentWindow(documents, source.sentence_per_line, (seed, key, number)),
                 )
                 documents, number, size = [], number + 1, 0
             documents.append(document)
             size += len(document)
-        yield _Place(name, path.stat().st_size, True), Window(documents, source.sentence_per_line, (seed, key, number))
+        yield (
+            _FileProgress(name, path.stat().st_size, True),
+            DocumentWindow(documents, source.sentence_per_line, (seed, key, number)),
+        )
 
 
-def _existing(output: Path, stated: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def _finished_shards(output: Path, stated: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The descriptions of the whole shards in the folder, which must all have these settings."""
     found = {}
     for path in sorted(output.glob("*.h5")):
@@ -150,7 +155,7 @@ def _is_read_alike(saved: dict[str, Any], path: Path, reading: dict[str, Any]) -
     return same_flags and ("text_column" in saved or DocumentReader(path, **reading).table is None)
 
 
-def _is_from(saved: dict[str, Any], path: Path) -> bool:
+def _was_made_from(saved: dict[str, Any], path: Path) -> bool:
     stat = path.stat()
     if saved["size"] != stat.st_size:
         return False
@@ -160,7 +165,7 @@ def _is_from(saved: dict[str, Any], path: Path) -> bool:
 
 def _refuse_duplicate(shard: Path, origin: dict[str, Any], files: dict[str, Path]) -> None:
     for name, path in files.items():
-        if origin["path"] == str(path.resolve()) or (origin["size"] and _is_from(origin, path)):
+        if origin["path"] == str(path.resolve()) or (origin["size"] and _was_made_from(origin, path)):
             raise ValueError(
                 f"{shard} holds the text of {path}, which now gives {name}. Delete it, or it is read twice."
             )

@@ -24,14 +24,14 @@ Rows = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
-class Block:
+class CompressedRows:
     """Rows on their way from a worker: whole chunks, compressed as HDF5's filters would, and the few left over."""
 
     chunks: list[dict[str, bytes]]
     rest: Rows
 
 
-def compress(rows: Rows) -> Block:
+def compress(rows: Rows) -> CompressedRows:
     """Compress the rows that fill whole chunks."""
     whole = len(rows[IDS]) - len(rows[IDS]) % ROWS_PER_CHUNK
 
@@ -40,7 +40,7 @@ def compress(rows: Rows) -> Block:
         return zlib.compress(values.view(np.uint8).reshape(-1, values.itemsize).T.tobytes(), 1)
 
     chunks = [{name: packed(name, start) for name in rows} for start in range(0, whole, ROWS_PER_CHUNK)]
-    return Block(chunks, {name: values[whole:].copy() for name, values in rows.items()})
+    return CompressedRows(chunks, {name: values[whole:].copy() for name, values in rows.items()})
 
 
 class Writer:
@@ -55,10 +55,10 @@ class Writer:
         }
         self._rest: Rows = {name: np.empty((0, seq_len), kind) for name, kind in _DTYPES.items() if name != SEGMENTS}
 
-    def add(self, block: Block) -> None:
-        """Append a block's chunks, and keep its other rows until they fill one."""
-        merged = compress({name: np.concatenate([rows, block.rest[name]]) for name, rows in self._rest.items()})
-        chunks, self._rest = merged.chunks + block.chunks, merged.rest
+    def add(self, compressed: CompressedRows) -> None:
+        """Append the whole chunks, and keep the other rows until they fill one."""
+        merged = compress({name: np.concatenate([rows, compressed.rest[name]]) for name, rows in self._rest.items()})
+        chunks, self._rest = merged.chunks + compressed.chunks, merged.rest
         first = self._grow(len(chunks) * ROWS_PER_CHUNK)
         for number, chunk in enumerate(chunks):
             for name, data in chunk.items():

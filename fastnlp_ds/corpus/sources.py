@@ -43,7 +43,7 @@ class DocumentReader:
         self._column = text_column
         head = self.file.head(MAX_DOCUMENT_CHARACTERS + 3)
         self._is_json = self.file.suffix in _JSON_SUFFIXES or bool(_LOOKS_LIKE_JSON.match(head))
-        self.table = None if self._is_json else self._table(head)
+        self.table = None if self._is_json else self._find_table(head)
         self.sentence_per_line = not (self._is_json or self.table) and _is_divided_by_brackets(head)
 
     def documents(self) -> Iterator[str]:
@@ -52,9 +52,9 @@ class DocumentReader:
         One of over MAX_DOCUMENT_CHARACTERS comes in several parts, so that memory is bounded.
         """
         if self._is_json:
-            lines = _lines_of(self._records())
+            lines = _lines_of(self._texts_of_records())
         else:
-            lines = _lines_of(text for _, (text,) in self.table.rows()) if self.table else self._paragraphs()
+            lines = _lines_of(text for _, (text,) in self.table.rows()) if self.table else self._lines_of_plain_text()
         held: list[str] = []
         size = 0
         for line in lines:
@@ -62,15 +62,15 @@ class DocumentReader:
                 yield "\n".join(held)
                 held, size = [], 0
             if line and len(line) > MAX_DOCUMENT_CHARACTERS:
-                yield from filter(None, _parts(line))
+                yield from filter(None, _cut_long_line(line))
             elif line and (text := line.strip()):
                 held.append(text)
                 size += len(line)
 
-    def _table(self, head: str) -> tables.Table | None:
+    def _find_table(self, head: str) -> tables.TableReader | None:
         """The file as a table, or None if it is running text. Raises for a table whose column of text is unknown."""
         columns, has_suffix = [self._column or _TEXT_COLUMNS], self.file.suffix in _TABLE_SUFFIXES
-        table, delimiter = tables.Table.find(self.file, columns), tables.evident_delimiter(head)
+        table, delimiter = tables.TableReader.find(self.file, columns), tables.evident_delimiter(head)
         if table and (has_suffix or delimiter == table.delimiter or (self._column and table.header_line)):
             return table
         if (has_suffix and _HAS_CELLS.search(head)) or (self._column and delimiter):
@@ -85,7 +85,7 @@ class DocumentReader:
             messages.warn_once(f"{self.file.path} has no column {self._column!r}, and is read as running text.")
         return None
 
-    def _paragraphs(self) -> Lines:
+    def _lines_of_plain_text(self) -> Lines:
         size, warned = 0, False
         for number, line in self.file.lines():
             if line.startswith("]]") and not warned and (line[2:].strip() or not self.sentence_per_line):
@@ -106,7 +106,7 @@ class DocumentReader:
                 )
         yield _END_OF_DOCUMENT
 
-    def _records(self) -> Iterator[str]:
+    def _texts_of_records(self) -> Iterator[str]:
         keys = (self._column,) if self._column else ("content", "text")
         for line, record in json_records(self.file):
             content = record
@@ -157,7 +157,7 @@ def _lines_of(texts: Iterable[str]) -> Lines:
         yield _END_OF_DOCUMENT
 
 
-def _parts(line: str) -> Iterator[str]:
+def _cut_long_line(line: str) -> Iterator[str]:
     """Cut a line that is longer than a document may be, after a space or a Chinese full stop where it has one."""
     start = 0
     while start < len(line):

@@ -12,7 +12,12 @@ from tokenizers import BertWordPieceTokenizer, ByteLevelBPETokenizer, Tokenizer
 
 from fastnlp_ds.corpus.masking import MaskIds, ids_digest
 
-_USUAL = {"cls": ("[CLS]", "<s>"), "sep": ("[SEP]", "</s>"), "pad": ("[PAD]", "<pad>"), "mask": ("[MASK]", "<mask>")}
+_USUAL_SPECIAL_TOKENS = {
+    "cls": ("[CLS]", "<s>"),
+    "sep": ("[SEP]", "</s>"),
+    "pad": ("[PAD]", "<pad>"),
+    "mask": ("[MASK]", "<mask>"),
+}
 _UNKNOWN = ("[UNK]", "<unk>")
 _UNUSED = re.compile(r"\[unused\d+\]|<unused_?\d+>|<extra_id_\d+>|<[ST]>|madeupword\d+|<\|.*\|>|\|\|\|.*\|\|\|")
 Finder = Callable[[str], Path | None]
@@ -44,12 +49,12 @@ class Vocabulary:
 def load(name: str) -> Vocabulary:
     """Load a tokenizer from a file, a folder or a Hugging Face name."""
     find = _finder(name)
-    config = _json(find("tokenizer_config.json"))
+    config = _read_json(find("tokenizer_config.json"))
     tokenizer = _tokenizer(name, find, config)
     if "cls_token" not in config:
-        config |= _json(find("special_tokens_map.json"))
+        config |= _read_json(find("special_tokens_map.json"))
     listed = {entry["content"]: int(i) for i, entry in config.get("added_tokens_decoder", {}).items()}
-    listed = listed or ({} if find("tokenizer.json") else _json(find("added_tokens.json")))
+    listed = listed or ({} if find("tokenizer.json") else _read_json(find("added_tokens.json")))
     tokenizer.add_tokens(
         [token for token in sorted(listed, key=listed.__getitem__) if tokenizer.token_to_id(token) is None]
     )
@@ -60,8 +65,8 @@ def load(name: str) -> Vocabulary:
         stated = stated["content"] if isinstance(stated, dict) else stated
         return next((tokens[token] for token in (stated, *usual) if token in tokens), None)
 
-    ids = {role: found for role, usual in _USUAL.items() if (found := special(role, usual)) is not None}
-    if missing := [usual[0] for role, usual in _USUAL.items() if role not in ids]:
+    ids = {role: found for role, usual in _USUAL_SPECIAL_TOKENS.items() if (found := special(role, usual)) is not None}
+    if missing := [usual[0] for role, usual in _USUAL_SPECIAL_TOKENS.items() if role not in ids]:
         raise ValueError(
             f"The tokenizer {name} has no {', '.join(missing)} token or its like. Use one that was made for a masked "
             f"language model, such as google-bert/bert-base-chinese."
@@ -96,7 +101,7 @@ def _finder(name: str) -> Finder:
     return download
 
 
-def _json(path: Path | None) -> dict[str, Any]:
+def _read_json(path: Path | None) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path else {}
     except ValueError as error:

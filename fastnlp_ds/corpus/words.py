@@ -29,19 +29,19 @@ class Tokens:
     starts_word: NDArray[np.bool_]
 
 
-class Encoder:
+class CachingTokenizer:
     """Tokenizes text line by line, from a cache of the lines' pieces where the tokenizer allows."""
 
     def __init__(self, definition: str) -> None:
         self._tokenizer = Tokenizer.from_str(definition)
         self._tokenizer.encode_special_tokens = True
         parts = json.loads(definition)
-        self._marked = np.zeros(max(self._tokenizer.get_vocab().values()) + 1, dtype=bool)
-        self._marked[[i for token, i in self._tokenizer.get_vocab().items() if token.startswith("▁")]] = True
-        self._marked &= parts["model"]["type"] != "WordPiece"
+        self._has_word_mark = np.zeros(max(self._tokenizer.get_vocab().values()) + 1, dtype=bool)
+        self._has_word_mark[[i for token, i in self._tokenizer.get_vocab().items() if token.startswith("▁")]] = True
+        self._has_word_mark &= parts["model"]["type"] != "WordPiece"
         self._pattern = _safe_pattern(parts)
-        self._cache = _Cache(self._tokenizer)
-        if not self._agrees(_PROBE):
+        self._cache = _PieceCache(self._tokenizer)
+        if not self._cache_is_exact(_PROBE):
             self._pattern = _LINES
 
     @property
@@ -51,29 +51,29 @@ class Encoder:
 
     def encode(self, text: str) -> Tokens:
         """Tokenize a text, through the cache if that gives the same tokens at its start."""
-        if self.is_fast and not self._agrees(text[:_CHECKED_CHARACTERS]):
+        if self.is_fast and not self._cache_is_exact(text[:_CHECKED_CHARACTERS]):
             return self.encode_plainly(text)
         if self._cache.num_tokens > _CACHED_TOKENS:
-            self._cache = _Cache(self._tokenizer)
-        return self._with_words(text, self._cache.encode(self._pattern.findall(text)))
+            self._cache = _PieceCache(self._tokenizer)
+        return self._with_word_starts(text, self._cache.encode(self._pattern.findall(text)))
 
     def encode_plainly(self, text: str) -> Tokens:
         """Tokenize each line whole."""
-        return self._with_words(text, _Cache(self._tokenizer).encode(_LINES.findall(text)))
+        return self._with_word_starts(text, _PieceCache(self._tokenizer).encode(_LINES.findall(text)))
 
-    def _agrees(self, text: str) -> bool:
+    def _cache_is_exact(self, text: str) -> bool:
         fast, plain = (
             self._cache.encode(self._pattern.findall(text)),
-            _Cache(self._tokenizer).encode(_LINES.findall(text)),
+            _PieceCache(self._tokenizer).encode(_LINES.findall(text)),
         )
         return np.array_equal(fast.ids, plain.ids) and np.array_equal(fast.starts_word, plain.starts_word)
 
-    def _with_words(self, text: str, tokens: Tokens) -> Tokens:
+    def _with_word_starts(self, text: str, tokens: Tokens) -> Tokens:
         """Next to a Chinese character jieba says where words start, and elsewhere the tokenizer does."""
         codes = np.frombuffer(f"{text}\n".encode("utf-32-le"), dtype=np.uint32)  # so that place -1 is a line break too
         space = np.isin(codes, _SPACES, kind="table")
         places = tokens.places + (space[tokens.places] & (codes[tokens.places] != ord("\n")))
-        starts = tokens.starts_word | self._marked[tokens.ids]
+        starts = tokens.starts_word | self._has_word_mark[tokens.ids]
         hanzi = ((codes >= 0x3400) & (codes <= 0x9FFF)) | ((codes >= 0xF900) & (codes <= 0xFAFF))
         hanzi |= (codes >= 0x20000) & (codes <= 0x3FFFF)
         if hanzi.any():
@@ -119,7 +119,7 @@ def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [] if part is None else part[key] if part["type"] == "Sequence" else [part]
 
 
-class _Cache:
+class _PieceCache:
     """The tokens of every piece so far, end to end."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

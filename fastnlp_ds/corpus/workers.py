@@ -20,14 +20,14 @@ import numpy as np
 from fastnlp_ds.corpus import masking, packing, shards
 from fastnlp_ds.corpus.settings import Settings
 from fastnlp_ds.corpus.vocabulary import Vocabulary
-from fastnlp_ds.corpus.words import Encoder
+from fastnlp_ds.corpus.words import CachingTokenizer
 
 T = TypeVar("T")
 _POSITIONS_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True)
-class Window:
+class DocumentWindow:
     """Documents that are packed and shuffled together."""
 
     documents: list[str]
@@ -35,22 +35,26 @@ class Window:
     seed: tuple[int, ...]
 
 
-Result = tuple[list[shards.Block], Counter[str]]
+Result = tuple[list[shards.CompressedRows], Counter[str]]
 
 
 class Worker:
     """Turns a window into compressed rows of masked tokens."""
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
-        self._vocabulary, self._settings, self._encoder = vocabulary, settings, Encoder(vocabulary.definition)
+        self._vocabulary, self._settings, self._tokenizer = (
+            vocabulary,
+            settings,
+            CachingTokenizer(vocabulary.definition),
+        )
 
-    def __call__(self, window: Window) -> Result:
+    def __call__(self, window: DocumentWindow) -> Result:
         vocabulary, settings = self._vocabulary, self._settings
         if not window.documents:
             return [], Counter()
         packed = packing.pack(
             window.documents,
-            self._encoder,
+            self._tokenizer,
             vocabulary,
             seq_len=settings.seq_len,
             sentence_per_line=window.sentence_per_line,
@@ -60,7 +64,7 @@ class Worker:
         order = generator.permutation(np.tile(np.arange(len(packed.starts)), settings.dupe_factor))
         unknown = int(np.count_nonzero(packed.ids == vocabulary.unknown))
         counts = Counter(documents=len(window.documents), tokens=packed.num_tokens, unknown=unknown, rows=len(order))
-        blocks, step = (
+        compressed, step = (
             [],
             shards.ROWS_PER_CHUNK * max(1, _POSITIONS_AT_ONCE // settings.seq_len // shards.ROWS_PER_CHUNK),
         )
@@ -74,12 +78,12 @@ class Worker:
                 shards.LABELS: labels,
                 shards.ROLES: roles,
             }
-            blocks.append(shards.compress(rows))
-        return blocks, counts
+            compressed.append(shards.compress(rows))
+        return compressed, counts
 
 
 def results(
-    windows: Iterable[tuple[T, Window]], vocabulary: Vocabulary, settings: Settings, num_workers: int
+    windows: Iterable[tuple[T, DocumentWindow]], vocabulary: Vocabulary, settings: Settings, num_workers: int
 ) -> Iterator[tuple[T, Result]]:
     """Yield each window's result with its tag, in the order given. Only a few windows are read ahead."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -87,7 +91,7 @@ def results(
     if num_workers == 1:
         yield from ((tag, worker(window)) for tag, window in windows)
         return
-    pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _start, (worker, os.getpid()))
+    pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _start_worker, (worker, os.getpid()))
     running: deque[tuple[T, Future[Result]]] = deque()
 
     def finished(num_left: int) -> Iterator[tuple[T, Result]]:
@@ -113,7 +117,7 @@ def results(
 _worker: Worker
 
 
-def _start(worker: Worker, parent: int) -> None:
+def _start_worker(worker: Worker, parent: int) -> None:
     global _worker
     _worker = worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -126,5 +130,5 @@ def _start(worker: Worker, parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _work(window: Window) -> Result:
+def _work(window: DocumentWindow) -> Result:
     return _worker(window)

@@ -75,17 +75,21 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
     def _steps(self) -> list[np.ndarray[Any, Any]]:
         sizes, full = self._step_sizes(), self.batch_size * self.num_replicas
         generator = np.random.default_rng([self.seed % 2**64, self.epoch % 2**64])
-        order = generator.permutation(len(self.length)) if self.shuffle else self._sorted(np.arange(len(self.length)))
+        order = (
+            generator.permutation(len(self.length))
+            if self.shuffle
+            else self._longest_first(np.arange(len(self.length)))
+        )
         num_full = sizes.count(full)
         pool = self.steps_per_pool * full
         for start in range(0, num_full * full, pool):
             stop = min(start + pool, num_full * full)
-            order[start:stop] = self._sorted(order[start:stop])
+            order[start:stop] = self._longest_first(order[start:stop])
         steps = np.split(order, np.cumsum(sizes, dtype=np.int64))[: len(sizes)]
         places = generator.permutation(num_full) if self.shuffle else np.arange(num_full)
-        return [steps[place] for place in places] + [self._sorted(step) for step in steps[num_full:]]
+        return [steps[place] for place in places] + [self._longest_first(step) for step in steps[num_full:]]
 
-    def _sorted(self, indices: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    def _longest_first(self, indices: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         return indices[np.argsort(-self.length[indices], kind="stable")]
 
     def __iter__(self) -> Iterator[list[int]]:
@@ -107,7 +111,7 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         """How many batches of this epoch were given out."""
         return math.ceil(self.num_consumed_samples / (self.batch_size * self.num_replicas))
 
-    def _layout(self) -> dict[str, Any]:
+    def _order_settings(self) -> dict[str, Any]:
         return {
             "sampler_type": type(self).__name__,
             "num_samples": len(self.length),
@@ -117,12 +121,16 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the epoch, and the settings that decide its order."""
-        return self._layout() | {name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")}
+        return self._order_settings() | {
+            name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")
+        }
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         """Carry on from a saved place. Inside an epoch the settings must be the same."""
         consumed = states["num_consumed_samples"] if states["num_consumed_samples"] < len(self.length) else 0
-        changed = [f"{key} was {states.get(key)}" for key, value in self._layout().items() if states.get(key) != value]
+        changed = [
+            f"{key} was {states.get(key)}" for key, value in self._order_settings().items() if states.get(key) != value
+        ]
         if consumed and changed:
             raise ValueError(
                 f"The sampler was saved inside an epoch, whose order depends on its settings: {', '.join(changed)}. "

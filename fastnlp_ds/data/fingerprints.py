@@ -18,7 +18,7 @@ from fastnlp_ds.data.stream_state import digest
 from fastnlp_ds.devices import randomness
 
 T = TypeVar("T")
-_RUN = 16  # rows that are read from the start. As many pairs of rows are spread over the rest
+_NUM_FIRST_ROWS = 16  # rows that are read from the start. As many pairs of rows are spread over the rest
 _DEEPEST = 6
 _STATELESS = (list, tuple, DataSet, data.TensorDataset, data.Subset, data.ConcatDataset)
 
@@ -62,13 +62,13 @@ def of(dataset: Any, *, has_workers: bool = False) -> Fingerprint:
         return Fingerprint()
 
     def stable_columns(rows: Any) -> dict[str, Column]:
-        places = _places(length)
-        first = {name: _column(values) for name, values in _read(rows, places).items()}
-        again = {name: list(map(_summary, values)) for name, values in _read(rows, places).items()}
+        places = _sampled_indices(length)
+        first = {name: _column(values) for name, values in _read_columns(rows, places).items()}
+        again = {name: list(map(_summary, values)) for name, values in _read_columns(rows, places).items()}
         return {name: column for name, column in first.items() if column.rows == again.get(name)}
 
     hashes = [digest(np.asarray(subset.indices, dtype=np.int64)) for subset in subsets(dataset)]
-    return Fingerprint(length, _by_reading(dataset, stable_columns, has_workers), hashes)
+    return Fingerprint(length, _read_without_side_effects(dataset, stable_columns, has_workers), hashes)
 
 
 def trace(dataset: Any, columns: dict[str, list[Any]], *, has_workers: bool) -> dict[str, tuple[int, int]]:
@@ -79,28 +79,30 @@ def trace(dataset: Any, columns: dict[str, list[Any]], *, has_workers: bool) -> 
         found: dict[tuple[str, Any], set[int]] = {}
         for index in range(len(rows)):
             for name, value in _fields(rows[index]).items():
-                if name in sought and (summary := _summary(_plain(value))) in sought[name]:
+                if name in sought and (summary := _summary(_as_array(value))) in sought[name]:
                     found.setdefault((name, summary), set()).add(index)
         counts = {}
         for name, summaries in columns.items():
             now = [found.get((name, summary)) for summary in summaries]
-            has_moved = [bool(each and at not in each) for at, each in zip(_places(len(rows)), now, strict=True)]
+            has_moved = [
+                bool(each and at not in each) for at, each in zip(_sampled_indices(len(rows)), now, strict=True)
+            ]
             counts[name] = sum(has_moved), now.count(None)
         return counts
 
-    return _by_reading(dataset, count, has_workers) if columns else {}
+    return _read_without_side_effects(dataset, count, has_workers) if columns else {}
 
 
-def _places(length: int) -> list[int]:
-    spread = np.linspace(1, length - 1, _RUN, dtype=np.int64).tolist() if length > _RUN else []
-    return sorted({*range(min(length, _RUN)), *spread, *(at - 1 for at in spread)})
+def _sampled_indices(length: int) -> list[int]:
+    spread = np.linspace(1, length - 1, _NUM_FIRST_ROWS, dtype=np.int64).tolist() if length > _NUM_FIRST_ROWS else []
+    return sorted({*range(min(length, _NUM_FIRST_ROWS)), *spread, *(at - 1 for at in spread)})
 
 
-def _by_reading(dataset: Any, read: Callable[[Any], dict[str, T]], has_workers: bool) -> dict[str, T]:
+def _read_without_side_effects(dataset: Any, read: Callable[[Any], dict[str, T]], has_workers: bool) -> dict[str, T]:
     """What `read` finds in a dataset, or nothing. If training meets the same error, it is raised there."""
     rows = dataset.dataset if isinstance(dataset, _FDataSet) else dataset
     try:
-        if all(type(each) in _STATELESS for each in _nested(rows)):
+        if all(type(each) in _STATELESS for each in _nested_datasets(rows)):
             return read(rows)
         with suppress(EOFError):
             return reading_apart.in_child(lambda: read(rows), is_isolated=True)
@@ -115,26 +117,26 @@ def _by_reading(dataset: Any, read: Callable[[Any], dict[str, T]], has_workers: 
 
 def subsets(dataset: Any) -> list[data.Subset[Any]]:
     """The Subsets among a dataset and those within it."""
-    return [each for each in _nested(dataset) if isinstance(each, data.Subset)]
+    return [each for each in _nested_datasets(dataset) if isinstance(each, data.Subset)]
 
 
-def _nested(dataset: Any, depth: int = 0) -> list[Any]:
+def _nested_datasets(dataset: Any, depth: int = 0) -> list[Any]:
     """A dataset, and those that it wraps or joins."""
     found = [dataset]
     if depth < _DEEPEST:
         for name, value in getattr(dataset, "__dict__", {}).items():
             if name == "datasets" and isinstance(value, list | tuple):
-                found += [each for inner in value for each in _nested(inner, depth + 1)]
+                found += [each for inner in value for each in _nested_datasets(inner, depth + 1)]
             elif name == "dataset" or isinstance(value, data.Dataset):
-                found += _nested(value, depth + 1)
+                found += _nested_datasets(value, depth + 1)
     return found
 
 
-def _read(dataset: Any, indices: list[int]) -> dict[str, list[Any]]:
+def _read_columns(dataset: Any, indices: list[int]) -> dict[str, list[Any]]:
     with randomness.seeded(0):
         rows = [_fields(dataset[index]) for index in indices]
     names = [name for name in rows[0] if all(name in row for row in rows)] if rows else []
-    return {name: [_plain(row[name]) for row in rows] for name in names}
+    return {name: [_as_array(row[name]) for row in rows] for name in names}
 
 
 def _fields(row: Any, prefix: str = "") -> dict[str, Any]:
@@ -149,7 +151,7 @@ def _fields(row: Any, prefix: str = "") -> dict[str, Any]:
     return {name: value for key, part in parts for name, value in _fields(part, f"{prefix}{key}.").items()}
 
 
-def _plain(value: Any) -> Any:
+def _as_array(value: Any) -> Any:
     """Numbers as one array, in whatever form they came."""
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         value = value.detach().cpu()
@@ -158,26 +160,26 @@ def _plain(value: Any) -> Any:
     return np.asarray(value) if is_numbers or isinstance(value, int | float | np.number) else value
 
 
-def _kind(value: Any) -> str:
+def _dtype_kind(value: Any) -> str:
     return value.dtype.kind if isinstance(value, np.ndarray) else ""
 
 
 def _summary(value: Any) -> int | float:
-    if _kind(value) == "f":
+    if _dtype_kind(value) == "f":
         flat = np.nan_to_num(value.astype(np.float64).reshape(-1), posinf=0, neginf=0)
         return float((np.abs(flat) * (1 + np.arange(flat.size) % 7 + (flat < 0) / 2)).sum())
-    return digest(value.astype(np.int64) if _kind(value) in ("i", "u", "b") else value)
+    return digest(value.astype(np.int64) if _dtype_kind(value) in ("i", "u", "b") else value)
 
 
 def _column(values: list[Any]) -> Column:
     rows, numbering = [_summary(value) for value in values], None
-    is_integers = all(_kind(value) in ("i", "u") for value in values)
+    is_integers = all(_dtype_kind(value) in ("i", "u") for value in values)
     if is_integers:
         flat = np.concatenate([value.reshape(-1) for value in values])
         _, first_places, kinds = np.unique(flat, return_index=True, return_inverse=True)
         numbering = digest(first_places[kinds]) if len(first_places) < len(flat) else None
-    start = rows[:_RUN]
-    repeats = any(start[period:] == start[:-period] for period in range(1, _RUN // 2 + 1))
+    start = rows[:_NUM_FIRST_ROWS]
+    repeats = any(start[period:] == start[:-period] for period in range(1, _NUM_FIRST_ROWS // 2 + 1))
     is_label = is_integers and all(value.size == 1 for value in values)
     sketches: list[Any] = [likeness.sketch(value) for value in values]
     return Column(
@@ -190,7 +192,7 @@ def _is_sorted(values: list[Any]) -> bool:
     keys: list[Any]
     if all(isinstance(value, str) for value in values):
         keys = [(len(value), value) for value in values]
-    elif all(_kind(value) in ("i", "u", "f") and value.size == 1 for value in values):
+    elif all(_dtype_kind(value) in ("i", "u", "f") and value.size == 1 for value in values):
         keys = [value.item() for value in values]
     else:
         return False

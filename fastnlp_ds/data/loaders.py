@@ -25,7 +25,7 @@ from fastnlp_ds.data.reading import Cached, Reader, SamplerReader, Start, fetche
 from fastnlp_ds.data.samplers import DealtBatches, DealtSamples, inner_samplers, pads_at_end, size_of
 from fastnlp_ds.devices import randomness
 
-Share = Callable[[Any], Any]
+Broadcast = Callable[[Any], Any]
 """Returns rank 0's value on every rank."""
 
 
@@ -34,7 +34,7 @@ STREAMS_DIFFER = (
     "every rank. If each rank already has its own share, pass use_dist_sampler=False."
 )
 UNSIZED = sys.maxsize
-_OURS = "_made_by_fastnlp_ds"
+_SHARDED_MARK = "_made_by_fastnlp_ds"
 
 
 def length_of(loader: Any) -> int | None:
@@ -47,11 +47,11 @@ def length_of(loader: Any) -> int | None:
 
 def planned_length(loader: Any) -> int:
     """What fastNLP is told of a loader's length. For one of ours that has none, that is more than any run takes."""
-    return UNSIZED if getattr(loader, _OURS, False) and length_of(loader) is None else len(loader)
+    return UNSIZED if getattr(loader, _SHARDED_MARK, False) and length_of(loader) is None else len(loader)
 
 
-def _marked(loader: Any) -> Any:
-    vars(loader)[_OURS] = True
+def _as_sharded(loader: Any) -> Any:
+    vars(loader)[_SHARDED_MARK] = True
     return loader
 
 
@@ -60,13 +60,13 @@ def reader_of(loader: Any, rank: int, smallest: int = 1) -> Reader:
     if streams.is_stream(loader):
         if not isinstance(loader, streams.SplitStream):
             loader = streams.split(loader, rank=rank, ways=None, seed=0, training=True)
-        return streams.StreamReader(loader, replace(loader.reader.share, smallest=smallest), loader.reader.seed)
+        return streams.StreamReader(loader, replace(loader.reader.plan, smallest=smallest), loader.reader.seed)
     return SamplerReader(loader, rank, smallest) if has_order(loader) else Reader(loader)
 
 
 def cached(loader: Any, count: int) -> Any:
     """What a Trainer makes of `overfit_batches`, if this loader is ours: its first batches, or for -1 all."""
-    if not getattr(loader, _OURS, False):
+    if not getattr(loader, _SHARDED_MARK, False):
         return OverfitDataLoader(loader, count)
     batches = reader_of(loader, int(os.environ.get("RANK", 0))).open(Start(seed=seed_of(loader)))
     return Cached(loader, list(islice(batches, count if count > 0 else None)))
@@ -134,54 +134,60 @@ def num_batches_per_rank(loader: Any, world_size: int) -> int | None:
 
 def unsplit(loader: Any) -> Any:
     """A loader that is this rank's share already. One without a length is copied, to be marked as ours."""
-    return _marked(copy.copy(loader)) if isinstance(loader, data.DataLoader) and length_of(loader) is None else loader
+    return (
+        _as_sharded(copy.copy(loader)) if isinstance(loader, data.DataLoader) and length_of(loader) is None else loader
+    )
 
 
-def shard_for_training(loader: Any, rank: int, world_size: int, share: Share) -> Any:
+def shard_for_training(loader: Any, rank: int, world_size: int, broadcast: Broadcast) -> Any:
     """This rank's loader for training. All get equally many batches, padded with repeats that a Reader leaves out."""
     if not has_order(loader):
-        return _shard_without_order(loader, rank, world_size, share, training=True)
+        return _shard_without_order(loader, rank, world_size, broadcast, training=True)
     order = order_of(loader)
     if _split_by_user(order, world_size):
-        return _marked(copy.copy(loader))
-    seed = share(seed_of(order))
+        return _as_sharded(copy.copy(loader))
+    seed = broadcast(seed_of(order))
     batched = type(order) is data.BatchSampler
     source = order.sampler if batched else order
     if isinstance(source, (*_FASTNLP_SAMPLERS, DealtBatches)):
-        source = _whole(source, loader.dataset)
+        source = _for_all_ranks(source, loader.dataset)
         if isinstance(source, _FASTNLP_SAMPLERS) and hasattr(source, "seed"):
-            source.seed = share(source.seed)
+            source.seed = broadcast(source.seed)
 
     if pads_at_end(source) and (batched or size_of(source) >= world_size):
         own = source
-    elif _is_plain(source, loader.dataset):
+    elif _is_default_sampler(source, loader.dataset):
         own = fastNLP.RandomSampler(loader.dataset, shuffle=type(source) is data.RandomSampler, seed=seed)
     elif batched:
-        own = DealtSamples(_whole(source, loader.dataset), seed)
+        own = DealtSamples(_for_all_ranks(source, loader.dataset), seed)
     else:
-        return _marked(with_order(loader, DealtBatches(source, seed=seed, rank=rank, world_size=world_size, pad=True)))
+        return _as_sharded(
+            with_order(loader, DealtBatches(source, seed=seed, rank=rank, world_size=world_size, pad=True))
+        )
     own.set_distributed(num_replicas=world_size, rank=rank, pad=not getattr(order, "drop_last", False))
     if isinstance(own, BalancedBatchSampler):
         own._may_repeat = True
-    return _marked(with_order(loader, data.BatchSampler(own, order.batch_size, order.drop_last) if batched else own))
+    return _as_sharded(
+        with_order(loader, data.BatchSampler(own, order.batch_size, order.drop_last) if batched else own)
+    )
 
 
-def shard_for_evaluation(loader: Any, rank: int, world_size: int, share: Share) -> Any:
+def shard_for_evaluation(loader: Any, rank: int, world_size: int, broadcast: Broadcast) -> Any:
     """This rank's loader for evaluation. Ranks take turns at one process's batches: none is repeated or dropped."""
     if not has_order(loader):
-        return _shard_without_order(loader, rank, world_size, share, training=False)
+        return _shard_without_order(loader, rank, world_size, broadcast, training=False)
     order = order_of(loader)
     if getattr(order, "word_size", -1) > 1:
         return loader
     if type(order) is data.BatchSampler:
-        order = data.BatchSampler(_whole(order.sampler, loader.dataset), order.batch_size, drop_last=False)
+        order = data.BatchSampler(_for_all_ranks(order.sampler, loader.dataset), order.batch_size, drop_last=False)
     else:
-        order = copy.copy(_whole(order, loader.dataset))
+        order = copy.copy(_for_all_ranks(order, loader.dataset))
         if getattr(order, "drop_last", False):
             order.drop_last = False
     for sampler in inner_samplers(order):
         if isinstance(sampler, _FASTNLP_SAMPLERS) and hasattr(sampler, "seed"):
-            sampler.seed = share(sampler.seed)
+            sampler.seed = broadcast(sampler.seed)
     return with_order(loader, DealtBatches(order, seed=0, rank=rank, world_size=world_size, pad=False))
 
 
@@ -192,29 +198,29 @@ def for_one_process(sharded: Any) -> Any:
     return shard_for_evaluation(sharded, 0, 1, lambda value: value)
 
 
-def in_own_order(whole: Any, sharded: Any, share: Share) -> Any:
+def in_own_order(whole: Any, sharded: Any, broadcast: Broadcast) -> Any:
     """An evaluation loader, made to deal the batches in the order in which rank 0 would now get them from `whole`."""
     dealer = order_of(sharded)
     if not isinstance(dealer, DealtBatches):
         dealer = DealtBatches(dealer, seed=0, rank=0, world_size=1, pad=False)
     with randomness.preserved(None):
         torch.empty((), dtype=torch.int64).random_(generator=whole.generator)  # a DataLoader first draws a seed
-        batches = share([copy.copy(batch) for batch in dealer.source])
+        batches = broadcast([copy.copy(batch) for batch in dealer.source])
     return with_order(whole, DealtBatches(batches, seed=0, rank=dealer.rank, world_size=dealer.world_size, pad=False))
 
 
 _FASTNLP_SAMPLERS = (ReproducibleSampler, ReproducibleBatchSampler, UnrepeatedSampler)
 
 
-def _shard_without_order(loader: Any, rank: int, world_size: int, share: Share, *, training: bool) -> Any:
+def _shard_without_order(loader: Any, rank: int, world_size: int, broadcast: Broadcast, *, training: bool) -> Any:
     if streams.is_stream(loader):
-        seed = share(seed_of(loader))
-        return _marked(streams.split(loader, rank=rank, ways=world_size, seed=seed, training=training))
+        seed = broadcast(seed_of(loader))
+        return _as_sharded(streams.split(loader, rank=rank, ways=world_size, seed=seed, training=training))
     if isinstance(loader, Cached):  # a Trainer's own, which it also evaluates
         return Cached(loader.dataloader, [each for each in zip(loader, loader.fetched, strict=True) if each[1].count])
     if isinstance(loader, OverfitDataLoader):
         known = [replace(fetched, number=number) for number, fetched in enumerate(fetched_of(loader))]
-        batches = share(list(zip(loader, known, strict=True)))
+        batches = broadcast(list(zip(loader, known, strict=True)))
         repeats = [(batch, replace(fetched, count=0)) for batch, fetched in batches[:1] if training]
         return Cached(loader.dataloader, (batches + repeats * (-len(batches) % world_size))[rank::world_size])
     if world_size > 1:
@@ -239,7 +245,7 @@ def _split_by_user(order: Any, world_size: int) -> bool:
     return False
 
 
-def _is_plain(sampler: Any, dataset: Any) -> bool:
+def _is_default_sampler(sampler: Any, dataset: Any) -> bool:
     if type(sampler) is data.RandomSampler:
         return not sampler.replacement and sampler.generator is None and len(sampler) == len(dataset)
     return type(sampler) is data.SequentialSampler and len(sampler) == len(dataset)
@@ -261,10 +267,10 @@ def _fresh(sampler: Any) -> Any:
     return clone
 
 
-def _whole(sampler: Any, dataset: Any) -> Any:
+def _for_all_ranks(sampler: Any, dataset: Any) -> Any:
     """The sampler as one process would have it."""
     if isinstance(sampler, DealtBatches):
-        return _whole(sampler.source, dataset)
+        return _for_all_ranks(sampler.source, dataset)
     if isinstance(sampler, data.DistributedSampler):
         return data.DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=sampler.shuffle, seed=sampler.seed)
     if isinstance(sampler, _FASTNLP_SAMPLERS):

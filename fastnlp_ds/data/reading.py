@@ -107,24 +107,24 @@ class SamplerReader(Reader):
         if type(self._order) is data.BatchSampler and isinstance(self._order.sampler, RebalancingSampler):
             batches = self._rebalanced(start)
         else:
-            batches = self._trimmed()
+            batches = self._without_repeats()
             deque(islice(batches, start.skip), maxlen=0)
         start.after()
         for number, (indices, fetched) in enumerate(batches, start.skip):
             waiting.append(fetched)
             seed = start.seed, start.epoch, self._rank, number
-            yield _Seeding(indices, seed) if self.loader.num_workers else indices
+            yield _IndicesWithSeed(indices, seed) if self.loader.num_workers else indices
 
     def _rebalanced(self, start: Start) -> Batches:
         """The batches from `start` on, with each step's samples dealt anew. A rank that gets none repeats one."""
         stop = min(len(self._order), start.stop or len(self._order))
         ends = range(start.skip + start.accumulation - start.pending, stop, start.accumulation)
         steps = [range(*each) for each in pairwise([start.skip, *ends, stop]) if each[0] < each[1]]
-        for own in self._order.sampler._dealt(self._order.batch_size, steps):
+        for own in self._order.sampler._dealt_batches(self._order.batch_size, steps):
             indices = own if len(own) > 1 else (own or [0]) * self._smallest
             yield indices, Fetched(count=len(own), size=len(indices))
 
-    def _trimmed(self) -> Batches:
+    def _without_repeats(self) -> Batches:
         samples_left, batches_left = num_own(self._order)
         batches_them = self.loader.batch_sampler is not None
         for number, indices in enumerate(self._order):
@@ -138,17 +138,17 @@ class SamplerReader(Reader):
             yield indices, Fetched(count=count, size=size, batched=is_batch)
 
 
-class _Seeding:
+class _IndicesWithSeed:
     """A batch's indices on their way to a worker. Arriving, they seed it, so its draws depend on no earlier batch."""
 
     def __init__(self, indices: Any, seed: tuple[int, ...]) -> None:
         self._arguments = indices, seed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, self._arguments
+        return _seed_worker, self._arguments
 
 
-def _arrive(indices: Any, seed: tuple[int, ...]) -> Any:
+def _seed_worker(indices: Any, seed: tuple[int, ...]) -> Any:
     if data.get_worker_info() is not None:
         randomness.seed_from(*seed)
     return indices

@@ -24,7 +24,7 @@ def in_child(read: Callable[[], T], *, is_isolated: bool) -> T:
     """
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_answer, args=(read, sender, is_isolated), daemon=True)
+    child = context.Process(target=_read_and_send, args=(read, sender, is_isolated), daemon=True)
     child.start()
     sender.close()
     try:
@@ -45,7 +45,7 @@ def in_child(read: Callable[[], T], *, is_isolated: bool) -> T:
         receiver.close()
 
 
-def _answer(read: Callable[[], Any], sender: Any, is_isolated: bool) -> None:
+def _read_and_send(read: Callable[[], Any], sender: Any, is_isolated: bool) -> None:
     gc.disable()  # the parent's garbage may hold a device's memory
     torch.set_num_threads(1)  # its threads do not exist here
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -41,7 +41,7 @@ class RebalancingSampler(RandomSampler):  # type: ignore[misc]
         if not np.isfinite(self.length).all():
             raise ValueError("`length` must hold finite numbers.")
 
-    def _dealt(self, batch_size: int, steps: Sequence[range]) -> Iterator[list[int]]:
+    def _dealt_batches(self, batch_size: int, steps: Sequence[range]) -> Iterator[list[int]]:
         """This rank's batches, for steps that each stand for a range of the plain batches. Some may be empty."""
         if self.num_samples != len(self.length):
             raise ValueError(
@@ -79,7 +79,7 @@ def _longest_first(lengths: Array, count: int) -> list[list[int]]:
     return [hand for _, _, hand in hands]
 
 
-def _reach(lengths: Array, limit: float) -> Array:
+def _batch_ends(lengths: Array, limit: float) -> Array:
     """For each sample, where a padded batch that begins with it must end to stay within a limit."""
     sizes = np.floor(limit / lengths * (1 + 1e-12)).clip(max=len(lengths)).astype(np.int64)
     return np.append(np.minimum(np.arange(len(lengths)) + sizes, len(lengths)), len(lengths))
@@ -90,7 +90,7 @@ def _lowest_limit(lengths: Array, count: int, enough: float) -> float:
     low, high = float(lengths[0]), float(enough)
     while high - low > 1e-4 * high:
         middle, at = (low + high) / 2, 0
-        reach = _reach(lengths, middle)
+        reach = _batch_ends(lengths, middle)
         for _ in range(count):
             at = reach[at]
         low, high = (low, middle) if at == len(lengths) else (middle, high)
@@ -99,7 +99,7 @@ def _lowest_limit(lengths: Array, count: int, enough: float) -> float:
 
 def _least_padding(lengths: Array, count: int, limit: float) -> list[list[int]]:
     """The cut into `count` runs, each within the limit, that has the fewest padded tokens. By dynamic programming."""
-    size, reach = len(lengths), _reach(lengths, limit)
+    size, reach = len(lengths), _batch_ends(lengths, limit)
     earliest = [size]  # where each run must end at least, for the later ones to hold the rest
     for _ in range(count - 1):
         earliest.append(int(np.searchsorted(reach, earliest[-1])))

@@ -22,7 +22,7 @@ Passes = tuple[tuple[Seed, int], ...]  # each one's seed, and how often it was a
 
 
 @dataclass(frozen=True, kw_only=True)
-class Progress:
+class StreamCursor:
     """How far an iterator has come. `snapshot` is the pickled state of a stream that has one, with its generators."""
 
     samples: int = 0
@@ -56,7 +56,7 @@ class Resume:
     From there the stream must give the samples that the saved run had, and then go on as it does from the saved state.
     """
 
-    def __init__(self, stream: Any, state: StreamState | None, saved: Progress, lock: Lock) -> None:
+    def __init__(self, stream: Any, state: StreamState | None, saved: StreamCursor, lock: Lock) -> None:
         self._stream, self._saved, self._lock, self._name = stream, saved, lock, type(stream).__name__
         self._state = state if saved.snapshot is not None else None
         self._attributes = Attributes(stream)
@@ -64,14 +64,14 @@ class Resume:
     def end_pass(self) -> Passes:
         """Leave the stream as the saved pass did, and return the passes that it has had."""
         saved = self._saved
-        begun = _only_begun(saved.passes_with_this)
+        begun = _first_samples_only(saved.passes_with_this)
         if not self._attributes.hold_an_iterator:
             if self._state is not None and not self._can_load():
-                self._repeat(saved.passes_with_this)
+                self._replay_passes(saved.passes_with_this)
                 return saved.passes_with_this
             if self._state is not None:
                 self._state.note_start()
-            self._repeat(begun)
+            self._replay_passes(begun)
         if self._state is None or saved.snapshot is None:
             return begun
         with randomness.preserved(None):
@@ -94,9 +94,9 @@ class Resume:
                 f"load_state_dict, with its place and any seed that it drew. For live data the state may be empty."
             )
         if verdict is _Verdict.UNKNOWN:
-            self._say_unchecked("does not come to the saved place when it is read again")
+            self._warn_unchecked("does not come to the saved place when it is read again")
         assert self._state is not None and saved.snapshot is not None
-        state, generators = _unpickled(saved.snapshot)
+        state, generators = _load_snapshot(saved.snapshot)
         with self._lock, generators.in_use():
             return self._state.carry_on(state), generators
 
@@ -107,21 +107,21 @@ class Resume:
         if not self._attributes.hold_an_iterator and not self._can_load():
             return _Verdict.INEXACT
         if self._attributes.hold_an_iterator or not self._repeats_itself(saved.snapshot):
-            self._say_unchecked("cannot give the same samples twice")
+            self._warn_unchecked("cannot give the same samples twice")
             return _Verdict.EXACT
         expected = None
         if not is_far_enough and saved.samples <= _NEAR_THE_START:
-            expected = self._try(None, skip=saved.samples)
+            expected = self._trial_digests(None, skip=saved.samples)
         if expected is None:
             if saved.earlier_snapshot is None:
                 return _Verdict.UNKNOWN
-            expected = self._try(saved.earlier_snapshot, skip=saved.samples - saved.earlier_samples)
-        return _Verdict.EXACT if expected == self._try(saved.snapshot) else _Verdict.INEXACT
+            expected = self._trial_digests(saved.earlier_snapshot, skip=saved.samples - saved.earlier_samples)
+        return _Verdict.EXACT if expected == self._trial_digests(saved.snapshot) else _Verdict.INEXACT
 
     def _can_load(self) -> bool:
         """Whether the stream can begin at the saved state. In a worker, some of Hugging Face's cannot."""
         try:
-            self._try(self._saved.snapshot, count=1)
+            self._trial_digests(self._saved.snapshot, count=1)
         except (LookupError, ValueError) as error:
             messages.alert(f"Your {self._name} cannot load its own state ({error!r}), so it is read again.")
             return False
@@ -129,30 +129,36 @@ class Resume:
 
     def _repeats_itself(self, snapshot: bytes | None) -> bool:
         """Whether two readings agree. One sample comes first, since what is read from live data is lost."""
-        return all(self._try(snapshot, count=n) == self._try(snapshot, count=n) for n in (1, NUM_COMPARED))
+        return all(
+            self._trial_digests(snapshot, count=n) == self._trial_digests(snapshot, count=n) for n in (1, NUM_COMPARED)
+        )
 
-    def _try(self, snapshot: bytes | None, *, skip: int = 0, count: int = NUM_COMPARED) -> list[int] | None:
+    def _trial_digests(self, snapshot: bytes | None, *, skip: int = 0, count: int = NUM_COMPARED) -> list[int] | None:
         """The digests of some samples from a snapshot, or else the start. None if `skip` misses the saved place."""
         if self._state is None:
-            digests = self._digests(snapshot, skip, count)
+            digests = self._read_digests(snapshot, skip, count)
             self._attributes.restore()
             return digests
         with self._state.trial():
-            return self._digests(snapshot, skip, count)
+            return self._read_digests(snapshot, skip, count)
 
-    def _digests(self, snapshot: bytes | None, skip: int, count: int) -> list[int] | None:
-        samples, generators = self._begin(snapshot, _only_begun(self._saved.passes))
+    def _read_digests(self, snapshot: bytes | None, skip: int, count: int) -> list[int] | None:
+        samples, generators = self._begin_reading(snapshot, _first_samples_only(self._saved.passes))
         with generators.in_use():
-            return [digest(sample) for sample in islice(samples, count)] if self._arrives(samples, skip) else None
+            return (
+                [digest(sample) for sample in islice(samples, count)]
+                if self._reaches_saved_place(samples, skip)
+                else None
+            )
 
-    def _begin(self, snapshot: bytes | None, passes: Passes) -> Reading:
+    def _begin_reading(self, snapshot: bytes | None, passes: Passes) -> Reading:
         """Begin to read at a snapshot, or else at the start of the saved pass, after `passes`."""
         with self._lock:
             if snapshot is None:
-                self._repeat(passes)
+                self._replay_passes(passes)
                 generators = generators_from(self._saved.seed)
             else:
-                state, generators = _unpickled(snapshot)
+                state, generators = _load_snapshot(snapshot)
                 self._stream.load_state_dict(state)
             with generators.in_use():
                 return begun_iterator(self._stream), generators
@@ -165,24 +171,24 @@ class Resume:
         """
         saved = self._saved
         if not saved.samples:  # then nothing would show that beginning them is not enough
-            return self._begin(None, saved.passes)
-        for number, passes in enumerate(dict.fromkeys([_only_begun(saved.passes), saved.passes, ()])):
+            return self._begin_reading(None, saved.passes)
+        for number, passes in enumerate(dict.fromkeys([_first_samples_only(saved.passes), saved.passes, ()])):
             if number == 1 and not self._repeats_itself(None):
                 break
-            samples, generators = self._begin(None, passes)
+            samples, generators = self._begin_reading(None, passes)
             with generators.in_use():
-                if self._arrives(samples, saved.samples):
+                if self._reaches_saved_place(samples, saved.samples):
                     return samples, generators
             del samples  # which runs its `finally`
             self._attributes.restore()
         return None
 
-    def _repeat(self, passes: Passes) -> None:
+    def _replay_passes(self, passes: Passes) -> None:
         for seed, count in passes:
             with generators_from(seed).in_use():
                 deque(islice(self._stream, count), maxlen=0)
 
-    def _arrives(self, samples: Iterator[Any], count: int) -> bool:
+    def _reaches_saved_place(self, samples: Iterator[Any], count: int) -> bool:
         """Read `count` samples, and tell whether they end as those before the saved place did."""
         saved = self._saved
         recent = saved.recent[-count:] if count else ()
@@ -193,7 +199,7 @@ class Resume:
             return digest(self._stream.state_dict()) == digest(pickle.loads(saved.snapshot)[0])
         return True
 
-    def _say_unchecked(self, reason: str) -> None:
+    def _warn_unchecked(self, reason: str) -> None:
         messages.alert(
             f"Your {self._name} {reason}, so its state is loaded unchecked. What that leaves out, such as a shuffle "
             f"buffer, is missed in this epoch."
@@ -206,11 +212,11 @@ def begun_iterator(stream: Iterable[Any]) -> Iterator[Any]:
     return chain(list(islice(samples, 1)), samples)
 
 
-def _only_begun(passes: Passes) -> Passes:
+def _first_samples_only(passes: Passes) -> Passes:
     return tuple((seed, 1) for seed, _ in passes)
 
 
-def _unpickled(snapshot: bytes) -> tuple[Any, randomness.Generators]:
+def _load_snapshot(snapshot: bytes) -> tuple[Any, randomness.Generators]:
     generators = randomness.Generators((0, 0, 0))
     state, generators.state = pickle.loads(snapshot)
     return state, generators

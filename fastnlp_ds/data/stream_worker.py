@@ -19,10 +19,10 @@ from fastnlp_ds.data.stream_resume import (
     NUM_COMPARED,
     Lock,
     Passes,
-    Progress,
     Reading,
     Resume,
     Seed,
+    StreamCursor,
     begun_iterator,
     generators_from,
 )
@@ -31,8 +31,8 @@ from fastnlp_ds.devices import randomness
 
 
 @dataclass(frozen=True, kw_only=True)
-class Share:
-    """One of `ways` shares. For training each global batch is cut up, and for evaluation whole batches are dealt."""
+class DealingPlan:
+    """How a stream is dealt to `ways` ranks. Training cuts up each global batch, and evaluation deals whole ones."""
 
     rank: int
     ways: int
@@ -48,7 +48,7 @@ class Report:
     """What comes with each item. `size` is 0 for another rank's batch, and None if nothing was read."""
 
     worker: int
-    progress: Progress
+    cursor: StreamCursor
     size: int | None = None
     count: int = 0
 
@@ -59,40 +59,47 @@ class StreamWorker(data.IterableDataset[Any]):
     The stream draws from global generators of its own, so that it gives the same samples on every rank and after a
     resume, whatever the model and the collate function draw. With `keeps_seeds` they follow from the process's.
 
-    :param lasts: whether each pass reads the object that the last one left.
+    :param is_reused: whether each pass reads the object that the last one left.
     :param lock: lets one worker at a time begin a pass during a resume. Each repeats earlier passes, and they may
         share the stream's epoch, as those of Hugging Face's streams do.
     """
 
     def __init__(
-        self, stream: Any, collate: Callable[[Any], Any], share: Share, *, keeps_seeds: bool, lasts: bool, lock: Lock
+        self,
+        stream: Any,
+        collate: Callable[[Any], Any],
+        plan: DealingPlan,
+        *,
+        keeps_seeds: bool,
+        is_reused: bool,
+        lock: Lock,
     ) -> None:
         self.stream: Any = stream
-        self._collate, self._share, self._keeps_seeds, self._lasts = collate, share, keeps_seeds, lasts
+        self._collate, self._plan, self._keeps_seeds, self._is_reused = collate, plan, keeps_seeds, is_reused
         has_state = all(hasattr(stream, name) for name in ("state_dict", "load_state_dict"))
-        self._state = StreamState(stream) if share.training and has_state else None
-        self._progress = Progress()
+        self._state = StreamState(stream) if plan.training and has_state else None
+        self._cursor = StreamCursor()
         self._lock = lock
-        self._resumed_at: Progress | None = None  # in the last pass
+        self._resumed_at: StreamCursor | None = None  # in the last pass
         self.begin(Start(), (), 0, inside=False)
 
-    def begin(self, start: Start, saved: Sequence[Progress], turn: int, *, inside: bool) -> None:
+    def begin(self, start: Start, saved: Sequence[StreamCursor], turn: int, *, inside: bool) -> None:
         """Prepare the next pass. `saved` is from `inside` its epoch, or from the end of the one before."""
         self._seed, self._epoch, self._saved, self._turn, self._inside = start.seed, start.epoch, saved, turn, inside
         self._is_cut_short = start.stop is not None
 
     def __iter__(self) -> Iterator[tuple[Any, Report]]:
         info = data.get_worker_info()
-        worker, share = info.id if info else 0, self._share
+        worker, plan = info.id if info else 0, self._plan
         epoch, saved = self._epoch, self._saved[worker] if self._saved else None
         inside, waits = self._inside, worker < self._turn
         self._epoch, self._saved, self._turn, self._inside = epoch + 1, (), 0, False  # for a persistent worker
-        rank = share.rank if share.by_user else 0
+        rank = plan.rank if plan.by_user else 0
         seed = self._seed, epoch, worker, rank
         stream_seed = _drawn_seed() if self._keeps_seeds else seed
         if saved is not None and saved.seed is None:  # an older checkpoint, or a worker that had given nothing yet
             count = 1 if self._is_cut_short else sys.maxsize
-            passes = tuple(((self._seed, each, worker, rank), count) for each in range(epoch if self._lasts else 0))
+            passes = tuple(((self._seed, each, worker, rank), count) for each in range(epoch if self._is_reused else 0))
             recent = () if saved.digest is None else (saved.digest,)
             saved = replace(saved, seed=stream_seed if inside else None, passes=passes, recent=recent)
         return self._items(worker, info.num_workers if info else 0, seed, stream_seed, saved, inside, waits)
@@ -103,63 +110,63 @@ class StreamWorker(data.IterableDataset[Any]):
         num_workers: int,
         seed: Seed,
         stream_seed: Seed,
-        saved: Progress | None,
+        saved: StreamCursor | None,
         inside: bool,
         waits: bool,
     ) -> Iterator[tuple[Any, Report]]:
-        share = self._share
+        plan = self._plan
         if saved is not None and inside:
-            progress = self._progress = self._resumed_at = saved
+            cursor = self._cursor = self._resumed_at = saved
             samples, generators = Resume(self.stream, self._state, saved, self._lock).rest_of_pass()
-            yield None, Report(worker, progress)  # so that no batch is trained on before every worker has its place
+            yield None, Report(worker, cursor)  # so that no batch is trained on before every worker has its place
             if waits:  # the DataLoader starts with the first worker
-                yield None, Report(worker, progress)
+                yield None, Report(worker, cursor)
         else:
             passes, (samples, generators) = self._new_pass(stream_seed, saved)
-            progress = Progress(seed=stream_seed, passes=passes)
-        size = (share.batch_size or 1) * (share.ways if share.training else 1)
-        snapshots = deque([(progress.earlier_samples, progress.earlier_snapshot)])
-        while not progress.ended:
+            cursor = StreamCursor(seed=stream_seed, passes=passes)
+        size = (plan.batch_size or 1) * (plan.ways if plan.training else 1)
+        snapshots = deque([(cursor.earlier_samples, cursor.earlier_snapshot)])
+        while not cursor.ended:
             with generators.in_use():
                 group = list(islice(samples, size))
-            number = progress.samples // size * max(num_workers, 1) + worker
-            progress = self._progress = self._after(group, size, progress, generators, snapshots)
-            if not group or (progress.ended and share.drop_last):
-                yield None, Report(worker, progress)
-            elif not share.training and number % share.ways != share.rank:
-                yield None, Report(worker, progress, 0)
+            number = cursor.samples // size * max(num_workers, 1) + worker
+            cursor = self._cursor = self._advance_cursor(group, size, cursor, generators, snapshots)
+            if not group or (cursor.ended and plan.drop_last):
+                yield None, Report(worker, cursor)
+            elif not plan.training and number % plan.ways != plan.rank:
+                yield None, Report(worker, cursor, 0)
             else:
-                own = group[share.rank % share.ways :: share.ways] if share.training else group
-                kept = own if len(own) > 1 else (own or group[:1]) * (share.smallest if share.batch_size else 1)
+                own = group[plan.rank % plan.ways :: plan.ways] if plan.training else group
+                kept = own if len(own) > 1 else (own or group[:1]) * (plan.smallest if plan.batch_size else 1)
                 if num_workers:
-                    randomness.seed_from(*seed, share.rank, progress.samples)
+                    randomness.seed_from(*seed, plan.rank, cursor.samples)
                 yield (
-                    self._collate(kept if share.batch_size else kept[0]),
-                    Report(worker, progress, len(kept), len(own)),
+                    self._collate(kept if plan.batch_size else kept[0]),
+                    Report(worker, cursor, len(kept), len(own)),
                 )
 
-    def _new_pass(self, seed: Seed, saved: Progress | None) -> tuple[Passes, Reading]:
+    def _new_pass(self, seed: Seed, saved: StreamCursor | None) -> tuple[Passes, Reading]:
         """The earlier passes, and the reading of a new one. `saved` is from the end of the last."""
         resumed_at, self._resumed_at = self._resumed_at, None
         if resumed_at is not None and resumed_at.ended:  # then this object has not had that pass
             saved = resumed_at
-        passes, generators = self._progress.passes_with_this, generators_from(seed)
+        passes, generators = self._cursor.passes_with_this, generators_from(seed)
         with self._lock if saved or resumed_at else nullcontext():
             if saved is not None:
                 passes = Resume(self.stream, self._state, saved, nullcontext()).end_pass()
             with generators.in_use():
                 return passes, (begun_iterator(self._state.new_pass() if self._state else self.stream), generators)
 
-    def _after(
+    def _advance_cursor(
         self,
         group: list[Any],
         size: int,
-        before: Progress,
+        before: StreamCursor,
         generators: randomness.Generators,
         snapshots: deque[tuple[int, bytes | None]],
-    ) -> Progress:
-        """The progress after a group of samples. `snapshots` is kept to those that a resume may be checked from."""
-        count, num_digests = before.samples + len(group), NUM_COMPARED if self._share.training else 1
+    ) -> StreamCursor:
+        """The cursor after a group of samples. `snapshots` is kept to those that a resume may be checked from."""
+        count, num_digests = before.samples + len(group), NUM_COMPARED if self._plan.training else 1
         recent = (*before.recent, *map(digest, group[-num_digests:]))[-num_digests:]
         snapshots.append((before.samples, before.snapshot))
         while len(snapshots) > 1 and (snapshots[0][1] is None or snapshots[1][0] <= count - NUM_COMPARED):

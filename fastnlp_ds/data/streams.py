@@ -17,8 +17,8 @@ from fastNLP.core.drivers.torch_driver import TorchDriver
 from torch.utils import data
 
 from fastnlp_ds.data.reading import Batches, Fetched, Reader, Start, paired
-from fastnlp_ds.data.stream_resume import Progress
-from fastnlp_ds.data.stream_worker import Report, Share, StreamWorker
+from fastnlp_ds.data.stream_resume import StreamCursor
+from fastnlp_ds.data.stream_worker import DealingPlan, Report, StreamWorker
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Place:
     """How far each worker's iterator has come in an epoch, and whose turn it is."""
 
     epoch: int
-    workers: tuple[Progress, ...]
+    workers: tuple[StreamCursor, ...]
     turn: int = 0
 
     def to_plain(self) -> dict[str, Any]:
@@ -37,12 +37,12 @@ class Place:
     @classmethod
     def from_plain(cls, saved: dict[str, Any]) -> "Place":
         """The reverse of `to_plain`."""
-        workers = [Progress(**_with_snapshots(worker, pickle.dumps)) for worker in saved["workers"]]
+        workers = [StreamCursor(**_with_snapshots(worker, pickle.dumps)) for worker in saved["workers"]]
         return cls(saved["epoch"], tuple(workers), saved["turn"])
 
 
-def _with_snapshots(progress: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
-    return progress | {key: convert(progress[key]) for key in ("snapshot", "earlier_snapshot") if progress.get(key)}
+def _with_snapshots(cursor: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    return cursor | {key: convert(cursor[key]) for key in ("snapshot", "earlier_snapshot") if cursor.get(key)}
 
 
 def is_stream(loader: Any) -> bool:
@@ -52,7 +52,7 @@ def is_stream(loader: Any) -> bool:
 
 def ways_of(loader: Any) -> int:
     """Over how many ranks the driver has split a stream."""
-    return loader.reader.share.ways if isinstance(loader, SplitStream) else 1
+    return loader.reader.plan.ways if isinstance(loader, SplitStream) else 1
 
 
 def has_persistent_workers(loader: Any) -> bool:
@@ -72,8 +72,8 @@ class SplitStream:
 
     def __len__(self) -> int:
         whole: int = super().__len__()  # type: ignore[misc]
-        ways = self.reader.share.ways
-        return whole // ways if self.reader.share.drop_last else -(-whole // ways)
+        ways = self.reader.plan.ways
+        return whole // ways if self.reader.plan.drop_last else -(-whole // ways)
 
 
 @functools.cache
@@ -84,7 +84,7 @@ def _split_class(cls: type) -> type:
 def split(loader: Any, *, rank: int, ways: int | None, seed: int, training: bool) -> Any:
     """A copy of the loader that gives this rank its share. With `ways` None, the user has split the stream."""
     drop_last = loader.drop_last and training
-    share = Share(
+    plan = DealingPlan(
         rank=rank,
         ways=ways or 1,
         by_user=not ways,
@@ -92,15 +92,15 @@ def split(loader: Any, *, rank: int, ways: int | None, seed: int, training: bool
         drop_last=drop_last,
         training=training,
     )
-    return StreamReader(loader, share, seed).loader
+    return StreamReader(loader, plan, seed).loader
 
 
 class StreamReader(Reader):
     """Reads a stream through a DataLoader of its own, which has the workers of the user's."""
 
-    def __init__(self, loader: Any, share: Share, seed: int) -> None:
+    def __init__(self, loader: Any, plan: DealingPlan, seed: int) -> None:
         super().__init__(object.__new__(_split_class(loader.__class__)))
-        self.share, self.seed = share, seed
+        self.plan, self.seed = plan, seed
         self.persistent = has_persistent_workers(loader)
         vars(self.loader).update(vars(loader), reader=self, persistent_workers=False, _iterator=None)
         self.waiting = deque[Fetched](maxlen=_MOST_READ_AHEAD)
@@ -127,7 +127,7 @@ class StreamReader(Reader):
     def batches(self) -> Iterator[Any]:
         """This rank's batches of one pass."""
         start, self._start = self._start, Start(seed=self._start.seed, epoch=self._start.epoch + 1)
-        place = Place(start.epoch, (Progress(),) * max(self.loader.num_workers, 1))
+        place = Place(start.epoch, (StreamCursor(),) * max(self.loader.num_workers, 1))
         inside = start.place is not None and start.place.epoch == start.epoch
         given = start.place if inside or self._keeps_state else None
         if given and len(given.workers) != len(place.workers):
@@ -136,19 +136,21 @@ class StreamReader(Reader):
             self._worker, self._inner = self._new_loader()
         self._worker.begin(start, given.workers if given else (), given.turn if given and inside else 0, inside=inside)
         reports = iter(self._inner)
-        return self._own(reports, given if given and inside else place, 0 if start.place else start.skip, start.after)
+        return self._own_batches(
+            reports, given if given and inside else place, 0 if start.place else start.skip, start.after
+        )
 
     def _new_loader(self) -> tuple[StreamWorker, Any]:
         loader = self.loader
-        seeds_itself = loader.num_workers and not _only_fastnlps(loader.worker_init_fn)
-        own_seeds = self.share.by_user and (not loader.num_workers or seeds_itself)
+        seeds_itself = loader.num_workers and not _is_default_worker_init(loader.worker_init_fn)
+        own_seeds = self.plan.by_user and (not loader.num_workers or seeds_itself)
         lock = (loader.multiprocessing_context or multiprocessing).Lock() if self.persistent else nullcontext()
         worker = StreamWorker(
             loader.dataset,
             loader.collate_fn,
-            self.share,
+            self.plan,
             keeps_seeds=bool(own_seeds),
-            lasts=self._keeps_state,
+            is_reused=self._keeps_state,
             lock=lock,
         )
         names = "num_workers", "pin_memory", "timeout", "multiprocessing_context", "generator", "prefetch_factor"
@@ -161,7 +163,7 @@ class StreamReader(Reader):
             **{name: getattr(loader, name) for name in names},
         )
 
-    def _own(
+    def _own_batches(
         self, reports: Iterator[tuple[Any, Report]], place: Place, skip: int, after: Callable[[], None]
     ) -> Iterator[Any]:
         number, self.digests, whole = 0, [], 0
@@ -170,18 +172,18 @@ class StreamReader(Reader):
             after()
         for batch, report in reports:
             workers = list(place.workers)
-            workers[report.worker] = report.progress
+            workers[report.worker] = report.cursor
             turn = place.turn if report.size is None else (report.worker + 1) % len(workers)
             place = replace(place, workers=tuple(workers), turn=turn)
             if report.size is None:
                 continue
-            number, whole = number + 1, hash((whole, report.progress.digest))
-            self.digests = self.digests or [report.progress.digest]
+            number, whole = number + 1, hash((whole, report.cursor.digest))
+            self.digests = self.digests or [report.cursor.digest]
             if report.size and number > skip:
                 after()
-                digest = report.progress.digest if self.share.ways > 1 else None
+                digest = report.cursor.digest if self.plan.ways > 1 else None
                 known = Fetched(count=report.count, size=report.size, digest=digest, number=number, place=place)
-                self.waiting.append(replace(known, batched=bool(self.share.batch_size)))
+                self.waiting.append(replace(known, batched=bool(self.plan.batch_size)))
                 yield batch
         self.place = place
         self.digests.append(whole)
@@ -191,7 +193,7 @@ class StreamReader(Reader):
 _MOST_READ_AHEAD = 1000  # so that records which nobody takes do not pile up
 
 
-def _only_fastnlps(start_worker: Any) -> bool:
+def _is_default_worker_init(start_worker: Any) -> bool:
     while isinstance(start_worker, functools.partial):  # PreemptionCallback passes the user's on as an argument
         start_worker = start_worker.args[0] if start_worker.args else start_worker.func
     return start_worker in (None, TorchDriver.worker_init_function)

@@ -32,7 +32,7 @@ class Stalls:
         self._store: Any = store.clone()  # type: ignore[attr-defined]  # the main thread may be blocked in its own
         self._rank, self._size = rank, size
         self._world = weakref.ref(dist.group.WORLD)
-        self._waits_in_sight = dist.get_backend() == "gloo"
+        self._stack_shows_waits = dist.get_backend() == "gloo"
         self.counts: Counter[str] = Counter()
         self.last_calls: dict[str, str] = {}
         self.members: dict[str, Iterable[int]] = {}  # for each count, the ranks that must reach it
@@ -75,7 +75,7 @@ class Stalls:
                 self._ahead = [] if rank is None else [*self._ahead, (rank, counts)][-_LOOKS_TO_BE_SURE:]
                 period = max(min(_LONG_WAIT_SECONDS, int(timeout / 2)), 3)
                 if self.seconds_idle and self.seconds_idle % period == 0 and not self.is_quiet:
-                    self._name_the_last(timeout)
+                    self._report_late_ranks(timeout)
 
     def _find_one_ahead(self, own: dict[str, int]) -> int | None:
         """Rank 0 looks at all others, and they look at it."""
@@ -83,7 +83,7 @@ class Stalls:
             if self._store.check([f"place/{rank}"]):
                 _, counts, _, stack, pairs = json.loads(self._store.get(f"place/{rank}"))
                 members = self.members | pairs
-                is_waiting = not self._waits_in_sight or ".wait(" in stack.rstrip().rpartition("\n")[2]
+                is_waiting = not self._stack_shows_waits or ".wait(" in stack.rstrip().rpartition("\n")[2]
                 if is_waiting and any(
                     n > own.get(k, 0) and self._rank in members.get(k, ()) for k, n in counts.items()
                 ):
@@ -93,7 +93,7 @@ class Stalls:
     def awaited_in_vain(self) -> list[int]:
         """The ranks that have ended without a call that this rank has made."""
         gone = [rank for rank, counts in self._left.items() if self._is_behind(rank, counts)]
-        if gone and self._waits_in_sight and ".wait(" not in _main_stack(limit=1):
+        if gone and self._stack_shows_waits and ".wait(" not in _main_stack(limit=1):
             return []  # gloo lets a script leave an asynchronous call unanswered
         return gone
 
@@ -127,7 +127,7 @@ class Stalls:
         level = [key for key in last_calls if counts.get(key) == self._a_second_ago.get(key)]
         return any(self.last_calls.get(key, last_calls[key]) != last_calls[key] for key in level)
 
-    def _name_the_last(self, timeout: float) -> None:
+    def _report_late_ranks(self, timeout: float) -> None:
         others = [rank for rank in range(self._size) if rank != self._rank and rank not in self._left]
         known = {r: json.loads(self._store.get(f"place/{r}")) for r in others if self._store.check([f"place/{r}"])}
         places = {rank: place for rank, (when, *place) in known.items() if time.time() - when < _SILENT_SECONDS}

@@ -115,7 +115,7 @@ class Supervisor:
             while (failure := self._failed_child()) is None:
                 time.sleep(_POLL_SECONDS * 4)
             time.sleep(_GRACE_SECONDS)  # rank 0 may be about to end by itself, with its own traceback and clean-up
-            self._end_for(*failure)
+            self._end_for_child(*failure)
 
         self._children = children
         if children:
@@ -141,7 +141,7 @@ class Supervisor:
                 self._failed = True
                 self._end_soon(error)
                 if not isinstance(error, Exception | KeyboardInterrupt):  # Python will print nothing
-                    self._report_own(error)
+                    self._report_own_error(error)
         return self._judged[1]
 
     @property
@@ -223,14 +223,14 @@ class Supervisor:
 
     def _end_soon(self, error: BaseException) -> None:
         def end() -> None:
-            self._report_own(error)
-            self._end(_code_for(error))
+            self._report_own_error(error)
+            self._end(_exit_code(error))
 
         timer = threading.Timer(2 * _GRACE_SECONDS, end)
         timer.daemon = True
         timer.start()
 
-    def _report_own(self, error: BaseException) -> None:
+    def _report_own_error(self, error: BaseException) -> None:
         if not self._printed:
             self._printed, trace = True, "".join(traceback.format_exception(error))
             if isinstance(error, Exception | KeyboardInterrupt):
@@ -253,16 +253,16 @@ class Supervisor:
             self._ticker.join(_GRACE_SECONDS)  # a thread that is inside torch as Python shuts down aborts the process
         if self._failed:
             if self._judged and self.broken:  # the script has caught it
-                self._report_own(self._judged[0])
+                self._report_own_error(self._judged[0])
             # Shutting a group down can hang once a rank has failed. The others get a moment to print their errors.
             deadline = time.monotonic() + _GRACE_SECONDS / 2
             while any(child.poll() is None for child in self._children.values()) and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
             if (failure := self._failed_child()) is not None:
-                self._report(*failure)
+                self._report_child(*failure)
             self._kill_children()
             if self._judged and self.broken and not self._is_uncaught:  # or the script's own code, perhaps 0, would do
-                self._end(_code_for(self._judged[0]))
+                self._end(_exit_code(self._judged[0]))
             return
         if self._owns_group and dist.is_initialized():
             dist.destroy_process_group()
@@ -271,11 +271,11 @@ class Supervisor:
         while any(child.poll() is None for child in self._children.values()) and not self._failed_child():
             time.sleep(_POLL_SECONDS)
         if (failure := self._failed_child()) is not None and failure[1] != PREEMPTED:
-            self._end_for(*failure)
+            self._end_for_child(*failure)
         for child in self._children.values():
             child.wait()
 
-    def _report(self, rank: int, code: int) -> None:
+    def _report_child(self, rank: int, code: int) -> None:
         if code < 0:
             hint = _OUT_OF_HOST_MEMORY if code == -signal.SIGKILL else ""
             messages.alert(f"Rank {rank} was killed by {signal.Signals(-code).name}, which ends the job.{hint}")
@@ -284,8 +284,8 @@ class Supervisor:
         elif code != PREEMPTED:
             messages.alert(f"Rank {rank} ended with code {code}, which ends the job.")
 
-    def _end_for(self, rank: int, code: int) -> NoReturn:
-        self._report(rank, code)
+    def _end_for_child(self, rank: int, code: int) -> NoReturn:
+        self._report_child(rank, code)
         self._end(128 - code if code < 0 else code or 1)
 
     def _kill_children(self) -> None:
@@ -312,7 +312,7 @@ class Supervisor:
             os._exit(code)
 
 
-def _code_for(error: BaseException) -> int:
+def _exit_code(error: BaseException) -> int:
     return error.code if isinstance(error, SystemExit) and isinstance(error.code, int) and error.code else 1
 
 

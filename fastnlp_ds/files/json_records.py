@@ -26,7 +26,7 @@ def json_records(file: TextFile) -> Iterator[tuple[int, Any]]:
             yield number, record
         elif piece.strip():
             is_array = is_first and piece.lstrip().startswith("[")
-            yield from _Stream(file, itertools.chain([(number, piece)], pieces), is_array=is_array)
+            yield from _SpanningRecords(file, itertools.chain([(number, piece)], pieces), is_array=is_array)
 
 
 def _whole_record(line: str) -> Any:
@@ -37,7 +37,7 @@ def _whole_record(line: str) -> Any:
         return None
 
 
-class _Stream:
+class _SpanningRecords:
     """Records that span or share lines. json-stream gets a line at a time, so that each record's line is known."""
 
     def __init__(self, file: TextFile, pieces: Iterator[tuple[int, str]], *, is_array: bool) -> None:
@@ -47,7 +47,7 @@ class _Stream:
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         start = 0
         try:
-            values = json_stream.load_many(self._text(), tokenizer=_tokens)
+            values = json_stream.load_many(self._text(), tokenizer=_tokens_without_last_comma)
             for value in values:
                 for record in value if self._is_array else [value]:
                     start = self._line
@@ -70,7 +70,7 @@ class _Stream:
             raise
 
 
-def _tokens(stream: Any) -> Iterator[tuple[int, Any]]:
+def _tokens_without_last_comma(stream: Any) -> Iterator[tuple[int, Any]]:
     """The library's tokens, without a comma that follows an array's last item."""
     tokens = default_tokenizer(stream)
     for token in tokens:

@@ -12,7 +12,7 @@ from typing import Any
 from fastnlp_ds import messages
 from fastnlp_ds.files.text import Location, TextFile
 
-Column = str | Sequence[str]
+ColumnNames = str | Sequence[str]
 _DELIMITERS = "\t,;|"
 _FIRST_LINES = 20
 _MOST_LABELS = 1000
@@ -26,7 +26,7 @@ _STRAY_QUOTE = (
 
 
 def read_table(
-    path: Location, columns: Sequence[Column], encoding: str | None = None
+    path: Location, columns: Sequence[ColumnNames], encoding: str | None = None
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield each row of a CSV or TSV file as its line number and its cells in the given columns.
 
@@ -35,15 +35,15 @@ def read_table(
     :param encoding: of a file without a byte order mark (default: UTF-8).
     """
     file = TextFile(path, encoding)
-    if (table := Table.find(file, columns)) is None:
+    if (table := TableReader.find(file, columns)) is None:
         raise no_such_columns(file, columns, "Add a header line, or give the columns' names or their numbers from 1.")
     return table.rows()
 
 
-def no_such_columns(file: TextFile, columns: Sequence[Column], advice: str) -> ValueError:
+def no_such_columns(file: TextFile, columns: Sequence[ColumnNames], advice: str) -> ValueError:
     """The error for a table that lacks these columns."""
     first = next((line.strip() for _, line in file.lines(80) if line.strip()), "")
-    wanted = " and ".join(f"a {_names(column)[0]} column" for column in columns)
+    wanted = " and ".join(f"a {_possible_names(column)[0]} column" for column in columns)
     return ValueError(f"{file.path} has no header with {wanted}. It begins with {first!r}. {advice}")
 
 
@@ -63,7 +63,7 @@ def evident_delimiter(head: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Table:
+class TableReader:
     """Where some columns lie in a file. `header_line` is 0 if it has no header."""
 
     file: TextFile
@@ -73,26 +73,26 @@ class Table:
     places: list[int]
 
     @staticmethod
-    def find(file: TextFile, columns: Sequence[Column]) -> "Table | None":
+    def find(file: TextFile, columns: Sequence[ColumnNames]) -> "TableReader | None":
         """Look for the columns in a header, which may follow a few lines of title, or else by their numbers."""
-        head, wanted = file.head(2**16), [_names(column) for column in columns]
+        head, wanted = file.head(2**16), [_possible_names(column) for column in columns]
         lines = [(number, line) for number, line in enumerate(head.split("\n"), 1) if line.strip()][:_FIRST_LINES]
         by_number = all(names[0].isdecimal() for names in wanted)
         for (number, line), delimiter in itertools.product(lines, _DELIMITERS):
-            header = [_name(cell) for cell in next(_reader([line], delimiter))]
+            header = [_normalized(cell) for cell in next(_csv_reader([line], delimiter))]
             places = [next((header.index(name) for name in names if name in header), -1) for names in wanted]
             is_first = number == lines[0][0]
             can_be_header = is_first and "".join(header).isdecimal() if by_number else is_first or len(header) > 1
             if len(wanted) == 1 and -1 not in places:  # a lone name may well be a cell, below a row that is as wide
-                above = (next(_reader([earlier], delimiter)) for at, earlier in lines if at < number)
+                above = (next(_csv_reader([earlier], delimiter)) for at, earlier in lines if at < number)
                 can_be_header &= all(_num_filled(row) < _num_filled(header) for row in above)
             if can_be_header and -1 not in places:
-                return Table(file, delimiter, number, header, places)
+                return TableReader(file, delimiter, number, header, places)
         if by_number and lines:
             delimiter = evident_delimiter(head) or next((mark for mark in _DELIMITERS if mark in lines[0][1]), "\t")
-            width, places = len(next(_reader([lines[0][1]], delimiter))), [int(names[0]) - 1 for names in wanted]
+            width, places = len(next(_csv_reader([lines[0][1]], delimiter))), [int(names[0]) - 1 for names in wanted]
             if all(0 <= place < width for place in places):
-                return Table(file, delimiter, 0, [""] * width, places)
+                return TableReader(file, delimiter, 0, [""] * width, places)
         return None
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
@@ -102,7 +102,7 @@ class Table:
         """
         csv.field_size_limit(2**31 - 1)
         width = len(self.names)
-        for line, row, lines in self._parsed(quoted=self.delimiter != "\t" or self._quotes_cells()):
+        for line, row, lines in self._parse_rows(quoted=self.delimiter != "\t" or self._quotes_cells()):
             if isinstance(row, csv.Error):
                 raise self.file.error(line, f"{row}. Check the quotation marks of the row that starts here.")
             if len(lines) > 1 and self._joins_rows(line, row):
@@ -111,7 +111,7 @@ class Table:
                 problem = f"it has {len(row)} cells, and the first row {width}. Put the text in double quotes."
                 raise self.file.error(line, problem)
             whole = row + [""] * (width - len(row))
-            is_header = _name(whole[0]) == self.names[0] and list(map(_name, whole[:width])) == self.names
+            is_header = _normalized(whole[0]) == self.names[0] and list(map(_normalized, whole[:width])) == self.names
             if is_header or not _num_filled(row):
                 continue
             if len(row) <= max(self.places) or (len(row) == 1 < width and _MARKDOWN_FENCE.fullmatch(row[0])):
@@ -123,7 +123,7 @@ class Table:
                 )
             yield line, [row[place] for place in self.places]
 
-    def _parsed(self, *, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error, list[str]]]:
+    def _parse_rows(self, *, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error, list[str]]]:
         """Each row's first line, its cells or what is wrong with it, and the lines that it was made from."""
         taken: list[str] = []
 
@@ -135,7 +135,7 @@ class Table:
 
         first = self.header_line + 1
         try:
-            for row in _reader(lines(), self.delimiter, quoted=quoted, strict=True):
+            for row in _csv_reader(lines(), self.delimiter, quoted=quoted, strict=True):
                 yield first, row, taken
                 first += len(taken)
                 taken.clear()
@@ -144,12 +144,12 @@ class Table:
 
     def _quotes_cells(self) -> bool:
         """Whether a TSV file quotes as spreadsheets do. In most that programs write, a quotation mark is just text."""
-        for line, row, lines in self._parsed(quoted=True):
+        for line, row, lines in self._parse_rows(quoted=True):
             if isinstance(row, csv.Error):
                 return len(self.names) == 1 and self.file.suffix == ".csv" and self._habits.quotes_at_need
             if not any("\t" in cell for cell in row):
                 continue
-            if _mostly([self._is_as_wide_as_a_row(each.split("\t")) for each in lines if each.strip()]):
+            if _holds_for_most([self._is_as_wide_as_a_row(each.split("\t")) for each in lines if each.strip()]):
                 messages.warn(
                     f"{self.file.path}, line {line}: a quotation mark opens in one cell and closes in another, so "
                     f"the file's quotation marks are read as text, and each line as a row."
@@ -173,8 +173,8 @@ class Table:
         parts = self._split_at_line_breaks(row)
         if self.delimiter == "\t" or len(parts) == 1:  # `_quotes_cells` has seen to a TSV file
             return False
-        are_as_wide = _mostly([len(cells) >= len(row) and self._is_as_wide_as_a_row(cells) for cells in parts])
-        if not are_as_wide and not _mostly([len(cells) >= width for cells in parts]):
+        are_as_wide = _holds_for_most([len(cells) >= len(row) and self._is_as_wide_as_a_row(cells) for cells in parts])
+        if not are_as_wide and not _holds_for_most([len(cells) >= width for cells in parts]):
             return False
         habits = self._habits
         telling = {at: column for at, column in enumerate(habits.columns) if at != place and column.is_telling}
@@ -183,7 +183,7 @@ class Table:
             fits = (column.admits(cells[at if at < place else at - width]) for at, column in telling.items())
             return len(cells) >= width and all(fits)
 
-        if telling and _mostly([is_usual(cells) for cells in parts]):
+        if telling and _holds_for_most([is_usual(cells) for cells in parts]):
             return True
         if not are_as_wide or has_doubled_quotes or habits.has_many_long_rows or habits.quotes_every_row:
             return False
@@ -221,10 +221,10 @@ class Table:
         return f"{self.delimiter} " in header
 
     @functools.cached_property
-    def _habits(self) -> "_Habits":
+    def _habits(self) -> "_QuotingHabits":
         """This reads the file once more, so it is asked only about a row that is in doubt."""
-        habits = _Habits([_ColumnValues() for _ in self.names])
-        for _, row, lines in self._parsed(quoted=True):
+        habits = _QuotingHabits([_ColumnValues() for _ in self.names])
+        for _, row, lines in self._parse_rows(quoted=True):
             if not isinstance(row, csv.Error):
                 habits.add(row, lines)
         return habits
@@ -243,7 +243,7 @@ class _ColumnValues:
         if len(self.values) < _MOST_LABELS:
             self.values.add(cell.strip())
         if len(self.shapes) < _MOST_LABELS:
-            self.shapes.add(_shape(cell))
+            self.shapes.add(_digit_pattern(cell))
 
     @property
     def _has_labels(self) -> bool:
@@ -256,11 +256,13 @@ class _ColumnValues:
     def admits(self, cell: str) -> bool:
         if self._has_labels:
             return cell.strip() in self.values
-        return _shape(cell) in self.shapes and (self.count < 100 or len(cell.strip()) > 2)  # unlike "1," in a list
+        return _digit_pattern(cell) in self.shapes and (
+            self.count < 100 or len(cell.strip()) > 2
+        )  # unlike "1," in a list
 
 
 @dataclass
-class _Habits:
+class _QuotingHabits:
     """How a table's writer uses quotation marks, and what its columns hold."""
 
     columns: list[_ColumnValues]
@@ -290,16 +292,18 @@ class _Habits:
         return self.num_long_rows >= _MANY_LONG_ROWS and (self.quotes_at_need or not self.has_bare_quotes)
 
 
-def _shape(cell: str) -> str:
+def _digit_pattern(cell: str) -> str:
     return re.sub(r"\d+", "9", cell.strip())
 
 
-def _mostly(answers: list[bool]) -> bool:
+def _holds_for_most(answers: list[bool]) -> bool:
     """Whether the first and the last are true, and half of all."""
     return answers[0] and answers[-1] and 2 * sum(answers) >= len(answers)
 
 
-def _reader(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False) -> Iterator[list[str]]:
+def _csv_reader(
+    lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False
+) -> Iterator[list[str]]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=strict)
 
@@ -308,9 +312,9 @@ def _num_filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _names(column: Column) -> list[str]:
-    return [_name(name) for name in ([column] if isinstance(column, str) else column)]
+def _possible_names(column: ColumnNames) -> list[str]:
+    return [_normalized(name) for name in ([column] if isinstance(column, str) else column)]
 
 
-def _name(cell: str) -> str:
+def _normalized(cell: str) -> str:
     return " ".join(unicodedata.normalize("NFC", cell).replace("\u200b", "").lower().split())

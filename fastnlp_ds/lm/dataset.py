@@ -16,14 +16,14 @@ import torch
 from fastnlp_ds import messages
 from fastnlp_ds.files.json_records import json_records
 from fastnlp_ds.files.text import TextFile
-from fastnlp_ds.lm.encoding import Encoder, Tokens, Written
+from fastnlp_ds.lm.encoding import LabelledTokens, RecordTokenizer, Written
 from fastnlp_ds.lm.packing import IGNORED
 from fastnlp_ds.lm.records import documents_of, is_rated_bad, unread_keys
 
 Remarks = defaultdict[str, "array.array[int]"]
 """The numbers of the records of which the report says something."""
 
-_AT_ONCE = 256
+_RECORDS_AT_ONCE = 256
 _UNREAD = "have text under {!r} that is left out; if the model needs it, move it into the prompt"
 _ABRIDGED = "lose part of an answer, such as its reasoning, in the chat template; to learn it, set one that keeps it"
 _SPELT = "spell a special token, which stays text; give a chat as messages, not as its template writes it"
@@ -58,7 +58,10 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             )
         if max_length is not None and (not isinstance(max_length, int | np.integer) or max_length < 2):
             raise ValueError(f"max_length must be a whole number from 2 up, not {max_length!r}.")
-        limit, encoder = int(max_length or tokenizer.model_max_length), Encoder(tokenizer, prompts_only=prompts_only)
+        limit, record_tokenizer = (
+            int(max_length or tokenizer.model_max_length),
+            RecordTokenizer(tokenizer, prompts_only=prompts_only),
+        )
         self._has_labels, self._sides = not prompts_only, 1
         ends, remarks = array.array("q", [0]), Remarks(lambda: array.array("q"))
         cut, too_long, empty = (
@@ -66,10 +69,10 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             remarks[f"were dropped, as no answer begins within max_length={limit}"],
             remarks["were dropped, as they have no answer to learn"],
         )
-        name, unit, records = _opened(source)
-        written = self._written(records, encoder, remarks, f"{name}, {unit}")
+        name, unit, records = _open_source(source)
+        written = self._write_records(records, record_tokenizer, remarks, f"{name}, {unit}")
         with tempfile.TemporaryFile(prefix="fastnlp_ds-") as file:
-            for number, sides in _encoded(written, encoder):
+            for number, sides in _tokenize_records(written, record_tokenizer):
                 is_long = any(len(ids) > limit for ids, _ in sides)
                 if prompts_only and (is_long or not len(sides[0][0])):  # dropping one would shift the answers
                     raise ValueError(f"{name}, {unit} {number}: a prompt needs from 1 to max_length={limit} tokens.")
@@ -96,8 +99,8 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             f"{name}: {len(self):,} rows of {ends[-1]:,} tokens in all.{report}"
         )
 
-    def _written(
-        self, records: Iterator[tuple[int, Any]], encoder: Encoder, remarks: Remarks, place: str
+    def _write_records(
+        self, records: Iterator[tuple[int, Any]], record_tokenizer: RecordTokenizer, remarks: Remarks, place: str
     ) -> Iterator[tuple[int, list[Written]]]:
         for count, (number, record) in enumerate(records):
             try:
@@ -105,7 +108,7 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
                 if count and len(documents) != self._sides:
                     raise ValueError("preference pairs and other records are mixed. Give each kind its own dataset.")
                 self._sides = len(documents)
-                sides = [encoder.write(document) for document in documents]
+                sides = [record_tokenizer.write(document) for document in documents]
             except ValueError as error:
                 raise ValueError(f"{place} {number}: {error}") from None
             for key in unread_keys(record, documents[0]):
@@ -130,7 +133,7 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return row
 
 
-def _opened(source: Any) -> tuple[str, str, Iterator[tuple[int, Any]]]:
+def _open_source(source: Any) -> tuple[str, str, Iterator[tuple[int, Any]]]:
     """A source's name, what its records are counted in, and each with its number."""
     if isinstance(source, str | os.PathLike):
         return str(source), "line", json_records(TextFile(source, advice="Save it as UTF-8."))
@@ -139,7 +142,9 @@ def _opened(source: Any) -> tuple[str, str, Iterator[tuple[int, Any]]]:
     return "The records", "index", enumerate(source)
 
 
-def _encoded(written: Iterator[tuple[int, list[Written]]], encoder: Encoder) -> Iterator[tuple[int, list[Tokens]]]:
-    while part := list(islice(written, _AT_ONCE)):
-        tokens = iter(encoder.encode([document for _, documents in part for document in documents]))
+def _tokenize_records(
+    written: Iterator[tuple[int, list[Written]]], record_tokenizer: RecordTokenizer
+) -> Iterator[tuple[int, list[LabelledTokens]]]:
+    while part := list(islice(written, _RECORDS_AT_ONCE)):
+        tokens = iter(record_tokenizer.encode([document for _, documents in part for document in documents]))
         yield from ((number, list(islice(tokens, len(documents)))) for number, documents in part)

@@ -13,13 +13,13 @@ import numpy as np
 from fastnlp_ds.lm.records import Chat, Text
 from fastnlp_ds.lm.template import Span, Template
 
-Tokens = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
+LabelledTokens = tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]
 """Ids, and for each whether it is learnt."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ANCHOR = "<fastnlp_ds:anchor>"
-_SAID = ("content", "reasoning_content", "reasoning", "thinking")
-_AS_IT_IS = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+_ANSWER_KEYS = ("content", "reasoning_content", "reasoning", "thinking")
+_ADD_NOTHING = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Written:
         return bool(_SURROGATE.search(self.text))
 
 
-class Encoder:
+class RecordTokenizer:
     """Writes documents out and tokenizes them. With `prompts_only`, it stops before the last answer."""
 
     def __init__(self, tokenizer: Any, *, prompts_only: bool) -> None:
@@ -45,8 +45,8 @@ class Encoder:
         names = sorted(special | set(tokenizer.all_special_tokens), key=len, reverse=True)
         self._special_ids = dict(zip(names, tokenizer.convert_tokens_to_ids(names), strict=True))
         self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._hidden = {first: chr(0xD800 + at) for at, first in enumerate({name[0] for name in names})}
-        self._shown = {ord(hidden): first for first, hidden in self._hidden.items()}
+        self._to_surrogate = {first: chr(0xD800 + at) for at, first in enumerate({name[0] for name in names})}
+        self._from_surrogate = {ord(hidden): first for first, hidden in self._to_surrogate.items()}
         framed, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
         self._opening = framed[: framed.index(bare[0])] if bare else []  # such as the beginning-of-text token
 
@@ -65,7 +65,7 @@ class Encoder:
         if self._prompts_only:
             return Written(self._template.prompt(chat), [], True)
         text, spans = self._template.render(chat)
-        parts = (chat.messages[number].get(key) for number in chat.learnt() for key in _SAID)
+        parts = (chat.messages[number].get(key) for number in chat.learnt() for key in _ANSWER_KEYS)
         is_abridged = any(isinstance(part, str) and not _contains(text, part) for part in parts)
         return Written(text, spans, True, is_abridged)
 
@@ -73,22 +73,24 @@ class Encoder:
         if isinstance(value, str):
             if broken := _SURROGATE.search(value):
                 raise ValueError(f"the escape \\u{ord(broken[0]):04x} is half a character. Remove it.")
-            return self._special.sub(lambda found: self._hidden[found[0][0]] + found[0][1:], value)
+            return self._special.sub(lambda found: self._to_surrogate[found[0][0]] + found[0][1:], value)
         if isinstance(value, Mapping):
             return {self._escaped(key): self._escaped(each) for key, each in value.items()}
         return [self._escaped(each) for each in value] if isinstance(value, list) else value
 
-    def encode(self, documents: Sequence[Written]) -> list[Tokens]:
+    def encode(self, documents: Sequence[Written]) -> list[LabelledTokens]:
         """Tokenize documents, many at once for the tokenizer's threads."""
-        texts = [each.text.translate(self._shown) if each.spells_special_token else each.text for each in documents]
+        texts = [
+            each.text.translate(self._from_surrogate) if each.spells_special_token else each.text for each in documents
+        ]
         if self._tokenizer.is_fast:
-            found = self._tokenizer(texts, return_offsets_mapping=True, split_special_tokens=False, **_AS_IT_IS)
-            tokens = map(self._respelt, documents, texts, found["input_ids"], found["offset_mapping"])
+            found = self._tokenizer(texts, return_offsets_mapping=True, split_special_tokens=False, **_ADD_NOTHING)
+            tokens = map(self._retokenize_spelt, documents, texts, found["input_ids"], found["offset_mapping"])
         else:
-            tokens = map(self._in_pieces, documents, texts)
+            tokens = map(self._tokenize_in_pieces, documents, texts)
         return [self._labelled(document, *each) for document, each in zip(documents, tokens, strict=True)]
 
-    def _labelled(self, document: Written, ids: list[int], offsets: list[Span]) -> Tokens:
+    def _labelled(self, document: Written, ids: list[int], offsets: list[Span]) -> LabelledTokens:
         starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T
         learnt = np.zeros(len(ids), dtype=bool)
         for start, stop in document.spans:  # the offsets of a token that is a space may have been trimmed to nothing
@@ -101,7 +103,7 @@ class Encoder:
         learnt[:1] = False
         return np.array(ids, dtype=np.int32), learnt
 
-    def _respelt(
+    def _retokenize_spelt(
         self, document: Written, text: str, ids: list[int], offsets: list[Span]
     ) -> tuple[list[int], list[Span]]:
         """Tokenize again, as plain text, each stretch between the template's special tokens that spells one."""
@@ -116,8 +118,8 @@ class Encoder:
             stop = offsets[right][0] if right < len(ids) else len(text)
             if text[start:stop] != document.text[start:stop]:
                 anchor = _ANCHOR if left >= 0 else ""  # many tokenizers put a space before a text's first word
-                found = self._anchored(
-                    anchor + text[start:stop], return_offsets_mapping=True, split_special_tokens=True, **_AS_IT_IS
+                found = self._tokenizer_with_anchor(
+                    anchor + text[start:stop], return_offsets_mapping=True, split_special_tokens=True, **_ADD_NOTHING
                 )
                 shift, first = start - len(anchor), int(left >= 0)
                 ids[left + 1 : right] = found["input_ids"][first:]
@@ -125,14 +127,14 @@ class Encoder:
         return ids, offsets
 
     @functools.cached_property
-    def _anchored(self) -> Any:
+    def _tokenizer_with_anchor(self) -> Any:
         from tokenizers import AddedToken
 
         tokenizer = copy.deepcopy(self._tokenizer)
         tokenizer.add_tokens([AddedToken(_ANCHOR, normalized=False)])
         return tokenizer
 
-    def _in_pieces(self, document: Written, text: str) -> tuple[list[int], list[Span]]:
+    def _tokenize_in_pieces(self, document: Written, text: str) -> tuple[list[int], list[Span]]:
         """For a tokenizer that tells no offsets: the text is cut wherever a turn or a special token begins or ends."""
         real = {found.span() for found in self._special.finditer(document.text)}
         ids, offsets = list[int](), list[Span]()
@@ -141,7 +143,7 @@ class Encoder:
             if span in real:
                 ids.append(self._special_ids[piece])
             else:
-                ids += self._tokenizer(piece, split_special_tokens=True, **_AS_IT_IS)["input_ids"]
+                ids += self._tokenizer(piece, split_special_tokens=True, **_ADD_NOTHING)["input_ids"]
             offsets += [span] * (len(ids) - len(offsets))
         return ids, offsets
 

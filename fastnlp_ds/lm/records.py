@@ -13,9 +13,9 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
-_CHATS = ("messages", "conversations", "conversation")
-_QUESTIONS, _GIVENS = ("instruction", "question", "query"), ("context", "input")
-_REJECTED = ("rejected", "rejected_response", "rejected_messages")
+_CHAT_KEYS = ("messages", "conversations", "conversation")
+_QUESTION_KEYS, _CONTEXT_KEYS = ("instruction", "question", "query"), ("context", "input")
+_REJECTED_KEYS = ("rejected", "rejected_response", "rejected_messages")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def is_rated_bad(record: Mapping[str, Any]) -> bool:
 
 def unread_keys(record: Mapping[str, Any], document: Chat | Text) -> list[str]:
     """The keys that sound like part of the prompt, and whose text the record's form leaves out."""
-    keys = [key for key in (*_QUESTIONS, *_GIVENS, "history", "system", "system_prompt") if record.get(key)]
+    keys = [key for key in (*_QUESTION_KEYS, *_CONTEXT_KEYS, "history", "system", "system_prompt") if record.get(key)]
     if not keys:
         return []
     read = "\n".join(_strings_in(vars(document)))
@@ -80,11 +80,11 @@ def _strings_in(value: Any) -> list[str]:
 
 def _answers(fields: dict[str, Any]) -> list[Any]:
     """No answer if it lies within a chat, or one, or the chosen and the rejected one."""
-    given, rejected = _first(fields, ("completion", "output", "response")), _first(fields, _REJECTED)
+    given, rejected = _first_value(fields, ("completion", "output", "response")), _first_value(fields, _REJECTED_KEYS)
     if "chosen" not in fields and not rejected:
         pair = fields.get("output")
         return pair if "instruction" in fields and isinstance(pair, list) and len(pair) == 2 else given
-    chosen = _first(fields, ("chosen", "chosen_response")) or given or _first(fields, _CHATS)
+    chosen = _first_value(fields, ("chosen", "chosen_response")) or given or _first_value(fields, _CHAT_KEYS)
     if not (chosen and rejected):
         missing = "rejected" if chosen else "chosen"
         raise ValueError(f"a preference pair needs 'chosen' and 'rejected', and this has no {missing!r}.")
@@ -93,21 +93,21 @@ def _answers(fields: dict[str, Any]) -> list[Any]:
     return chosen + rejected
 
 
-def _first(fields: dict[str, Any], keys: tuple[str, ...]) -> list[Any]:
+def _first_value(fields: dict[str, Any], keys: tuple[str, ...]) -> list[Any]:
     return [fields[key] for key in keys if key in fields][:1]
 
 
 def _prompt(fields: dict[str, Any], answers: list[Any]) -> list[Message] | str | None:
     """All that comes before the answers."""
-    for key in (*_CHATS, "prompt"):
+    for key in (*_CHAT_KEYS, "prompt"):
         if key in fields and (key != "prompt" or isinstance(fields[key], list)):
             return _messages(fields[key], key)
     if "instruction" not in fields and "prompt" in fields:
         question = _string(fields["prompt"], "prompt")
         if not (fields.get("system") or fields.get("history")):
             return question if answers or "text" not in fields else None
-    elif "instruction" in fields or (answers and not fields.keys().isdisjoint((*_QUESTIONS, "input"))):
-        keys = [key for key in _QUESTIONS if key in fields][:1] + [key for key in _GIVENS if key in fields]
+    elif "instruction" in fields or (answers and not fields.keys().isdisjoint((*_QUESTION_KEYS, "input"))):
+        keys = [key for key in _QUESTION_KEYS if key in fields][:1] + [key for key in _CONTEXT_KEYS if key in fields]
         question = "\n".join(filter(None, (_string(fields[key], key) for key in keys)))
     else:
         return None
@@ -140,15 +140,15 @@ def _chats(prompt: list[Message], answers: list[list[Message]], fields: dict[str
         len(answers) == 1
         and prompt
         and prompt[-1]["role"] == "assistant"
-        and _place(answers[0][-1], prompt) is not None
+        and _index_in_chat(answers[0][-1], prompt) is not None
     ):
         answers = []  # the chat is whole, and a field repeats an answer
-    chats = [_before(answer, prompt, answers[0]) + answer for answer in answers] or [prompt]
+    chats = [_prompt_before(answer, prompt, answers[0]) + answer for answer in answers] or [prompt]
     if len(chats) == 2:
         shared = next((at for at, (a, b) in enumerate(zip(*chats, strict=False)) if a != b), min(map(len, chats)) - 1)
         first = min(shared, len(chats[0]) - len(answers[0])) if answers[0][0]["role"] == "assistant" else shared
     else:
-        is_completion = bool(answers) and fields.keys().isdisjoint(_QUESTIONS)
+        is_completion = bool(answers) and fields.keys().isdisjoint(_QUESTION_KEYS)
         first = min(len(prompt), len(chats[0]) - 1) if is_completion else 0
     if (system := fields.get("system") or fields.get("system_prompt")) and chats[0][0]["role"] != "system":
         chats, first = [[{"role": "system", "content": _string(system, "system")}, *chat] for chat in chats], first + 1
@@ -156,17 +156,17 @@ def _chats(prompt: list[Message], answers: list[list[Message]], fields: dict[str
     return [Chat(chat, first, json.loads(tools) if isinstance(tools, str) else tools) for chat in chats]
 
 
-def _before(answer: list[Message], prompt: list[Message], chosen: list[Message]) -> list[Message]:
+def _prompt_before(answer: list[Message], prompt: list[Message], chosen: list[Message]) -> list[Message]:
     """What an answer does not repeat of the prompt. It may be a whole chat, and the prompt may end with `chosen`."""
     if answer[0]["role"] == "assistant":
-        return prompt[:-1] if _place(chosen[-1], prompt[-1:]) == 0 else prompt
-    if (repeated := _place(answer[0], prompt)) is not None:
+        return prompt[:-1] if _index_in_chat(chosen[-1], prompt[-1:]) == 0 else prompt
+    if (repeated := _index_in_chat(answer[0], prompt)) is not None:
         return prompt[:repeated]
     is_reworded = bool(prompt) and prompt[-1]["role"] == "user"
     return prompt[: max(len(prompt) - len(answer) + 1, 0)] if is_reworded else prompt
 
 
-def _place(message: Message, chat: list[Message]) -> int | None:
+def _index_in_chat(message: Message, chat: list[Message]) -> int | None:
     said = [(each["role"], each["content"].strip(), each.get("tool_calls")) for each in (message, *chat)]
     return said.index(said[0], 1) - 1 if said[0] in said[1:] else None
 

@@ -11,8 +11,8 @@ from fastnlp_ds.lm.records import Chat, Message
 
 Span = tuple[int, int]
 _MARK = "\udfff"  # no text holds a lone surrogate
-_ASKED: Message = {"role": "user", "content": "?"}
-_MARKED: Message = {"role": "assistant", "content": _MARK}
+_PROBE_QUESTION: Message = {"role": "user", "content": "?"}
+_MARKED_ANSWER: Message = {"role": "assistant", "content": _MARK}
 
 
 class Template:
@@ -28,16 +28,16 @@ class Template:
         added = {str(token) for token in tokenizer.added_tokens_decoder.values()} | {tokenizer.eos_token or _MARK}
         tokens = sorted((token for token in added if token.strip()), key=len, reverse=True)
         self._token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, tokens))})")
-        asked, prompt = self._written([_ASKED]), self._written([_ASKED], prompt=True)
+        asked, prompt = self._apply([_PROBE_QUESTION]), self._apply([_PROBE_QUESTION], prompt=True)
         header = prompt[len(os.path.commonprefix([asked, prompt])) :]
-        *before, after = self._written([_ASKED, _MARKED, _ASKED, _MARKED]).split(_MARK)
+        *before, after = self._apply([_PROBE_QUESTION, _MARKED_ANSWER, _PROBE_QUESTION, _MARKED_ANSWER]).split(_MARK)
         # What the template writes between the prompt for an answer and its content, which the model must learn.
         self._leads = [(header, text.rpartition(header)[2]) for text in before if header.strip() and header in text]
         self._ending = os.path.commonprefix([*before[1:2], after])
         before_eos, eos, _ = self._ending.partition(tokenizer.eos_token or _MARK)
         self._closing = before_eos + eos if eos else _MARK  # it may be several tokens
 
-    def _written(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+    def _apply(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         try:
             return str(
                 self._tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
@@ -48,11 +48,11 @@ class Template:
     def prompt(self, chat: Chat) -> str:
         """The text that the model continues with its last answer."""
         messages = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
-        return self._written(messages, chat.tools, prompt=True)
+        return self._apply(messages, chat.tools, prompt=True)
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
         """The text, and the places of the turns that are learnt, each with its end-of-turn token."""
-        text = self._written(chat.messages, chat.tools)
+        text = self._apply(chat.messages, chat.tools)
         spans = [self._span(chat, number, text) for number in chat.learnt()]
         if spans and spans[-1][1] == len(text) and not self._ending and not self._ends_in_token(text):
             text += self._tokenizer.eos_token or ""  # or the model would not learn to stop
@@ -66,28 +66,28 @@ class Template:
         earlier, own, later = chat.messages[:number], chat.messages[number], chat.messages[number + 1 :]
         start, stop = 0, None
         with contextlib.suppress(ValueError):  # what follows may depend on this turn, as a tool's result on its call
-            start, rest = self._around([*earlier, _MARKED, *later], chat.tools, text)
+            start, rest = self._locate_mark([*earlier, _MARKED_ANSWER, *later], chat.tools, text)
             stop = len(text) - len(rest) if text.endswith(rest) else None
         if stop is not None and not own.get("tool_calls"):
             return start, stop
-        so_far = self._written([*earlier, own], chat.tools).rstrip()
+        so_far = self._apply([*earlier, own], chat.tools).rstrip()
         if own.get("tool_calls") and so_far == self._without_calls(earlier, own, chat.tools):
             raise ValueError("the chat template leaves out tool_calls. Write each call into its message's content.")
         if not text.startswith(so_far):
             if stop is None:
                 raise ValueError(f"the chat template hides where message {number + 1} ends. Split the chat there.")
         elif stop is None or not self._token.fullmatch(text, len(so_far), stop):  # or the result may lie within
-            start, stop = self._around([*earlier, _MARKED], chat.tools, text)[0], len(so_far)
+            start, stop = self._locate_mark([*earlier, _MARKED_ANSWER], chat.tools, text)[0], len(so_far)
         return start, stop
 
     def _without_calls(self, earlier: list[Message], own: Message, tools: Any) -> str | None:
         with contextlib.suppress(ValueError):  # a template may refuse an empty turn
-            return self._written([*earlier, {k: v for k, v in own.items() if k != "tool_calls"}], tools).rstrip()
+            return self._apply([*earlier, {k: v for k, v in own.items() if k != "tool_calls"}], tools).rstrip()
         return None
 
-    def _around(self, messages: list[Message], tools: Any, text: str) -> tuple[int, str]:
+    def _locate_mark(self, messages: list[Message], tools: Any, text: str) -> tuple[int, str]:
         """Where the marked turn begins in `text`, and all that follows its end."""
-        before, *after = self._written(messages, tools).split(_MARK)
+        before, *after = self._apply(messages, tools).split(_MARK)
         if len(after) != 1:
             raise ValueError("the chat template does not write each of the assistant's turns once.")
         lead = max((len(lead) for header, lead in self._leads if before.endswith(header + lead)), default=0)

@@ -101,7 +101,7 @@ class MoE(SpreadLayer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _route(self, tokens: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         peers, gradients = self._link.peers if self._link else Peers(), torch.is_grad_enabled()
-        options = npu.Options(weights=weights, comm_alg=self.comm_alg, performance_info=self.performance_info)
+        options = npu.FusedOptions(weights=weights, comm_alg=self.comm_alg, performance_info=self.performance_info)
         training = gradients or self.training  # reentrant checkpointing runs a training pass without gradients
         sent = routing.send(tokens, expert_ids, self.num_experts, peers, options, training=training, trusted=True)
         outputs = self.experts(sent.tokens, sent._counts, peers.rank * len(sent._counts))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from fastnlp_ds import messages
 from fastnlp_ds.nn.exchange import Peers
 
-_LOW = (torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _MOST_PERMUTED = 2**24 - 2
 _MIB = 2**20
 
@@ -44,7 +44,7 @@ def _operator(name: str) -> Any:
 
 def can_swiglu(x: torch.Tensor) -> bool:
     """Whether the NPU's SwiGLU operator takes this tensor."""
-    return _chip(x) == "A2" and x.dtype in (torch.float32, *_LOW) and x.dim() <= 8 and x.numel() > 0
+    return _chip(x) == "A2" and x.dtype in (torch.float32, *_HALF_DTYPES) and x.dim() <= 8 and x.numel() > 0
 
 
 def swiglu(x: torch.Tensor, dim: int) -> torch.Tensor:
@@ -55,7 +55,7 @@ def swiglu(x: torch.Tensor, dim: int) -> torch.Tensor:
 def can_permute(rows: torch.Tensor, choices: torch.Tensor) -> bool:
     """Whether the NPU's permute and unpermute operators take these tensors."""
     sized = 0 < choices.numel() <= _MOST_PERMUTED and choices.shape[1] <= 512 and rows.numel() > 0
-    return _chip(rows) is not None and sized and rows.dtype in (torch.float32, *_LOW)
+    return _chip(rows) is not None and sized and rows.dtype in (torch.float32, *_HALF_DTYPES)
 
 
 def permute(x: torch.Tensor, expert_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -124,25 +124,28 @@ _VARIANTS = (  # in order of preference
     _Variant("A3", "", "", (8, 16, 32, 64, 128, 144, 256, 288), 512, (7168,), 8, 512),
 )
 _EXPERTS_IN_7_3: dict[str, Any] = {"most_experts": 512, "most_local_experts": 24}
-_IN_7_3 = {  # the limits of op-plugin 7.3, where they are narrower
+_LIMITS_IN_7_3 = {  # the limits of op-plugin 7.3, where they are narrower
     ("A2", "fullmesh"): _EXPERTS_IN_7_3 | {"ranks": (16, 32, 64, 128, 256)},
     ("A2", "hierarchy"): _EXPERTS_IN_7_3 | {"most_tokens": 256, "hidden": range(32, 7169, 32)},
     ("A3", "hierarchy"): {"ranks": ()},
 }
 _ALGORITHMS = sorted({variant.comm_alg for variant in _VARIANTS} - {""})
-_UNASKED = ("", "fullmesh")  # the others need a newer driver or another network, so they are taken only by name
+_DEFAULT_ALGORITHMS = (
+    "",
+    "fullmesh",
+)  # the others need a newer driver or another network, so they are taken only by name
 
 
 def _variants() -> Sequence[_Variant]:
     """With the limits of the installed release. torch-npu 2.9 came with op-plugin 7.3."""
     if not _operator("__version__").startswith("2.9."):
         return _VARIANTS
-    narrower: dict[tuple[str, str], Any] = _IN_7_3
+    narrower: dict[tuple[str, str], Any] = _LIMITS_IN_7_3
     return [replace(variant, **narrower.get((variant.chip, variant.comm_alg), {})) for variant in _VARIANTS]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class FusedOptions:
     """The arguments that only the fused operators use."""
 
     weights: torch.Tensor | None = None
@@ -161,15 +164,15 @@ class Options:
         return None
 
 
-def fusable(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: int, options: Options) -> int:
+def fusable(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: int, options: FusedOptions) -> int:
     """A bit for each variant that this rank could take."""
-    if _chip(x) is None or x.dtype not in _LOW or not len(x):
+    if _chip(x) is None or x.dtype not in _HALF_DTYPES or not len(x):
         return 0
     return sum(
         1 << bit
         for bit, variant in enumerate(_variants())
         if variant.chip == _chip(x)
-        and (variant.comm_alg == options.comm_alg if options.comm_alg else variant.comm_alg in _UNASKED)
+        and (variant.comm_alg == options.comm_alg if options.comm_alg else variant.comm_alg in _DEFAULT_ALGORITHMS)
         and (variant.reports_waits or options.performance_info is None)
         and (options.weights is not None or not variant.wants_weights)
         and size in variant.ranks
@@ -188,7 +191,7 @@ def fuse(
     choices: Sequence[int],
     num_experts: int,
     peers: Peers,
-    options: Options,
+    options: FusedOptions,
 ) -> "Fused | None":
     """The fused route, if all ranks can take one. It is decided from every rank's figures, so all decide alike."""
     shared, room = functools.reduce(operator.and_, fusables), int(os.environ.get("HCCL_BUFFSIZE", 200)) * _MIB
@@ -215,7 +218,9 @@ def _private_group_name(group: dist.ProcessGroup) -> str:
 class Fused:
     """One fused dispatch and its combine. They pass no gradient."""
 
-    def __init__(self, variant: _Variant, peers: Peers, num_experts: int, global_bs: int, options: Options) -> None:
+    def __init__(
+        self, variant: _Variant, peers: Peers, num_experts: int, global_bs: int, options: FusedOptions
+    ) -> None:
         self._variant, self._weights = variant, options.weights
         self._shared: dict[str, Any] = {
             "group_ep": _private_group_name(peers.group or dist.group.WORLD),

@@ -65,7 +65,7 @@ def dispatch(
         "The Trainer knows nothing of the experts behind dispatch, and would average those of different ranks. Use "
         "fastnlp_ds.nn.MoE, whose `router` may be replaced, or a plain torch.distributed loop.",
     )
-    options = npu.Options(weights=weights, comm_alg=comm_alg, performance_info=performance_info)
+    options = npu.FusedOptions(weights=weights, comm_alg=comm_alg, performance_info=performance_info)
     return send(x, expert_ids, num_experts, peers, options, training=torch.is_grad_enabled())
 
 
@@ -74,7 +74,7 @@ def send(
     expert_ids: torch.Tensor,
     num_experts: int,
     peers: Peers,
-    options: npu.Options,
+    options: npu.FusedOptions,
     *,
     training: bool,
     trusted: bool = False,

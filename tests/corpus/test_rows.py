@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 
 from fastnlp_ds.corpus import masking, packing, vocabulary
 from fastnlp_ds.corpus.sentences import sentence_starts
-from fastnlp_ds.corpus.words import Encoder
+from fastnlp_ds.corpus.words import CachingTokenizer
 from tests.support.corpus import WORDS, line
 
 FAMILIES = ["wordpiece", "bpe", "unigram", "unsplit"]
@@ -27,7 +27,7 @@ DOCUMENTS = st.lists(st.lists(LINES, min_size=1, max_size=3).map("\n".join), min
 def loaded(folder):
     found, own = vocabulary.load(str(folder)), Tokenizer.from_file(str(folder / "tokenizer.json"))
     own.encode_special_tokens = True
-    return found, Encoder(found.definition), own
+    return found, CachingTokenizer(found.definition), own
 
 
 def own_ids(tokenizer, document):
@@ -105,9 +105,12 @@ def test_a_token_that_was_added_and_spans_a_space_is_kept(tokenizers, tmp_path):
 def test_a_folder_with_only_vocab_txt_follows_its_config(tmp_path):
     (tmp_path / "vocab.txt").write_text("[PAD]\n[unused1]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nA\na\n")
     found = vocabulary.load(str(tmp_path))
-    assert Encoder(found.definition).encode("A").ids.tolist() == [7] and found.masking.ordinary.tolist() == [6, 7]
+    assert CachingTokenizer(found.definition).encode("A").ids.tolist() == [7] and found.masking.ordinary.tolist() == [
+        6,
+        7,
+    ]
     (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
-    assert Encoder(vocabulary.load(str(tmp_path / "vocab.txt")).definition).encode("A").ids.tolist() == [6]
+    assert CachingTokenizer(vocabulary.load(str(tmp_path / "vocab.txt")).definition).encode("A").ids.tolist() == [6]
 
 
 @pytest.mark.parametrize(
