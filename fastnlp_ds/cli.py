@@ -73,9 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _add_prepare(parser: argparse.ArgumentParser) -> None:
     def flag(name: str, text: str, **settings: Any) -> None:
         default = f" (default: {settings['default']})" if "default" in settings else ""
-        parser.add_argument(
-            *dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]), help=text + default, **settings
-        )
+        spellings = dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"])
+        parser.add_argument(*spellings, help=text + default, **settings)
 
     flag("tokenizer_path", "a folder or a Hugging Face name", required=True)
     flag(
@@ -181,16 +180,15 @@ def _plan(arguments: argparse.Namespace) -> None:
     print(f"{size.numel:,} parameters, {arguments.optimizer}, {arguments.precision}, {arguments.devices} rank(s).")
     for name, ranks in split.items():
         if ranks > 1:
-            effect = ", each with a part of the activations" * (name == "sequence_parallel")
+            effect = ", each with a part of the activations" if name == "sequence_parallel" else ""
             print(f"With {name}={ranks} they are {arguments.devices // ranks} replica(s) of {ranks} ranks{effect}.")
     print(f"Memory of one rank, before activations:\n\n{'strategy':<32}{'device':>14}{'host':>14}{'disk':>14}")
     for name, need in estimates.items():
         cells = "".join(f"{memory.gib(value) if value else '-':>14}" for value in vars(need).values())
-        left = arguments.memory and 1 - need.device_bytes / arguments.memory
-        print(
-            f"{name:<32}{cells}"
-            + ("" if left is None else f"   leaves {int(left * 100)}%" if left > 0 else "   too large")
-        )
+        if arguments.memory is not None:
+            left = 1 - need.device_bytes / arguments.memory if arguments.memory else 0
+            cells += f"   leaves {int(left * 100)}%" if left > 0 else "   too large"
+        print(f"{name:<32}{cells}")
     if arguments.memory is not None:
         names = memory.candidates(arguments.devices, Accelerator(arguments.accelerator).on_cpu)
         free = memory.Estimate(device_bytes=arguments.memory, host_bytes=sys.maxsize, disk_bytes=sys.maxsize)

@@ -49,17 +49,18 @@ def pack(
     """Tokenize documents and cut them into rows, between sentences where that is possible."""
     text = "\n".join(documents)
     tokens = tokenizer.encode(text)
-    ids, roles = tokens.ids, np.where(tokens.starts_word, WORD_START, WORD_REST).astype(np.uint8)
+    ids = tokens.ids
+    roles = np.where(tokens.starts_word, WORD_START, WORD_REST).astype(np.uint8)
     ends = np.unique(np.searchsorted(tokens.places, np.cumsum([len(document) + 1 for document in documents])))
     ends = ends[ends > 0]
     if across:
-        ids, roles = np.insert(ids, ends[:-1], vocabulary.sep), np.insert(roles, ends[:-1], NEVER)
+        ids = np.insert(ids, ends[:-1], vocabulary.sep)
+        roles = np.insert(roles, ends[:-1], NEVER)
         ends = sentences = np.array([len(ids)])
     else:
         line_starts = np.cumsum([len(line) + 1 for line in text.split("\n")]).tolist()
-        sentences = np.unique(
-            np.searchsorted(tokens.places, line_starts + ([] if sentence_per_line else sentence_starts(text)))
-        )
+        breaks = line_starts if sentence_per_line else line_starts + sentence_starts(text)
+        sentences = np.unique(np.searchsorted(tokens.places, breaks))
         sentences = sentences[np.append(tokens.starts_word, True)[sentences]]
     spans = _cut(roles, sentences.tolist(), ends.tolist(), seq_len - 2, ids == vocabulary.sep)
     starts, stops = np.array(spans, dtype=np.int64).reshape(-1, 2).T

@@ -3,8 +3,9 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from contextlib import closing
+from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +21,6 @@ from fastnlp_ds.files.text import known_encoding
 
 _WINDOW_CHARACTERS = 2**19
 _WINDOW_DOCUMENTS = 2**13
-
-
-@dataclass(frozen=True)
-class _FileProgress:
-    """How far the reading of a shard's file has come."""
-
-    shard: str
-    bytes_read: int
-    is_last: bool
 
 
 def prepare(
@@ -72,52 +64,47 @@ def prepare(
                 f"--output_path, rename the file, or delete that shard."
             )
     sources = {name: _identity(path) | reading for name, path in files.items()}
-    done, total = 0, sum(path.stat().st_size for path in files.values())
+    ids = {"mask": vocabulary.masking.mask, "ordinary": vocabulary.masking.ranges, "vocabulary": vocabulary.ids_digest}
+    done = 0
+    total = sum(path.stat().st_size for path in files.values())
     results = workers.results(_windows(files, reading, settings.seed), vocabulary, settings, num_workers)
-    with closing(results), ExitStack() as stack:  # type: ignore[type-var]
-        writer = None
-        for place, (blocks, window_counts) in results:
-            if writer is None:
-                writer, counts = (
-                    stack.enter_context(shards.writing(output / place.shard, settings.seq_len)),
-                    Counter[str](),
-                )
-            for block in blocks:
-                writer.add(block)
-            counts.update(window_counts)
-            progress(done + place.bytes_read, total)
-            if place.is_last:
-                origin = sources[place.shard] | {"xxh3_64": _digest(files[place.shard])}
-                ids = {"mask": vocabulary.masking.mask, "ordinary": vocabulary.masking.ranges}
-                ids["vocabulary"] = vocabulary.ids_digest
+    with closing(results):
+        for name, path in files.items():
+            counts: Counter[str] = Counter()
+            first = next(results)  # so that the workers are forked before a shard is open
+            with shards.writing(output / name, settings.seq_len) as writer:
+                for window, (compressed, window_counts) in chain([first], results):
+                    for rows in compressed:
+                        writer.add(rows)
+                    counts.update(window_counts)
+                    progress(done + window.bytes_read, total)
+                    if window.is_last:
+                        break
+                origin = sources[name] | {"xxh3_64": _digest(path)}
                 writer.finish({"settings": stated, "ids": ids, "source": origin, "counts": counts})
-                stack.close()
-                writer, done = None, done + place.bytes_read
-                totals.update(counts)
+            done += window.bytes_read
+            totals.update(counts)
     _finished_shards(output, stated)  # another server may have begun with other settings meanwhile
     return totals
 
 
-def _windows(
-    files: dict[str, Path], reading: dict[str, Any], seed: int
-) -> Iterator[tuple[_FileProgress, DocumentWindow]]:
+def _windows(files: dict[str, Path], reading: dict[str, Any], seed: int) -> Iterator[DocumentWindow]:
+    """Cut each file's documents into windows. Every file gives at least one."""
     for name, path in files.items():
-        source, key = DocumentReader(path, **reading), xxhash.xxh3_64_intdigest(os.fsencode(name))
+        reader = DocumentReader(path, **reading)
+        key = xxhash.xxh3_64_intdigest(os.fsencode(name))
         documents: list[str] = []
         number = size = 0
-        for document in source.documents():
+        for document in reader.documents():
             if size >= _WINDOW_CHARACTERS or len(documents) == _WINDOW_DOCUMENTS:
-                yield (
-                    _FileProgress(name, source.file.bytes_read, False),
-                    DocumentWindow(documents, source.sentence_per_line, (seed, key, number)),
-                )
-                documents, number, size = [], number + 1, 0
+                yield DocumentWindow(documents, reader.sentence_per_line, (seed, key, number), reader.file.bytes_read)
+                documents = []
+                number += 1
+                size = 0
             documents.append(document)
             size += len(document)
-        yield (
-            _FileProgress(name, path.stat().st_size, True),
-            DocumentWindow(documents, source.sentence_per_line, (seed, key, number)),
-        )
+        end = path.stat().st_size
+        yield DocumentWindow(documents, reader.sentence_per_line, (seed, key, number), end, is_last=True)
 
 
 def _finished_shards(output: Path, stated: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -55,9 +55,8 @@ def load(name: str) -> Vocabulary:
         config |= _read_json(find("special_tokens_map.json"))
     listed = {entry["content"]: int(i) for i, entry in config.get("added_tokens_decoder", {}).items()}
     listed = listed or ({} if find("tokenizer.json") else _read_json(find("added_tokens.json")))
-    tokenizer.add_tokens(
-        [token for token in sorted(listed, key=listed.__getitem__) if tokenizer.token_to_id(token) is None]
-    )
+    new_tokens = [token for token in listed if tokenizer.token_to_id(token) is None]
+    tokenizer.add_tokens(sorted(new_tokens, key=listed.__getitem__))
     tokens = tokenizer.get_vocab()
 
     def special(role: str, usual: tuple[str, ...]) -> int | None:
@@ -73,7 +72,8 @@ def load(name: str) -> Vocabulary:
         )
     unknown = special("unk", _UNKNOWN)
     specials = {*ids.values(), *(i for i, added in tokenizer.get_added_tokens_decoder().items() if added.special)}
-    specials |= set() if unknown is None else {unknown}
+    if unknown is not None:
+        specials.add(unknown)
     ordinary = sorted(i for token, i in tokens.items() if i not in specials and not _UNUSED.fullmatch(token))
     definition = _definition(tokenizer, {token for token, i in tokens.items() if i in specials}, config)
     masking = MaskIds.of(ids["mask"], ordinary)
@@ -127,7 +127,8 @@ def _tokenizer(name: str, find: Finder, config: dict[str, Any]) -> Any:
 
 def _definition(tokenizer: Any, specials: set[str], config: dict[str, Any]) -> str:
     parts = json.loads(tokenizer.to_str()) | dict.fromkeys(("truncation", "padding", "post_processor"))
-    model, normalizer = parts["model"], parts["normalizer"] or {}
+    model = parts["model"]
+    normalizer = parts["normalizer"] or {}
     if normalizer.get("type") == "BertNormalizer":  # as in Transformers, the config wins
         renamed = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}
         normalizer |= {renamed.get(key, key): config[key] for key in (*renamed, "strip_accents") if key in config}
@@ -142,7 +143,8 @@ def _definition(tokenizer: Any, specials: set[str], config: dict[str, Any]) -> s
 
         pairs = model["vocab"].items() if isinstance(model["vocab"], dict) else model["vocab"]
         model["vocab"] = type(model["vocab"])((hidden(token), value) for token, value in pairs)
-        model |= {"unk_token": hidden(model["unk_token"])} if "unk_token" in model else {}
+        if "unk_token" in model:
+            model["unk_token"] = hidden(model["unk_token"])
         for added in parts["added_tokens"]:
             added["content"] = hidden(added["content"])
     for added in parts["added_tokens"]:

@@ -62,10 +62,9 @@ class CachingTokenizer:
         return self._with_word_starts(text, _PieceCache(self._tokenizer).encode(_LINES.findall(text)))
 
     def _cache_is_exact(self, text: str) -> bool:
-        fast, plain = (
-            self._cache.encode(self._pattern.findall(text)),
-            _PieceCache(self._tokenizer).encode(_LINES.findall(text)),
-        )
+        """Whether the text's pieces give the same tokens as its whole lines."""
+        fast = self._cache.encode(self._pattern.findall(text))
+        plain = _PieceCache(self._tokenizer).encode(_LINES.findall(text))
         return np.array_equal(fast.ids, plain.ids) and np.array_equal(fast.starts_word, plain.starts_word)
 
     def _with_word_starts(self, text: str, tokens: Tokens) -> Tokens:
@@ -102,17 +101,19 @@ def _jieba_ends(text: str, codes: NDArray[np.uint32], hanzi: NDArray[np.bool_]) 
 
 def _safe_pattern(parts: dict[str, Any]) -> re.Pattern[str]:
     """The finest way to cut a line that, by the tokenizer's construction, changes none of its tokens."""
-    normalizers, splitters = _steps(parts["normalizer"], "normalizers"), _steps(parts["pre_tokenizer"], "pretokenizers")
+    normalizers = _steps(parts["normalizer"], "normalizers")
+    splitters = _steps(parts["pre_tokenizer"], "pretokenizers")
     if not splitters or any(not added["special"] for added in parts["added_tokens"]):
         return _LINES
-    kinds, first = [step["type"] for step in normalizers], splitters[0]
+    kinds = [step["type"] for step in normalizers]
+    first = splitters[0]
     if first["type"] == "ByteLevel" and first["use_regex"] and not normalizers:
         return _AT_SPACES
     if first["type"] not in ("BertPreTokenizer", "Whitespace", "WhitespaceSplit") or set(kinds) - _LOCAL_NORMALIZERS:
         return _LINES
-    return (
-        _AT_SPACES_AND_HANZI if kinds == ["BertNormalizer"] and normalizers[0]["handle_chinese_chars"] else _AT_SPACES
-    )
+    if kinds == ["BertNormalizer"] and normalizers[0]["handle_chinese_chars"]:
+        return _AT_SPACES_AND_HANZI
+    return _AT_SPACES
 
 
 def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
@@ -136,9 +137,8 @@ class _PieceCache:
         new = list(set(pieces).difference(self._numbers))
         for start in range(0, len(new), 256):  # an Encoding takes some hundred bytes a token
             batch = new[start : start + 256]
-            for piece, encoding in zip(
-                batch, self._tokenizer.encode_batch(batch, add_special_tokens=False), strict=True
-            ):
+            encodings = self._tokenizer.encode_batch(batch, add_special_tokens=False)
+            for piece, encoding in zip(batch, encodings, strict=True):
                 self._numbers[piece] = len(self._lengths)
                 self._lengths.append(len(piece))
                 self._ids.extend(encoding.ids)
@@ -146,7 +146,8 @@ class _PieceCache:
                 self._words.extend(cast("list[int]", encoding.word_ids))
                 self._ends.append(len(self._ids))
         numbers = np.fromiter(map(self._numbers.__getitem__, pieces), dtype=np.int32, count=len(pieces))
-        lengths, ends = np.asarray(self._lengths)[numbers].astype(np.int64), np.asarray(self._ends)
+        lengths = np.asarray(self._lengths)[numbers].astype(np.int64)
+        ends = np.asarray(self._ends)
         counts = ends[numbers + 1] - ends[numbers]
         within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
         cached = np.repeat(ends[numbers], counts) + within

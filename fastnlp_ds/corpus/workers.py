@@ -9,20 +9,19 @@ import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from fastnlp_ds.corpus import masking, packing, shards
 from fastnlp_ds.corpus.settings import Settings
+from fastnlp_ds.corpus.shards import ATTENTION, IDS, LABELS, ROLES
 from fastnlp_ds.corpus.vocabulary import Vocabulary
 from fastnlp_ds.corpus.words import CachingTokenizer
 
-T = TypeVar("T")
 _POSITIONS_AT_ONCE = 2**17
 
 
@@ -33,6 +32,8 @@ class DocumentWindow:
     documents: list[str]
     sentence_per_line: bool
     seed: tuple[int, ...]
+    bytes_read: int = 0  # of its file, up to here
+    is_last: bool = False  # of its file's windows
 
 
 Result = tuple[list[shards.CompressedRows], Counter[str]]
@@ -42,14 +43,13 @@ class Worker:
     """Turns a window into compressed rows of masked tokens."""
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
-        self._vocabulary, self._settings, self._tokenizer = (
-            vocabulary,
-            settings,
-            CachingTokenizer(vocabulary.definition),
-        )
+        self._vocabulary = vocabulary
+        self._settings = settings
+        self._tokenizer = CachingTokenizer(vocabulary.definition)
 
     def __call__(self, window: DocumentWindow) -> Result:
-        vocabulary, settings = self._vocabulary, self._settings
+        vocabulary = self._vocabulary
+        settings = self._settings
         if not window.documents:
             return [], Counter()
         packed = packing.pack(
@@ -64,45 +64,37 @@ class Worker:
         order = generator.permutation(np.tile(np.arange(len(packed.starts)), settings.dupe_factor))
         unknown = int(np.count_nonzero(packed.ids == vocabulary.unknown))
         counts = Counter(documents=len(window.documents), tokens=packed.num_tokens, unknown=unknown, rows=len(order))
-        compressed, step = (
-            [],
-            shards.ROWS_PER_CHUNK * max(1, _POSITIONS_AT_ONCE // settings.seq_len // shards.ROWS_PER_CHUNK),
-        )
+        compressed = []
+        step = shards.ROWS_PER_CHUNK * max(1, _POSITIONS_AT_ONCE // settings.seq_len // shards.ROWS_PER_CHUNK)
         for start in range(0, len(order), step):
             ids, roles, attention = packed.rows(order[start : start + step], vocabulary, settings.seq_len)
             ids, labels = masking.mask(ids, roles, vocabulary.masking, settings.max_predictions_per_seq, generator)
             counts.update(masked=int((labels != masking.UNMASKED).sum()), padding=int((attention == 0).sum()))
-            rows: shards.Rows = {
-                shards.IDS: ids,
-                shards.ATTENTION: attention,
-                shards.LABELS: labels,
-                shards.ROLES: roles,
-            }
-            compressed.append(shards.compress(rows))
+            compressed.append(shards.compress({IDS: ids, ATTENTION: attention, LABELS: labels, ROLES: roles}))
         return compressed, counts
 
 
 def results(
-    windows: Iterable[tuple[T, DocumentWindow]], vocabulary: Vocabulary, settings: Settings, num_workers: int
-) -> Iterator[tuple[T, Result]]:
-    """Yield each window's result with its tag, in the order given. Only a few windows are read ahead."""
+    windows: Iterable[DocumentWindow], vocabulary: Vocabulary, settings: Settings, num_workers: int
+) -> Generator[tuple[DocumentWindow, Result], None, None]:
+    """Yield each window with its result, in the order given. Only a few windows are read ahead."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     worker = Worker(vocabulary, settings)
     if num_workers == 1:
-        yield from ((tag, worker(window)) for tag, window in windows)
+        yield from ((window, worker(window)) for window in windows)
         return
     pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _start_worker, (worker, os.getpid()))
-    running: deque[tuple[T, Future[Result]]] = deque()
+    running: deque[tuple[DocumentWindow, Future[Result]]] = deque()
 
-    def finished(num_left: int) -> Iterator[tuple[T, Result]]:
+    def finished(num_left: int) -> Iterator[tuple[DocumentWindow, Result]]:
         while len(running) > num_left:
-            tag, future = running.popleft()
-            yield tag, future.result()
+            window, future = running.popleft()
+            yield window, future.result()
 
     try:
         try:
-            for tag, window in windows:
-                running.append((tag, pool.submit(_work, window)))
+            for window in windows:
+                running.append((window, pool.submit(_work, window)))
                 yield from finished(2 * num_workers)
         except ValueError:
             yield from finished(0)  # the files before the bad one are still worth having

@@ -37,8 +37,8 @@ def main(wanted: str) -> int:
     Finding("accelerator", f"{chosen.kind}, with {chosen.backend}").send()
     for index, device in enumerate(placement.devices):
         Finding(str(device), chosen.describe(index)).send()
-    for other in map(Accelerator, accelerator.KINDS) if chosen.on_cpu else []:
-        if not other.on_cpu and not other.num_cards():
+    for other in map(Accelerator, accelerator.KINDS):
+        if chosen.on_cpu and not other.on_cpu and not other.num_cards():
             Finding(other.kind, f"none. {other.why_no_cards()}").send()
     Finding("precisions", ", ".join(filter(chosen.supports, ("fp32", "bf16", "fp16")))).send()
     problem = nvme.build_problem(chosen)

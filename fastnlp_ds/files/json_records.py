@@ -56,7 +56,9 @@ class _SpanningRecords:
                 if self._is_array and list(itertools.islice(values, 1)):
                     raise ValueError("There is more after the array")
         except (ValueError, OSError) as error:
-            problem = re.sub(r" at index \d+$", "", str(error)) + f" on line {self._line}" * (0 < start < self._line)
+            problem = re.sub(r" at index \d+$", "", str(error))
+            if 0 < start < self._line:
+                problem += f" on line {self._line}"
             broken = self._file.error(start or self._line, f"this is not valid JSON. {problem}.")
             raise self._unreadable or broken from None
 

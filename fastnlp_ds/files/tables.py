@@ -79,18 +79,18 @@ class TableReader:
         lines = [(number, line) for number, line in enumerate(head.split("\n"), 1) if line.strip()][:_FIRST_LINES]
         by_number = all(names[0].isdecimal() for names in wanted)
         for (number, line), delimiter in itertools.product(lines, _DELIMITERS):
-            header = [_normalized(cell) for cell in next(_csv_reader([line], delimiter))]
+            header = [_normalized(cell) for cell in next(_cells([line], delimiter))]
             places = [next((header.index(name) for name in names if name in header), -1) for names in wanted]
             is_first = number == lines[0][0]
             can_be_header = is_first and "".join(header).isdecimal() if by_number else is_first or len(header) > 1
             if len(wanted) == 1 and -1 not in places:  # a lone name may well be a cell, below a row that is as wide
-                above = (next(_csv_reader([earlier], delimiter)) for at, earlier in lines if at < number)
+                above = (next(_cells([earlier], delimiter)) for at, earlier in lines if at < number)
                 can_be_header &= all(_num_filled(row) < _num_filled(header) for row in above)
             if can_be_header and -1 not in places:
                 return TableReader(file, delimiter, number, header, places)
         if by_number and lines:
             delimiter = evident_delimiter(head) or next((mark for mark in _DELIMITERS if mark in lines[0][1]), "\t")
-            width, places = len(next(_csv_reader([lines[0][1]], delimiter))), [int(names[0]) - 1 for names in wanted]
+            width, places = len(next(_cells([lines[0][1]], delimiter))), [int(names[0]) - 1 for names in wanted]
             if all(0 <= place < width for place in places):
                 return TableReader(file, delimiter, 0, [""] * width, places)
         return None
@@ -135,7 +135,7 @@ class TableReader:
 
         first = self.header_line + 1
         try:
-            for row in _csv_reader(lines(), self.delimiter, quoted=quoted, strict=True):
+            for row in _cells(lines(), self.delimiter, quoted=quoted, strict=True):
                 yield first, row, taken
                 first += len(taken)
                 taken.clear()
@@ -236,14 +236,14 @@ class _ColumnValues:
 
     count: int = 0
     values: set[str] = field(default_factory=set)
-    shapes: set[str] = field(default_factory=set)
+    patterns: set[str] = field(default_factory=set)
 
     def add(self, cell: str) -> None:
         self.count += 1
         if len(self.values) < _MOST_LABELS:
             self.values.add(cell.strip())
-        if len(self.shapes) < _MOST_LABELS:
-            self.shapes.add(_digit_pattern(cell))
+        if len(self.patterns) < _MOST_LABELS:
+            self.patterns.add(_digit_pattern(cell))
 
     @property
     def _has_labels(self) -> bool:
@@ -251,14 +251,13 @@ class _ColumnValues:
 
     @property
     def is_telling(self) -> bool:
-        return self._has_labels or (len(self.shapes) < _MOST_LABELS and all("9" in each for each in self.shapes))
+        return self._has_labels or (len(self.patterns) < _MOST_LABELS and all("9" in each for each in self.patterns))
 
     def admits(self, cell: str) -> bool:
         if self._has_labels:
             return cell.strip() in self.values
-        return _digit_pattern(cell) in self.shapes and (
-            self.count < 100 or len(cell.strip()) > 2
-        )  # unlike "1," in a list
+        is_long_enough = self.count < 100 or len(cell.strip()) > 2  # unlike "1," in a list
+        return is_long_enough and _digit_pattern(cell) in self.patterns
 
 
 @dataclass
@@ -301,9 +300,7 @@ def _holds_for_most(answers: list[bool]) -> bool:
     return answers[0] and answers[-1] and 2 * sum(answers) >= len(answers)
 
 
-def _csv_reader(
-    lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False
-) -> Iterator[list[str]]:
+def _cells(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False) -> Iterator[list[str]]:
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=strict)
 
