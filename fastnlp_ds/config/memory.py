@@ -62,21 +62,26 @@ def footprint(
     on_cpu: bool,
 ) -> Estimate:
     """Estimate one rank's peak. `zero` holds zero_optimization's sizes."""
-    width, trained, largest = 2 if precision in ("bf16", "fp16") else 4, size.trained_numel, size.largest_numel
-    numel, share, num_states = size.numel, trained / world_size, optimizer.num_states
-    for layer in size.expert_layers if strategy.stage < 3 else ():
-        parts = expert_parallel_size(layer.parallel_size, layer.num_experts, world_size, strategy.stage)
-        numel -= layer.numel - layer.numel // parts
-        trained -= layer.trained_numel - layer.trained_numel // parts
+    width = 2 if precision in ("bf16", "fp16") else 4
+    numel = size.numel
+    trained = size.trained_numel
+    largest = size.largest_numel
+    num_states = optimizer.num_states
+    if strategy.stage < 3:
+        for layer in size.expert_layers:
+            parts = expert_parallel_size(layer.parallel_size, layer.num_experts, world_size, strategy.stage)
+            numel -= layer.numel - layer.numel // parts
+            trained -= layer.trained_numel - layer.trained_numel // parts
     numel -= size.sliced_numel - size.sliced_numel // size.tensor_parallel
     trained -= size.trained_sliced_numel - size.trained_sliced_numel // size.tensor_parallel
-    share = share if strategy.stage else trained
-    states, masters = 4 * num_states * share, 4 * share * (width == 2 or bool(strategy.offload_optimizer))
+    share = size.trained_numel / world_size if strategy.stage else trained
+    states = 4 * num_states * share
+    masters = 4 * share if width == 2 or strategy.offload_optimizer else 0
     bucket = min(zero["reduce_bucket_size"], trained)
     # Overlap takes a second bucket. On cards each is copied as it is sent, at stage 1 in place of the gradients.
     num_buckets = 1 + (strategy.stage == 2 and zero["overlap_comm"]) + (strategy.stage > 1 and not on_cpu)
     in_flight = width * (num_buckets * bucket + min(largest, trained))
-    disk = holes = 0.0
+    host = disk = holes = 0.0
 
     def held(item_bytes: int, *numels: float, section: str = "offload_optimizer") -> float:
         """The host's bytes for buffers of these sizes."""
@@ -85,7 +90,7 @@ def footprint(
 
     groups = [part * share for part in size.group_shares]
     if strategy.stage == 0:
-        device, host = width * (numel + trained) + max(masters, width * bucket) + masters + states, 0.0
+        device = width * (numel + trained) + max(masters, width * bucket) + masters + states
     elif strategy.stage < 3:
         unreduced = width * trained if strategy.stage == 1 else 0
         device = width * numel + in_flight + unreduced
@@ -94,22 +99,25 @@ def footprint(
             host = states + 2 * held(4, *groups) + held(width, *groups, largest)
         else:  # the step copies the gradients' partition into one tensor
             gradients = width * share + max(in_flight + unreduced, (4 + width % 4) * share)
-            device, host = width * numel + masters + states + gradients, 0.0
+            device = width * numel + masters + states + gradients
     else:
-        shards, group = width * size.numel / world_size, min(zero["sub_group_size"] + largest / world_size, share)
+        shards = width * size.numel / world_size
+        group = min(zero["sub_group_size"] + largest / world_size, share)
         live = max(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"] / 2)
         at_once = max([largest, *(2 * layer.numel for layer in size.expert_layers)])  # with their gradients
         gathered = width * min(numel, live + zero["stage3_prefetch_bucket_size"] + at_once)
-        device, host, holes = gathered + in_flight, 0.0, gathered + in_flight
+        device = holes = gathered + in_flight
         if strategy.offload_optimizer == "nvme":
-            disk, host = masters + states + 4 * share, held(width, share) + 6 * held(4, group)
+            disk = masters + states + 4 * share
+            host = held(width, share) + 6 * held(4, group)
         elif strategy.offload_optimizer:
             cut = sum(n // group * held(4, group) + held(4, n % group) for n in groups if n)  # into sub-groups
             host = states + 2 * cut + held(width, share)
         else:
             device += masters + states + width * share
         if strategy.offload_param == "nvme":
-            disk, host = disk + shards, host + 5 * width * largest / world_size
+            disk += shards
+            host += 5 * width * largest / world_size
         elif strategy.offload_param:
             host += held(width, *groups, section="offload_param") + shards - width * share
         else:
@@ -119,10 +127,13 @@ def footprint(
         owned = optimizer.whole * max(share, min(largest, trained)) + optimizer.together * trained
         in_care = 0 if strategy.offload_optimizer == "nvme" else (optimizer.whole + optimizer.together) * share
         extra = 8 * owned + 4 * num_states * (owned - in_care)
-        device, host = (device, host + extra) if strategy.offload_optimizer else (device + extra, host)
+        if strategy.offload_optimizer:
+            host += extra
+        else:
+            device += extra
     device += 4 * (size.table_numel + num_states * size.trained_table_numel) / world_size
     if on_cpu:  # the heap does not pack the blocks that stage 3 takes and frees, so it holds about as much again
-        device, host = device + host + holes + _KERNEL_BYTES, 0
+        return Estimate(device_bytes=int(device + host + holes + _KERNEL_BYTES), host_bytes=0, disk_bytes=int(disk))
     return Estimate(device_bytes=int(device), host_bytes=int(host), disk_bytes=int(disk))
 
 
@@ -174,12 +185,8 @@ def gib(num_bytes: float) -> str:
 
 def describe(estimate: Estimate) -> str:
     """An estimate as text."""
-    places = {
-        "on the device": estimate.device_bytes,
-        "on the host": estimate.host_bytes,
-        "on disk": estimate.disk_bytes,
-    }
-    return ", ".join(f"{gib(num_bytes)} {place}" for place, num_bytes in places.items() if num_bytes) or "nothing"
+    places = zip(astuple(estimate), ("on the device", "on the host", "on disk"), strict=True)
+    return ", ".join(f"{gib(num_bytes)} {place}" for num_bytes, place in places if num_bytes) or "nothing"
 
 
 def estimate_memory(
@@ -250,14 +257,14 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
     stepped = numels if groups is None else [parameter for group in groups for parameter in group["params"]]
     trained = {parameter for parameter in stepped if parameter.requires_grad}
     in_groups = [sum(numels[p] for p in group["params"] if p in trained) for group in groups or ()]
-    tables, experts, most = {}, [], 0
+    tables = {}
+    experts = []
+    most = 0
     for module in model.modules():
         together = list(module.parameters(recurse=False))
         if getattr(module, "_spreads", None) == "rows":
-            tables[together[0]], numels[together[0]] = (
-                module.num_embeddings * module.embedding_dim,
-                module.embedding_dim,
-            )
+            tables[together[0]] = module.num_embeddings * module.embedding_dim
+            numels[together[0]] = module.embedding_dim
         elif getattr(module, "_spreads", None) == "experts":
             together = list(module.experts.parameters())
             layer = ExpertLayer(

@@ -60,11 +60,12 @@ class UncorrectedAdam(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         """Move each weight by the ratio of its moments as they are, however few steps they have seen."""
         for group in self.param_groups:
-            (first, second), decay = group["betas"], group["weight_decay"]
+            first, second = group["betas"]
+            decay = group["weight_decay"]
             for weight in (parameter for parameter in group["params"] if parameter.grad is not None):
                 state = self.state[weight]
-                for key in () if state else ("exp_avg", "exp_avg_sq"):
-                    state[key] = torch.zeros_like(weight)
+                if not state:
+                    state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
                 gradient = weight.grad if group["adam_w_mode"] else weight.grad + decay * weight
                 state["exp_avg"].lerp_(gradient, 1 - first)
                 state["exp_avg_sq"].lerp_(gradient.square(), 1 - second)

@@ -104,32 +104,34 @@ def resolve(options: Options, run: Run, size: ModelSize, hardware: Hardware) -> 
     conflicts += _settle_batch(config, run, hardware.world_size // options.ranks_per_batch)
     conflicts += _settle_clipping(config, run.max_grad_norm)
     conflicts += _settle_schedule(config, run)
-    conflicts += _settle_offload_dir(zero, options, notes)
+    conflicts += _settle_offload_dir(config, options, notes)
     if conflicts:
         raise ValueError(listed("The Trainer's arguments and the DeepSpeed config conflict:", conflicts))
 
     sized = sized_values(size, strategy, world_size=hardware.world_size, accelerator=hardware.accelerator)
     _fill_auto_values(config, {f"{_ZERO}.{path}": value for path, value in sized.items()})
-    _make_exact(config, options, sized, notes)
-    _check(config)
+    weights_precision = "fp32" if AUTOCAST in config else precision_of(config)
+    _make_exact(config, options, sized, weights_precision, notes)
+    _check(config, weights_precision)
     return config, notes
 
 
 def reconcile(built: Config, options: Options, run: Run, world_size: int) -> Config:
     """The config of an engine that already exists, with what the Trainer can still add to it."""
     config = dict(built)
-    precision, conflicts = precision_of(built), []
-    for who, name in (
-        ("Trainer(fp16=True)", run.fp16 and ("fp16-mixed" if precision == "fp16-mixed" else "fp16")),
-        (f"precision={options.precision!r}", options.precision),
-    ):
-        if name and name != precision:
-            conflicts.append(f"precision: the engine runs in {precision}, and {who} cannot change that.")
+    precision = precision_of(built)
+    differing = []
+    if run.fp16 and precision not in ("fp16", "fp16-mixed"):
+        differing.append("Trainer(fp16=True)")
+    if options.precision not in (None, precision):
+        differing.append(f"precision={options.precision!r}")
+    conflicts = [f"precision: the engine runs in {precision}, and {who} cannot change that." for who in differing]
     if run.training:
         steps = built.get("gradient_accumulation_steps")
         if steps is not None:  # the batch size only feeds the engine's reports, and a lone step states nothing
             config = {key: value for key, value in built.items() if key not in _BATCH_KEYS}
-            config |= {"gradient_accumulation_steps": steps} if steps > 1 else {}
+            if steps > 1:
+                config["gradient_accumulation_steps"] = steps
         elif "train_batch_size" not in built:
             del config["train_micro_batch_size_per_gpu"]
         conflicts += _settle_batch(config, run, world_size)
@@ -145,19 +147,14 @@ def reconcile(built: Config, options: Options, run: Run, world_size: int) -> Con
 
 def precision_of(config: Config) -> str:
     """The name of a config's precision."""
-    return next(
-        (name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True), _autocast_precision(config)
-    )
+    enabled = [name for name in ("bf16", "fp16") if config.get(name, {}).get("enabled") is True]
+    return enabled[0] if enabled else _autocast_precision(config)
 
 
 def _autocast_precision(config: Config) -> str:
     section = config.get(AUTOCAST, {})
     dtype = str(section.get("dtype", "float16")).removeprefix("torch.")
     return ("bf16-mixed" if dtype.startswith("b") else "fp16-mixed") if section.get("enabled") is True else "fp32"
-
-
-def _precision_of_weights(config: Config) -> str:
-    return "fp32" if AUTOCAST in config else precision_of(config)
 
 
 def nvme_sections(config: Config) -> list[Config]:
@@ -207,11 +204,13 @@ def _merged(base: Config, over: Config) -> Config:
 def _settle_precision(config: Config, option: str | None, fp16: bool) -> list[str]:
     enabled = {name: config[name]["enabled"] for name in ("bf16", "fp16")}
     claims = {f"the config's {name}.enabled": name for name, value in enabled.items() if value is True}
-    claims |= {f"the config's {AUTOCAST}": _autocast_precision(config)} if _autocast_precision(config) != "fp32" else {}
-    claims |= (
-        {"Trainer(fp16=True)": "fp16"} if fp16 and "fp16-mixed" not in (option, _autocast_precision(config)) else {}
-    )
-    claims |= {f"precision={option!r}": option} if option else {}
+    autocast = _autocast_precision(config)
+    if autocast != "fp32":
+        claims[f"the config's {AUTOCAST}"] = autocast
+    if fp16 and "fp16-mixed" not in (option, autocast):
+        claims["Trainer(fp16=True)"] = "fp16"
+    if option:
+        claims[f"precision={option!r}"] = option
     precision = next(iter(claims.values()), "fp32")
     for name in enabled:
         config[name]["enabled"] = name == precision
@@ -276,25 +275,18 @@ def _settle_schedule(config: Config, run: Run) -> list[str]:
         if run.scheduler_callback:
             conflicts.append(f"schedule: both {run.scheduler_callback} and the config's scheduler set the rate.")
         if run.optimizer is not None:
-            rates = [group["lr"] for group in run.optimizer.param_groups if _trains(group)]
+            groups = run.optimizer.param_groups
+            rates = [group["lr"] for group in groups if any(parameter.requires_grad for parameter in group["params"])]
         else:
             rates = [optimizer_recipe(config["optimizer"])[1].get("lr", 1e-3)]
-        num_steps = run.num_batches and run.num_batches // max(1, run.accumulation_steps, _accumulation(config))
+        steps = config["gradient_accumulation_steps"]  # still "auto" if the batch size has a conflict
+        num_steps = run.num_batches and run.num_batches // max(1, run.accumulation_steps, 1 if steps == AUTO else steps)
         conflicts += fill_scheduler(config["scheduler"], rates, num_steps)
     return conflicts
 
 
-def _trains(group: dict[str, Any]) -> bool:
-    return any(parameter.requires_grad for parameter in group["params"])
-
-
-def _accumulation(config: Config) -> int:
-    steps = config["gradient_accumulation_steps"]
-    return steps if isinstance(steps, int) else 1
-
-
-def _settle_offload_dir(zero: Config, options: Options, notes: list[str]) -> list[str]:
-    sections = [zero[name] for name in OFFLOADS if zero.get(name, {}).get("device") == "nvme"]
+def _settle_offload_dir(config: Config, options: Options, notes: list[str]) -> list[str]:
+    sections = nvme_sections(config)
     if options.offload_dir is None:
         return []
     if not sections:
@@ -317,8 +309,9 @@ def _fill_auto_values(section: Config, values: dict[str, Any], prefix: str = "")
             del section[key]
 
 
-def _make_exact(config: Config, options: Options, sized: dict[str, Any], notes: list[str]) -> None:
-    zero, precision = config[_ZERO], _precision_of_weights(config)
+def _make_exact(config: Config, options: Options, sized: dict[str, Any], precision: str, notes: list[str]) -> None:
+    """Override the keys that would change the result, and note each."""
+    zero = config[_ZERO]
 
     def force(section: Config, key: str, value: Any, reason: str, *, always: bool = False) -> None:
         if section.get(key, value) != value:
@@ -356,10 +349,9 @@ def _make_exact(config: Config, options: Options, sized: dict[str, Any], notes: 
             force(param, key, max(param[key], sized[f"offload_param.{key}"]), "this model needs that much")
 
 
-def _check(config: Config) -> None:
+def _check(config: Config, precision: str) -> None:
     if config.get("gradient_allreduce_op", "mean").lower() != "mean":
         raise ValueError("gradient_allreduce_op must be 'mean': a sum changes with the number of ranks. Remove it.")
-    precision = _precision_of_weights(config)
     accumulator = config.get("data_types", {}).get("grad_accum_dtype", precision)
     if accumulator != precision and (accumulator != "fp32" or config[_ZERO]["stage"] < 2):
         raise ValueError(

@@ -67,14 +67,14 @@ def optimizer_recipe(section: Config) -> tuple[Callable[..., torch.optim.Optimiz
 
 def new_optimizers(section: Config, model: torch.nn.Module) -> list[torch.optim.Optimizer]:
     """Build what a section names. Muon takes the hidden layers' matrices, as in DeepSpeed, and AdamW the rest."""
-    (kind, arguments), named = optimizer_recipe(section), dict(model.named_parameters())
+    kind, arguments = optimizer_recipe(section)
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if kind is not _OPTIMIZERS.get("muon"):
-        return [kind([parameter for parameter in named.values() if parameter.requires_grad], **arguments)]
-    tables = {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
-    matrices = {p for name, p in named.items() if len(getattr(p, "ds_shape", p.shape)) == 2 and "lm_head" not in name}
-    hidden, rest = (
-        [p for p in named.values() if p.requires_grad and (p in matrices - tables) == side] for side in (1, 0)
-    )
+        return [kind(list(trained.values()), **arguments)]
+    matrices = {p for name, p in trained.items() if len(getattr(p, "ds_shape", p.shape)) == 2 and "lm_head" not in name}
+    matrices -= {module.weight for module in model.modules() if hasattr(module, "num_embeddings")}
+    hidden = [parameter for parameter in trained.values() if parameter in matrices]
+    rest = [parameter for parameter in trained.values() if parameter not in matrices]
     shared = {"weight_decay": arguments.pop("weight_decay", 0.0)}
     rates = [{"lr": arguments.pop(key, arguments.get("lr", 1e-3))} for key in ("muon_lr", "adam_lr")]
     adam = {key: arguments.pop(key) for key in ("betas", "eps") if key in arguments}

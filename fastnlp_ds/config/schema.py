@@ -66,16 +66,8 @@ _KEYS: dict[str, Any] = {
     "compile": dict,
     "timers": {"throughput": {"enabled": bool, "synchronized": bool}},
 }
-_PYDANTIC_SECTIONS = (
-    "zero_optimization",
-    "fp16",
-    "bf16",
-    "comms_logger",
-    "tensorboard",
-    "wandb",
-    "csv_monitor",
-    "comet",
-)
+# The sections whose keys come from DeepSpeed's own models.
+_MODELLED = ("zero_optimization", "fp16", "bf16", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet")
 
 AS_OPTIONS = ("sequence_parallel_size", "tensor_parallel", "compile")  # which DeepSpeed itself does not get
 _REMOVED = "DeepSpeed has removed it"
@@ -100,7 +92,7 @@ UNSUPPORTED = {
     "zero_optimization.offload_optimizer.super_offload": "it replaces the optimizer",
     "zero_optimization.legacy_stage1": _REMOVED,
 }
-TOP_LEVEL_KEYS = frozenset([*_KEYS, *_PYDANTIC_SECTIONS, *(key for key in UNSUPPORTED if "." not in key)])
+TOP_LEVEL_KEYS = frozenset([*_KEYS, *_MODELLED, *(key for key in UNSUPPORTED if "." not in key)])
 
 _RENAMED = {"bfloat16": "bf16", "aio.thread_count": "intra_op_parallelism"}
 _TYPE_NAMES = {
@@ -115,12 +107,13 @@ _TYPE_NAMES = {
 def checked_copy(config: Mapping[str, Any]) -> Config:
     """A deep copy with one spelling for each key and value. Raises one error that lists all that is wrong."""
     check_size(config, "The DeepSpeed config")
-    schema, aliases = _schema()
+    schema, _ = _schema()
     problems: list[str] = []
-    copy = _checked_section(config, schema, "", aliases, problems)
+    copy = _checked_section(config, schema, "", problems)
     _modernise_offload(copy.get("zero_optimization", {}))
-    for section in (copy.get(name, {}) for name in ("optimizer", "scheduler")):
-        section.update({"params": _with_numbers(section["params"])} if "params" in section else {})
+    for name in ("optimizer", "scheduler"):
+        if "params" in copy.get(name, {}):
+            copy[name]["params"] = _with_numbers(copy[name]["params"])
     problems += _lift_clipping(copy)
     if problems:
         raise ValueError(listed("The DeepSpeed config has several problems:", problems))
@@ -146,13 +139,12 @@ def _schema() -> tuple[dict[str, Any], dict[str, str]]:
 
     models = (DeepSpeedZeroConfig, DeepSpeedFP16Config, DeepSpeedBF16Config, CommsLoggerConfig)
     monitors = (TensorBoardConfig, WandbConfig, CSVConfig, CometConfig)
-    modelled = {key: describe(model, key) for key, model in zip(_PYDANTIC_SECTIONS, models + monitors, strict=True)}
+    modelled = {key: describe(model, key) for key, model in zip(_MODELLED, models + monitors, strict=True)}
     return _KEYS | modelled, aliases
 
 
-def _checked_section(
-    given: Mapping[str, Any], schema: dict[str, Any], prefix: str, aliases: dict[str, str], problems: list[str]
-) -> Config:
+def _checked_section(given: Mapping[str, Any], schema: dict[str, Any], prefix: str, problems: list[str]) -> Config:
+    root, aliases = _schema()
     result: Config = {}
     for spelling, value in given.items():
         key = aliases.get(f"{prefix}{spelling}", spelling)
@@ -163,7 +155,7 @@ def _checked_section(
             if _switched_on(value):
                 problems.append(f"The config key {path!r} is not supported: {UNSUPPORTED[path]}. Remove it.")
         elif key not in schema:
-            matters, hint = unknown_keys.judge(prefix, str(key), value, schema, _schema()[0])
+            matters, hint = unknown_keys.judge(prefix, str(key), value, schema, root)
             is_off = given.get("enabled") is False
             if matters and _switched_on(value) and not is_off:
                 problems.append(f"Unknown config key {path!r}. {hint}")
@@ -174,7 +166,7 @@ def _checked_section(
         elif value is None:
             continue
         elif isinstance(schema[key], dict) and isinstance(value, Mapping):
-            result[key] = _checked_section(value, schema[key], f"{path}.", aliases, problems)
+            result[key] = _checked_section(value, schema[key], f"{path}.", problems)
         else:
             kind = dict if isinstance(schema[key], dict) else schema[key]
             try:
@@ -191,11 +183,9 @@ def _switched_on(value: Any) -> bool:
 
 
 def _converted(value: Any, kind: type) -> Any:
-    if kind is dict:
-        if not isinstance(value, Mapping):
-            raise TypeError
-        return _plain_copy(value)
-    if kind is object or value == AUTO:
+    if kind is dict and not isinstance(value, Mapping):
+        raise TypeError
+    if kind in (dict, object) or value == AUTO:
         return _plain_copy(value)
     if kind is bool:
         return ["false", "true", "0", "1"].index(str(value).lower()) % 2 == 1
@@ -232,10 +222,8 @@ def _with_numbers(value: Any) -> Any:
 
 def _lift_clipping(config: Config) -> list[str]:
     """Older configs clip by the optimizer's `max_grad_norm`."""
-    norm, stated = (
-        config.get("optimizer", {}).get("params", {}).pop("max_grad_norm", None),
-        config.get("gradient_clipping"),
-    )
+    norm = config.get("optimizer", {}).get("params", {}).pop("max_grad_norm", None)
+    stated = config.get("gradient_clipping")
     if norm in (None, 0, AUTO):
         return []
     if type(norm) not in (int, float):
