@@ -58,12 +58,9 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         self.epoch = epoch
 
     def _step_sizes(self) -> list[int]:
-        if len(self.dataset) != len(self.length):
-            raise ValueError(
-                f"The dataset had {len(self.length)} samples when the sampler was built, and has {len(self.dataset)} "
-                f"now. Build the sampler after the last change to it."
-            )
-        ranks, full = self.num_replicas, self.batch_size * self.num_replicas
+        check_num_samples(len(self.length), len(self.dataset))
+        ranks = self.num_replicas
+        full = self.batch_size * ranks
         count, rest = divmod(len(self.length), full)
         if self.drop_last or not rest:
             return [full] * count
@@ -73,13 +70,11 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         return [full] * (count - 1) + ([full + rest - ranks, ranks] if self.batch_size > 1 else [full + rest])
 
     def _steps(self) -> list[np.ndarray[Any, Any]]:
-        sizes, full = self._step_sizes(), self.batch_size * self.num_replicas
+        sizes = self._step_sizes()
+        full = self.batch_size * self.num_replicas
         generator = np.random.default_rng([self.seed % 2**64, self.epoch % 2**64])
-        order = (
-            generator.permutation(len(self.length))
-            if self.shuffle
-            else self._longest_first(np.arange(len(self.length)))
-        )
+        count = len(self.length)
+        order = generator.permutation(count) if self.shuffle else self._longest_first(np.arange(count))
         num_full = sizes.count(full)
         pool = self.steps_per_pool * full
         for start in range(0, num_full * full, pool):
@@ -111,7 +106,7 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         """How many batches of this epoch were given out."""
         return math.ceil(self.num_consumed_samples / (self.batch_size * self.num_replicas))
 
-    def _order_settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, Any]:
         return {
             "sampler_type": type(self).__name__,
             "num_samples": len(self.length),
@@ -121,15 +116,13 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the epoch, and the settings that decide its order."""
-        return self._order_settings() | {
-            name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")
-        }
+        return self._settings() | {name: getattr(self, name) for name in ("seed", "epoch", "num_consumed_samples")}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         """Carry on from a saved place. Inside an epoch the settings must be the same."""
         consumed = states["num_consumed_samples"] if states["num_consumed_samples"] < len(self.length) else 0
         changed = [
-            f"{key} was {states.get(key)}" for key, value in self._order_settings().items() if states.get(key) != value
+            f"{key} was {states.get(key)}" for key, value in self._settings().items() if states.get(key) != value
         ]
         if consumed and changed:
             raise ValueError(
@@ -140,13 +133,21 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         self.num_consumed_samples, self.during_iter = states["num_consumed_samples"], False
 
 
+def check_num_samples(before: int, now: int) -> None:
+    """Raise if a dataset has grown or shrunk since its lengths were taken."""
+    if now != before:
+        raise ValueError(
+            f"The dataset had {before} samples when the sampler was built, and has {now} now. Build the sampler after "
+            f"the last change to it."
+        )
+
+
 def lengths_of(dataset: Any, length: Any) -> np.ndarray[Any, Any]:
     """Each sample's length, from the name of a field or from the lengths themselves."""
     if isinstance(length, str):
         try:
-            values = (
-                dataset.get_field(length).content if hasattr(dataset, "get_field") else [s[length] for s in dataset]
-            )
+            is_fastnlps = hasattr(dataset, "get_field")
+            values = dataset.get_field(length).content if is_fastnlps else [sample[length] for sample in dataset]
         except (KeyError, TypeError, IndexError):
             raise ValueError(f"The dataset has no field {length!r}. Name one that it has, or pass lengths.") from None
         length = [

@@ -62,7 +62,7 @@ def of(dataset: Any, *, has_workers: bool = False) -> Fingerprint:
         return Fingerprint()
 
     def stable_columns(rows: Any) -> dict[str, Column]:
-        places = _sampled_indices(length)
+        places = _probed_rows(length)
         first = {name: _column(values) for name, values in _read_columns(rows, places).items()}
         again = {name: list(map(_summary, values)) for name, values in _read_columns(rows, places).items()}
         return {name: column for name, column in first.items() if column.rows == again.get(name)}
@@ -84,16 +84,14 @@ def trace(dataset: Any, columns: dict[str, list[Any]], *, has_workers: bool) -> 
         counts = {}
         for name, summaries in columns.items():
             now = [found.get((name, summary)) for summary in summaries]
-            has_moved = [
-                bool(each and at not in each) for at, each in zip(_sampled_indices(len(rows)), now, strict=True)
-            ]
+            has_moved = [bool(each and at not in each) for at, each in zip(_probed_rows(len(rows)), now, strict=True)]
             counts[name] = sum(has_moved), now.count(None)
         return counts
 
     return _read_without_side_effects(dataset, count, has_workers) if columns else {}
 
 
-def _sampled_indices(length: int) -> list[int]:
+def _probed_rows(length: int) -> list[int]:
     spread = np.linspace(1, length - 1, _NUM_FIRST_ROWS, dtype=np.int64).tolist() if length > _NUM_FIRST_ROWS else []
     return sorted({*range(min(length, _NUM_FIRST_ROWS)), *spread, *(at - 1 for at in spread)})
 
@@ -172,7 +170,8 @@ def _summary(value: Any) -> int | float:
 
 
 def _column(values: list[Any]) -> Column:
-    rows, numbering = [_summary(value) for value in values], None
+    rows = [_summary(value) for value in values]
+    numbering = None
     is_integers = all(_dtype_kind(value) in ("i", "u") for value in values)
     if is_integers:
         flat = np.concatenate([value.reshape(-1) for value in values])
@@ -182,9 +181,8 @@ def _column(values: list[Any]) -> Column:
     repeats = any(start[period:] == start[:-period] for period in range(1, _NUM_FIRST_ROWS // 2 + 1))
     is_label = is_integers and all(value.size == 1 for value in values)
     sketches: list[Any] = [likeness.sketch(value) for value in values]
-    return Column(
-        rows, sketches if all(sketches) else None, not repeats and not _is_sorted(values), is_label, numbering
-    )
+    identifies = not repeats and not _is_sorted(values)
+    return Column(rows, sketches if all(sketches) else None, identifies, is_label, numbering)
 
 
 def _is_sorted(values: list[Any]) -> bool:

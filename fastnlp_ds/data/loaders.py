@@ -34,6 +34,7 @@ STREAMS_DIFFER = (
     "every rank. If each rank already has its own share, pass use_dist_sampler=False."
 )
 UNSIZED = sys.maxsize
+_FASTNLP_SAMPLERS = (ReproducibleSampler, ReproducibleBatchSampler, UnrepeatedSampler)
 _SHARDED_MARK = "_made_by_fastnlp_ds"
 
 
@@ -81,8 +82,9 @@ def set_epoch(loader: Any, epoch: int) -> None:
     for sampler in inner_samplers(order_of(loader)):
         if callable(getattr(sampler, "set_epoch", None)):
             sampler.set_epoch(epoch if isinstance(sampler, ReproducibleSampler) else max(epoch, 0))
-    for dataset in _masked_datasets(loader.dataset) if epoch >= 0 else []:  # an evaluation's epoch is -1
-        dataset.set_epoch(epoch)
+    if epoch >= 0:  # an evaluation's epoch is -1
+        for dataset in _masked_datasets(loader.dataset):
+            dataset.set_epoch(epoch)
 
 
 def _masked_datasets(dataset: Any) -> list[MaskedLMDataset]:
@@ -94,10 +96,14 @@ def _masked_datasets(dataset: Any) -> list[MaskedLMDataset]:
     return [found for each in inner if each is not None and each is not dataset for found in _masked_datasets(each)]
 
 
+def samplers_of(loader: Any) -> list[Any]:
+    """The loader's batch sampler and the sampler within it, as far as it has them."""
+    return inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []
+
+
 def dealer_of(loader: Any) -> DealtBatches | DealtSamples | None:
     """The sampler of ours that shares this loader's order out, if it has one."""
-    samplers = inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []
-    return next((sampler for sampler in samplers if isinstance(sampler, DealtBatches | DealtSamples)), None)
+    return next((sampler for sampler in samplers_of(loader) if isinstance(sampler, DealtBatches | DealtSamples)), None)
 
 
 def check_agreement(loader: Any, differing: Callable[[Any], list[Any]], *, same_length: bool) -> None:
@@ -121,7 +127,7 @@ def check_agreement(loader: Any, differing: Callable[[Any], list[Any]], *, same_
 
 def _digest_of_lengths(loader: Any) -> int | None:
     """Samplers that sort by length, and are split over ranks, only agree on an order if they agree on the lengths."""
-    for sampler in inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []:
+    for sampler in samplers_of(loader):
         if isinstance(getattr(sampler, "length", None), np.ndarray) and getattr(sampler, "num_replicas", 1) > 1:
             return xxhash.xxh3_64_intdigest(sampler.length.tobytes())
     return None
@@ -134,9 +140,9 @@ def num_batches_per_rank(loader: Any, world_size: int) -> int | None:
 
 def unsplit(loader: Any) -> Any:
     """A loader that is this rank's share already. One without a length is copied, to be marked as ours."""
-    return (
-        _as_sharded(copy.copy(loader)) if isinstance(loader, data.DataLoader) and length_of(loader) is None else loader
-    )
+    if isinstance(loader, data.DataLoader) and length_of(loader) is None:
+        return _as_sharded(copy.copy(loader))
+    return loader
 
 
 def shard_for_training(loader: Any, rank: int, world_size: int, broadcast: Broadcast) -> Any:
@@ -161,15 +167,14 @@ def shard_for_training(loader: Any, rank: int, world_size: int, broadcast: Broad
     elif batched:
         own = DealtSamples(_for_all_ranks(source, loader.dataset), seed)
     else:
-        return _as_sharded(
-            with_order(loader, DealtBatches(source, seed=seed, rank=rank, world_size=world_size, pad=True))
-        )
+        dealer = DealtBatches(source, seed=seed, rank=rank, world_size=world_size, pad=True)
+        return _as_sharded(with_order(loader, dealer))
     own.set_distributed(num_replicas=world_size, rank=rank, pad=not getattr(order, "drop_last", False))
     if isinstance(own, BalancedBatchSampler):
         own._may_repeat = True
-    return _as_sharded(
-        with_order(loader, data.BatchSampler(own, order.batch_size, order.drop_last) if batched else own)
-    )
+    if batched:
+        own = data.BatchSampler(own, order.batch_size, order.drop_last)
+    return _as_sharded(with_order(loader, own))
 
 
 def shard_for_evaluation(loader: Any, rank: int, world_size: int, broadcast: Broadcast) -> Any:
@@ -207,9 +212,6 @@ def in_own_order(whole: Any, sharded: Any, broadcast: Broadcast) -> Any:
         torch.empty((), dtype=torch.int64).random_(generator=whole.generator)  # a DataLoader first draws a seed
         batches = broadcast([copy.copy(batch) for batch in dealer.source])
     return with_order(whole, DealtBatches(batches, seed=0, rank=dealer.rank, world_size=dealer.world_size, pad=False))
-
-
-_FASTNLP_SAMPLERS = (ReproducibleSampler, ReproducibleBatchSampler, UnrepeatedSampler)
 
 
 def _shard_without_order(loader: Any, rank: int, world_size: int, broadcast: Broadcast, *, training: bool) -> Any:
@@ -259,14 +261,6 @@ def seed_of(order: Any) -> int:
     return int(own[0]) if own else random.Random(torch.initial_seed()).getrandbits(31)
 
 
-def _fresh(sampler: Any) -> Any:
-    """A copy of a fastNLP sampler, at the start of an epoch even if someone has peeked at a batch."""
-    clone = copy.copy(sampler)
-    if getattr(clone, "during_iter", False):
-        clone.during_iter, clone.num_consumed_samples = False, 0
-    return clone
-
-
 def _for_all_ranks(sampler: Any, dataset: Any) -> Any:
     """The sampler as one process would have it."""
     if isinstance(sampler, DealtBatches):
@@ -274,7 +268,10 @@ def _for_all_ranks(sampler: Any, dataset: Any) -> Any:
     if isinstance(sampler, data.DistributedSampler):
         return data.DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=sampler.shuffle, seed=sampler.seed)
     if isinstance(sampler, _FASTNLP_SAMPLERS):
-        sampler = _fresh(sampler)
+        sampler = copy.copy(sampler)
+        if getattr(sampler, "during_iter", False):  # someone has peeked at a batch, so go back to the epoch's start
+            sampler.during_iter = False
+            sampler.num_consumed_samples = 0
         if getattr(sampler, "num_replicas", 1) > 1:
             sampler.set_distributed(num_replicas=1, rank=0)
     return sampler

@@ -14,10 +14,10 @@ from torch.utils.data import Dataset
 from fastnlp_ds import messages
 from fastnlp_ds.corpus import masking
 from fastnlp_ds.corpus.settings import in_natural_order
+from fastnlp_ds.files.text import Location
 
 _IGNORED = -100
 _OPEN_FILES = 64
-Location = str | os.PathLike[str]
 
 
 class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
@@ -33,8 +33,10 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
         messages.require("h5py", "MaskedLMDataset", extra="corpus")
         from fastnlp_ds.corpus import shards
 
-        self.remask, self.seed = remask, seed
-        self._paths = [file.absolute() for each in _listed(path) for file in _files(Path(each).expanduser())]
+        self.remask = remask
+        self.seed = seed
+        locations = [path] if isinstance(path, str | os.PathLike) else path
+        self._paths = [file.absolute() for each in locations for file in _files(Path(each).expanduser())]
         counts = []
         self.dupe_factor = 1  # the most times that a shard holds the same row
         self._vocabularies: set[str] = set()
@@ -42,7 +44,8 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
         kinds: dict[str, dict[Any, Path]] = {"row length": {}, "tokenizer": {}}
         for file in self._paths:
             with shards.open_shard(file) as opened:
-                (count, self.seq_len), description = opened[shards.IDS].shape, shards.description_of(opened)
+                count, self.seq_len = opened[shards.IDS].shape
+                description = shards.description_of(opened)
             if remask and description is None:
                 raise ValueError(f"{file} does not say where its words start. Pass remask=False, or prepare it again.")
             counts.append(count)
@@ -109,10 +112,6 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}}
-
-
-def _listed(path: Location | Iterable[Location]) -> Iterable[Location]:
-    return [path] if isinstance(path, str | os.PathLike) else path
 
 
 def _files(path: Path) -> list[Path]:

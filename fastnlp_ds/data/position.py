@@ -1,6 +1,6 @@
 """A place in an epoch, and the dataloader that carries on from it under any batch size and number of ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any
@@ -12,7 +12,7 @@ from torch.utils import data
 from fastnlp_ds import messages
 from fastnlp_ds.data import streams
 from fastnlp_ds.data.balanced import BalancedBatchSampler
-from fastnlp_ds.data.loaders import dealer_of, length_of
+from fastnlp_ds.data.loaders import dealer_of, length_of, samplers_of
 from fastnlp_ds.data.orders import batch_size_of, has_order, order_of, with_order
 from fastnlp_ds.data.reading import Start
 from fastnlp_ds.data.samplers import DealtBatches, DealtSamples, EarlierOrder, inner_samplers
@@ -20,19 +20,19 @@ from fastnlp_ds.data.samplers import DealtBatches, DealtSamples, EarlierOrder, i
 
 def describe(loader: Any, world_size: int) -> dict[str, Any]:
     """What a later run needs, besides a count of batches, to find its place."""
-    samplers = inner_samplers(order_of(loader)) if hasattr(loader, "batch_sampler") else []
-    layout = [batch_size_of(loader), world_size]
+    samplers = samplers_of(loader)
+    layout = order_layout = [batch_size_of(loader), world_size]
+    draws = None
     earlier = getattr(samplers[-1], "source", None) if samplers else None
     if isinstance(earlier, EarlierOrder):
         samplers = [earlier.batch_sampler]
-    dealer = dealer_of(loader)
-    own_order = dealer is not None and not isinstance(earlier, EarlierOrder)
+        order_layout = [earlier.batch_size, earlier.world_size]
+    elif (dealer := dealer_of(loader)) is not None:
+        draws = {"history": list(dealer.draws.history), "digest": dealer.draws.digest}
     return {
-        "draws": {"history": list(dealer.draws.history), "digest": dealer.draws.digest}
-        if dealer is not None and own_order
-        else None,
+        "draws": draws,
         "layout": layout,
-        "order_layout": [earlier.batch_size, earlier.world_size] if isinstance(earlier, EarlierOrder) else layout,
+        "order_layout": order_layout,
         "seed": next((s.seed for s in samplers if isinstance(getattr(s, "seed", None), int)), None),
         "num_batches": length_of(loader),
         "repeats_weigh_nothing": getattr(samplers[0], "_may_repeat", True) if samplers else True,
@@ -42,11 +42,11 @@ def describe(loader: Any, world_size: int) -> dict[str, Any]:
 
 def batches_now(saved: dict[str, Any], num_batches: int, loader: Any, world_size: int) -> int:
     """How many of this loader's batches stand for the first `num_batches` of the saved epoch, rounded down."""
-    now = describe(loader, world_size)
-    if num_batches and saved["num_samples"] != now["num_samples"]:
+    num_samples = length_of(getattr(loader, "dataset", None))
+    if num_batches and saved["num_samples"] != num_samples:
         raise ValueError(
             f"The checkpoint stopped inside an epoch of {saved['num_samples']} samples, and this dataset has "
-            f"{now['num_samples']}. Use the same data, or pass resume_training=False to start a new run from it."
+            f"{num_samples}. Use the same data, or pass resume_training=False to start a new run from it."
         )
     before, size = samples_per_batch(saved, loader, world_size)
     is_over = saved["num_batches"] is not None and num_batches >= saved["num_batches"]
@@ -125,7 +125,7 @@ class Remainder:
     def __init__(self, loader: Any, start: Start, before: Callable[[], None]) -> None:
         self.loader, self._before = loader, before
         self._start: Start | None = start
-        self._current = loader
+        self._current: Iterable[Any] = loader
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -141,24 +141,22 @@ class Remainder:
         return start
 
     def __iter__(self) -> Iterator[Any]:
-        start, self._current = self.take_start(), self.loader
-        if start is not None and has_order(self.loader):
-            self._current = with_order(self.loader, _Skipping(order_of(self.loader), start))
-        return iter(_Skipping(self.loader, start) if start and self._current is self.loader else self._current)
+        start = self.take_start()
+        self._current = self.loader
+        if start is not None:
+            if not has_order(self.loader):
+                return _skipping(self.loader, start)
+            self._current = with_order(self.loader, _skipping(order_of(self.loader), start))
+        return iter(self._current)
 
 
-class _Skipping:
-    """An iterable without its first items."""
-
-    def __init__(self, batches: Any, start: Start) -> None:
-        self._batches, self._start = batches, start
-
-    def __iter__(self) -> Iterator[Any]:
-        iterator = iter(self._batches)
-        for _ in islice(iterator, self._start.skip):
-            pass
-        self._start.after()
-        yield from iterator
+def _skipping(batches: Any, start: Start) -> Iterator[Any]:
+    """Yield the batches from `start` on."""
+    iterator = iter(batches)
+    for _ in islice(iterator, start.skip):
+        pass
+    start.after()
+    yield from iterator
 
 
 def bare(loader: Any) -> Any:

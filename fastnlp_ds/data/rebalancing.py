@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from fastNLP import RandomSampler
 
-from fastnlp_ds.data.balanced import lengths_of
+from fastnlp_ds.data.balanced import check_num_samples, lengths_of
 
 Array = np.ndarray[Any, Any]
 _MOST_CUTS = 128  # that are tried for the end of a batch, so that a step of thousands is dealt quickly
@@ -43,12 +43,9 @@ class RebalancingSampler(RandomSampler):  # type: ignore[misc]
 
     def _dealt_batches(self, batch_size: int, steps: Sequence[range]) -> Iterator[list[int]]:
         """This rank's batches, for steps that each stand for a range of the plain batches. Some may be empty."""
-        if self.num_samples != len(self.length):
-            raise ValueError(
-                f"The dataset had {len(self.length)} samples when the sampler was built, and has {self.num_samples} "
-                f"now. Build the sampler after the last change to it."
-            )
-        order, ranks = np.array(self.generate_indices()[: self.total_size]), self.num_replicas
+        check_num_samples(len(self.length), self.num_samples)
+        order = np.array(self.generate_indices()[: self.total_size])
+        ranks = self.num_replicas
         for step in steps:
             samples = order[step.start * batch_size * ranks : step.stop * batch_size * ranks]
             samples = samples[np.argsort(-self.length[samples], kind="stable")]

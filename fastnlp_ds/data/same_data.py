@@ -14,12 +14,12 @@ from fastnlp_ds.data.orders import order_of
 from fastnlp_ds.data.samplers import inner_samplers
 from fastnlp_ds.data.stream_state import digest
 
-_SEED_ADVICE = (
+_SEED_FIX = (
     "Seed torch, NumPy and random alike on every rank before the data is split or shuffled, as with "
     "torch.manual_seed(0), np.random.seed(0) and random.seed(0)."
 )
-_OWN_SHARE_ADVICE = "If each rank already has its own share, pass use_dist_sampler=False."
-_NEW_RUN_ADVICE = "Or pass resume_training=False to start a new run from the checkpoint."
+_OWN_SHARE_FIX = "If each rank already has its own share, pass use_dist_sampler=False."
+_NEW_RUN_FIX = "Or pass resume_training=False to start a new run from the checkpoint."
 
 
 def _is_augmented(one: dict[str, Any], other: dict[str, Any]) -> bool:
@@ -39,12 +39,10 @@ def check_ranks(found: list[Fingerprint]) -> Fingerprint:
     if len({each.length for each in found}) > 1:
         raise ValueError(
             f"The ranks have {[each.length for each in found]} samples, so their datasets differ, and cannot be shared "
-            f"out. Give every rank the whole dataset. {_SEED_ADVICE} {_OWN_SHARE_ADVICE}"
+            f"out. Give every rank the whole dataset. {_SEED_FIX} {_OWN_SHARE_FIX}"
         )
     if any(each.subsets != first.subsets for each in found):
-        raise ValueError(
-            f"The ranks have different data: each has drawn another split. {_SEED_ADVICE} {_OWN_SHARE_ADVICE}"
-        )
+        raise ValueError(f"The ranks have different data: each has drawn another split. {_SEED_FIX} {_OWN_SHARE_FIX}")
     names = [name for name in first.columns if all(name in each.columns for each in found)]
     versions = {name: [each.columns[name] for each in found] for name in names}
     others = {name: [c for c in columns if changed_rows(c.rows, columns[0].rows)] for name, columns in versions.items()}
@@ -54,7 +52,7 @@ def check_ranks(found: list[Fingerprint]) -> Fingerprint:
         if {column.numbering for column in versions[name]} == {first.columns[name].numbering} != {None}:
             raise ValueError(
                 f"The ranks give different numbers to the same values of {name!r}. Sort any set from which a "
-                f"vocabulary or a list of labels is built, since each process has its own order. {_SEED_ADVICE}"
+                f"vocabulary or a list of labels is built, since each process has its own order. {_SEED_FIX}"
             )
     are_same_rows = any(column.identifies for column in same.values()) or any(
         all(_is_augmented(_stored(first.columns[name]), _stored(other)) for other in others[name]) for name in differing
@@ -63,7 +61,7 @@ def check_ranks(found: list[Fingerprint]) -> Fingerprint:
     if differing and (may_be_renumbered or not are_same_rows):
         raise ValueError(
             f"The ranks have different data, which cannot be shared out: their rows differ in "
-            f"{messages.some(differing)}. {_SEED_ADVICE} {_OWN_SHARE_ADVICE}"
+            f"{messages.some(differing)}. {_SEED_FIX} {_OWN_SHARE_FIX}"
         )
     return replace(first, columns=same)
 
@@ -100,7 +98,7 @@ def check_resumed(saved: dict[str, Any], now: dict[str, Any], loader: Any, *, in
     if are_other_rows and inside_epoch:
         raise ValueError(
             f"The checkpoint stopped inside an epoch of other data: the rows differ in {messages.some(differing)}. Use "
-            f"the same data, with the same seed for any split or shuffle.{seed} {_NEW_RUN_ADVICE}"
+            f"the same data, with the same seed for any split or shuffle.{seed} {_NEW_RUN_FIX}"
         )
     old_splits, new_splits = saved["splits"], now["splits"]
     is_other_split = old_splits != new_splits and [each[:2] for each in old_splits] == [each[:2] for each in new_splits]
@@ -109,7 +107,7 @@ def check_resumed(saved: dict[str, Any], now: dict[str, Any], loader: Any, *, in
     if is_other_split:
         raise ValueError(
             f"The training data is another split of the dataset than the checkpoint's, so rows that were trained on "
-            f"may now be evaluated. Give the split the seed that it had.{seed} {_NEW_RUN_ADVICE}"
+            f"may now be evaluated. Give the split the seed that it had.{seed} {_NEW_RUN_FIX}"
         )
     if differing:
         messages.warn(

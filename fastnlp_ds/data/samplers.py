@@ -177,11 +177,11 @@ class EarlierOrder:
         for rank in range(self.world_size):
             sampler = copy.copy(self.batch_sampler)
             sampler.batch_size = self.batch_size
-            sampler.set_distributed(
-                num_replicas=self.world_size, rank=rank, pad=not getattr(sampler, "drop_last", False)
-            )
+            pad = not getattr(sampler, "drop_last", False)
+            sampler.set_distributed(num_replicas=self.world_size, rank=rank, pad=pad)
             sampler.set_epoch(self.epoch)
-            left, batches = num_own(sampler)[0], list(sampler)
+            left, _ = num_own(sampler)
+            batches = list(sampler)
             if batches and sum(map(len, batches)) > left:
                 batches[-1].pop()  # a repeat
             ranks.append(batches)

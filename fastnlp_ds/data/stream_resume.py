@@ -3,14 +3,14 @@
 import enum
 import pickle
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from fastnlp_ds import messages
-from fastnlp_ds.data.stream_state import Attributes, StreamState, digest
+from fastnlp_ds.data.stream_state import Attributes, StreamState, begun_iterator, digest
 from fastnlp_ds.devices import randomness
 
 NUM_COMPARED = 32  # samples on each side of a saved place. So many do not agree by chance, even from a small buffer
@@ -111,17 +111,17 @@ class Resume:
             return _Verdict.EXACT
         expected = None
         if not is_far_enough and saved.samples <= _NEAR_THE_START:
-            expected = self._trial_digests(None, skip=saved.samples)
+            expected = self._try_reading(None, skip=saved.samples)
         if expected is None:
             if saved.earlier_snapshot is None:
                 return _Verdict.UNKNOWN
-            expected = self._trial_digests(saved.earlier_snapshot, skip=saved.samples - saved.earlier_samples)
-        return _Verdict.EXACT if expected == self._trial_digests(saved.snapshot) else _Verdict.INEXACT
+            expected = self._try_reading(saved.earlier_snapshot, skip=saved.samples - saved.earlier_samples)
+        return _Verdict.EXACT if expected == self._try_reading(saved.snapshot) else _Verdict.INEXACT
 
     def _can_load(self) -> bool:
         """Whether the stream can begin at the saved state. In a worker, some of Hugging Face's cannot."""
         try:
-            self._trial_digests(self._saved.snapshot, count=1)
+            self._try_reading(self._saved.snapshot, count=1)
         except (LookupError, ValueError) as error:
             messages.alert(f"Your {self._name} cannot load its own state ({error!r}), so it is read again.")
             return False
@@ -130,10 +130,10 @@ class Resume:
     def _repeats_itself(self, snapshot: bytes | None) -> bool:
         """Whether two readings agree. One sample comes first, since what is read from live data is lost."""
         return all(
-            self._trial_digests(snapshot, count=n) == self._trial_digests(snapshot, count=n) for n in (1, NUM_COMPARED)
+            self._try_reading(snapshot, count=n) == self._try_reading(snapshot, count=n) for n in (1, NUM_COMPARED)
         )
 
-    def _trial_digests(self, snapshot: bytes | None, *, skip: int = 0, count: int = NUM_COMPARED) -> list[int] | None:
+    def _try_reading(self, snapshot: bytes | None, *, skip: int = 0, count: int = NUM_COMPARED) -> list[int] | None:
         """The digests of some samples from a snapshot, or else the start. None if `skip` misses the saved place."""
         if self._state is None:
             digests = self._read_digests(snapshot, skip, count)
@@ -145,11 +145,9 @@ class Resume:
     def _read_digests(self, snapshot: bytes | None, skip: int, count: int) -> list[int] | None:
         samples, generators = self._begin_reading(snapshot, _first_samples_only(self._saved.passes))
         with generators.in_use():
-            return (
-                [digest(sample) for sample in islice(samples, count)]
-                if self._reaches_saved_place(samples, skip)
-                else None
-            )
+            if not self._reaches_saved_place(samples, skip):
+                return None
+            return [digest(sample) for sample in islice(samples, count)]
 
     def _begin_reading(self, snapshot: bytes | None, passes: Passes) -> Reading:
         """Begin to read at a snapshot, or else at the start of the saved pass, after `passes`."""
@@ -204,12 +202,6 @@ class Resume:
             f"Your {self._name} {reason}, so its state is loaded unchecked. What that leaves out, such as a shuffle "
             f"buffer, is missed in this epoch."
         )
-
-
-def begun_iterator(stream: Iterable[Any]) -> Iterator[Any]:
-    """An iterator that has fetched its first sample, and so has run the start of a generator's `__iter__`."""
-    samples = iter(stream)
-    return chain(list(islice(samples, 1)), samples)
 
 
 def _first_samples_only(passes: Passes) -> Passes:

@@ -8,7 +8,7 @@ import functools
 import io
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from typing import Any
@@ -124,6 +124,12 @@ class Attributes:
         elif isinstance(value, Iterator) and not (isinstance(value, io.IOBase) and (value.closed or value.seekable())):
             self.hold_an_iterator = True
         return []
+
+
+def begun_iterator(stream: Iterable[Any]) -> Iterator[Any]:
+    """An iterator that has fetched its first sample, and so has run the start of a generator's `__iter__`."""
+    samples = iter(stream)
+    return chain(list(islice(samples, 1)), samples)
 
 
 def _refill(container: Any, content: Any) -> None:

@@ -23,10 +23,9 @@ from fastnlp_ds.data.stream_resume import (
     Resume,
     Seed,
     StreamCursor,
-    begun_iterator,
     generators_from,
 )
-from fastnlp_ds.data.stream_state import StreamState, digest
+from fastnlp_ds.data.stream_state import StreamState, begun_iterator, digest
 from fastnlp_ds.devices import randomness
 
 
@@ -90,11 +89,17 @@ class StreamWorker(data.IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[tuple[Any, Report]]:
         info = data.get_worker_info()
-        worker, plan = info.id if info else 0, self._plan
-        epoch, saved = self._epoch, self._saved[worker] if self._saved else None
-        inside, waits = self._inside, worker < self._turn
-        self._epoch, self._saved, self._turn, self._inside = epoch + 1, (), 0, False  # for a persistent worker
-        rank = plan.rank if plan.by_user else 0
+        worker = info.id if info else 0
+        epoch = self._epoch
+        saved = self._saved[worker] if self._saved else None
+        inside = self._inside
+        waits = worker < self._turn
+        # A persistent worker is not told of the next pass, which is a whole one.
+        self._epoch += 1
+        self._saved = ()
+        self._turn = 0
+        self._inside = False
+        rank = self._plan.rank if self._plan.by_user else 0
         seed = self._seed, epoch, worker, rank
         stream_seed = _drawn_seed() if self._keeps_seeds else seed
         if saved is not None and saved.seed is None:  # an older checkpoint, or a worker that had given nothing yet
@@ -102,19 +107,13 @@ class StreamWorker(data.IterableDataset[Any]):
             passes = tuple(((self._seed, each, worker, rank), count) for each in range(epoch if self._is_reused else 0))
             recent = () if saved.digest is None else (saved.digest,)
             saved = replace(saved, seed=stream_seed if inside else None, passes=passes, recent=recent)
-        return self._items(worker, info.num_workers if info else 0, seed, stream_seed, saved, inside, waits)
+        return self._items(worker, seed, stream_seed, saved, inside, waits)
 
     def _items(
-        self,
-        worker: int,
-        num_workers: int,
-        seed: Seed,
-        stream_seed: Seed,
-        saved: StreamCursor | None,
-        inside: bool,
-        waits: bool,
+        self, worker: int, seed: Seed, stream_seed: Seed, saved: StreamCursor | None, inside: bool, waits: bool
     ) -> Iterator[tuple[Any, Report]]:
         plan = self._plan
+        info = data.get_worker_info()
         if saved is not None and inside:
             cursor = self._cursor = self._resumed_at = saved
             samples, generators = Resume(self.stream, self._state, saved, self._lock).rest_of_pass()
@@ -129,7 +128,7 @@ class StreamWorker(data.IterableDataset[Any]):
         while not cursor.ended:
             with generators.in_use():
                 group = list(islice(samples, size))
-            number = cursor.samples // size * max(num_workers, 1) + worker
+            number = cursor.samples // size * (info.num_workers if info else 1) + worker
             cursor = self._cursor = self._advance_cursor(group, size, cursor, generators, snapshots)
             if not group or (cursor.ended and plan.drop_last):
                 yield None, Report(worker, cursor)
@@ -138,12 +137,10 @@ class StreamWorker(data.IterableDataset[Any]):
             else:
                 own = group[plan.rank % plan.ways :: plan.ways] if plan.training else group
                 kept = own if len(own) > 1 else (own or group[:1]) * (plan.smallest if plan.batch_size else 1)
-                if num_workers:
+                if info:
                     randomness.seed_from(*seed, plan.rank, cursor.samples)
-                yield (
-                    self._collate(kept if plan.batch_size else kept[0]),
-                    Report(worker, cursor, len(kept), len(own)),
-                )
+                batch = self._collate(kept if plan.batch_size else kept[0])
+                yield batch, Report(worker, cursor, len(kept), len(own))
 
     def _new_pass(self, seed: Seed, saved: StreamCursor | None) -> tuple[Passes, Reading]:
         """The earlier passes, and the reading of a new one. `saved` is from the end of the last."""

@@ -57,9 +57,9 @@ def ways_of(loader: Any) -> int:
 
 def has_persistent_workers(loader: Any) -> bool:
     """Whether a loader's workers outlast an epoch."""
-    return bool(
-        loader.reader.persistent if isinstance(loader, SplitStream) else getattr(loader, "persistent_workers", 0)
-    )
+    if isinstance(loader, SplitStream):
+        return loader.reader.persistent
+    return bool(getattr(loader, "persistent_workers", False))
 
 
 class SplitStream:
@@ -126,7 +126,8 @@ class StreamReader(Reader):
 
     def batches(self) -> Iterator[Any]:
         """This rank's batches of one pass."""
-        start, self._start = self._start, Start(seed=self._start.seed, epoch=self._start.epoch + 1)
+        start = self._start
+        self._start = Start(seed=start.seed, epoch=start.epoch + 1)
         place = Place(start.epoch, (StreamCursor(),) * max(self.loader.num_workers, 1))
         inside = start.place is not None and start.place.epoch == start.epoch
         given = start.place if inside or self._keeps_state else None
@@ -134,11 +135,11 @@ class StreamReader(Reader):
             given = None
         if self._worker is None or given or not self._keeps_state:
             self._worker, self._inner = self._new_loader()
-        self._worker.begin(start, given.workers if given else (), given.turn if given and inside else 0, inside=inside)
+        if given and inside:
+            place = given
+        self._worker.begin(start, given.workers if given else (), place.turn, inside=inside)
         reports = iter(self._inner)
-        return self._own_batches(
-            reports, given if given and inside else place, 0 if start.place else start.skip, start.after
-        )
+        return self._own_batches(reports, place, 0 if start.place else start.skip, start.after)
 
     def _new_loader(self) -> tuple[StreamWorker, Any]:
         loader = self.loader
