@@ -26,10 +26,8 @@ from fastnlp_ds.distributed.supervisor import Supervisor
 from fastnlp_ds.origin import START_FOLDER, in_notebook
 
 _PARENT = "FASTNLP_DS_PARENT"
-_SIZES, _RANKS = (
-    ("WORLD_SIZE", "LOCAL_WORLD_SIZE", FASTNLP_DISTRIBUTED_CHECK),
-    ("RANK", "LOCAL_RANK", FASTNLP_GLOBAL_RANK),
-)
+_SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", FASTNLP_DISTRIBUTED_CHECK)
+_RANKS = ("RANK", "LOCAL_RANK", FASTNLP_GLOBAL_RANK)
 _JOB_VARIABLES = (*_SIZES, *_RANKS, _PARENT)
 _MIN_JOIN_SECONDS = 1800.0  # a new rank first runs all of the script that precedes the Trainer
 _QUIET_JOIN_SECONDS = 120.0
@@ -51,8 +49,9 @@ def plan(device: Any, wanted: str) -> tuple[Placement, int]:
     """Where the ranks of this host run, and the world size. Starts nothing."""
     local_size = world_size = None
     inherited = os.environ.get("RANK") == "0" and os.environ.get(_PARENT, str(os.getpid())) != str(os.getpid())
-    for name in _JOB_VARIABLES if inherited and not dist.is_initialized() else ():  # rank 0 of a job ran this script
-        os.environ.pop(name, None)
+    if inherited and not dist.is_initialized():  # rank 0 of a job ran this script
+        for name in _JOB_VARIABLES:
+            os.environ.pop(name, None)
     if "RANK" not in os.environ and not dist.is_initialized() and slurm.num_tasks() > 1:
         os.environ.update(slurm.launcher_variables())
         if os.environ["RANK"] != "0":  # as fastNLP does at import under the launchers that it knows

@@ -35,11 +35,8 @@ class Mesh:
 
     def groups(self) -> list[Any]:
         """All that this rank is in."""
-        return [
-            self.world.group,
-            *self._sides.values(),
-            *(peers.group for pair in self._splits.values() for peers in pair),
-        ]
+        rows_and_columns = [peers.group for pair in self._splits.values() for peers in pair]
+        return [self.world.group, *self._sides.values(), *rows_and_columns]
 
     def split(self, size: int, timeout: timedelta) -> tuple[Peers, Peers]:
         """Lay the ranks out in rows of `size`, and return this rank's row and column. Collective.

@@ -1,7 +1,5 @@
 """Chooses the device of each rank on this host, from the Trainer's `device` and the `accelerator` option."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -110,19 +108,19 @@ def _under_launcher(device: Any, indices: list[int] | None, local_rank: int, siz
 
 def _parse(device: Any) -> tuple[str | None, list[int] | None]:
     """The kind that `device` names, if any, and its indices, if any. [-1] stands for all."""
-    many = isinstance(device, Sequence) and not isinstance(device, str)
-    parsed = [_parse_one(item) for item in (device if many else [] if device is None else [device])]
+    if device is None:
+        return None, None
+    if isinstance(device, str) or not isinstance(device, Sequence):
+        kind, index = _parse_one(device)
+        return kind, None if index is None else [index]
+    parsed = [_parse_one(item) for item in device]
     kinds = {kind for kind, _ in parsed if kind is not None}
     if len(kinds) > 1:
         raise ValueError(f"device={device!r} mixes kinds of device. Use one kind.")
-    kind = next(iter(kinds), None)
-    if not many:
-        index = parsed[0][1] if parsed else None
-        return kind, None if index is None else [index]
     indices = [place if index is None else index for place, (_, index) in enumerate(parsed)]
     if not indices or min(indices) < 0 or len(set(indices)) != len(indices):
         raise ValueError(f"device={device!r} must list distinct indices from 0 up, such as [0, 1]. For all, pass -1.")
-    return kind, indices
+    return next(iter(kinds), None), indices
 
 
 def _parse_one(item: Any) -> tuple[str | None, int | None]:

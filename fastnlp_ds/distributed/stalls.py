@@ -79,14 +79,14 @@ class Stalls:
 
     def _find_one_ahead(self, own: dict[str, int]) -> int | None:
         """Rank 0 looks at all others, and they look at it."""
-        for rank in [0] if self._rank else range(1, self._size):
+        others = [0] if self._rank else range(1, self._size)
+        for rank in others:
             if self._store.check([f"place/{rank}"]):
                 _, counts, _, stack, pairs = json.loads(self._store.get(f"place/{rank}"))
                 members = self.members | pairs
                 is_waiting = not self._stack_shows_waits or ".wait(" in stack.rstrip().rpartition("\n")[2]
-                if is_waiting and any(
-                    n > own.get(k, 0) and self._rank in members.get(k, ()) for k, n in counts.items()
-                ):
+                ahead_in = [key for key, count in counts.items() if count > own.get(key, 0)]
+                if is_waiting and any(self._rank in members.get(key, ()) for key in ahead_in):
                     return rank
         return None
 

@@ -44,21 +44,24 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.timeout = 0.0
+        self.has_failed = False  # whether this process is ending for an error
         self.stalls: Stalls | None = None  # once there are several ranks
         self.cleanups: list[Callable[[], None]] = []  # run however the process ends, short of being killed
         self.finishers: list[Callable[[], None]] = []  # run before a failure ends it, while the other ranks live
         self._pid = os.getpid()
         self._store: dist.Store | None = None
-        self._rank, self._size, self._owns_group = 0, 1, False
+        self._rank = 0
+        self._size = 1
+        self._owns_group = False
         self._children: dict[int, subprocess.Popen[bytes]] = {}
-        self._failed = False
         self._printed = self._is_uncaught = False
         self._num_agreements = 0
         self._judged: tuple[BaseException, bool] | None = None
         self._ticks: list[weakref.WeakMethod[Callable[[], None]]] = []
         self._ticker = threading.Thread(target=self._tick, daemon=True)
         self._exiting = threading.Event()
-        self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
+        self._excepthook = sys.excepthook
+        sys.excepthook = self._on_uncaught
         atexit.register(self._at_exit)
 
     def joined(self, store: dist.Store, rank: int, size: int, *, owns_group: bool) -> None:
@@ -81,7 +84,7 @@ class Supervisor:
                 if self.stalls.has_store:
                     self._call_watchers()
             gone = self.stalls.awaited_in_vain()
-            seconds_in_vain = seconds_in_vain + 1 if gone and not self._failed else 0
+            seconds_in_vain = seconds_in_vain + 1 if gone and not self.has_failed else 0
             if seconds_in_vain > _GRACE_SECONDS + 1:  # by then gloo, or the watch on the children, has not ended it
                 self.fail(f"Rank {gone[0]}'s script has ended while this rank waits for it, so this rank stops.")
         is_last_to_go = self._rank == 0 and not self._children and not torchrun.hosts_the_store()
@@ -103,8 +106,7 @@ class Supervisor:
         def watch() -> None:
             while os.getppid() == pid:
                 time.sleep(_POLL_SECONDS * 4)
-            messages.alert("Rank 0 is gone, so this rank stops.")
-            self._end(1)
+            self.fail("Rank 0 is gone, so this rank stops.")
 
         threading.Thread(target=watch, daemon=True).start()
 
@@ -138,7 +140,7 @@ class Supervisor:
                     f"makes the same calls (none under `if rank == 0`), or raise deepspeed_kwargs['timeout'].",
                 )
             if not self._judged[1]:
-                self._failed = True
+                self.has_failed = True
                 self._end_soon(error)
                 if not isinstance(error, Exception | KeyboardInterrupt):  # Python will print nothing
                     self._report_own_error(error)
@@ -148,11 +150,6 @@ class Supervisor:
     def broken(self) -> bool:
         """Whether a failure was not shared by all ranks, after which no collective can succeed."""
         return self._judged is not None and not self._judged[1]
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether this process is ending for an error."""
-        return self._failed
 
     @staticmethod
     def is_peer_gone(error: BaseException) -> bool:
@@ -208,7 +205,7 @@ class Supervisor:
         return None
 
     def _on_uncaught(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        self._failed = self._printed = self._is_uncaught = True
+        self.has_failed = self._printed = self._is_uncaught = True
         if self._size > 1 and _is_collective_error(error, _PEER_GONE):
             messages.alert(
                 "Stopping, because another rank ended. Its output has the cause. If that shows no error, it was "
@@ -246,12 +243,12 @@ class Supervisor:
     def _at_exit(self) -> None:
         if os.getpid() != self._pid:
             return
-        if self._failed:
+        if self.has_failed:
             self._finish()
         self._exiting.set()
         if self._ticker.is_alive():
             self._ticker.join(_GRACE_SECONDS)  # a thread that is inside torch as Python shuts down aborts the process
-        if self._failed:
+        if self.has_failed:
             if self._judged and self.broken:  # the script has caught it
                 self._report_own_error(self._judged[0])
             # Shutting a group down can hang once a rank has failed. The others get a moment to print their errors.
@@ -290,9 +287,10 @@ class Supervisor:
 
     def _kill_children(self) -> None:
         for child in self._children.values():
-            with contextlib.suppress(psutil.Error):
-                for process in psutil.Process(child.pid).children(recursive=True) if child.poll() is None else []:
-                    process.kill()
+            if child.poll() is None:
+                with contextlib.suppress(psutil.Error):
+                    for process in psutil.Process(child.pid).children(recursive=True):
+                        process.kill()
             child.kill()
             child.wait()
 

@@ -58,17 +58,15 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
             )
         if max_length is not None and (not isinstance(max_length, int | np.integer) or max_length < 2):
             raise ValueError(f"max_length must be a whole number from 2 up, not {max_length!r}.")
-        limit, record_tokenizer = (
-            int(max_length or tokenizer.model_max_length),
-            RecordTokenizer(tokenizer, prompts_only=prompts_only),
-        )
-        self._has_labels, self._sides = not prompts_only, 1
-        ends, remarks = array.array("q", [0]), Remarks(lambda: array.array("q"))
-        cut, too_long, empty = (
-            remarks[f"were cut to max_length={limit}"],
-            remarks[f"were dropped, as no answer begins within max_length={limit}"],
-            remarks["were dropped, as they have no answer to learn"],
-        )
+        limit = int(max_length or tokenizer.model_max_length)
+        record_tokenizer = RecordTokenizer(tokenizer, prompts_only=prompts_only)
+        self._has_labels = not prompts_only
+        self._sides = 1  # or 2, for preference pairs
+        ends = array.array("q", [0])
+        remarks = Remarks(lambda: array.array("q"))
+        cut = remarks[f"were cut to max_length={limit}"]
+        too_long = remarks[f"were dropped, as no answer begins within max_length={limit}"]
+        empty = remarks["were dropped, as they have no answer to learn"]
         name, unit, records = _open_source(source)
         written = self._write_records(records, record_tokenizer, remarks, f"{name}, {unit}")
         with tempfile.TemporaryFile(prefix="fastnlp_ds-") as file:
@@ -77,27 +75,29 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
                 if prompts_only and (is_long or not len(sides[0][0])):  # dropping one would shift the answers
                     raise ValueError(f"{name}, {unit} {number}: a prompt needs from 1 to max_length={limit} tokens.")
                 if not (prompts_only or all(learnt[:limit].any() for _, learnt in sides)):
-                    (too_long if all(learnt.any() for _, learnt in sides) else empty).append(number)
+                    dropped = too_long if all(learnt.any() for _, learnt in sides) else empty
+                    dropped.append(number)
                     continue
-                cut.extend([number] * is_long)
+                if is_long:
+                    cut.append(number)
                 for ids, learnt in sides:
                     file.write(np.where(learnt, ids, ~ids)[:limit].tobytes())
                     ends.append(ends[-1] + min(len(ids), limit))
-            report = "".join(
-                f" {len(numbers):,} {what} ({unit} {messages.some(numbers[:4], 4)}{', ...' * (len(numbers) > 4)})."
-                for what, numbers in remarks.items()
-                if numbers
-            )
+            report = ""
+            for what, numbers in remarks.items():
+                if numbers:
+                    more = ", ..." if len(numbers) > 4 else ""
+                    report += f" {len(numbers):,} {what} ({unit} {messages.some(numbers[:4])}{more})."
             if len(ends) == 1:
                 raise ValueError(f"{name} has no record to learn from.{report}")
             file.flush()
             self._tokens = np.memmap(file, np.int32, "r")  # a token that is not learnt has its bits inverted
         self._ends = np.array(ends)
         self.lengths: np.ndarray[Any, Any] = np.diff(self._ends[:: self._sides])
-        self.num_cut, self.num_dropped = len(cut), len(empty) + len(too_long)
-        (messages.warn if report else messages.info)(
-            f"{name}: {len(self):,} rows of {ends[-1]:,} tokens in all.{report}"
-        )
+        self.num_cut = len(cut)
+        self.num_dropped = len(empty) + len(too_long)
+        log = messages.warn if report else messages.info
+        log(f"{name}: {len(self):,} rows of {ends[-1]:,} tokens in all.{report}")
 
     def _write_records(
         self, records: Iterator[tuple[int, Any]], record_tokenizer: RecordTokenizer, remarks: Remarks, place: str

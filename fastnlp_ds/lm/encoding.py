@@ -45,8 +45,8 @@ class RecordTokenizer:
         names = sorted(special | set(tokenizer.all_special_tokens), key=len, reverse=True)
         self._special_ids = dict(zip(names, tokenizer.convert_tokens_to_ids(names), strict=True))
         self._special = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._to_surrogate = {first: chr(0xD800 + at) for at, first in enumerate({name[0] for name in names})}
-        self._from_surrogate = {ord(hidden): first for first, hidden in self._to_surrogate.items()}
+        self._escapes = {first: chr(0xD800 + at) for at, first in enumerate({name[0] for name in names})}
+        self._unescapes = {ord(hidden): first for first, hidden in self._escapes.items()}
         framed, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
         self._opening = framed[: framed.index(bare[0])] if bare else []  # such as the beginning-of-text token
 
@@ -73,16 +73,14 @@ class RecordTokenizer:
         if isinstance(value, str):
             if broken := _SURROGATE.search(value):
                 raise ValueError(f"the escape \\u{ord(broken[0]):04x} is half a character. Remove it.")
-            return self._special.sub(lambda found: self._to_surrogate[found[0][0]] + found[0][1:], value)
+            return self._special.sub(lambda found: self._escapes[found[0][0]] + found[0][1:], value)
         if isinstance(value, Mapping):
             return {self._escaped(key): self._escaped(each) for key, each in value.items()}
         return [self._escaped(each) for each in value] if isinstance(value, list) else value
 
     def encode(self, documents: Sequence[Written]) -> list[LabelledTokens]:
         """Tokenize documents, many at once for the tokenizer's threads."""
-        texts = [
-            each.text.translate(self._from_surrogate) if each.spells_special_token else each.text for each in documents
-        ]
+        texts = [each.text.translate(self._unescapes) if each.spells_special_token else each.text for each in documents]
         if self._tokenizer.is_fast:
             found = self._tokenizer(texts, return_offsets_mapping=True, split_special_tokens=False, **_ADD_NOTHING)
             tokens = map(self._retokenize_spelt, documents, texts, found["input_ids"], found["offset_mapping"])

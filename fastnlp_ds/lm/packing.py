@@ -24,7 +24,8 @@ def pack(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         found = sorted({tuple(row.keys()) for row in rows})
         raise ValueError(f"For pack, all rows need the same fields, with input_ids among them. They have {found}.")
     batch: dict[str, Any] = {name: [row[name] for row in rows] for name in names}
-    for prefix in ("", "rejected_") if "rejected_input_ids" in batch else ("",):
+    prefixes = ("", "rejected_") if "rejected_input_ids" in batch else ("",)
+    for prefix in prefixes:
         fields = (batch.pop(prefix + name, None) for name in ("input_ids", "labels", "attention_mask"))
         batch |= {prefix + name: tensor[None] for name, tensor in _joined(*fields).items()}
     return batch | {"use_cache": False}  # with a cache, a bare Transformers model overlooks where documents end

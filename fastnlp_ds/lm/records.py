@@ -71,10 +71,10 @@ def unread_keys(record: Mapping[str, Any], document: Chat | Text) -> list[str]:
 
 
 def _strings_in(value: Any) -> list[str]:
-    if isinstance(value, Mapping | list | tuple):
-        return [
-            text for each in (value.values() if isinstance(value, Mapping) else value) for text in _strings_in(each)
-        ]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [text for each in value for text in _strings_in(each)]
     return [value] if isinstance(value, str) else []
 
 
@@ -136,12 +136,8 @@ def _texts(prompt: str | None, answers: list[Any], fields: dict[str, Any]) -> li
 
 
 def _chats(prompt: list[Message], answers: list[list[Message]], fields: dict[str, Any]) -> list[Chat]:
-    if (
-        len(answers) == 1
-        and prompt
-        and prompt[-1]["role"] == "assistant"
-        and _index_in_chat(answers[0][-1], prompt) is not None
-    ):
+    ends_in_answer = bool(prompt) and prompt[-1]["role"] == "assistant"
+    if len(answers) == 1 and ends_in_answer and _index_in_chat(answers[0][-1], prompt) is not None:
         answers = []  # the chat is whole, and a field repeats an answer
     chats = [_prompt_before(answer, prompt, answers[0]) + answer for answer in answers] or [prompt]
     if len(chats) == 2:
@@ -151,7 +147,8 @@ def _chats(prompt: list[Message], answers: list[list[Message]], fields: dict[str
         is_completion = bool(answers) and fields.keys().isdisjoint(_QUESTION_KEYS)
         first = min(len(prompt), len(chats[0]) - 1) if is_completion else 0
     if (system := fields.get("system") or fields.get("system_prompt")) and chats[0][0]["role"] != "system":
-        chats, first = [[{"role": "system", "content": _string(system, "system")}, *chat] for chat in chats], first + 1
+        chats = [[{"role": "system", "content": _string(system, "system")}, *chat] for chat in chats]
+        first += 1
     tools = fields.get("tools") or None
     return [Chat(chat, first, json.loads(tools) if isinstance(tools, str) else tools) for chat in chats]
 

@@ -76,9 +76,10 @@ class Lookup:
         if not isinstance(ids, torch.Tensor) or (ids.dtype not in (torch.int32, torch.int64) and ids.numel()):
             return nothing, nothing, f"ids must be an int64 or int32 tensor, not {getattr(ids, 'dtype', type(ids))}."
         unique, restore = ids.flatten().to(device, torch.int64).unique(return_inverse=True)
-        for extreme in torch.stack([unique[0], unique[-1]]).tolist() if len(unique) else []:
-            if not 0 <= extreme < self._total:
-                return nothing, nothing, f"The id {extreme} is out of range: the rows are 0 to {self._total - 1}."
+        if len(unique):
+            for extreme in torch.stack([unique[0], unique[-1]]).tolist():
+                if not 0 <= extreme < self._total:
+                    return nothing, nothing, f"The id {extreme} is out of range: the rows are 0 to {self._total - 1}."
         return unique, restore, None
 
     def _exchange(self, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int], peers: Peers) -> torch.Tensor:

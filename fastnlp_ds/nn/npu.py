@@ -124,24 +124,20 @@ _VARIANTS = (  # in order of preference
     _Variant("A3", "", "", (8, 16, 32, 64, 128, 144, 256, 288), 512, (7168,), 8, 512),
 )
 _EXPERTS_IN_7_3: dict[str, Any] = {"most_experts": 512, "most_local_experts": 24}
-_LIMITS_IN_7_3 = {  # the limits of op-plugin 7.3, where they are narrower
+_LIMITS_IN_7_3: dict[tuple[str, str], Any] = {  # the limits of op-plugin 7.3, where they are narrower
     ("A2", "fullmesh"): _EXPERTS_IN_7_3 | {"ranks": (16, 32, 64, 128, 256)},
     ("A2", "hierarchy"): _EXPERTS_IN_7_3 | {"most_tokens": 256, "hidden": range(32, 7169, 32)},
     ("A3", "hierarchy"): {"ranks": ()},
 }
 _ALGORITHMS = sorted({variant.comm_alg for variant in _VARIANTS} - {""})
-_DEFAULT_ALGORITHMS = (
-    "",
-    "fullmesh",
-)  # the others need a newer driver or another network, so they are taken only by name
+_DEFAULT_ALGORITHMS = ("", "fullmesh")  # the others need a newer driver or another network, so they must be named
 
 
 def _variants() -> Sequence[_Variant]:
     """With the limits of the installed release. torch-npu 2.9 came with op-plugin 7.3."""
     if not _operator("__version__").startswith("2.9."):
         return _VARIANTS
-    narrower: dict[tuple[str, str], Any] = _LIMITS_IN_7_3
-    return [replace(variant, **narrower.get((variant.chip, variant.comm_alg), {})) for variant in _VARIANTS]
+    return [replace(variant, **_LIMITS_IN_7_3.get((variant.chip, variant.comm_alg), {})) for variant in _VARIANTS]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -134,9 +134,10 @@ def _problem(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: 
 
 
 def _unknown_expert(expert_ids: torch.Tensor, num_experts: int) -> str | None:
-    for extreme in torch.stack(expert_ids.aminmax()).tolist() if len(expert_ids) else []:
-        if not 0 <= extreme < num_experts:
-            return f"expert_ids holds {extreme}, and the experts are numbered from 0 to {num_experts - 1}."
+    if len(expert_ids):
+        for extreme in torch.stack(expert_ids.aminmax()).tolist():
+            if not 0 <= extreme < num_experts:
+                return f"expert_ids holds {extreme}, and the experts are numbered from 0 to {num_experts - 1}."
     return None
 
 
