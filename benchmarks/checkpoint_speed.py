@@ -15,13 +15,13 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-import fastnlp_ds  # isort: skip
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
 from benchmarks.turns import hardware, parser_for, sized
 from fastnlp_ds.checkpoint.background import Background
+from fastnlp_ds.devices import accelerator
 from tests.support import toy
 from tests.support.pool import Pool
 
@@ -45,7 +45,7 @@ def resident_mib(field):
 
 
 def meet():
-    fastnlp_ds.accelerator.detect().seconds_in([])  # waits for a card
+    accelerator.detect().seconds_in([])  # waits for a card
     dist.barrier()
 
 

@@ -7,6 +7,8 @@ python -m benchmarks.embedding traffic [--ranks 2]
 import itertools
 import os
 
+from fastnlp_ds.devices import accelerator
+
 import fastnlp_ds  # isort: skip
 import torch
 import torch.distributed as dist
@@ -69,7 +71,7 @@ def step(pool, args):
         }.items()
     ]
     for rows, name, peer in [*heats, (LARGE, f"ours at {SMALL / 1e6:g}M rows", sharded[SMALL])]:
-        if peer[0] is sparse_ddp and (backend := fastnlp_ds.accelerator.detect().backend) != "gloo":
+        if peer[0] is sparse_ddp and (backend := accelerator.detect().backend) != "gloo":
             print(f"| {rows / 1e6:g}M | {name} | skipped: {backend} refuses sparse gradients | | | | |")
             continue
         contenders, steps = {"ours": sharded[rows], "peer": peer}, 3 if "stage" in name else 30

@@ -17,8 +17,9 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from fastnlp_ds import accelerator, lm
+from fastnlp_ds import lm
 from fastnlp_ds.data import RebalancingSampler
+from fastnlp_ds.devices import accelerator
 from fastnlp_ds.zero.patches.cpu_collectives import keep_freed_memory
 
 RATE, EPOCHS = 1e-5, 1000

@@ -22,7 +22,7 @@ from fastNLP import Callback, CheckpointCallback
 from benchmarks.turns import parser_for, sized
 from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.checkpoint.format.tensors import Store
-from fastnlp_ds.distributed import supervisor
+from fastnlp_ds.distributed.failure import supervisor
 from tests.support import toy
 from tests.support.models import PartlyFrozen
 from tests.support.pool import Pool

@@ -9,12 +9,12 @@ GB. Without a card a tiny one is used, which only shows that the benchmark runs.
 import argparse
 import random
 
-import fastnlp_ds  # isort: skip
 import torch
 import transformers
 
 from benchmarks import finetuners
 from benchmarks.turns import hardware, race, sized
+from fastnlp_ds.devices import accelerator
 from tests.support.pool import Pool
 
 PEAK_TFLOPS = {  # dense bf16, from NVIDIA's data sheets. The first name that a card's holds counts
@@ -66,7 +66,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.set_defaults(model=llama(), lora=False, precision="bf16", strategy="deepspeed_stage_1")
     args = parser.parse_args()
-    card = fastnlp_ds.accelerator.detect().describe(0)
+    card = accelerator.detect().describe(0)
     peak = args.peak_tflops or next((value for name, value in PEAK_TFLOPS.items() if name in card), None)
     rows = drawn_rows(args.model, 8 * args.batch_size, args.max_length)
     tokens, (flops, numel) = sum(len(row["input_ids"]) for row in rows), needed_flops(args.model, rows)

@@ -19,7 +19,8 @@ import transformers
 from torch.utils.data import DataLoader
 
 from benchmarks.turns import hardware, parser_for, race, sized
-from fastnlp_ds import accelerator, lm
+from fastnlp_ds import lm
+from fastnlp_ds.devices import accelerator
 from tests.support.pool import Pool
 
 WARM_UP = 64  # tokens of a first step, after which the optimizer has its state

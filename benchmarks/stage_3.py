@@ -9,6 +9,8 @@ import os
 import tempfile
 import time
 
+from fastnlp_ds.devices import accelerator
+
 import fastnlp_ds  # isort: skip
 import torch
 from fastNLP import Accuracy, Callback, Evaluator, Trainer
@@ -54,16 +56,16 @@ def billion(folder):
     marks = [time.perf_counter()]
     with fastnlp_ds.sharded_init(deepspeed_kwargs=STAGE_3):
         model = contenders.Encoder("1B")
-    numel, accelerator = sum(parameter.numel() for parameter in model.parameters()), fastnlp_ds.accelerator.detect()
-    built = accelerator.peak_bytes()
+    numel, device_kind = sum(parameter.numel() for parameter in model.parameters()), accelerator.detect()
+    built = device_kind.peak_bytes()
     arguments = {"deepspeed_kwargs": STAGE_3, "n_epochs": 1, "progress_bar": None}
     two_steps = 2 * int(os.environ["WORLD_SIZE"]) * contenders.SIZES["1B"][2]
     trainer = Trainer(model, contenders.loader("1B", two_steps), contenders.adamw(model), **arguments)
     for action in (lambda: None, trainer.run, lambda: trainer.save_checkpoint(folder)):
         action()
-        accelerator.seconds_in([])  # waits for a card
+        device_kind.seconds_in([])  # waits for a card
         marks.append(time.perf_counter())
-    return numel, built, accelerator.peak_bytes(), torch.tensor(marks, dtype=torch.float64).diff().tolist()
+    return numel, built, device_kind.peak_bytes(), torch.tensor(marks, dtype=torch.float64).diff().tolist()
 
 
 class Chain(torch.nn.Sequential):

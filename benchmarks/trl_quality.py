@@ -17,7 +17,8 @@ import transformers
 import trl
 
 from benchmarks.turns import parser_for
-from fastnlp_ds import accelerator, lm
+from fastnlp_ds import lm
+from fastnlp_ds.devices import accelerator
 from tests.support.pool import Pool
 
 

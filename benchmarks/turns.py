@@ -14,7 +14,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from fastnlp_ds import accelerator
+from fastnlp_ds.devices import accelerator
 from tests.support.pool import is_simulated
 
 _LONG = timedelta(hours=2)

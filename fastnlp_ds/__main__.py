@@ -2,6 +2,6 @@
 
 import sys
 
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 
 sys.exit(main())

@@ -18,7 +18,7 @@ import psutil
 import pytest
 import torch
 
-from fastnlp_ds import accelerator
+from fastnlp_ds.devices import accelerator, diagnosis
 from tests.support.pool import is_simulated
 
 LAST_TEST_SECONDS = 300  # no test starts later. One more may then take its ranks' start and a job's timeout
@@ -36,7 +36,7 @@ def heading():
     count, not_run = found.num_cards(), NEVER_RUN
     if found.on_cpu:
         first = f"No card: this ran on CPU ranks ({found.describe(0)}), and shows nothing of a GPU or NPU."
-        first += f" {unusable.why_no_cards()}" if (unusable := accelerator.first_unusable()) else ""
+        first += f" {diagnosis.why_no_cards(unusable.kind)}" if (unusable := accelerator.first_unusable()) else ""
     else:
         first = f"{'Simulated, no real card: ' * is_simulated()}{count} x {found.describe(0)}, with {found.backend}."
     if count == 1:

@@ -9,7 +9,7 @@ import torch
 from hypothesis import settings
 from torch.utils import backend_registration
 
-from fastnlp_ds import accelerator
+from fastnlp_ds.devices import accelerator
 from tests.support import tiers
 from tests.support.pool import NO_CARDS, SIMULATED_NPU, Pool
 from tests.support.scripts import Scripts

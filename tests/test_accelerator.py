@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastnlp_ds import accelerator
-from fastnlp_ds.accelerator import Accelerator
-from fastnlp_ds.distributed.placement import place
+from fastnlp_ds.devices import accelerator
+from fastnlp_ds.devices.accelerator import Accelerator
+from fastnlp_ds.distributed.launch.placement import place
 
 
 @pytest.fixture(autouse=True)

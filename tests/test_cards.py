@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import fastnlp_ds
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from fastnlp_ds.config.optimizers import Lamb
 from fastnlp_ds.nn import SwiGLU
 from tests.support import access, callbacks, checkpoints, closing, lm, splits, spread, toy

@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import fastnlp_ds
-from fastnlp_ds import cli
+from fastnlp_ds.commands import cli
 from tests.support import hf, lm, toy
 from tests.support.docs import PAGES, blocks
 from tests.support.optimizers import no_optimizer

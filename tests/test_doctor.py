@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fastnlp_ds import cli
-from fastnlp_ds.doctor import report
+from fastnlp_ds.commands import cli
+from fastnlp_ds.commands.doctor import report
 from tests.support.pool import ROOT
 
 WRONG_SUMS = """
@@ -38,7 +38,7 @@ def test_it_names_the_missing_compiler_and_fails_on_a_backend_that_sums_wrongly(
 
 @pytest.mark.parametrize("cpu_script", ["warm"], indirect=True)
 def test_its_examination_trains_on_two_ranks(cpu_script):
-    output = cpu_script.run("-m", "fastnlp_ds.doctor.examination", "cpu")
+    output = cpu_script.run("-m", "fastnlp_ds.commands.doctor.examination", "cpu")
     assert output.count("on 2 rank(s) ends") == output.count("from plain PyTorch: ok") == 4, (
         output
     )  # each rank, each stage

@@ -48,9 +48,8 @@ def test_fastnlps_dataloaders_work_with_their_defaults(num_workers):
 
 
 def test_the_import_loads_nothing_heavy(script):
-    check = (
-        "import sys, fastnlp_ds.cli; print({'torch', 'numpy', 'fastNLP', 'deepspeed', 'pydantic'} & set(sys.modules))"
-    )
+    heavy = "{'torch', 'numpy', 'fastNLP', 'deepspeed', 'pydantic'}"
+    check = f"import sys, fastnlp_ds.commands.cli; print({heavy} & set(sys.modules))"
     assert script.run("-c", check) == "set()\n"
 
 
@@ -64,7 +63,7 @@ def test_an_override_that_would_never_run_is_refused():
 
 
 def test_a_script_that_a_finished_trainer_starts_is_a_job_of_its_own(monkeypatch):
-    from fastnlp_ds.distributed import launch
+    from fastnlp_ds.distributed.launch import launch
 
     for name in launch._JOB_VARIABLES:
         monkeypatch.setenv(name, "0" if name in launch._RANKS else "1")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fastnlp_ds
-from fastnlp_ds import cli
+from fastnlp_ds.commands import cli
 from fastnlp_ds.config.options import _CHOICES, Options
 from tests.support.docs import PAGES
 

@@ -9,7 +9,7 @@ import transformers
 from fastNLP import Evaluator, TransformersAccuracy
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from fastnlp_ds.training.loss.stated_weights import transformers_weight
 from tests.support import reference, toy
 from tests.support.hf import as_tokens, bert, gpt2, lora

@@ -43,6 +43,10 @@ class EventPlace:
                     hooks[number] = functools.wraps(hook)(functools.partial(self._run, event, number, hook))
                     hooks[number].__self__ = getattr(hook, "__self__", None)
 
+    def forget_raised(self) -> None:
+        """Let go of the hook that raised, as its run is over."""
+        self.raised = None
+
     def _run(self, event: str, number: int, hook: Any, trainer: Any, *arguments: Any) -> None:
         if number == 0 and self.running is None:
             self._on_event()

@@ -21,10 +21,13 @@ from fastnlp_ds.callbacks.event_place import EventPlace, RunningHook
 from fastnlp_ds.checkpoint import discovery, errors
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.distributed import collectives, torchrun
-from fastnlp_ds.distributed.supervisor import PREEMPTED
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.failure.supervisor import PREEMPTED
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.launch import torchrun
 from fastnlp_ds.evaluation.entry import Breaks
 from fastnlp_ds.training.full_tensors.sources import Kind
+from fastnlp_ds.training.full_tensors.user_code import Access
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -67,7 +70,9 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         if not hasattr(driver, "runtime"):
             raise ValueError("PreemptionCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         savers = [c.topk_saver for c in trainer.callback_manager.all_callbacks if isinstance(c, CheckpointCallback)]
-        self._savers, self._job = savers, driver.runtime.job
+        self._savers = savers
+        self._job: Job = driver.runtime.job
+        self._access: Access = driver.runtime.access
         self._trainer, self._events = trainer, EventPlace(trainer, self._note_weights)
         if self._job.mesh.size > 1:
             self._store = self._job.supervisor.store.clone()
@@ -96,7 +101,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         if not self._handlers:
             self._handlers = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
             self._key = f"preempted/{next(self._job.numbers)}"
-        self._job.breaks = Breaks(self._watch_evaluation, self._on_break)
+        Breaks.of(self._job).listen(self._watch_evaluation, self._on_break)
         self._events.follow_hooks()
         self._note_weights()
 
@@ -156,13 +161,13 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
             self._exit(self._save())
 
     def _note_weights(self) -> None:
-        self._num_weight_changes = self._job.access.sources.num_weight_changes
+        self._num_weight_changes = self._access.sources.num_weight_changes
 
     def _watch_evaluation(self) -> Callable[[], bool]:
         """An evaluation runs to its end if its callback has edited the weights, which may be for its length only."""
         if self._is_ending:
             return self._is_asked if self._before_evaluation or self._stopping else lambda: False
-        access = self._job.access
+        access = self._access
         with access.meetings.in_session():
             has_edits = any(key.kind is Kind.WEIGHT for key in access.wholes.edited())
         has_edits = has_edits or access.sources.num_weight_changes != self._num_weight_changes
@@ -179,7 +184,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
             self._exit(self._before_evaluation)
         with self._as_if_before(hook := self._events.running):
             path = self._save()
-        if not self._job.access.in_user_code or (hook is not None and type(hook.callback) is MoreEvaluateCallback):
+        if not self._access.in_user_code or (hook is not None and type(hook.callback) is MoreEvaluateCallback):
             self._exit(path)
         messages.warn(f"Preempted: saved {path}, and letting the callback that is evaluating finish.")
 
@@ -203,7 +208,7 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         """Save in the foreground, since nothing is left to overlap, and torchrun's store may be gone."""
         path, background = self._path("preempted"), Background.of(self._job)
         background.wait_and_warn()
-        with overrides.attribute(background, "is_off", True):
+        with background.switched_off():
             self._trainer.save_checkpoint(path)
         return path
 
@@ -252,7 +257,9 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         discovery.TEMPORARY.clear()
         self._handlers, self._key = {}, ""
         self._asked = self._stopping = self._is_ending = False
-        self._job.breaks = self._before_evaluation = self._exception = self._events.raised = None
+        self._before_evaluation = self._exception = None
+        self._events.forget_raised()
+        Breaks.of(self._job).listen(None, None)
 
 
 def _outlive_signals(then: Callable[[int], None] | None, worker_id: int) -> None:

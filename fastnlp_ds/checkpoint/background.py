@@ -18,13 +18,13 @@ from typing import Any
 
 import torch
 
-from fastnlp_ds import messages
-from fastnlp_ds.accelerator import free_host_bytes
+from fastnlp_ds import messages, overrides
 from fastnlp_ds.checkpoint.discovery import WRITER_THREAD
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format.files import FileWriter
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_header
 from fastnlp_ds.config.memory import gib
+from fastnlp_ds.devices.host import free_host_bytes
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 
@@ -46,15 +46,19 @@ class Background:
         self._lock, self._is_open, self._actions = threading.Lock(), False, list[Callable[[], None]]()
         self._store: Any = None
         self._is_ending = False
-        self.is_off = False  # then every save is made in the foreground
+        self.is_off = False
         atexit.register(self._at_exit)
         job.supervisor.finishers.append(self._finish_before_the_end)
 
     @classmethod
+    @functools.cache
     def of(cls, job: Job) -> "Background":
         """The job's own."""
-        job.background = job.background or cls(job)
-        return job.background  # type: ignore[no-any-return]
+        return cls(job)
+
+    def switched_off(self) -> contextlib.AbstractContextManager[None]:
+        """A block in which every save is made in the foreground."""
+        return overrides.attribute(self, "is_off", True)
 
     def has_room(self, num_bytes: int) -> bool:
         """Whether every rank's host can take its copy, which is so large here. If not, say so. Collective."""

@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
-from fastnlp_ds import accelerator as accelerators
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.presets import (
     STRATEGIES,
@@ -20,6 +18,8 @@ from fastnlp_ds.config.presets import (
     sized_values,
     strategy_named,
 )
+from fastnlp_ds.devices import accelerator as accelerators
+from fastnlp_ds.devices.accelerator import Accelerator
 
 _ROOMY, _TIGHT = 0.6, 0.9  # the share of a device that may be taken before activations
 _KERNEL_BYTES = 2**27  # of torch's libraries, which training pages in

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fastnlp_ds.accelerator import KINDS
 from fastnlp_ds.config.presets import STRATEGIES
+from fastnlp_ds.devices.accelerator import KINDS
 from fastnlp_ds.messages import listed, suggestion
 
 AUTO_STRATEGY = "auto"

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.messages import suggestion
 
 Config = dict[str, Any]

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from deepspeed.runtime.config import DeepSpeedConfig
 
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.files import read_config
 from fastnlp_ds.config.options import AUTO_STRATEGY, Options
 from fastnlp_ds.config.presets import AUTO, Config, ModelSize, Strategy, preset, sized_values, strategy_named
 from fastnlp_ds.config.schedule import fill_optimizer, fill_scheduler, optimizer_recipe
 from fastnlp_ds.config.schema import AS_OPTIONS, checked_copy
+from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.messages import listed, suggestion
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -1,7 +1,6 @@
 """The shard on disk. docs/corpus.md describes it."""
 
 import json
-import os
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -14,6 +13,8 @@ from typing import Any
 import h5py
 import numpy as np
 from numpy.typing import NDArray
+
+from fastnlp_ds.files import atomic
 
 VERSION = 1
 IDS, ATTENTION, SEGMENTS, LABELS, ROLES = "input_ids", "input_mask", "segment_ids", "masked_lm_positions", "word_roles"
@@ -83,16 +84,9 @@ def writing(path: Path, seq_len: int) -> Iterator[Writer]:
     """Write a shard, which gets its name once it is whole and on disk. Until then its name does not hold "h5"."""
     for abandoned in path.parent.glob(f".{escape(path.stem)}.{'[0-9a-f]' * 8}.partial"):
         abandoned.unlink(missing_ok=True)
-    temporary = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with open(temporary, "w+b") as raw:
-            with h5py.File(raw, "w") as file:
-                yield Writer(file, seq_len)
-            raw.flush()
-            os.fsync(raw.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    partial = path.with_name(f".{path.stem}.{uuid.uuid4().hex[:8]}.partial")
+    with atomic.replacing(path, partial) as raw, h5py.File(raw, "w") as file:
+        yield Writer(file, seq_len)
 
 
 def open_shard(path: Path) -> Any:

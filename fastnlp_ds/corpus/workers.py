@@ -89,6 +89,8 @@ def results(
     def finished(num_left: int) -> Iterator[tuple[DocumentWindow, Result]]:
         while len(running) > num_left:
             window, future = running.popleft()
+            if future.exception():
+                running.clear()  # or later windows would finish a shard that lacks this one
             yield window, future.result()
 
     try:

@@ -9,21 +9,22 @@ import numpy as np
 import torch
 import xxhash
 
-from fastnlp_ds import accelerator
+from fastnlp_ds.devices import accelerator
+from fastnlp_ds.devices.accelerator import CPU
 
 RandomState = dict[str, Any]
 
 
 def capture(device: torch.device | None) -> RandomState:
     """The state of the global generators, and of the device's."""
-    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": accelerator.generator_states(device)}
+    return {"python": random.getstate(), "numpy": np.random.get_state(), "torch": generator_states(device)}
 
 
 def restore(state: RandomState, device: torch.device | None) -> None:
     """Put the generators into a captured state."""
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
-    accelerator.set_generator_states(state["torch"], device)
+    _set_generator_states(state["torch"], device)
 
 
 @contextmanager
@@ -39,14 +40,14 @@ def preserved(device: torch.device | None) -> Iterator[None]:
 @contextmanager
 def apart(device: torch.device, rank: int) -> Iterator[None]:
     """Give ranks that share torch's generators draws of their own in a block. Afterwards they share them again."""
-    shared = accelerator.generator_states(device)
+    shared = generator_states(device)
     torch.manual_seed(xxhash.xxh3_64_intdigest(shared[accelerator.CPU].numpy().data, seed=rank) >> 1)
-    seeded = accelerator.generator_states(device)
+    seeded = generator_states(device)
     try:
         yield
     finally:
-        has_drawn = not all(map(torch.equal, seeded.values(), accelerator.generator_states(device).values()))
-        accelerator.set_generator_states(shared, device)
+        has_drawn = not all(map(torch.equal, seeded.values(), generator_states(device).values()))
+        _set_generator_states(shared, device)
         if has_drawn:  # so that the next block gets another seed
             torch.rand((), device=accelerator.CPU)
 
@@ -90,3 +91,18 @@ def seeded(seed: int) -> Iterator[None]:
     with preserved(None):
         _seed_each(seed, seed % 2**32, seed % 2**63)
         yield
+
+
+def generator_states(device: torch.device | None) -> dict[str, torch.Tensor]:
+    """The state of torch's generator for the host and for `device`, by kind."""
+    states = {CPU: torch.get_rng_state()}
+    if device is not None and device.type != CPU:
+        states[device.type] = getattr(torch, device.type).get_rng_state(device)
+    return states
+
+
+def _set_generator_states(states: dict[str, torch.Tensor], device: torch.device | None) -> None:
+    """Restore what `generator_states` returned."""
+    torch.set_rng_state(states[CPU])
+    if device is not None and device.type != CPU and device.type in states:
+        getattr(torch, device.type).set_rng_state(states[device.type], device)

@@ -25,6 +25,7 @@ from fastnlp_ds import overrides
 from fastnlp_ds.distributed import call_sites, collectives, consistency
 from fastnlp_ds.distributed.consistency import Place
 from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.meetings import Meetings
 
 _END = "the end of its script"
 _LONGEST_STAY = timedelta(days=1)
@@ -63,8 +64,11 @@ def _name(topic: str, number: int | None, site: call_sites.Site) -> str:
 class Calls:
     """A job's meetings in the script. `meet` holds one, and returns each rank's Place if they are not all at one."""
 
-    def __init__(self, job: Job, meet: Callable[[str, Callable[[], Place]], list[Place]]) -> None:
-        self._job, self._meet, self._pid = job, meet, os.getpid()
+    def __init__(self, job: Job, meetings: Meetings, meet: Callable[[str, Callable[[], Place]], list[Place]]) -> None:
+        self._job = job
+        self._meetings = meetings
+        self._meet = meet
+        self._pid = os.getpid()
         self._numbers = weakref.WeakKeyDictionary[Any, int]()
         self._targets = weakref.WeakValueDictionary[int, Any]()
         self._counter = itertools.count()
@@ -119,7 +123,7 @@ class Calls:
     def pass_by(self, topic: str) -> None:
         """As `wait_at`, for a rank that must not wait, and so cannot help."""
         if not self._is_needless():
-            self._job.access.meetings.pass_by(_name(topic, None, ()))
+            self._meetings.pass_by(_name(topic, None, ()))
 
     def _is_needless(self) -> bool:
         return self._job.mesh.size == 1 or self._job.supervisor.broken or Job.current() is not self._job

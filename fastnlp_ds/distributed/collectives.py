@@ -10,8 +10,8 @@ import torch.distributed as dist
 from fastNLP.envs import FASTNLP_NO_SYNC
 
 from fastnlp_ds import overrides
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.authorship import OURS, package_of
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.job import Job
 
 T = TypeVar("T")

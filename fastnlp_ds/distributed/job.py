@@ -1,23 +1,37 @@
 """The state that lasts from the moment a process joins its ranks until it ends."""
 
 import itertools
-import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.utils.weak import WeakIdKeyDictionary
 
+from fastnlp_ds.devices.accelerator import Accelerator
+from fastnlp_ds.distributed.failure.supervisor import Supervisor
+from fastnlp_ds.distributed.launch.placement import Placement
 from fastnlp_ds.distributed.mesh import Mesh
-from fastnlp_ds.distributed.placement import Placement
-from fastnlp_ds.distributed.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from fastnlp_ds.distributed.calls import Calls
+    from fastnlp_ds.distributed.meetings import Meetings
 
 MIN_CONNECT_SECONDS = 20.0
 
 
-@dataclass(kw_only=True)
+class UserCodeAccess(Protocol):
+    """What lower layers need of `training.full_tensors.user_code.Access`."""
+
+    in_user_code: bool
+    meetings: "Meetings"
+    calls: "Calls"
+
+    def keep_edits_of(self, source: int, parameters: Iterable[torch.Tensor]) -> None: ...
+
+
+@dataclass(kw_only=True, eq=False)
 class Job:
     """This rank's view of the running job. A process has at most one, which `launch.join` makes."""
 
@@ -25,19 +39,23 @@ class Job:
     local_rank: int
     mesh: Mesh
     supervisor: Supervisor
-    runtimes: "weakref.WeakValueDictionary[int, Any]" = field(default_factory=weakref.WeakValueDictionary)
     numbers: "itertools.count[int]" = field(default_factory=itertools.count)  # the same on all ranks, for store keys
-    in_sharded_init: bool = False
-    background: Any = None  # the checkpoint layer's Background
-    breaks: Any = None  # the evaluation layer's Breaks, while a PreemptionCallback listens
-    access: Any = None  # the training layer's Access, from the first engine on
-    built_under: Any = field(default_factory=WeakIdKeyDictionary)  # the options of sharded_init, by parameter
+    access: UserCodeAccess | None = None  # from the first engine on
     latest: ClassVar["Job | None"] = None
 
     @classmethod
     def current(cls) -> "Job | None":
         """The job, unless none has started or its process group has been destroyed."""
         return cls.latest if dist.is_initialized() else None
+
+    def set_access(self, access: UserCodeAccess) -> None:
+        """Take the record of whose code is running, which the first engine brings."""
+        self.access = access
+
+    @property
+    def accelerator(self) -> Accelerator:
+        """The kind of its devices."""
+        return self.placement.accelerator
 
     @property
     def device(self) -> torch.device:

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from fastNLP.envs import FASTNLP_NO_SYNC
 
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.consistency import Place
 from fastnlp_ds.distributed.job import Job

@@ -1,5 +1,6 @@
 """What surrounds an evaluation or a prediction: running it on one rank alone, and breaking it off for a preemption."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -37,42 +38,63 @@ class Interrupted(BaseException):
 
 
 class Breaks:
-    """Lets evaluations be broken off. A job has one while a PreemptionCallback is listening.
+    """Lets a job's evaluations be broken off, while a PreemptionCallback is listening."""
 
-    :param watch: is called as an evaluation begins, and returns the test of whether to break it off.
-    :param on_break: is called on all ranks once they have left it. If that returns, the evaluation starts again.
-    """
+    def __init__(self) -> None:
+        self._watch: Callable[[], Callable[[], bool]] | None = None
+        self._on_break: Callable[[], None] | None = None
+        self._is_due: Callable[[], bool] | None = None  # within an evaluation
+        self._was_cut = False
 
-    def __init__(self, watch: Callable[[], Callable[[], bool]], on_break: Callable[[], None]) -> None:
-        self.watch, self.on_break = watch, on_break
-        self.is_due: Callable[[], bool] | None = None  # within an evaluation
-        self.was_cut = False
+    @classmethod
+    @functools.cache
+    def of(cls, job: Job) -> "Breaks":
+        """The job's own."""
+        return cls()
 
+    def listen(self, watch: Callable[[], Callable[[], bool]] | None, on_break: Callable[[], None] | None) -> None:
+        """Allow breaks, or with None no more.
 
-def _never() -> bool:
-    return False
+        :param watch: is called as an evaluation begins, and returns the test of whether to break it off.
+        :param on_break: is called on all ranks once they have left it. If that returns, the evaluation starts again.
+        """
+        self._watch = watch
+        self._on_break = on_break
+        self._was_cut = False
 
-
-def interruptible(job: Job, evaluate: Callable[[], T]) -> T:
-    """Run an evaluation, which a preemption may break off once."""
-    breaks: Breaks | None = job.breaks
-    if breaks is None or breaks.is_due is not None or collectives.alone():
-        return evaluate()
-    try:
-        with overrides.attribute(breaks, "is_due", breaks.watch()):
+    def run(self, evaluate: Callable[[], T]) -> T:
+        """Run an evaluation, which may be broken off once."""
+        if self._watch is None or self._on_break is None or self._is_due is not None or collectives.alone():
             return evaluate()
-    except Interrupted:
-        breaks.was_cut = False
-    breaks.on_break()
-    with overrides.attribute(breaks, "is_due", _never):
-        return evaluate()
+        try:
+            with overrides.attribute(self, "_is_due", self._watch()):
+                return evaluate()
+        except Interrupted:
+            self._was_cut = False
+        self._on_break()
+        with overrides.attribute(self, "_is_due", lambda: False):
+            return evaluate()
+
+    def until_break(self, loader: Any) -> Any:
+        """The loader for one pass, which ends early on this rank when a break is due."""
+        return loader if self._watch is None or collectives.alone() else _CutShort(loader, self._may_go_on)
+
+    def _may_go_on(self, batch: Any) -> bool:
+        self._was_cut = bool(self._is_due and self._is_due())
+        return not self._was_cut
+
+    def leave_if_cut(self) -> None:
+        """Raise on all ranks if any has cut its pass short. Collective."""
+        if self._is_due and not collectives.alone() and collectives.maximum([self._was_cut])[0]:
+            raise Interrupted
 
 
-class UntilBreak:
-    """A dataloader whose pass ends early on this rank when a break is due."""
+class _CutShort:
+    """A dataloader whose pass ends at the first batch that fails a test."""
 
-    def __init__(self, loader: Any, breaks: Breaks) -> None:
-        self._loader, self._breaks = loader, breaks
+    def __init__(self, loader: Any, may_go_on: Callable[[Any], bool]) -> None:
+        self._loader = loader
+        self._may_go_on = may_go_on
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -82,14 +104,3 @@ class UntilBreak:
 
     def __iter__(self) -> Iterator[Any]:
         return itertools.takewhile(self._may_go_on, iter(self._loader))
-
-    def _may_go_on(self, batch: Any) -> bool:
-        self._breaks.was_cut = bool(self._breaks.is_due and self._breaks.is_due())
-        return not self._breaks.was_cut
-
-
-def break_off_if_cut(job: Job) -> None:
-    """Raise on all ranks if any has cut its pass short. Collective."""
-    breaks: Breaks | None = job.breaks
-    if breaks and breaks.is_due and not collectives.alone() and collectives.maximum([breaks.was_cut])[0]:
-        raise Interrupted

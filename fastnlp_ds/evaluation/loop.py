@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.config.memory import measure
 from fastnlp_ds.config.presets import max_live_numel
-from fastnlp_ds.data import loaders, streams
+from fastnlp_ds.data.sharding import loaders
+from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.runtime import Runtime

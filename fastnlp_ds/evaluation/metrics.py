@@ -12,7 +12,7 @@ from fastNLP.core.drivers.torch_driver import ddp
 from fastNLP.core.metrics.backend.torch_backend import backend as torch_backend
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.tensors import moved, tensors_in

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices.accelerator import Accelerator
 
 
 def few_tokens(model: Any, count: int, device: torch.device) -> torch.Tensor:

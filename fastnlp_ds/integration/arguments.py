@@ -7,7 +7,7 @@ from typing import Any
 from fastnlp_ds import messages
 from fastnlp_ds.config.options import Options
 from fastnlp_ds.config.resolve import Run
-from fastnlp_ds.data import loaders, orders
+from fastnlp_ds.data.sharding import loaders, orders
 from fastnlp_ds.integration.builtin import adapters
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 

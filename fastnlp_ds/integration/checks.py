@@ -4,10 +4,10 @@ from typing import Any
 
 from fastNLP import CheckpointCallback, LoadBestModelCallback
 
-from fastnlp_ds.data import fingerprints, same_data
-from fastnlp_ds.data.fingerprints import Fingerprint
-from fastnlp_ds.data.orders import has_order, order_of
-from fastnlp_ds.data.samplers import inner_samplers
+from fastnlp_ds.data.comparison import fingerprints, same_data
+from fastnlp_ds.data.comparison.fingerprints import Fingerprint
+from fastnlp_ds.data.sharding.orders import has_order, order_of
+from fastnlp_ds.data.sharding.samplers import inner_samplers
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.setup.checks import SAME_FILES, check_same
 

@@ -19,10 +19,12 @@ from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.presets import Config, name_of, strategy_of
 from fastnlp_ds.config.resolve import with_config_keys
-from fastnlp_ds.data import batches, loaders, orders
-from fastnlp_ds.data.fingerprints import Fingerprint
-from fastnlp_ds.distributed import collectives, consistency, first_draws, launch
+from fastnlp_ds.data import batches
+from fastnlp_ds.data.comparison.fingerprints import Fingerprint
+from fastnlp_ds.data.sharding import loaders, orders
+from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.launch import first_draws, launch
 from fastnlp_ds.evaluation import entry
 from fastnlp_ds.evaluation.loop import Evaluation
 from fastnlp_ds.integration import checks, prediction
@@ -35,11 +37,11 @@ from fastnlp_ds.reporting.means import Means
 from fastnlp_ds.tensors import map_tensors
 from fastnlp_ds.training import closing, error_hints
 from fastnlp_ds.training.full_tensors.sources import Kind
-from fastnlp_ds.training.full_tensors.user_code import EVERYTHING
+from fastnlp_ds.training.full_tensors.user_code import EVERYTHING, Access
 from fastnlp_ds.training.full_tensors.weight_blocks import users_block
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import startup
-from fastnlp_ds.training.step import Step, forward_pass
+from fastnlp_ds.training.step import forward_pass
 from fastnlp_ds.zero import joining
 from fastnlp_ds.zero.forward import Call, user_model
 from fastnlp_ds.zero.stage3 import sharded_init
@@ -152,12 +154,6 @@ class DeepSpeedDriver(SavingDriver):
             raise RuntimeError("A later Trainer or Evaluator has taken this model over. Use that one.")
         return self._runtime
 
-    @property
-    def _step(self) -> Step:
-        if self.runtime.step is None:
-            raise RuntimeError("This driver was set up without an optimizer. Call set_optimizers before setup.")
-        return self.runtime.step
-
     def set_optimizers(self, optimizers: Any = None) -> None:
         """Note the optimizers for `setup`. Afterwards they cannot change."""
         given = [] if optimizers is None else optimizers if isinstance(optimizers, list | tuple) else [optimizers]
@@ -172,9 +168,10 @@ class DeepSpeedDriver(SavingDriver):
             return
         self.options = with_config_keys(self.options, self.world_size)
         run = self.arguments.to_run(self.optimizers, self._replica()[1], self.check_dataloader_legality)
-        if (job := Job.current()) and job.access and not collectives.alone():
-            job.access.calls.wait_at("the set-up of a Trainer or an Evaluator")
-        with job.access.paused(None, EVERYTHING) if job and job.access else contextlib.nullcontext():
+        access = Access.current()
+        if access and not collectives.alone():
+            access.calls.wait_at("the set-up of a Trainer or an Evaluator")
+        with access.paused(None, EVERYTHING) if access else contextlib.nullcontext():
             if isinstance(self.model, deepspeed.DeepSpeedEngine):
                 self._runtime = startup.start_on_engine(
                     self.model, run, self.options, self._join, again=self._has_setup
@@ -255,12 +252,12 @@ class DeepSpeedDriver(SavingDriver):
     def backward(self, loss: torch.Tensor) -> None:
         """Add a loss's gradients to those since the last step."""
         if self.means is not None:
-            self.means.note(self._step.batch, loss)
-        self._step.backward(loss)
+            self.means.note(self.runtime.require_step().batch, loss)
+        self.runtime.require_step().backward(loss)
 
     def step(self) -> None:
         """Average, clip and apply the gradients. Every rank must call it."""
-        self._step.run()
+        self.runtime.require_step().run()
 
     def zero_grad(self) -> None:
         """Drop gradients that have not been stepped. A step clears them by itself."""
@@ -284,7 +281,7 @@ class DeepSpeedDriver(SavingDriver):
         access = self.runtime.access
         with contextlib.ExitStack() as stack:
             with access.paused("driver.gradients()"), self.runtime.zero.without_unstepped():
-                shown = stack.enter_context(self._step.gradients.exposed(parameters, whole=whole))
+                shown = stack.enter_context(self.runtime.require_step().gradients.exposed(parameters, whole=whole))
             yield shown
             with access.paused("the end of driver.gradients()", [Kind.GRADIENT]):
                 stack.close()
@@ -352,8 +349,8 @@ class DeepSpeedDriver(SavingDriver):
         muted = int(os.environ.get(FASTNLP_NO_SYNC, 0))
         job = Job.current() if self._has_setup else None
         if job and not (muted or job.supervisor.broken):
-            job.placement.accelerator.synchronize()  # as the cards' own barrier does
-            job.access.calls.wait_at("a barrier")
+            job.accelerator.synchronize()  # as the cards' own barrier does
+            Access.of(job).calls.wait_at("a barrier")
 
     def all_gather(self, obj: Any, group: Any = None) -> list[Any]:
         return list(super().all_gather(obj, group))

@@ -9,11 +9,11 @@ from fastNLP import Evaluator
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.data import loaders
+from fastnlp_ds.data.sharding import loaders
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.calls import Part, do_nothing
 from fastnlp_ds.evaluation import metrics
-from fastnlp_ds.evaluation.entry import UntilBreak, break_off_if_cut, evaluating, interruptible
+from fastnlp_ds.evaluation.entry import Breaks, evaluating
 from fastnlp_ds.training.runtime import Runtime
 
 
@@ -36,8 +36,7 @@ def construct(evaluator: Any, model: Any, initialise: Callable[[], None]) -> Non
 
 def until_break(evaluator: Any, loader: Any) -> Any:
     """The loader for a pass of an Evaluator's, which a preemption may cut short."""
-    breaks = evaluator.driver.runtime.job.breaks
-    return loader if breaks is None or collectives.alone() else UntilBreak(loader, breaks)
+    return Breaks.of(evaluator.driver.runtime.job).until_break(loader)
 
 
 class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
@@ -49,7 +48,7 @@ class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
         run = functools.partial(super().run, *args, **kwargs)
         with evaluating(runtime, "evaluator.run()", self):
             if not (collectives.alone() and self._dist_sampler):
-                return interruptible(runtime.job, run)
+                return Breaks.of(runtime.job).run(run)
             # A rank that evaluates alone reads all the data, and not only its share.
             whole = {name: loaders.for_one_process(loader) for name, loader in self.dataloaders.items()}
             with overrides.attribute(self, "dataloaders", whole):
@@ -69,6 +68,6 @@ class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
         if driver.evaluation is not None:
             call = driver.bound_call(self._evaluate_step, self._evaluate_step_signature_fn)
             driver.evaluation.finish_pass(call, self.dataloaders.get(getattr(self, "cur_dataloader_name", None)))
-        break_off_if_cut(driver.runtime.job)
+        Breaks.of(driver.runtime.job).leave_if_cut()
         with metrics.combined(self.metrics_wrapper._metrics, driver.runtime.job, driver.runtime.group.size):
             return super().get_metric()

@@ -56,7 +56,7 @@ def _apply(_: Any) -> None:
     _make_model_folder()
     _end_contexts_after_errors()
     _print_lines_without_widgets()
-    from fastnlp_ds.distributed import first_draws  # noqa: F401  it must precede the script's own draws
+    from fastnlp_ds.distributed.launch import first_draws  # noqa: F401  it must precede the script's own draws
 
 
 def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], object]:
@@ -165,7 +165,7 @@ def _allow_loaders_without_length() -> None:
     """fastNLP plans a run by `len(dataloader)`. For a stream it gets a stand-in, and the driver corrects the plan."""
 
     def length(value: Any) -> int:
-        from fastnlp_ds.data import loaders
+        from fastnlp_ds.data.sharding import loaders
 
         return len(value) if isinstance(value, list | tuple | dict | str) else loaders.planned_length(value)
 
@@ -177,7 +177,7 @@ def _count_overfit_batches() -> None:
     """For `overfit_batches` a Trainer keeps collated batches, which would hold repeats and no counts of samples."""
 
     def cached(loader: Any, count: int) -> Any:
-        from fastnlp_ds.data import loaders
+        from fastnlp_ds.data.sharding import loaders
 
         return loaders.cached(loader, count)
 

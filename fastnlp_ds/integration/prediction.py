@@ -11,11 +11,12 @@ from fastNLP import Evaluator
 from fastNLP.core.dataloaders import OverfitDataLoader
 
 from fastnlp_ds import overrides
-from fastnlp_ds.accelerator import CPU
-from fastnlp_ds.data import loaders, orders, reading, streams
-from fastnlp_ds.data.samplers import DealtBatches
+from fastnlp_ds.data.sharding import loaders, orders, reading
+from fastnlp_ds.data.sharding.samplers import DealtBatches
+from fastnlp_ds.data.streams import streams
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.evaluation.entry import evaluating, interruptible
+from fastnlp_ds.evaluation.entry import Breaks, evaluating
 from fastnlp_ds.tensors import moved, tensors_in
 
 
@@ -29,7 +30,7 @@ def predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict
             return _predict(driver, dataloader, settings)
 
     with evaluating(driver.runtime, "driver.predict()", driver):
-        return interruptible(driver.runtime.job, run)
+        return Breaks.of(driver.runtime.job).run(run)
 
 
 def _predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict[str, Any]]:

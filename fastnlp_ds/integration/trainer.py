@@ -56,7 +56,7 @@ class TrainerMixin(UserEventsMixin):
         """Take the settings that a config may have changed, check the ranks' Trainers, and make the helpers."""
         driver = self.driver
         runtime = self.__runtime = driver.runtime
-        self.__step = runtime.step
+        self.__step = runtime.require_step()
         self.accumulation_steps = driver.accumulation_steps
         self.fp16 = driver.fp16
         if self.optimizers is None:  # type: ignore[has-type]

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.accelerator import generator_states
+from fastnlp_ds.devices.randomness import generator_states
 from fastnlp_ds.hf.models import arguments_of, base_of, why_place_matters
 from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
 from fastnlp_ds.lm import attention

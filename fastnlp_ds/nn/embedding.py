@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.nn import rows
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.lookup import Lookup

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastnlp_ds.tensors import without_waiting
+from fastnlp_ds.devices.kernels import without_waiting
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

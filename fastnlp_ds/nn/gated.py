@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.nn import npu
 
 _HOST_CHUNK_NUMEL = 2**16  # so that the fp32 copies stay in the cache

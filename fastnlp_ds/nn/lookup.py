@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from fastnlp_ds.accelerator import has_sparse_tensors
+from fastnlp_ds.devices.kernels import has_sparse_tensors
 from fastnlp_ds.nn.exchange import Peers, inverse, stable_order
 from fastnlp_ds.nn.rows import merged
 from fastnlp_ds.tensors import raw

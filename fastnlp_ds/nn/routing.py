@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fastnlp_ds.devices.kernels import without_waiting
 from fastnlp_ds.nn import npu
 from fastnlp_ds.nn.exchange import FLOATS, Peers, inverse, stable_order, with_gradient
 from fastnlp_ds.nn.spread import refuse_unlinked
-from fastnlp_ds.tensors import without_waiting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from fastnlp_ds.accelerator import CPU, device_for
+from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.kernels import device_for
 from fastnlp_ds.nn.exchange import Peers
 
 Reader = Callable[[int, int], torch.Tensor]

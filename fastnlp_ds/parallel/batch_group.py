@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.job import Job, in_user_code
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.tensors import checksum, moved, tensors_in

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn, optim
 
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn import rows

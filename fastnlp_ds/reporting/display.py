@@ -12,7 +12,7 @@ from fastNLP import RawTextCallback, RichCallback, TqdmCallback
 from fastNLP.core.utils.rich_progress import DummyFRichProgress
 
 from fastnlp_ds import messages
-from fastnlp_ds.data import loaders, position
+from fastnlp_ds.data.sharding import loaders, position
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.overrides import replace_hook
 from fastnlp_ds.reporting.means import Means

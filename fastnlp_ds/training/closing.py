@@ -1,7 +1,7 @@
 """`driver.close()`: handing the model and its optimizers back to plain PyTorch."""
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime

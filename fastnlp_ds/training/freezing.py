@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -12,13 +12,18 @@ from fastnlp_ds.parallel import tables, tensor
 from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer import user_optimizer
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
 
 
 class Freezing:
     """Has a runtime's engine rebuilt when there is more to train. A parameter that is frozen again stays in it."""
 
-    def __init__(self, runtime: Any) -> None:
+    def __init__(self, runtime: "Runtime") -> None:
         self._runtime, self._model = runtime, runtime.model
+        self._optimizers = runtime.optimizer or Optimizers([])
         self._at_start = self._describe() if runtime.optimizer else {}
         # A resume replays the accumulation, and mutes events that may have frozen or unfrozen something in it.
         self._frozen_at: dict[int, list[str]] = {}  # by the numbers of the accumulation's batches
@@ -26,7 +31,7 @@ class Freezing:
 
     def _describe(self) -> dict[str, Any]:
         names = {parameter: name for name, parameter in self._model.named_parameters()}
-        groups = [[[names.get(p) for p in g["params"]] for g in each.param_groups] for each in self._runtime.optimizer]
+        groups = [[[names.get(p) for p in g["params"]] for g in each.param_groups] for each in self._optimizers]
         return {"frozen": self._frozen(), "groups": groups}
 
     def _frozen(self) -> list[str]:
@@ -46,8 +51,8 @@ class Freezing:
         """Take on any parameter that has become trainable. Collective, if there is one."""
         runtime = self._runtime
         pieces = runtime.sharding.pieces
-        held = runtime.optimizer.by_parameter()
-        batch = runtime.step.batch_number()
+        held = self._optimizers.by_parameter()
+        batch = runtime.require_step().batch_number()
         is_repeat = len(self._frozen_at) > 1 and batch == max(self._frozen_at)  # perhaps after a callback's zero_grad
         if not (runtime.has_gradients or is_repeat):
             self._frozen_at = {}
@@ -68,10 +73,12 @@ class Freezing:
             )
         if consistency.compare("the unfreezing of parameters", self._describe()).differing:
             raise RuntimeError("The ranks have unfrozen or added different parameters. Do the same on every rank.")
-        user_optimizer.check(runtime.optimizer, self._model)
-        tables.check(self._model, runtime.optimizer)
-        tensor.check_optimizers(self._model, runtime.split.plan, runtime.optimizer)
-        if piled := [name for name, p in self._model.named_parameters() if p in held and p in runtime.step.left_out]:
+        user_optimizer.check(self._optimizers, self._model)
+        tables.check(self._model, self._optimizers)
+        tensor.check_optimizers(self._model, runtime.split.plan, self._optimizers)
+        if piled := [
+            name for name, p in self._model.named_parameters() if p in held and p in runtime.require_step().left_out
+        ]:
             raise RuntimeError(
                 f"{messages.some(piled)} joined an optimizer after being trainable outside it, so PyTorch would step "
                 f"them on all the gradients that have piled up. Keep them frozen until then, or call zero_grad() on "
@@ -84,7 +91,7 @@ class Freezing:
     def state(self) -> dict[str, Any] | None:
         """What a resumed run must repeat, or None if the run has changed nothing."""
         now, names = self._describe(), {p: name for name, p in self._model.named_parameters()}
-        step, changes = self._runtime.step, []
+        step, changes = self._runtime.require_step(), []
         if step.pending and self._frozen_at:
             frozen_at = dict(self._frozen_at)
             frozen_at.setdefault(step.batch_number(), now["frozen"])
@@ -99,7 +106,9 @@ class Freezing:
 
     def replay(self) -> None:
         """At the end of a batch, freeze and unfreeze what the saved run had by the same point of its accumulation."""
-        while self._to_replay and self._to_replay[0][0] <= self._share_done(self._runtime.step.batch_number()):
+        while self._to_replay and self._to_replay[0][0] <= self._share_done(
+            self._runtime.require_step().batch_number()
+        ):
             self._freeze(self._to_replay.pop(0)[1])
 
     def fits(self, saved: dict[str, Any]) -> bool:
@@ -112,12 +121,14 @@ class Freezing:
     def resume(self, saved: dict[str, Any]) -> None:
         """Freeze, unfreeze and add groups as the saved run had. Collective."""
         runtime, parameters = self._runtime, dict(self._model.named_parameters())
-        for optimizer, groups in zip(runtime.optimizer, saved["groups"], strict=True):
+        for optimizer, groups in zip(self._optimizers, saved["groups"], strict=True):
             added = [[parameters[name] for name in names] for names in groups[len(optimizer.param_groups) :]]
             for group in added:
                 optimizer.add_param_group({"params": group})
             if added:
-                optimizer.add_param_group = functools.partial(_add_unless_resumed, optimizer, list(map(set, added)))
+                vars(optimizer)["add_param_group"] = functools.partial(
+                    _add_unless_resumed, optimizer, list(map(set, added))
+                )
         self._freeze(saved["frozen"])
         self._frozen_at, self._to_replay = {}, list(saved["changes"])
         enrolled = {parameters[name] for name in saved["enrolled"]}

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.config.presets import Config
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel import tensor
@@ -51,7 +51,7 @@ class Runtime:
         self.job = job
         self.mesh = job.mesh
         self.device = job.device
-        self.accelerator = job.placement.accelerator
+        self.accelerator = job.accelerator
         self.supervisor = job.supervisor
         self.group = BatchGroup(job, split.size)
         self.access = Access.of(job)
@@ -69,11 +69,10 @@ class Runtime:
         self._drivers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._show_to_user()
         torch_patches.install()
-        job.runtimes[id(self)] = self
         self.calls.register(self)
 
     def _show_to_user(self) -> None:
-        self.access.sources.add(self)
+        self.access.add(self)
         copies.install(self.model, partial_copies.leave_out_ours)
         for name in _ENGINE_METHODS:  # which a callback may call
             method = getattr(self.engine, name)
@@ -95,6 +94,12 @@ class Runtime:
     def state(self) -> EngineState:
         """The engine's weights and optimizer state."""
         return self.zero.state
+
+    def require_step(self) -> Step:
+        """The step. Raises if there is no optimizer."""
+        if self.step is None:
+            raise RuntimeError("This driver was set up without an optimizer. Call set_optimizers before setup.")
+        return self.step
 
     def layout(self, parameter: nn.Parameter) -> Layout:
         """Where a parameter's weight, gradient and optimizer state lie."""
@@ -145,8 +150,7 @@ class Runtime:
 
     def rebuild(self, enrolled: set[nn.Parameter]) -> None:
         """Move into an engine that also trains the newly trainable parameters, and `enrolled`. Collective."""
-        assert self.step is not None
-        with self.step.changing_engines():
+        with self.require_step().changing_engines():
             start = build.take_apart(self.zero, enrolled)
             self.zero = build.build(self.model, self.optimizer, self.config, self.job, self.layers.order, start)
         self._show_to_user()
@@ -219,7 +223,6 @@ class Runtime:
         for callback in (*self._on_release, *self._unguard_optimizers):
             callback()
         self.released = True
-        del self.job.runtimes[id(self)]
 
     def belong_to(self, driver: Any) -> None:
         """Free the engine by itself once this driver, and any other that was named, has gone."""

@@ -43,7 +43,7 @@ def _numbered(optimizer: Optimizer, saved: dict[str, Any]) -> dict[Any, int]:
     return {p: n for group, numbers in pairs for p, n in zip(group["params"], numbers["params"], strict=True)}
 
 
-def _make_whole(runtime: Any, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _make_whole(runtime: "Runtime", optimizer: Optimizer, saved: dict[str, Any]) -> None:
     """Gathering from other ranks is no option, since a script often calls this on rank 0 alone."""
     numbers = _numbered(optimizer, saved)
     spread = not all(layout_of(parameter).is_common for parameter in numbers)
@@ -57,7 +57,7 @@ def _make_whole(runtime: Any, optimizer: Optimizer, saved: dict[str, Any]) -> No
 class _Load:
     """Leaves torch the settings alone. It would round the state to the weights' precision, and replace the groups."""
 
-    def __init__(self, runtime: Any) -> None:
+    def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
 
     def before(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

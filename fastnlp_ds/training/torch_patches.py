@@ -6,18 +6,21 @@ On a model that is in no engine they do what they always did.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import wrapt
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastnlp_ds import messages
+from fastnlp_ds.devices.kernels import without_waiting
 from fastnlp_ds.distributed import collectives, consistency
-from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.tensors import without_waiting
 from fastnlp_ds.training.full_tensors.sources import Kind, key_of, runtime_of
+from fastnlp_ds.training.full_tensors.user_code import Access
 from fastnlp_ds.zero.optimizer.inner_optimizer import DIRECT_STEP
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
 
 _TRAINER_GONE = (
     "This optimizer's Trainer has gone, and its state is still sharded over the ranks. Give it to another Trainer, or "
@@ -40,7 +43,7 @@ def install() -> None:
 
 
 def _between_steps() -> list[Any]:
-    runtimes = list(job.runtimes.values()) if (job := Job.current()) else []
+    runtimes = access.runtimes if (access := Access.current()) else []
     return [runtime for runtime in runtimes if runtime.optimizer and not runtime.is_updating]
 
 
@@ -106,7 +109,7 @@ def _clip(
 
 
 def _clip_norm(
-    runtime: Any, parameters: list[Any], max_norm: float, norm_type: float = 2.0, *args: Any, **named: Any
+    runtime: "Runtime", parameters: list[Any], max_norm: float, norm_type: float = 2.0, *args: Any, **named: Any
 ) -> Any:
     access, error_if_nonfinite = runtime.access, (*args, named.get("error_if_nonfinite"))[0]
     with access.meetings.in_session():
@@ -122,14 +125,14 @@ def _clip_norm(
     if (factor := float(max_norm) / (norm + 1e-6)) < 1 and math.isfinite(norm):
         with access.paused("the clipping of gradients", [Kind.GRADIENT]):
             _agree(parameters, float(max_norm))
-            runtime.step.gradients.multiply(factor, parameters)
+            runtime.require_step().gradients.multiply(factor, parameters)
     return without_waiting(norm, runtime.device)
 
 
-def _clip_value(runtime: Any, parameters: list[Any], clip_value: float, *_: Any, **__: Any) -> None:
+def _clip_value(runtime: "Runtime", parameters: list[Any], clip_value: float, *_: Any, **__: Any) -> None:
     with runtime.access.paused("the clipping of gradients", [Kind.GRADIENT]):
         _agree(parameters, float(clip_value))
-        runtime.step.gradients.clip_value(float(clip_value), parameters)
+        runtime.require_step().gradients.clip_value(float(clip_value), parameters)
 
 
 def _agree(parameters: list[Any], limit: float) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fastnlp_ds.accelerator import PACKAGES
+from fastnlp_ds.devices.accelerator import PACKAGES
 from fastnlp_ds.nn import MoE, ShardedEmbedding, SwiGLU
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.zero.parameters import ShardedParameter

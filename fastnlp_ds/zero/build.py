@@ -14,10 +14,10 @@ from fastNLP.core.drivers.torch_driver.utils import _DeepSpeedWrappingModel
 from torch import nn
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.config.presets import Config
 from fastnlp_ds.config.resolve import AUTOCAST, DTYPES, precision_of
 from fastnlp_ds.config.schedule import new_scheduler
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.spread import SpreadLayer
@@ -142,7 +142,7 @@ def build(
         zero.state.write(start.weights, start.state)
     if start.counters:
         zero.set_counters(start.counters)
-    if job.placement.accelerator.on_cpu:
+    if job.accelerator.on_cpu:
         cpu_collectives.tune_engine(zero.sharding)
     return zero
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.config.presets import Config
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.tensors import on_raw, raw
 from fastnlp_ds.zero import attributes, retirement

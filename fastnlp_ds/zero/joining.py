@@ -9,9 +9,9 @@ from deepspeed.runtime.zero import (
     stage_1_and_2,
 )
 
-from fastnlp_ds.distributed import launch
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.distributed.placement import Placement
+from fastnlp_ds.distributed.launch import launch
+from fastnlp_ds.distributed.launch.placement import Placement
 from fastnlp_ds.zero.parameters import on_plain_tensors
 from fastnlp_ds.zero.patches import cpu_collectives, shared_memory, world_group
 from fastnlp_ds.zero.patches.stage3 import dataclass_outputs, global_linear, local_rank, lost_edits, new_parameters

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnlp_ds.accelerator import KINDS
+from fastnlp_ds.devices.accelerator import KINDS
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.tensors import checksum, is_raw, raw
 from fastnlp_ds.zero.attributes import shape_of

@@ -12,9 +12,10 @@ from fastNLP import Callback, CheckpointCallback
 
 from fastnlp_ds import estimate_memory, latest_checkpoint
 from fastnlp_ds.checkpoint import background
+from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import files, manifest
-from fastnlp_ds.distributed import supervisor
+from fastnlp_ds.distributed.failure import supervisor
 from tests.support import spread, toy
 from tests.support.checkpoints import check_both_ways
 from tests.support.models import PartlyFrozen
@@ -116,7 +117,7 @@ def bytes_copied(job, folder):
     trainer.run()
     for name in "ab":
         trainer.save_checkpoint(folder / name)
-    saves = trainer.driver.runtime.job.background
+    saves = Background.of(trainer.driver.runtime.job)
     held = sum(buffer.nbytes for buffer in saves._buffers.values())
     saves.wait(free_memory=True)
     return held

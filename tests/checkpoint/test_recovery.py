@@ -218,7 +218,7 @@ def test_an_export_stays_tied_in_transformers(ranks, tmp_path, is_recorded):
     from safetensors.torch import load_file
     from transformers import AutoModelForCausalLM
 
-    from fastnlp_ds.cli import main
+    from fastnlp_ds.commands.cli import main
 
     ranks.run(1, save_tied, tmp_path / "saved")
     if not is_recorded:  # as by an earlier release

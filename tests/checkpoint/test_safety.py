@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import manifest
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from tests.support import toy
 from tests.support.checkpoints import FORMAT_1, alter, truncate
 from tests.support.pool import reusable

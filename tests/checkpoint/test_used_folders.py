@@ -18,7 +18,7 @@ from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format.manifest import MODEL_FILE
 from fastnlp_ds.checkpoint.models.export import export
 from fastnlp_ds.checkpoint.models.folders import SUPERSEDED
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from fastnlp_ds.distributed import collectives
 from tests.support import lm as tiny
 from tests.support import toy

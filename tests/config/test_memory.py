@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fastnlp_ds
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from fastnlp_ds.config import memory
 from fastnlp_ds.training.setup import auto_strategy
 from tests.support import hf, toy

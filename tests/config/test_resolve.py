@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fastnlp_ds
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from fastnlp_ds.config import schema
 from fastnlp_ds.config.resolve import precision_of
 from tests.support.configs import resolved

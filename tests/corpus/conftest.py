@@ -5,7 +5,7 @@ import random
 import pytest
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from fastnlp_ds.corpus import sources
 from tests.support.corpus import line, read_shards
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
 
-from fastnlp_ds.data import loaders
+from fastnlp_ds.data.sharding import loaders
 from tests.support import toy
 from tests.support.refusals import refused
 from tests.support.toy import Job, as_dataset, assert_like_plain, flat

@@ -12,7 +12,7 @@ import torch
 from fastNLP import DataSet, Instance, TorchDataLoader
 from torch.utils import data
 
-from fastnlp_ds.data import fingerprints, same_data
+from fastnlp_ds.data.comparison import fingerprints, same_data
 from tests.support import toy
 from tests.support.pool import reusable
 from tests.support.resuming import run

@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
 
-from fastnlp_ds.data import streams
-from fastnlp_ds.data.reading import Start
-from fastnlp_ds.data.stream_state import digest
-from fastnlp_ds.data.streams import Place
+from fastnlp_ds.data.sharding.reading import Start
+from fastnlp_ds.data.streams import streams
+from fastnlp_ds.data.streams.stream_state import digest
+from fastnlp_ds.data.streams.streams import Place
 from tests.support import toy
 from tests.support.resuming import run, whole_run
 from tests.support.streams import FORK, Buffered, Shuffled, Stateful, Stream, own_share, read, reader_for, streamed

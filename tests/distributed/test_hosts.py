@@ -10,7 +10,7 @@ import pytest
 import torch
 from fastNLP import LoadBestModelCallback
 
-from fastnlp_ds.distributed import launch, slurm
+from fastnlp_ds.distributed.launch import launch, slurm
 from tests.support import toy
 from tests.support.launchers import LAUNCH, PATH, free_port
 from tests.support.pool import reusable

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fastnlp_ds.distributed import stalls, supervisor
+from fastnlp_ds.distributed.failure import stalls, supervisor
 from fastnlp_ds.distributed.job import Job as Ranks
 from tests.support.toy import Job
 

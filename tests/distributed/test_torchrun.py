@@ -9,7 +9,7 @@ import torch
 from torch.distributed.launcher import LaunchConfig
 
 from fastnlp_ds import latest_checkpoint
-from fastnlp_ds.distributed import torchrun
+from fastnlp_ds.distributed.launch import torchrun
 from tests.support import toy
 from tests.support.launchers import LAUNCH, PATH, SCRIPT, free_port
 from tests.support.scripts import TORCHRUN

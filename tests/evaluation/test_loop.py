@@ -6,7 +6,7 @@ from fastNLP import Accuracy, EarlyStopCallback, Evaluator, RawTextCallback, Ric
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.devices.accelerator import Accelerator
 from tests.support import toy
 from tests.support.evaluation import DOES_NOT_FIT, Indices, Scored, assert_same_results, loaders, metrics
 from tests.support.pool import reusable

@@ -12,7 +12,7 @@ from torch import nn
 from fastnlp_ds import lm
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.models import pretrained
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from tests.support import lm as tiny
 from tests.support import toy
 from tests.support.pool import reusable

@@ -11,7 +11,8 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader
 
 import fastnlp_ds
-from fastnlp_ds import cli, lm
+from fastnlp_ds import lm
+from fastnlp_ds.commands import cli
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.nn import MoE

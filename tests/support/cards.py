@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fastnlp_ds import accelerator
-from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.devices import accelerator
+from fastnlp_ds.devices.accelerator import Accelerator
 
 from .over_gloo import OverGloo
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.presets import ModelSize
 from fastnlp_ds.config.resolve import Hardware, Run, resolve
+from fastnlp_ds.devices.accelerator import Accelerator
 
 
 def resolved(options=None, numel=1001, on_host=True, **run):

@@ -12,7 +12,7 @@ from fastNLP import Accuracy, Callback, CheckpointCallback
 from fastNLP.core.utils.exceptions import EarlyStopException
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.distributed import supervisor
+from fastnlp_ds.distributed.failure import supervisor
 from tests.support import toy
 
 RANK, HOW, WHERE = sys.argv[1:4]

@@ -25,7 +25,8 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from fastnlp_ds import accelerator, messages
+from fastnlp_ds import messages
+from fastnlp_ds.devices import accelerator
 
 from . import cards
 
@@ -208,7 +209,7 @@ def _rank(rank, size, port, folder, pipe, shared, collectives):
     os.dup2(log, 2)
     faulthandler.register(signal.SIGUSR2, log)  # shows where a rank hung
 
-    from fastnlp_ds.distributed import supervisor
+    from fastnlp_ds.distributed.failure import supervisor
     from fastnlp_ds.tensors import map_tensors
 
     supervisor._POLL_SECONDS = 0.005

@@ -3,7 +3,7 @@
 from fastNLP import Accuracy
 from torch.utils.data import DataLoader
 
-import fastnlp_ds
+from fastnlp_ds.devices import accelerator
 from tests.support import cards, spread, toy
 from tests.support.toy import Job
 
@@ -29,7 +29,7 @@ def train_and_compare(job, before_step=None):
     trainer = job.new_trainer(recorder, evaluate_dataloaders=DataLoader(dev, 2), metrics={"acc": Accuracy()})
     trainer.run()
     driver, precision = trainer.driver, job.options["precision"]
-    assert driver.model_device.type == fastnlp_ds.accelerator.detect().kind
+    assert driver.model_device.type == accelerator.detect().kind
     assert cards.uses_deepspeeds_collectives(driver.model) and driver.model.skipped_steps == 0
 
     def loss(model, batch):

@@ -10,7 +10,7 @@ from fastNLP import CheckpointCallback, TorchGradClipCallback, TorchWarmupCallba
 from torch import nn
 
 from fastnlp_ds import latest_checkpoint
-from fastnlp_ds.cli import main
+from fastnlp_ds.commands.cli import main
 from fastnlp_ds.nn import MoE, ShardedEmbedding
 from tests.support import evaluation, toy
 from tests.support.pool import reusable

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from fastnlp_ds.data import loaders
-from fastnlp_ds.data.reading import Start
+from fastnlp_ds.data.sharding import loaders
+from fastnlp_ds.data.sharding.reading import Start
 
 FORK = {"num_workers": 2, "multiprocessing_context": "fork"}
 

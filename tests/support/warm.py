@@ -8,7 +8,7 @@ import types
 import weakref
 
 for name in (
-    "fastnlp_ds.cli",
+    "fastnlp_ds.commands.cli",
     "fastnlp_ds.integration.driver",
     "fastnlp_ds.checkpoint.discovery",
     "deepspeed.comm.mori",

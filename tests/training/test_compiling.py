@@ -12,9 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import lm
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.resolve import with_config_keys
+from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.nn import MoE, SwiGLU
 from fastnlp_ds.training.setup import compiling
 from tests.support import lm as tiny

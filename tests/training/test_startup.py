@@ -9,8 +9,9 @@ from fastNLP import Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.optimizers import Lamb
+from fastnlp_ds.devices import diagnosis
+from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.zero.optimizer import user_optimizer
 from fastnlp_ds.zero.optimizer.traits import Needs, needs_of
 from fastnlp_ds.zero.stage3 import nvme
@@ -26,8 +27,8 @@ def matrices(model):
 @pytest.fixture(autouse=True)
 def _no_cards(monkeypatch):
     monkeypatch.setattr(Accelerator, "num_cards", lambda self: 0)
-    monkeypatch.setattr(Accelerator, "is_present", lambda self: False)
-    monkeypatch.setattr("fastnlp_ds.distributed.launch.join", lambda *_: pytest.fail("The ranks were started."))
+    monkeypatch.setattr(diagnosis, "is_present", lambda kind: False)
+    monkeypatch.setattr("fastnlp_ds.distributed.launch.launch.join", lambda *_: pytest.fail("The ranks were started."))
 
 
 def build(optimizer=toy.sgd, model=Toy, **kwargs):

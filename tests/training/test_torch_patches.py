@@ -12,7 +12,7 @@ from fastNLP import Accuracy, Callback, Evaluator, TorchGradClipCallback
 from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import DataLoader
 
-from fastnlp_ds.distributed import supervisor
+from fastnlp_ds.distributed.failure import supervisor
 from fastnlp_ds.nn import MoE
 from tests.support import toy
 from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, Job, Toy, assert_like_plain

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.checkpoint.format.manifest import Manifest
+from fastnlp_ds.devices.accelerator import CPU
 
 DTYPES = {
     "F64": torch.float64,

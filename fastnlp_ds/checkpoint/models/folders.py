@@ -17,11 +17,11 @@ from safetensors import safe_open
 from torch import nn
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.checkpoint.errors import CheckpointError, writing
 from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.checkpoint.format.tensors import Store
 from fastnlp_ds.checkpoint.models import pickles
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.files import atomic
 from fastnlp_ds.hf import adapters
 

@@ -13,13 +13,13 @@ from deepspeed.utils import zero_to_fp32
 from torch.nn.modules.module import _IncompatibleKeys
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.errors import CheckpointError, writing
 from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.checkpoint.load import Opened, Verified
 from fastnlp_ds.checkpoint.models import folders, pickles, pretrained
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.files import atomic
 from fastnlp_ds.hf import adapters

@@ -84,8 +84,7 @@ def _saves_last(function: Any) -> int:
 def _clip_through_driver(callback: Any, runtime: Runtime, *, in_config: bool) -> None:
     """The callback clips `.grad`, which ZeRO has freed. Its own hooks still run, so a subclass may wrap them."""
     given = _own_parameters(callback)
-    step = runtime.step
-    assert step is not None
+    step = runtime.require_step()
 
     def clip(collected: Any, limit: float) -> None:
         parameters = given

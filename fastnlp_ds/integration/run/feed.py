@@ -11,9 +11,10 @@ from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.accelerator import CPU
-from fastnlp_ds.data import loaders, position, streams
-from fastnlp_ds.data.reading import Batches, Fetched, Reader, Start
+from fastnlp_ds.data.sharding import loaders, position
+from fastnlp_ds.data.sharding.reading import Batches, Fetched, Reader, Start
+from fastnlp_ds.data.streams import streams
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
@@ -26,10 +27,9 @@ class Feed:
     """Stands in for the dataloader in the loop. A rank that has run out repeats a batch, which weighs nothing."""
 
     def __init__(self, trainer: Any, runtime: Runtime) -> None:
-        assert runtime.step is not None
         self._trainer = trainer
         self._runtime = runtime
-        self._step = runtime.step
+        self._step = runtime.require_step()
         self._loader: Any = None  # of the pass under way
         self._source: Any = None  # that the reader was made for
         self._reader: Reader | None = None

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from fastNLP import TorchWarmupCallback
 
 from fastnlp_ds import messages
-from fastnlp_ds.data import loaders, orders, position
+from fastnlp_ds.data.sharding import loaders, orders, position
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.builtin.warmup import GIVE_A_LENGTH, warm_up_without_total
 from fastnlp_ds.integration.run.feed import Feed

@@ -9,8 +9,10 @@ import torch
 
 from fastnlp_ds import messages
 from fastnlp_ds.callbacks import event_place
-from fastnlp_ds.data import position, same_data, streams
-from fastnlp_ds.data.reading import Start
+from fastnlp_ds.data.comparison import same_data
+from fastnlp_ds.data.sharding import position
+from fastnlp_ds.data.sharding.reading import Start
+from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.randomness import RandomState
 from fastnlp_ds.evaluation.loop import running_statistics
@@ -54,10 +56,9 @@ class Progress:
     def __init__(
         self, trainer: Any, runtime: Runtime, feed: Feed, rows: dict[str, Any] | None, preemptions: list[Any]
     ) -> None:
-        assert runtime.step is not None
         self.trainer = trainer
         self._runtime = runtime
-        self._step = runtime.step
+        self._step = runtime.require_step()
         self._step.count_batches_by(trainer.trainer_state)
         self._device = runtime.device
         self._replicas = runtime.group.replicas

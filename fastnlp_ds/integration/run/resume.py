@@ -3,8 +3,9 @@
 from typing import Any
 
 from fastnlp_ds import messages
-from fastnlp_ds.data import position, streams
-from fastnlp_ds.data.orders import batch_size_of
+from fastnlp_ds.data.sharding import position
+from fastnlp_ds.data.sharding.orders import batch_size_of
+from fastnlp_ds.data.streams import streams
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.parallel.batch_group import BatchGroup

@@ -1,7 +1,7 @@
 """Autograd in the user's code: graphs that start at whole tensors, `loss.backward()` and `torch.autograd.grad`."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -9,6 +9,9 @@ from torch import nn
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.layout import layout_of
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.full_tensors.user_code import Access
 
 FUNCTIONS = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -42,7 +45,7 @@ class _ToParameter(torch.autograd.Function):
         return layout.own(gradient) * layout.peers.size, None  # each peer has all of it, and ZeRO's mean counts them
 
 
-def run(access: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(access: "Access", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call one of FUNCTIONS. A backward pass into an engine's parameters is that of the driver."""
     roots = [args[0]] if isinstance(args[0], torch.Tensor) else list(args[0])
     runtimes = _reached_by(roots)

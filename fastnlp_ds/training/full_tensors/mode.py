@@ -1,6 +1,6 @@
 """The torch function mode under which the user's code runs, which puts whole tensors in place of parameters."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -17,11 +17,14 @@ from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.attributes import RESIZED
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, replaced
 
+if TYPE_CHECKING:
+    from fastnlp_ds.training.full_tensors.user_code import Access
+
 
 class WholeMode(TorchFunctionMode):
     """Runs each operation that touches a parameter or its `.grad` on the tensor that one process would have."""
 
-    def __init__(self, access: Any, wholes: WholeTensors) -> None:
+    def __init__(self, access: "Access", wholes: WholeTensors) -> None:
         super().__init__()
         self._access, self._wholes = access, wholes
         self._keys = WeakIdKeyDictionary()  # of the gradients that were handed out, for `p.grad.data = ...`

@@ -3,12 +3,15 @@
 import enum
 import itertools
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
 from fastnlp_ds.zero.layout import layout_of
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
 
 _RUNTIME, _NUMBER = "ds_runtime", "ds_number"
 
@@ -65,7 +68,7 @@ class Sources:
         self._numbers = itertools.count(1)
         self.num_weight_changes = 0
 
-    def add(self, runtime: Any) -> None:
+    def add(self, runtime: "Runtime") -> None:
         """Number a runtime's parameters."""
         for parameter in runtime.model.parameters():
             if runtime_of(parameter) is not runtime:

@@ -1,9 +1,11 @@
 """Switching between the user's code, which sees whole tensors, and the driver's, which sees shards."""
 
+import functools
 import sys
+import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -26,6 +28,9 @@ from fastnlp_ds.training.full_tensors.sources import Key, Kind, Sources, key_of,
 from fastnlp_ds.training.full_tensors.whole_tensors import WholeTensors
 from fastnlp_ds.zero.layout import layout_of
 
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
+
 EVERYTHING = (Kind.WEIGHT, Kind.GRADIENT)
 
 
@@ -40,10 +45,12 @@ class Access:
     """A job's one record of whose code is running. All ranks enter `user_code` and collective pauses alike."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self.sources = job, Sources()
+        self._job = job
+        self.sources = Sources()
+        self._runtimes = weakref.WeakValueDictionary[int, "Runtime"]()
         self.meetings = Meetings(job, self._answer, lambda: self.meet("an exchange between the ranks"))
         self.wholes = WholeTensors(job, self.sources, self.meetings.ask)
-        self.calls = Calls(job, self._hold_meeting)
+        self.calls = Calls(job, self.meetings, self._hold_meeting)
         self.in_user_code, self._num_blocks = False, 0
         self._wanted: set[str] = set()  # the Trainer's events for which this rank has code of the user's
         self._watched: set[str] = set()  # those for which any rank had, at the last meeting
@@ -55,17 +62,35 @@ class Access:
         self._any_kept = False  # whether at the last meeting any rank's code still held a whole tensor
 
     @classmethod
+    @functools.cache
     def of(cls, job: Job) -> "Access":
         """The job's, which is made with its first engine."""
-        job.access = job.access or cls(job)
-        return job.access  # type: ignore[no-any-return]
+        access = cls(job)
+        job.set_access(access)
+        return access
+
+    @classmethod
+    def current(cls) -> "Access | None":
+        """That of the running job, if it has had an engine."""
+        job = Job.current()
+        return cls.of(job) if job and job.access else None
+
+    @property
+    def runtimes(self) -> list["Runtime"]:
+        """Those that still hold a model, the oldest first."""
+        return [runtime for runtime in list(self._runtimes.values()) if not runtime.released]
+
+    def add(self, runtime: "Runtime") -> None:
+        """Show the user's code a runtime's weights and gradients from now on."""
+        self._runtimes[id(runtime)] = runtime
+        self.sources.add(runtime)
 
     def has_16_bit_model(self) -> bool:
         """Whether any engine of the job has 16-bit weights."""
-        return any(runtime.precision.dtype in unrounded.LOW for runtime in self._job.runtimes.values())
+        return any(runtime.precision.dtype in unrounded.LOW for runtime in self.runtimes)
 
     @contextmanager
-    def user_code(self, runtime: object) -> Iterator[None]:
+    def user_code(self, runtime: "Runtime") -> Iterator[None]:
         """A block in which parameters and their gradients read whole. Edits are stored at the next meeting.
 
         Of `runtime`, tensors that the user has kept from earlier blocks are brought up to date.
@@ -215,7 +240,7 @@ class Access:
             with self.meetings.in_session():
                 self.wholes.take_edits_of(source, numbers)
 
-    def follow_aliases(self, aliases: dict[nn.Parameter, torch.Tensor], runtime: Any) -> None:
+    def follow_aliases(self, aliases: dict[nn.Parameter, torch.Tensor], runtime: "Runtime") -> None:
         """Have tensors from `aliases_of` follow their weights, which get other memory if they have none yet."""
         with self.meetings.in_session():
             for parameter, values in aliases.items():
@@ -224,7 +249,7 @@ class Access:
                 if not layout_of(parameter).is_exchanged:
                     self.wholes.adopt(key_of(Kind.WEIGHT, parameter), values)
 
-    def share_memory_with_aliases(self, runtime: Any) -> None:
+    def share_memory_with_aliases(self, runtime: "Runtime") -> None:
         """As a run ends, point whole weights at the tensors that the user has kept of them."""
         with self.meetings.in_session():
             for key, values in self.wholes.kept_weights(runtime).items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.tensors import checksum, is_aliased
@@ -86,7 +86,7 @@ class WholeTensors:
         return self._sources.read(key, alone=True) if self._sources.is_at_hand(key) else self._ask(key.request)
 
     def _has_room(self) -> bool:
-        accelerator = self._job.placement.accelerator
+        accelerator = self._job.accelerator
         if accelerator.on_cpu or self._unchecked_bytes:  # the card is asked once for each lot
             return accelerator.on_cpu or self._had_room
         free = accelerator.free_bytes(1)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.models import base_of, is_causal, is_of_installed_transformers
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.loss.weights import Weight

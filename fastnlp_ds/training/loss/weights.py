@@ -95,7 +95,7 @@ class LossWeights:
             dist.all_reduce(joined, group=job.mesh.world.group)
         if all_count:
             self._all, self._exact = (self._all[0] + joined, self._all[1] + int(all_count)), False
-            self._total = job.placement.accelerator.read_later(self._all[0])
+            self._total = job.accelerator.read_later(self._all[0])
         if ignores_labels:
             messages.warn_once(
                 "The labels hold -100, so the loss is probably a mean over the other tokens, while ranks and "

@@ -6,11 +6,12 @@ from dataclasses import astuple
 from torch import nn
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU, Accelerator, free_host_bytes
 from fastnlp_ds.config import memory
 from fastnlp_ds.config.memory import Estimate
 from fastnlp_ds.config.presets import Config, ModelSize, sized_values, strategy_named, strategy_of
 from fastnlp_ds.config.resolve import OFFLOADS, nvme_sections, precision_of
+from fastnlp_ds.devices.accelerator import CPU, Accelerator
+from fastnlp_ds.devices.host import free_host_bytes
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.zero import attributes
@@ -41,7 +42,7 @@ def possible(
 def estimate(size: ModelSize, optimizer: Optimizers | None, config: Config, job: Job) -> Estimate:
     """The memory that each rank needs under a config."""
     strategy = strategy_of(config)
-    usual = sized_values(size, strategy, world_size=job.mesh.size, accelerator=job.placement.accelerator)
+    usual = sized_values(size, strategy, world_size=job.mesh.size, accelerator=job.accelerator)
     zero = config["zero_optimization"]
     pinning = {f"{section}.pin_memory": (zero.get(section) or {}).get("pin_memory") for section in OFFLOADS}
     return memory.footprint(
@@ -51,7 +52,7 @@ def estimate(size: ModelSize, optimizer: Optimizers | None, config: Config, job:
         precision=precision_of(config),
         world_size=job.mesh.size,
         optimizer=optimizer.size() if optimizer else memory.OptimizerSize(),
-        on_cpu=job.placement.accelerator.on_cpu,
+        on_cpu=job.accelerator.on_cpu,
     )
 
 
@@ -66,7 +67,7 @@ def pick(
     model: nn.Module, optimizer: Optimizers | None, configs: dict[str, Config], job: Job, tensor_parallel: int
 ) -> tuple[str, bool]:
     """Choose among the configs, by the memory of the rank that has the least, and say whether to pin. Collective."""
-    accelerator, local_size = job.placement.accelerator, len(job.placement.devices)
+    accelerator, local_size = job.accelerator, len(job.placement.devices)
     tensors = [attributes.shard_of(parameter) for parameter in model.parameters()]
     held = {place: sum(t.nbytes for t in tensors if t.device.type == place) for place in (accelerator.kind, CPU)}
     folders = [section["nvme_path"] for config in configs.values() for section in nvme_sections(config)]

@@ -12,7 +12,7 @@ from torch._functorch import config as autograd_config
 from torch.fx.experimental import _config as shapes
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.hf.caches import check_caches, without_caches
 from fastnlp_ds.nn.spread import SpreadLayer

@@ -1,7 +1,7 @@
 """Sequence and tensor parallelism for one model: what is refused, what is split, and a trial of the result."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -17,6 +17,9 @@ from fastnlp_ds.parallel import sequence, tensor
 from fastnlp_ds.training.setup import activation_checkpointing
 from fastnlp_ds.training.step import forward_pass
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
 
 _TRIAL_TOKENS = 17  # which no number of ranks divides
 
@@ -55,7 +58,7 @@ class Split:
             if layer in recomputed or getattr(layer, "gradient_checkpointing", False):
                 activation_checkpointing.tile_mlp(layer, device)
 
-    def check_by_trial(self, runtime: Any) -> None:
+    def check_by_trial(self, runtime: "Runtime") -> None:
         """Raise unless each model gives the same states for a few tokens, split and whole. Collective."""
         planned = (m for m in transformers_models(runtime.model) if not self.plan.keys().isdisjoint(m.modules()))
         stacks = {stack.model: stack for stack in self.stacks}
@@ -70,7 +73,7 @@ class Split:
                 raise ValueError(f"{type(model).__name__} cannot run with {self.name}: {problem}. {instead}")
 
 
-def _difference(runtime: Any, model: Any) -> str | None:
+def _difference(runtime: "Runtime", model: Any) -> str | None:
     ids = few_tokens(model, _TRIAL_TOKENS, runtime.device)
 
     def states(_: Any) -> torch.Tensor | str:

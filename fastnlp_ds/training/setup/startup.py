@@ -14,11 +14,13 @@ from fastnlp_ds.config.options import Options
 from fastnlp_ds.config.presets import Config, strategy_of
 from fastnlp_ds.config.resolve import DTYPES, Hardware, Run, precision_of, reconcile, resolve, stated_stage
 from fastnlp_ds.config.schedule import new_optimizers
-from fastnlp_ds.distributed import collectives, consistency, launch
+from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.distributed.placement import Placement
+from fastnlp_ds.distributed.launch import launch
+from fastnlp_ds.distributed.launch.placement import Placement
 from fastnlp_ds.parallel import experts, sequence, tables, tensor
 from fastnlp_ds.training import error_hints
+from fastnlp_ds.training.full_tensors.user_code import Access
 from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import activation_checkpointing, auto_strategy, checks, compiling
@@ -27,7 +29,7 @@ from fastnlp_ds.zero.forward import user_model
 from fastnlp_ds.zero.optimizer import user_optimizer
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.parallel.experts import gather_as_one
-from fastnlp_ds.zero.stage3 import nvme, partitioning
+from fastnlp_ds.zero.stage3 import nvme, partitioning, sharded_init
 from fastnlp_ds.zero.stages import stage_of
 
 
@@ -101,8 +103,7 @@ def start(
     _wrap_forwards(runtime, blocks, compiled)
     if runtime.step:
         runtime.step.gradients.note_present(reached)
-    for parameter in model.parameters():  # from here on, a later Trainer may change any option
-        job.built_under.pop(parameter, None)
+    sharded_init.forget_options(model)
     return runtime
 
 
@@ -128,8 +129,7 @@ def _wrap_forwards(runtime: Runtime, recomputed: list[nn.Module], compiled: list
 
 def _free_dropped_engines() -> None:
     """A Trainer is part of reference cycles, and Python's collector does not know how much memory hangs on one."""
-    job = Job.current()
-    if job and job.runtimes:
+    if (access := Access.current()) and access.runtimes:
         gc.collect()  # which frees the engines, whose hooks have kept their models
         gc.collect()
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.zero.sharding import MasterBlock, Piece
 
 Stepped = dict[nn.Parameter, tuple[torch.Tensor, torch.Tensor | None]]

@@ -9,8 +9,9 @@ import torch
 from torch import nn, optim
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import CPU, has_kernel
 from fastnlp_ds.config.memory import OptimizerSize
+from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.kernels import has_kernel
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.optimizer.traits import ELEMENTWISE, Needs, needs_of, num_states

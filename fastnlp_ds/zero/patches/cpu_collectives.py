@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
-from fastnlp_ds.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.zero.sharding import FlatSharding, Sharding
 from fastnlp_ds.zero.stage3.sharding import ParameterSharding
 

@@ -19,9 +19,9 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.git_version_info import installed_ops
 
 from fastnlp_ds import messages
-from fastnlp_ds.accelerator import Accelerator
 from fastnlp_ds.config.presets import AUTO, Config
 from fastnlp_ds.config.resolve import nvme_sections
+from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.distributed import collectives
 
 OBSTACLE = "NVMe offload steps a few at a time. Use strategy 'deepspeed_stage_3_offload'."

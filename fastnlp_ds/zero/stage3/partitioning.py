@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from fastnlp_ds import overrides
-from fastnlp_ds.accelerator import CPU
 from fastnlp_ds.config.presets import Config
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.embedding import TableWeight

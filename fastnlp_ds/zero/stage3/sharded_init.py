@@ -2,19 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastnlp_ds import overrides
 from fastnlp_ds.config.options import AUTO_STRATEGY, Options, parse_options
 from fastnlp_ds.config.presets import strategy_named
 from fastnlp_ds.config.resolve import stated_stage
-from fastnlp_ds.distributed import launch
-from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.distributed.launch import launch
 from fastnlp_ds.zero import joining
 from fastnlp_ds.zero.stage3 import partitioning
+
+
+@dataclass
+class _Blocks:
+    """What is known of this process's `sharded_init` blocks."""
+
+    is_running: bool = False
+    options: Any = field(default_factory=WeakIdKeyDictionary)  # by the parameters that were built under them
+
+
+_BLOCKS = _Blocks()
 
 
 @contextmanager
@@ -26,7 +37,7 @@ def sharded_init(
     Its weights are those that it would have had without the block, `from_pretrained` included. Load, initialise and
     resize it inside the block, on every rank. Give the Trainer the same `device` and `deepspeed_kwargs`.
     """
-    if (job := Job.current()) and job.in_sharded_init:
+    if _BLOCKS.is_running:
         raise RuntimeError("sharded_init blocks cannot be nested. Build all parts of the model in one.")
     options = parse_options(deepspeed_kwargs)
     stage = stated_stage(options)
@@ -34,8 +45,8 @@ def sharded_init(
     placement.accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
     job = joining.join(placement, options.timeout, output_from_new_proc)
     with ExitStack() as stack:
-        stack.enter_context(overrides.attribute(job, "in_sharded_init", True))
-        stack.enter_context(partitioning.on_each_parameter(lambda p: job.built_under.__setitem__(p, options)))
+        stack.enter_context(overrides.attribute(_BLOCKS, "is_running", True))
+        stack.enter_context(partitioning.on_each_parameter(lambda p: _BLOCKS.options.__setitem__(p, options)))
         if stage in (3, None):
             stack.enter_context(partitioning.partitioning(job))
         yield
@@ -43,11 +54,9 @@ def sharded_init(
 
 def reconciled(options: Options, model: nn.Module) -> Options:
     """A Trainer's options, with those that it leaves out taken from the block that built its model."""
-    if (job := Job.current()) is None:
-        return options
-    if job.in_sharded_init:
+    if _BLOCKS.is_running:
         raise RuntimeError("Build the Trainer after the sharded_init block, not in it.")
-    declared = next((job.built_under[p] for p in model.parameters() if p in job.built_under), None)
+    declared = next((_BLOCKS.options[p] for p in model.parameters() if p in _BLOCKS.options), None)
     if declared is None:
         return options
     default, taken = Options(), {}
@@ -61,6 +70,12 @@ def reconciled(options: Options, model: nn.Module) -> Options:
                 f"{own!r}. Give both the same deepspeed_kwargs."
             )
     return replace(options, **taken)
+
+
+def forget_options(model: nn.Module) -> None:
+    """Let later Trainers choose any options for a model, now that one has taken it."""
+    for parameter in model.parameters():
+        _BLOCKS.options.pop(parameter, None)
 
 
 _DEFAULTS = {"strategy": "deepspeed", "precision": "fp32", "config": None}

@@ -17,12 +17,12 @@ from fastNLP.core.dataloaders import OverfitDataLoader
 from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler, UnrepeatedSampler
 from torch.utils import data
 
-from fastnlp_ds.data import streams
 from fastnlp_ds.data.balanced import BalancedBatchSampler
 from fastnlp_ds.data.masked_lm import MaskedLMDataset
-from fastnlp_ds.data.orders import has_order, order_of, with_order
-from fastnlp_ds.data.reading import Cached, Reader, SamplerReader, Start, fetched_of
-from fastnlp_ds.data.samplers import DealtBatches, DealtSamples, inner_samplers, pads_at_end, size_of
+from fastnlp_ds.data.sharding.orders import has_order, order_of, with_order
+from fastnlp_ds.data.sharding.reading import Cached, Reader, SamplerReader, Start, fetched_of
+from fastnlp_ds.data.sharding.samplers import DealtBatches, DealtSamples, inner_samplers, pads_at_end, size_of
+from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices import randomness
 
 Broadcast = Callable[[Any], Any]

@@ -8,11 +8,11 @@ import torch
 from torch.utils import data
 
 from fastnlp_ds import messages
-from fastnlp_ds.data import fingerprints, likeness
-from fastnlp_ds.data.fingerprints import Column, Fingerprint, changed_rows
-from fastnlp_ds.data.orders import order_of
-from fastnlp_ds.data.samplers import inner_samplers
-from fastnlp_ds.data.stream_state import digest
+from fastnlp_ds.data.comparison import fingerprints, likeness
+from fastnlp_ds.data.comparison.fingerprints import Column, Fingerprint, changed_rows
+from fastnlp_ds.data.sharding.orders import order_of
+from fastnlp_ds.data.sharding.samplers import inner_samplers
+from fastnlp_ds.data.streams.stream_state import digest
 
 _SEED_FIX = (
     "Seed torch, NumPy and random alike on every rank before the data is split or shuffled, as with "

@@ -10,9 +10,9 @@ from typing import Any
 from fastNLP.core.dataloaders import OverfitDataLoader
 from torch.utils import data
 
-from fastnlp_ds.data.orders import has_order, order_of, with_order
 from fastnlp_ds.data.rebalancing import RebalancingSampler
-from fastnlp_ds.data.samplers import num_own
+from fastnlp_ds.data.sharding.orders import has_order, order_of, with_order
+from fastnlp_ds.data.sharding.samplers import num_own
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.tensors import tensors_in
 

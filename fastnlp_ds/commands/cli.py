@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from fastnlp_ds import __version__, messages
-from fastnlp_ds.accelerator import KINDS, Accelerator
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.config.presets import STRATEGIES, default_config
+from fastnlp_ds.devices.accelerator import KINDS, Accelerator
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -147,7 +147,7 @@ class _ProgressLine:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from fastnlp_ds.doctor.report import examine
+    from fastnlp_ds.commands.doctor.report import examine
 
     failed = False
     for finding in examine(arguments.accelerator):

@@ -10,12 +10,12 @@ from fastNLP.core.samplers import ReproduceBatchSampler, ReproducibleBatchSample
 from torch.utils import data
 
 from fastnlp_ds import messages
-from fastnlp_ds.data import streams
 from fastnlp_ds.data.balanced import BalancedBatchSampler
-from fastnlp_ds.data.loaders import dealer_of, length_of, samplers_of
-from fastnlp_ds.data.orders import batch_size_of, has_order, order_of, with_order
-from fastnlp_ds.data.reading import Start
-from fastnlp_ds.data.samplers import DealtBatches, DealtSamples, EarlierOrder, inner_samplers
+from fastnlp_ds.data.sharding.loaders import dealer_of, length_of, samplers_of
+from fastnlp_ds.data.sharding.orders import batch_size_of, has_order, order_of, with_order
+from fastnlp_ds.data.sharding.reading import Start
+from fastnlp_ds.data.sharding.samplers import DealtBatches, DealtSamples, EarlierOrder, inner_samplers
+from fastnlp_ds.data.streams import streams
 
 
 def describe(loader: Any, world_size: int) -> dict[str, Any]:

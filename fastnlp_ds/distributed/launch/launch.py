@@ -17,12 +17,15 @@ from fastNLP import logger
 from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP_LAUNCH_TIME
 from rich.logging import RichHandler
 
-from fastnlp_ds import accelerator, messages
-from fastnlp_ds.distributed import collectives, forking, interception, slurm, torchrun
+from fastnlp_ds import messages
+from fastnlp_ds.devices import host
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.failure import interception
+from fastnlp_ds.distributed.failure.supervisor import Supervisor
 from fastnlp_ds.distributed.job import MIN_CONNECT_SECONDS, Job
+from fastnlp_ds.distributed.launch import forking, slurm, torchrun
+from fastnlp_ds.distributed.launch.placement import Placement, place
 from fastnlp_ds.distributed.mesh import Mesh, connecting_quietly
-from fastnlp_ds.distributed.placement import Placement, place
-from fastnlp_ds.distributed.supervisor import Supervisor
 from fastnlp_ds.origin import START_FOLDER, in_notebook
 
 _PARENT = "FASTNLP_DS_PARENT"
@@ -108,7 +111,7 @@ def _start(placement: Placement, timeout: float, output: str) -> Job:
         messages.warn(placement.warning)
     limit = timedelta(seconds=max(timeout, _MIN_JOIN_SECONDS))
     if slurm.num_tasks() <= 1 or torchrun.agent():  # a rank that is a task of srun has its own cores
-        accelerator.share_cores(len(placement.devices), overriding=torchrun.chose_one_thread())
+        host.share_cores(len(placement.devices), overriding=torchrun.chose_one_thread())
     supervisor = Supervisor()
     store: dist.Store
     owned = not dist.is_initialized()

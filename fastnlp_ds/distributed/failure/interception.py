@@ -6,8 +6,8 @@ from typing import Any
 import torch.distributed as dist
 
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.distributed.stalls import Stalls
+from fastnlp_ds.distributed.failure.stalls import Stalls
+from fastnlp_ds.distributed.job import Job, UserCodeAccess
 
 _BARRIER = "torch.distributed.barrier()"
 _PAIRWISE = ("send", "recv", "recv_anysource")
@@ -34,7 +34,7 @@ def _intercepted(name: str, method: Any) -> Any:
         if (job := Job.latest) is None or (stalls := job.supervisor.stalls) is None or not stalls.is_current:
             return method(group, *args, **kwargs)
         if job.access:
-            _before_call(job, name, group, args, kwargs)
+            _before_call(job, job.access, name, group, args, kwargs)
         stalls.counts[key := _key(name, group, args, stalls)] += 1  # before, as a group's first call may block
         if name not in _PAIRWISE:
             stalls.last_calls[key] = name
@@ -48,8 +48,11 @@ def _intercepted(name: str, method: Any) -> Any:
     return run
 
 
-def _before_call(job: Job, name: str, group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    meetings, among_all = job.access.meetings, name not in _PAIRWISE and group.size() == job.mesh.size
+def _before_call(
+    job: Job, access: UserCodeAccess, name: str, group: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    meetings = access.meetings
+    among_all = name not in _PAIRWISE and group.size() == job.mesh.size
     if among_all and meetings.can_meet and (call := collectives.others_are_waiting()):
         raise RuntimeError(
             f"{call} runs on one rank only, so the torch.distributed call within it would wait for ever. Take that "
@@ -59,9 +62,9 @@ def _before_call(job: Job, name: str, group: Any, args: tuple[Any, ...], kwargs:
     if name != "barrier" or group is not dist.group.WORLD or not meetings.can_meet:
         meetings.before_call(among_all=among_all)
     elif any(getattr(options, "asyncOp", False) for options in (*args, *kwargs.values())) and not meetings.due:
-        job.access.calls.pass_by(_BARRIER)
+        access.calls.pass_by(_BARRIER)
     else:
-        job.access.calls.wait_at(_BARRIER)
+        access.calls.wait_at(_BARRIER)
 
 
 def _with_last_meeting(shutdown: Any) -> Any:

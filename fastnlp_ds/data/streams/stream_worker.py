@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from fastnlp_ds.data.reading import Start
-from fastnlp_ds.data.stream_resume import (
+from fastnlp_ds.data.sharding.reading import Start
+from fastnlp_ds.data.streams.stream_resume import (
     NUM_COMPARED,
     Lock,
     Passes,
@@ -25,7 +25,7 @@ from fastnlp_ds.data.stream_resume import (
     StreamCursor,
     generators_from,
 )
-from fastnlp_ds.data.stream_state import StreamState, begun_iterator, digest
+from fastnlp_ds.data.streams.stream_state import StreamState, begun_iterator, digest
 from fastnlp_ds.devices import randomness
 
 

@@ -20,8 +20,8 @@ import psutil
 import torch.distributed as dist
 
 from fastnlp_ds import messages
-from fastnlp_ds.distributed import torchrun
-from fastnlp_ds.distributed.stalls import Stalls
+from fastnlp_ds.distributed.failure.stalls import Stalls
+from fastnlp_ds.distributed.launch import torchrun
 
 PREEMPTED = os.EX_TEMPFAIL
 _AGREEMENT_SECONDS = 8.0

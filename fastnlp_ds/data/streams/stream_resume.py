@@ -10,7 +10,7 @@ from itertools import islice
 from typing import Any
 
 from fastnlp_ds import messages
-from fastnlp_ds.data.stream_state import Attributes, StreamState, begun_iterator, digest
+from fastnlp_ds.data.streams.stream_state import Attributes, StreamState, begun_iterator, digest
 from fastnlp_ds.devices import randomness
 
 NUM_COMPARED = 32  # samples on each side of a saved place. So many do not agree by chance, even from a small buffer

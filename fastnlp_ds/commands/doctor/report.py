@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import metadata
 
-from fastnlp_ds import __version__, accelerator
+from fastnlp_ds import __version__
+from fastnlp_ds.devices import accelerator
 
 _MARK = "finding: "
 _SECONDS = 600
@@ -48,7 +49,7 @@ def examine(wanted: str) -> Iterator[Finding]:
 
 def _from_examination(wanted: str) -> Iterator[Finding]:
     environment = {key: value for key, value in os.environ.items() if key not in _LAUNCHER_VARIABLES}
-    command = [sys.executable, "-m", "fastnlp_ds.doctor.examination", wanted]
+    command = [sys.executable, "-m", "fastnlp_ds.commands.doctor.examination", wanted]
     explained = False
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         process = subprocess.Popen(

@@ -3,10 +3,10 @@
 import importlib
 import sys
 
-from fastnlp_ds import accelerator
-from fastnlp_ds.accelerator import Accelerator
+from fastnlp_ds.commands.doctor.report import Finding
 from fastnlp_ds.config.presets import STRATEGIES, strategy_named
-from fastnlp_ds.doctor.report import Finding
+from fastnlp_ds.devices import accelerator, diagnosis
+from fastnlp_ds.devices.accelerator import Accelerator
 
 
 def main(wanted: str) -> int:
@@ -14,16 +14,16 @@ def main(wanted: str) -> int:
     try:
         importlib.import_module("torch")
     except Exception as error:
-        return _fail("import", f"torch: {accelerator.explain_import_error(error)}")
+        return _fail("import", f"torch: {diagnosis.explain_import_error(error)}")
     for name in ("deepspeed", "fastNLP"):
         try:
             importlib.import_module(name)
         except Exception as error:
             fix = "pip install 'setuptools<81'" if "pkg_resources" in str(error) else "pip check"
             return _fail("import", f"{name}: {type(error).__name__}: {error}. Run `{fix}`.")
-    from fastnlp_ds.distributed import launch
-    from fastnlp_ds.distributed.placement import place
-    from fastnlp_ds.doctor import trial
+    from fastnlp_ds.commands.doctor import trial
+    from fastnlp_ds.distributed.launch import launch
+    from fastnlp_ds.distributed.launch.placement import place
     from fastnlp_ds.zero.stage3 import nvme
 
     try:
@@ -39,7 +39,7 @@ def main(wanted: str) -> int:
         Finding(str(device), chosen.describe(index)).send()
     for other in map(Accelerator, accelerator.KINDS):
         if chosen.on_cpu and not other.on_cpu and not other.num_cards():
-            Finding(other.kind, f"none. {other.why_no_cards()}").send()
+            Finding(other.kind, f"none. {diagnosis.why_no_cards(other.kind)}").send()
     Finding("precisions", ", ".join(filter(chosen.supports, ("fp32", "bf16", "fp16")))).send()
     problem = nvme.build_problem(chosen)
     blocked = [name for name in STRATEGIES if problem and strategy_named(name).offload_optimizer == "nvme"]

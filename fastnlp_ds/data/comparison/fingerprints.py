@@ -13,8 +13,8 @@ from fastNLP import DataSet
 from fastNLP.core.dataloaders.torch_dataloader.fdl import _FDataSet
 from torch.utils import data
 
-from fastnlp_ds.data import likeness, reading_apart
-from fastnlp_ds.data.stream_state import digest
+from fastnlp_ds.data.comparison import likeness, reading_apart
+from fastnlp_ds.data.streams.stream_state import digest
 from fastnlp_ds.devices import randomness
 
 T = TypeVar("T")

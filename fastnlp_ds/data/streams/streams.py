@@ -16,9 +16,9 @@ from typing import Any
 from fastNLP.core.drivers.torch_driver import TorchDriver
 from torch.utils import data
 
-from fastnlp_ds.data.reading import Batches, Fetched, Reader, Start, paired
-from fastnlp_ds.data.stream_resume import StreamCursor
-from fastnlp_ds.data.stream_worker import DealingPlan, Report, StreamWorker
+from fastnlp_ds.data.sharding.reading import Batches, Fetched, Reader, Start, paired
+from fastnlp_ds.data.streams.stream_resume import StreamCursor
+from fastnlp_ds.data.streams.stream_worker import DealingPlan, Report, StreamWorker
 
 
 @dataclass(frozen=True)

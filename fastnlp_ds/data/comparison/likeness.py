@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnlp_ds.data.stream_state import digest
+from fastnlp_ds.data.streams.stream_state import digest
 
 _FEATURES, _BITS = 1021, 512
 _PRIME = 2**31 - 1

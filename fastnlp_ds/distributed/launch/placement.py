@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from fastnlp_ds.accelerator import CPU, KINDS, Accelerator, detect, first_unusable
+from fastnlp_ds.devices.accelerator import CPU, KINDS, Accelerator, detect, first_unusable
+from fastnlp_ds.devices.diagnosis import why_no_cards
 
 _ONE_CARD_A_TASK = (
     "Slurm shows each task one card alone. Where it also locks the others, a host's cards cannot reach each other, "
@@ -56,14 +57,14 @@ def place(
         accelerator = running.accelerator if running else detected
         if accelerator.on_cpu and not running and (unusable := first_unusable()):
             raise ValueError(
-                f"This host has {unusable.kind} devices, but they cannot be used. {unusable.why_no_cards()} "
+                f"This host has {unusable.kind} devices, but they cannot be used. {why_no_cards(unusable.kind)} "
                 f"To train on the CPU, pass deepspeed_kwargs={{'accelerator': 'cpu'}}."
             )
     num_cards = accelerator.num_cards()
     if not accelerator.on_cpu and not num_cards:
         raise ValueError(
             f"No {accelerator.kind} device is available (device={device!r}, accelerator={wanted!r}). "
-            f"{accelerator.why_no_cards()} Bare indices, such as device=[0, 1], use whatever this host has."
+            f"{why_no_cards(accelerator.kind)} Bare indices, such as device=[0, 1], use whatever this host has."
         )
 
     warning = None
@@ -81,7 +82,9 @@ def place(
         )
 
     if accelerator.on_cpu and wanted != CPU and (unusable := first_unusable()):
-        warning = f"Training on the CPU: this host's {unusable.kind} devices are unusable. {unusable.why_no_cards()}"
+        warning = (
+            f"Training on the CPU: this host's {unusable.kind} devices are unusable. {why_no_cards(unusable.kind)}"
+        )
     elif accelerator.on_cpu and not detected.on_cpu and wanted != CPU:
         warning = (
             f"Training on the CPU although this host has {detected.kind} devices. Pass device=0 or device=[0, 1] to "

@@ -1,0 +1,1 @@
+"""Telling whether two ranks, or a run and its checkpoint, have the same data."""

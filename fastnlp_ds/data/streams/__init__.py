@@ -1,0 +1,1 @@
+"""Dealing out and resuming a stream, which has no length and no index."""

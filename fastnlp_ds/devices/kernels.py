@@ -1,0 +1,34 @@
+"""What a device can compute and exchange, and how to reach it without waiting."""
+
+from typing import Any
+
+import torch
+
+from fastnlp_ds.devices.accelerator import CPU, detect
+
+
+def has_kernel(operator: str, device: torch.device) -> bool:
+    """Whether the device has a kernel of its own for an ATen operator. An NPU runs any other on the CPU."""
+    key = "PrivateUse1" if device.type == "npu" else device.type.upper()
+    try:
+        return bool(torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key))
+    except RuntimeError:  # torch has no such operator
+        return False
+
+
+def has_sparse_tensors(device: torch.device) -> bool:
+    """Whether torch can make sparse tensors on this device."""
+    return device.type != "npu"
+
+
+def device_for(backend: str, tensor: torch.Tensor) -> torch.device:
+    """Where a backend can exchange a tensor. NCCL and HCCL take none from the host, so it is the current card."""
+    if tensor.device.type != CPU or (found := detect()).on_cpu or backend != found.backend:
+        return tensor.device
+    return found.device(torch.get_device_module(found.kind).current_device())
+
+
+def without_waiting(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A tensor of numbers on a device. `torch.tensor` would wait until a card has done all its work."""
+    tensor = torch.tensor(values, dtype=dtype, device="cpu")
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)

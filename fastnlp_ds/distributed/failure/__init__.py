@@ -1,0 +1,1 @@
+"""Noticing that a rank has failed or stalled, and ending the job."""

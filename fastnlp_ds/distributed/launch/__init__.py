@@ -1,0 +1,1 @@
+"""Starting or joining the ranks, by ourselves or under a launcher."""

@@ -1,0 +1,18 @@
+"""Helpers for tensors."""
+
+from fastnlp_ds.tensors.containers import map_tensors, moved, tensors_in
+from fastnlp_ds.tensors.edits import checksum, is_aliased, is_raw, on_raw, raw
+from fastnlp_ds.tensors.graphs import Kept, uncompiled
+
+__all__ = [
+    "Kept",
+    "checksum",
+    "is_aliased",
+    "is_raw",
+    "map_tensors",
+    "moved",
+    "on_raw",
+    "raw",
+    "tensors_in",
+    "uncompiled",
+]
