@@ -35,7 +35,8 @@ def own_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
 @contextmanager
 def variable(name: str, value: str) -> Iterator[None]:
     """Set one environment variable. Others that are set in the block outlast it."""
-    before, os.environ[name] = os.environ.get(name), value
+    before = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:
@@ -47,7 +48,8 @@ class Forward:
     """Takes the place of a module's forward as it is made. It is no closure, so that copies can leave it out."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self.__wrapped__ = module, module.forward
+        self.module = module
+        self.__wrapped__ = module.forward
         vars(module)["forward"] = self
 
 

@@ -32,7 +32,8 @@ class EventPlace:
     def __init__(self, trainer: Any, on_event: Callable[[], None]) -> None:
         self.running: RunningHook | None = None
         self.raised: RunningHook | None = None  # the last that ended with an exception
-        self._trainer, self._on_event = trainer, on_event
+        self._trainer = trainer
+        self._on_event = on_event
 
     def follow_hooks(self) -> None:
         """Wrap those that are not wrapped yet."""
@@ -50,7 +51,8 @@ class EventPlace:
     def _run(self, event: str, number: int, hook: Any, trainer: Any, *arguments: Any) -> None:
         if number == 0 and self.running is None:
             self._on_event()
-        callback, outer = getattr(hook, "__self__", None), self.running
+        callback = getattr(hook, "__self__", None)
+        outer = self.running
         best = getattr(callback, "monitor_value", None)
         own = RunningHook(event=event, number=number, arguments=arguments, callback=callback, monitor_value=best)
         self.running = outer or own
@@ -65,8 +67,10 @@ class EventPlace:
 
 def finish_event(trainer: Any, event: Callable[..., None], saved: dict[str, Any]) -> None:
     """Call the hooks that had not returned when a checkpoint was saved. `saved` is from `to_plain`."""
-    hooks, name = trainer.callback_manager.callback_fns, saved["event"]
-    everything, hooks[name] = hooks[name], hooks[name][saved["number"] :]
+    hooks = trainer.callback_manager.callback_fns
+    name = saved["event"]
+    everything = hooks[name]
+    hooks[name] = hooks[name][saved["number"] :]
     try:
         event(*saved["arguments"])
     finally:

@@ -63,7 +63,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         self._is_temporary = self._is_ending = False
         self.unfinished_event: dict[str, Any] | None = None  # during a save, whose callbacks a resumed run must finish
         self._exception: BaseException | None = None
-        self._key, self._num_weight_changes = "", 0
+        self._key = ""
+        self._num_weight_changes = 0
         self._handlers: dict[signal.Signals, Any] = {}
 
     def on_after_trainer_initialized(self, trainer: Any, driver: Any) -> None:
@@ -73,7 +74,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
         self._savers = savers
         self._job: Job = driver.runtime.job
         self._access: Access = driver.runtime.access
-        self._trainer, self._events = trainer, EventPlace(trainer, self._note_weights)
+        self._trainer = trainer
+        self._events = EventPlace(trainer, self._note_weights)
         if self._job.mesh.size > 1:
             self._store = self._job.supervisor.store.clone()
             self._job.supervisor.every_second(self._spread_request)
@@ -114,7 +116,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
     def _spread_request(self) -> None:
         """Tell the other ranks through the store, since in an evaluation they are not in step."""
         if self._handlers:
-            key, store = self._key, self._store
+            key = self._key
+            store = self._store
             if self._asked:
                 store.set(key, "")
             elif store.check([key]) and key == self._key:
@@ -147,7 +150,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def on_evaluate_end(self, trainer: Any, results: Any) -> None:
         if not self._is_ending:
-            path, self._before_evaluation = self._before_evaluation, None
+            path = self._before_evaluation
+            self._before_evaluation = None
             self._stop_if_asked()
             self._delete_if_temporary(path)
 
@@ -206,7 +210,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
 
     def _save(self) -> Path:
         """Save in the foreground, since nothing is left to overlap, and torchrun's store may be gone."""
-        path, background = self._path("preempted"), Background.of(self._job)
+        path = self._path("preempted")
+        background = Background.of(self._job)
         background.wait_and_warn()
         with background.switched_off():
             self._trainer.save_checkpoint(path)
@@ -226,7 +231,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
     @contextmanager
     def ending_run(self) -> Iterator[None]:
         """Surround all callbacks' `on_train_end`. The Trainer calls this."""
-        self._is_ending, self._before_evaluation = True, None
+        self._is_ending = True
+        self._before_evaluation = None
         try:
             self._save_before_end()
             yield
@@ -255,7 +261,8 @@ class PreemptionCallback(Callback):  # type: ignore[misc]
             # torchrun sends SIGTERM to the other ranks as the first exits, and they should still exit with 75.
             signal.signal(number, signal.SIG_IGN if self._stopping else handler)
         discovery.TEMPORARY.clear()
-        self._handlers, self._key = {}, ""
+        self._handlers = {}
+        self._key = ""
         self._asked = self._stopping = self._is_ending = False
         self._before_evaluation = self._exception = None
         self._events.forget_raised()

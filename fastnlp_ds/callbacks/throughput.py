@@ -52,7 +52,10 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             messages.require("tensorboard", "ThroughputCallback(tensorboard=...)", extra="examples")
         if log is not None:
             _check_log(log)
-        self.every, self.jsonl, self.tensorboard, self._log = every, jsonl, tensorboard, log
+        self.every = every
+        self.jsonl = jsonl
+        self.tensorboard = tensorboard
+        self._log = log
         self.count_tokens = count_tokens or _count_tokens
         self.latest: Record | None = None
 
@@ -60,23 +63,31 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         if not hasattr(driver, "runtime"):
             raise ValueError("ThroughputCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         self._runtime = driver.runtime
-        self._accelerator, self._means = self._runtime.accelerator, driver.means
-        self._sums, self._run = self._means.new_reader(), collectives.share(uuid.uuid4().hex[:8])
-        self._records, self.latest = Records(self.jsonl, self.tensorboard, self._log, _tag_of), None
+        self._accelerator = self._runtime.accelerator
+        self._means = driver.means
+        self._sums = self._means.new_reader()
+        self._run = collectives.share(uuid.uuid4().hex[:8])
+        self._records = Records(self.jsonl, self.tensorboard, self._log, _tag_of)
+        self.latest = None
         self._unwritten: Record | None = None  # until the next step, since an evaluation may add to it
         self._last: Record | None = None
-        self._is_open, self._is_continued, self._undo = False, False, ExitStack()
+        self._is_open = False
+        self._is_continued = False
+        self._undo = ExitStack()
 
     def _state(self) -> dict[str, Any]:
         """What a checkpoint holds, so that a resumed run goes on with the same curves."""
         return {"run": self._run, "last": self._last, "logged": self._records.logged}
 
     def _restore(self, state: dict[str, Any]) -> None:
-        self._run, self._last, self._records.logged = state["run"], state["last"], state["logged"]
+        self._run = state["run"]
+        self._last = state["last"]
+        self._records.logged = state["logged"]
         self._is_continued = True
 
     def on_train_begin(self, trainer: Any) -> None:
-        callbacks, step = trainer.callback_manager.all_callbacks, self._runtime.engine.global_steps
+        callbacks = trainer.callback_manager.all_callbacks
+        step = self._runtime.engine.global_steps
         savers = [c.topk_saver for c in callbacks if isinstance(c, CheckpointCallback)]
         folder = next((saver.timestamp_path for saver in savers if saver.save_object == "trainer"), None)
         collectives.on_rank_zero(lambda: self._records.open(self._run, step if self._is_continued else None, folder))
@@ -90,7 +101,9 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
 
     def _start_over(self) -> None:
         self._first_step = self._runtime.engine.global_steps
-        self._samples, self._data_seconds, self._norm = 0, 0.0, math.nan
+        self._samples = 0
+        self._data_seconds = 0.0
+        self._norm = math.nan
         self._tokens: Any = 0  # a tensor on the device, read only for a report, so that no step waits for the device
         self._batches: list[tuple[Any, Any]] = []
         self._forwards: list[tuple[Any, Any]] = []
@@ -98,7 +111,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         self._meeting_seconds = 0.0  # of those forwards, in which this rank waited for the others' callbacks
 
     def on_fetch_data_begin(self, trainer: Any) -> None:
-        self._began, self._fetch_began = self._accelerator.now(), time.perf_counter()
+        self._began = self._accelerator.now()
+        self._fetch_began = time.perf_counter()
         self._met_before = self._runtime.access.meetings.seconds
 
     def on_fetch_data_end(self, trainer: Any) -> None:
@@ -164,7 +178,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         return self._unwritten
 
     def _write(self) -> None:
-        record, self._unwritten = self._unwritten, None
+        record = self._unwritten
+        self._unwritten = None
         if record is not None:
             collectives.on_rank_zero(lambda: self._records.write(record))
 
@@ -200,7 +215,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         self._has_failed = not isinstance(exception, EarlyStopException) or self._runtime.supervisor.broken
 
     def on_train_end(self, trainer: Any) -> None:
-        was_open, self._is_open = self._is_open, False
+        was_open = self._is_open
+        self._is_open = False
         with self._undo:
             self._undo.callback(self._records.close)
             if was_open and not self._has_failed:

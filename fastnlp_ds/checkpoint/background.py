@@ -38,12 +38,15 @@ class Background:
     """A job's one save under way. No method but `has_room` needs the other ranks' main threads."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._pid = job, os.getpid()
+        self._job = job
+        self._pid = os.getpid()
         self._buffers: dict[str, torch.Tensor] = {}  # by file. They are used again, which saves faulting them in
         self._copied: dict[str, list[bytes | memoryview]] = {}
         self._thread: threading.Thread | None = None
         self._failure: str | None = None
-        self._lock, self._is_open, self._actions = threading.Lock(), False, list[Callable[[], None]]()
+        self._lock = threading.Lock()
+        self._is_open = False
+        self._actions = list[Callable[[], None]]()
         self._store: Any = None
         self._is_ending = False
         self.is_off = False
@@ -96,7 +99,9 @@ class Background:
         self, files: FileWriter, report: Any, commit: Callable[[list[Any]], None], undo: Callable[[], None]
     ) -> None:
         """Write the copies. Rank 0 then calls `commit` with each rank's entries and report, or `undo` if any failed."""
-        copied, self._copied, key = self._copied, {}, f"save/{next(self._job.numbers)}"
+        copied = self._copied
+        self._copied = {}
+        key = f"save/{next(self._job.numbers)}"
         if self._store is None and self._job.mesh.size > 1:  # a connection of its own, which no wait of the job's holds
             self._store = self._job.supervisor.store.clone()  # type: ignore[attr-defined]
             threading.Thread(target=self._beat, args=[self._store.clone()], daemon=True).start()
@@ -114,11 +119,13 @@ class Background:
                 self._failure = f"The ranks lost touch while they wrote a checkpoint: {error}"
             self._run_actions()
 
-        self._is_open, self._thread = True, threading.Thread(target=run, name=WRITER_THREAD, daemon=True)
+        self._is_open = True
+        self._thread = threading.Thread(target=run, name=WRITER_THREAD, daemon=True)
         self._thread.start()
 
     def _finish(self, key: str, own: Any, commit: Callable[[list[Any]], None], undo: Callable[[], None]) -> Any:
-        rank, others = self._job.mesh.rank, range(1, self._job.mesh.size)
+        rank = self._job.mesh.rank
+        others = range(1, self._job.mesh.size)
         if rank:
             self._put(f"{key}/{rank}", own)
             failure = self._take(f"{key}/outcome/{rank}", 0)
@@ -150,7 +157,8 @@ class Background:
                     store.add(f"save/beats/{self._job.mesh.rank}", 1)
 
     def _take(self, key: str, source: int) -> Any:
-        supervisor, beats = self._job.supervisor, None
+        supervisor = self._job.supervisor
+        beats = None
         began = heard = time.monotonic()
         while not self._store.check([key]):
             if time.monotonic() > began + supervisor.timeout:
@@ -175,15 +183,20 @@ class Background:
 
     def _run_actions(self) -> None:
         with self._lock:
-            self._is_open, actions, self._actions = False, self._actions, []
-        for action in () if self._failure else actions:
-            action()
+            self._is_open = False
+            actions = self._actions
+            self._actions = []
+        if not self._failure:
+            for action in actions:
+                action()
 
     def wait(self, *, free_memory: bool = False) -> None:
         """Wait for the save under way, and raise, once, if it has failed. All ranks get the same outcome."""
         if self._thread is not None:
             self._thread.join()
-        failure, self._failure, self._thread = self._failure, None, None
+        failure = self._failure
+        self._failure = None
+        self._thread = None
         if free_memory:
             self._buffers.clear()
         if failure:
@@ -214,7 +227,8 @@ class Background:
         self._is_ending = True
         if (thread := self._thread) is not None:
             thread.join(self._job.supervisor.timeout)
-        failure, self._failure = self._failure, None
+        failure = self._failure
+        self._failure = None
         if failure:
             messages.alert(f"{_LOST} {failure}")
 

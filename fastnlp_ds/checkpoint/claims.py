@@ -119,7 +119,8 @@ def _remove_if_stale(path: Path) -> None:
     """Remove another job's claim if that job has ended, and raise if it has not. No clocks are compared."""
     if (first := _look(path)) is None:
         return
-    own, holder = _describe_this_job(path), dict[str, Any]()
+    own = _describe_this_job(path)
+    holder = dict[str, Any]()
     with suppress(ValueError):  # it is still empty
         holder = json.loads(first[0])
     is_in_sight = all(holder.get(key) == own[key] for key in ("host", "namespace"))

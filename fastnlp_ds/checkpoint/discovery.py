@@ -30,7 +30,8 @@ def latest_checkpoint(folder: str | os.PathLike[str]) -> str | None:
     if root.is_file():
         raise CheckpointError(f"{root} is a file. Pass the folder that CheckpointCallback was given.")
     stock = [path.parent for path in _find(root, manifest.STOCK_CHECKPOINT)]
-    complete, skipped = [], dict[Path, CheckpointError]()
+    complete = []
+    skipped = dict[Path, CheckpointError]()
     for path in sorted(_saves_under(root).difference(stock)):
         if path.resolve() in TEMPORARY:
             continue
@@ -92,7 +93,8 @@ class Numbering:
     """
 
     def __init__(self) -> None:
-        self._highest, self._seen = 0, set[Path]()
+        self._highest = 0
+        self._seen = set[Path]()
 
     def follow(self, folders: Iterable[Path]) -> None:
         """Note that the next save is later than these checkpoints."""

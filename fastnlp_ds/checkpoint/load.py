@@ -26,7 +26,9 @@ class Verified:
 
     def __init__(self, runtime: Runtime, folder: Path, *, trainable_only: bool) -> None:
         Background.of(runtime.job).wait()
-        self.folder, self.trainable_only, self._is_first = folder, trainable_only, runtime.mesh.rank == 0
+        self.folder = folder
+        self.trainable_only = trainable_only
+        self._is_first = runtime.mesh.rank == 0
         self.manifest = collectives.together(lambda: manifest.read(folder))
         if consistency.compare("the loading of a checkpoint", self.manifest["data"]).differing:
             folders = messages.some(collectives.gather(folder))
@@ -84,7 +86,9 @@ class Opened:
     """A verified checkpoint, to be read into a runtime."""
 
     def __init__(self, runtime: Runtime, verified: Verified) -> None:
-        self._runtime, self.folder, self.manifest = runtime, verified.folder, verified.manifest
+        self._runtime = runtime
+        self.folder = verified.folder
+        self.manifest = verified.manifest
         self._store = Store(self.folder, self.manifest)
         self._contents = Contents(runtime)
         self.same_world = self.manifest["run"]["world_size"] == runtime.mesh.size
@@ -160,7 +164,8 @@ class Opened:
 
     def restore(self, *, keep_edits: bool, new_run: bool) -> None:
         """Load the weights and the optimizer. A new run keeps its own learning rates, schedule and step counts."""
-        runtime, store = self._runtime, self._store
+        runtime = self._runtime
+        store = self._store
         if runtime.optimizer is None or runtime.step is None:
             self._contents.load(self.weights(), keep_edits=keep_edits)
             return

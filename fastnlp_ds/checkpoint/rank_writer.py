@@ -63,7 +63,8 @@ class RankWriter:
 
     def write(self, sink: Sink, shared: dict[str, Any], own: dict[str, Any], digests: dict[str, int]) -> None:
         """`digests` are those of rank 0's buffers. No other rank takes part."""
-        contents, self._sink = self._contents, sink
+        contents = self._contents
+        self._sink = sink
         self._write_frozen()
         optimizer = self._write_trained()
         for name, digest in (digests if self._rank == 0 else digests_of(contents)).items():
@@ -160,4 +161,5 @@ class RankWriter:
             self._sink(name, self._queue)
             for key in self._queue:
                 self.tensors[key]["pieces"][0]["file"] = f"{self._data}/{name}"
-            self._queue, self._counts[kind] = {}, self._counts[kind] + 1
+            self._queue = {}
+            self._counts[kind] = self._counts[kind] + 1

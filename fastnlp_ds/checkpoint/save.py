@@ -53,7 +53,9 @@ def save(
         raise CheckpointError("Every rank holds a part of a checkpoint, so every rank must call save_checkpoint.")
     if runtime.is_updating:
         raise CheckpointError("An optimizer step was interrupted, so the weights are half updated and are not saved.")
-    background, contents, first = Background.of(runtime.job), Contents(runtime), runtime.mesh.rank == 0
+    background = Background.of(runtime.job)
+    contents = Contents(runtime)
+    first = runtime.mesh.rank == 0
     background.wait()
     in_background = in_background and not collectives.maximum([background.is_off or runtime.calls.has_script_ended])[0]
     runtime.check_edits()
@@ -136,7 +138,8 @@ def _commit(folder: Path, described: Manifest, replacement: folders.Write | None
         files |= rank_files
         for key, entry in rank_tensors.items():
             tensors.setdefault(key, entry | {"pieces": []})["pieces"] += entry["pieces"]
-    content, data = described | {"files": files, "tensors": tensors}, described["data"]
+    content = described | {"files": files, "tensors": tensors}
+    data = described["data"]
     verification.check_sizes(folder, content)
     atomic.sync_folder(folder / data)
     manifest.commit(folder, content)

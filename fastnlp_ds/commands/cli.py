@@ -118,7 +118,8 @@ def _prepare(arguments: argparse.Namespace) -> None:
     )
     if not counts["tokens"] and arguments.server_num == 1:
         raise ValueError(f"{arguments.input_path} holds no text.")
-    tokens, positions = max(counts["tokens"], 1), max(counts["rows"] * settings.seq_len, 1)
+    tokens = max(counts["tokens"], 1)
+    positions = max(counts["rows"] * settings.seq_len, 1)
     kept = f", of which {counts['kept']} were already finished" if counts["kept"] else ""
     others = f", beside {counts['others']} from other input" if counts["others"] else ""
     print(f"shards:     {counts['shards']} in {arguments.output_path}{kept}{others}")
@@ -133,10 +134,13 @@ class _ProgressLine:
     """One line that is rewritten in a terminal, and a line every half minute in a log."""
 
     def __init__(self) -> None:
-        self._began, self._due, self._line = time.monotonic(), 0.0, ""
+        self._began = time.monotonic()
+        self._due = 0.0
+        self._line = ""
 
     def __call__(self, done: int, total: int) -> None:
-        elapsed, live = time.monotonic() - self._began, sys.stderr.isatty()
+        elapsed = time.monotonic() - self._began
+        live = sys.stderr.isatty()
         if done and (elapsed >= self._due or done == total):
             self._due = elapsed + (0.2 if live else 30)
             left = datetime.timedelta(seconds=round(elapsed * (total - done) / done))

@@ -13,12 +13,15 @@ from fastnlp_ds.config.presets import Config
 from fastnlp_ds.files.text import decoded
 from fastnlp_ds.messages import suggestion
 
-_MOST_BYTES, _MOST_VALUES, _DEEPEST = 2**18, 20_000, 20
+_MOST_BYTES = 2**18
+_MOST_VALUES = 20_000
+_DEEPEST = 20
 
 
 def check_size(config: Any, name: str) -> None:
     """Raise unless a config, or its YAML nodes, has a bounded size. What an alias repeats counts each time."""
-    waiting, count = [(config, 0)], 0
+    waiting = [(config, 0)]
+    count = 0
     while waiting:
         value, depth = waiting.pop()
         if not isinstance(value, Mapping | list | tuple | yaml.CollectionNode):

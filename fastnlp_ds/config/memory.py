@@ -21,7 +21,8 @@ from fastnlp_ds.config.presets import (
 from fastnlp_ds.devices import accelerator as accelerators
 from fastnlp_ds.devices.accelerator import Accelerator
 
-_ROOMY, _TIGHT = 0.6, 0.9  # the share of a device that may be taken before activations
+_ROOMY = 0.6  # the share of a device that may be taken before activations
+_TIGHT = 0.9
 _KERNEL_BYTES = 2**27  # of torch's libraries, which training pages in
 
 
@@ -171,7 +172,8 @@ def choose(estimates: Mapping[str, Estimate], free: Estimate) -> tuple[str, str]
     roomy = [name for name, need in fitting.items() if need.device_bytes <= _ROOMY * free.device_bytes]
     in_memory = [name for name, need in fitting.items() if not need.disk_bytes]
     if roomy and (roomy[0] in in_memory or not in_memory):
-        name, why = roomy[0], f"the fastest that leaves {1 - _ROOMY:.0%} of the device for activations"
+        name = roomy[0]
+        why = f"the fastest that leaves {1 - _ROOMY:.0%} of the device for activations"
     else:
         name = min(in_memory or fitting, key=lambda name: fitting[name].device_bytes)
         why = "a tight fit, which leaves the most for activations"
@@ -219,7 +221,8 @@ def estimate_memory(
     if optimizer not in _OPTIMIZERS:
         raise ValueError(f"Unknown optimizer {optimizer!r}. {messages.suggestion(optimizer, _OPTIMIZERS)}")
     chosen = accelerators.detect() if accelerator == "auto" else Accelerator(accelerator)
-    size, cost = measure(model, None, tensor_parallel), _OPTIMIZERS[optimizer]
+    size = measure(model, None, tensor_parallel)
+    cost = _OPTIMIZERS[optimizer]
     if tensor_parallel > 1 and cost.whole:
         raise ValueError(f"{optimizer} needs whole tensors, and cannot train with tensor_parallel. Plan for adam.")
     estimates = {}
@@ -233,7 +236,8 @@ def estimate_memory(
         trained = size.trained_numel + size.trained_table_numel
         frozen = (size.numel - size.trained_numel) * (2 if precision in ("bf16", "fp16") else 4)
         frozen += 4 * (size.table_numel - size.trained_table_numel)
-        place, copy = "device_bytes" if chosen.on_cpu else "host_bytes", 4 * (1 + cost.num_states) * trained + frozen
+        place = "device_bytes" if chosen.on_cpu else "host_bytes"
+        copy = 4 * (1 + cost.num_states) * trained + frozen
         for name, need in estimates.items():
             estimates[name] = replace(need, **{place: getattr(need, place) + int(copy / devices)})
     return estimates

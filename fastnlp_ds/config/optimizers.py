@@ -35,7 +35,8 @@ class Lamb(torch.optim.Optimizer):
                 state["exp_avg"].lerp_(weight.grad, 1 - first)
                 state["exp_avg_sq"].lerp_(weight.grad.square(), 1 - second)
                 update = state["exp_avg"] / (state["exp_avg_sq"].sqrt() + group["eps"]) + group["weight_decay"] * weight
-                size, stride = weight.norm(), update.norm()
+                size = weight.norm()
+                stride = update.norm()
                 trust = (size / stride).clamp(group["min_coeff"], group["max_coeff"]).where(size * stride > 0, 1)
                 correction = (1 - second**count) ** 0.5 / (1 - first**count) if group["bias_correction"] else 1
                 weight.sub_(update.mul_(trust), alpha=group["lr"] * correction)

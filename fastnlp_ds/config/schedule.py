@@ -59,7 +59,8 @@ def optimizer_recipe(section: Config) -> tuple[Callable[..., torch.optim.Optimiz
         params.setdefault("weight_decay", 0.0)
         if not own.get("bias_correction", True):
             params = {key: value for key, value in params.items() if (key, value) != ("amsgrad", False)}
-            kind, params["adam_w_mode"] = UncorrectedAdam, decoupled
+            kind = UncorrectedAdam
+            params["adam_w_mode"] = decoupled
     beside_muon = _BESIDE_MUON if name == "muon" else ()
     _check_arguments("optimizer", kind, {key: v for key, v in params.items() if key not in beside_muon})
     return kind, {key: tuple(v) if isinstance(v, list) else v for key, v in params.items()}
@@ -125,7 +126,8 @@ class _WithoutWarmUp:
     """Starts one of DeepSpeed's schedules at its full rate. By itself it would warm up for two steps or more."""
 
     def get_lr(self: Any) -> Any:
-        step, rates = self.last_batch_iteration + 1, super().get_lr  # type: ignore[misc]
+        step = self.last_batch_iteration + 1
+        rates = super().get_lr  # type: ignore[misc]
         is_cosine = isinstance(self, lr_schedules.WarmupCosineLR)  # which counts a step further than the others
         if is_cosine and not step:
             return list(self.org_lrs)

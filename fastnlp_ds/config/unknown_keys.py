@@ -27,13 +27,17 @@ def judge(prefix: str, key: str, value: Any, section: Mapping[str, Any], root: M
     if prefix == "bf16." and homes == ["fp16"]:
         return False, "Only fp16 has that."
     if key in root:
-        meant, hint = key, "It belongs at the top level."
+        meant = key
+        hint = "It belongs at the top level."
     elif len(homes) == 1:
-        meant, hint = f"{homes[0]}.{key}", f"It belongs under {homes[0]!r}."
+        meant = f"{homes[0]}.{key}"
+        hint = f"It belongs under {homes[0]!r}."
     elif nearest := difflib.get_close_matches(key.lower(), section, 1, 0.7):
-        meant, hint = prefix + nearest[0], f"Did you mean {nearest[0]!r}?"
+        meant = prefix + nearest[0]
+        hint = f"Did you mean {nearest[0]!r}?"
     else:
-        meant, hint = "", ""
+        meant = ""
+        hint = ""
     if _CHANGE_THE_RESULT.match(meant):
         return True, hint
     if isinstance(value, Mapping) and any(inner in root and _CHANGE_THE_RESULT.match(inner) for inner in value):

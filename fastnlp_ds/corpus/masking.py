@@ -8,10 +8,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-NEVER, WORD_START, WORD_REST = 0, 1, 2
+NEVER = 0
+WORD_START = 1
+WORD_REST = 2
 """The roles of a row's tokens. Special tokens, padding and a word that is too long for a row are never chosen."""
 UNMASKED = -1
-_RATE, _TO_MASK, _TO_RANDOM = 0.15, 0.8, 0.1
+_RATE = 0.15
+_TO_MASK = 0.8
+_TO_RANDOM = 0.1
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,8 @@ def mask(
 ) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """The masked rows, and rows that hold the original id at each chosen place."""
     chosen = _choose(roles, cap, generator)
-    values, chance = ids[chosen], generator.random(np.count_nonzero(chosen))
+    values = ids[chosen]
+    chance = generator.random(np.count_nonzero(chosen))
     values = np.where(chance < _TO_MASK + _TO_RANDOM, generator.choice(mask_ids.ordinary, len(values)), values)
     masked = ids.copy()
     masked[chosen] = np.where(chance < _TO_MASK, mask_ids.mask, values)
@@ -51,12 +56,14 @@ def _choose(roles: NDArray[np.uint8], cap: int, generator: np.random.Generator) 
     usable = roles != NEVER
     starts = roles[usable] == WORD_START
     word_of_token = np.cumsum(starts) - 1
-    rows, lengths = np.nonzero(roles == WORD_START)[0], np.bincount(word_of_token)
+    rows = np.nonzero(roles == WORD_START)[0]
+    lengths = np.bincount(word_of_token)
     left = np.clip(np.rint(_RATE * usable.sum(1)), 1, cap).astype(np.int64)
     waiting = np.argsort(rows + generator.random(len(rows)))
     taken = np.zeros(len(rows), dtype=bool)
     while len(waiting := waiting[~taken[waiting] & (lengths[waiting] <= left[rows[waiting]])]):
-        row, length = rows[waiting], lengths[waiting]
+        row = rows[waiting]
+        length = lengths[waiting]
         in_rows = np.bincount(row, length, len(roles)).astype(np.int64)
         fits = np.cumsum(length) - (np.cumsum(in_rows) - in_rows)[row] <= left[row]
         taken[waiting[fits]] = True

@@ -26,14 +26,18 @@ class Packed:
         self, numbers: NDArray[np.int64], vocabulary: Vocabulary, seq_len: int
     ) -> tuple[NDArray[np.int32], NDArray[np.uint8], NDArray[np.int32]]:
         """Those rows' ids, roles and attention mask, with [CLS], [SEP] and padding."""
-        starts, lengths = self.starts[numbers, None], (self.stops - self.starts)[numbers, None]
+        starts = self.starts[numbers, None]
+        lengths = (self.stops - self.starts)[numbers, None]
         columns = np.arange(-1, seq_len - 1)
         inside = (columns >= 0) & (columns < lengths)
-        ids, roles = np.full(inside.shape, vocabulary.pad, np.int32), np.full(inside.shape, NEVER, np.uint8)
+        ids = np.full(inside.shape, vocabulary.pad, np.int32)
+        roles = np.full(inside.shape, NEVER, np.uint8)
         places = (starts + columns)[inside]
-        ids[inside], roles[inside] = self.ids[places], self.roles[places]
+        ids[inside] = self.ids[places]
+        roles[inside] = self.roles[places]
         roles[roles[:, 1] == WORD_REST, 1] = WORD_START  # a tokenizer may have dropped a document's first character
-        ids[:, 0], ids[columns == lengths] = vocabulary.cls, vocabulary.sep
+        ids[:, 0] = vocabulary.cls
+        ids[columns == lengths] = vocabulary.sep
         return ids, roles, (columns <= lengths).astype(np.int32)
 
 
@@ -75,7 +79,8 @@ def _cut(
     separates: NDArray[np.bool_],
 ) -> list[tuple[int, int]]:
     """A sentence that fits no row fills the current one, up to its last whole word, and goes on in the next."""
-    spans, start = [], 0
+    spans = []
+    start = 0
     for end in document_ends:
         while start < end:
             stop = min(start + room, end)

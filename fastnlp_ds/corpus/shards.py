@@ -17,7 +17,11 @@ from numpy.typing import NDArray
 from fastnlp_ds.files import atomic
 
 VERSION = 1
-IDS, ATTENTION, SEGMENTS, LABELS, ROLES = "input_ids", "input_mask", "segment_ids", "masked_lm_positions", "word_roles"
+IDS = "input_ids"
+ATTENTION = "input_mask"
+SEGMENTS = "segment_ids"
+LABELS = "masked_lm_positions"
+ROLES = "word_roles"
 ROWS_PER_CHUNK = 8  # reading one row unpacks this many
 _DTYPES = {IDS: "<i4", ATTENTION: "<i4", SEGMENTS: "<i4", LABELS: "<i4", ROLES: "u1"}
 _ATTRIBUTE = "fastnlp_ds"
@@ -48,7 +52,8 @@ class Writer:
     """Appends rows to a new shard."""
 
     def __init__(self, file: Any, seq_len: int) -> None:
-        self._file, self._num_rows = file, 0
+        self._file = file
+        self._num_rows = 0
         layout = {"shape": (0, seq_len), "maxshape": (None, seq_len), "chunks": (ROWS_PER_CHUNK, seq_len)}
         filters = {"shuffle": True, "compression": "gzip", "compression_opts": 1}
         self._sets = {
@@ -59,7 +64,8 @@ class Writer:
     def add(self, compressed: CompressedRows) -> None:
         """Append the whole chunks, and keep the other rows until they fill one."""
         merged = compress({name: np.concatenate([rows, compressed.rest[name]]) for name, rows in self._rest.items()})
-        chunks, self._rest = merged.chunks + compressed.chunks, merged.rest
+        chunks = merged.chunks + compressed.chunks
+        self._rest = merged.rest
         first = self._grow(len(chunks) * ROWS_PER_CHUNK)
         for number, chunk in enumerate(chunks):
             for name, data in chunk.items():

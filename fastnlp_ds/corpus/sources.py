@@ -12,7 +12,8 @@ from fastnlp_ds.files.text import NOT_TEXT, Location, TextFile
 
 MAX_DOCUMENT_CHARACTERS = 4_000_000
 _TEXT_COLUMNS = ("text", "content", "文本", "内容")
-_JSON_SUFFIXES, _TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _HAS_CELLS = re.compile(r'[\t,;|]|^"', re.MULTILINE)
 _NAME_THE_COLUMN = "Name the column of text with --text_column, or give its number from 1 if the table has no header."
@@ -60,7 +61,8 @@ class DocumentReader:
         for line in lines:
             if held and (line is _END_OF_DOCUMENT or size + len(line) > MAX_DOCUMENT_CHARACTERS):
                 yield "\n".join(held)
-                held, size = [], 0
+                held = []
+                size = 0
             if line and len(line) > MAX_DOCUMENT_CHARACTERS:
                 yield from filter(None, _cut_long_line(line))
             elif line and (text := line.strip()):
@@ -69,8 +71,10 @@ class DocumentReader:
 
     def _find_table(self, head: str) -> tables.TableReader | None:
         """The file as a table, or None if it is running text. Raises for a table whose column of text is unknown."""
-        columns, has_suffix = [self._column or _TEXT_COLUMNS], self.file.suffix in _TABLE_SUFFIXES
-        table, delimiter = tables.TableReader.find(self.file, columns), tables.evident_delimiter(head)
+        columns = [self._column or _TEXT_COLUMNS]
+        has_suffix = self.file.suffix in _TABLE_SUFFIXES
+        table = tables.TableReader.find(self.file, columns)
+        delimiter = tables.evident_delimiter(head)
         if table and (has_suffix or delimiter == table.delimiter or (self._column and table.header_line)):
             return table
         if (has_suffix and _HAS_CELLS.search(head)) or (self._column and delimiter):
@@ -86,7 +90,8 @@ class DocumentReader:
         return None
 
     def _lines_of_plain_text(self) -> Lines:
-        size, warned = 0, False
+        size = 0
+        warned = False
         for number, line in self.file.lines():
             if line.startswith("]]") and not warned and (line[2:].strip() or not self.sentence_per_line):
                 warned = True
@@ -131,7 +136,8 @@ def _is_divided_by_brackets(head: str) -> bool:
     """Whether lines of ]] end a text's documents. Prose, whose documents end at blank lines, may have a stray one."""
     if not head.startswith("]]") and "\n]]" not in head:
         return False
-    kinds, open_brackets = [], 0
+    kinds = []
+    open_brackets = 0
     for line in head.split("\n"):
         if _DIVIDER.match(line) and open_brackets < 2:
             kinds.append("titled" if line[2:].strip() else "bare")
@@ -141,7 +147,8 @@ def _is_divided_by_brackets(head: str) -> bool:
             open_brackets = max(open_brackets + line.count("[") - line.count("]"), 0) if line.strip() else 0
     runs = [kind for kind, _ in itertools.groupby(kinds)]
     filled = [kind for kind in runs if kind != "blank"]
-    num_bare, num_dividers = kinds.count("bare"), kinds.count("bare") + kinds.count("titled")
+    num_bare = kinds.count("bare")
+    num_dividers = kinds.count("bare") + kinds.count("titled")
     if num_dividers < 2:
         return num_bare == 1 and "blank" not in runs[1:-1]
     num_breaks = sum(three == ("text", "blank", "text") for three in zip(runs, runs[1:], runs[2:], strict=False))

@@ -126,8 +126,11 @@ class _PieceCache:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._numbers = {"\n": 0}
-        self._lengths, self._ends = array("i", [1]), array("i", [0, 0])
-        self._ids, self._places, self._words = array("i"), array("i"), array("i")
+        self._lengths = array("i", [1])
+        self._ends = array("i", [0, 0])
+        self._ids = array("i")
+        self._places = array("i")
+        self._words = array("i")
 
     @property
     def num_tokens(self) -> int:

@@ -37,10 +37,15 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         for name, value in (("batch_size", batch_size), ("steps_per_pool", steps_per_pool)):
             if not isinstance(value, int | np.integer) or value < 1:
                 raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
-        self.dataset, self.length = dataset, lengths_of(dataset, length)
-        self.batch_size, self.steps_per_pool = int(batch_size), int(steps_per_pool)
-        self.shuffle, self.drop_last, self.seed = shuffle, drop_last, int(seed)
-        self.num_replicas, self.rank = 1, 0
+        self.dataset = dataset
+        self.length = lengths_of(dataset, length)
+        self.batch_size = int(batch_size)
+        self.steps_per_pool = int(steps_per_pool)
+        self.shuffle = shuffle
+        self.drop_last = drop_last
+        self.seed = int(seed)
+        self.num_replicas = 1
+        self.rank = 0
         self.epoch = -1  # as in fastNLP: until it is set, each pass counts down and so has its own order
         self.num_consumed_samples = 0
         self.during_iter = False
@@ -50,7 +55,8 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         """Give out one rank's batches. `pad` has no effect: samples repeat only if there are fewer than ranks."""
         if not 0 <= rank < num_replicas:
             raise ValueError(f"rank must be from 0 to {num_replicas - 1}, not {rank}.")
-        self.num_replicas, self.rank = num_replicas, rank
+        self.num_replicas = num_replicas
+        self.rank = rank
         return self
 
     def set_epoch(self, epoch: int) -> None:
@@ -94,7 +100,8 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
         for step in self._steps()[self.batch_idx_in_epoch :]:
             self.num_consumed_samples += self.batch_size * self.num_replicas
             yield np.resize(step, max(len(step), self.num_replicas))[self.rank :: self.num_replicas].tolist()
-        self.during_iter, self.num_consumed_samples = False, 0
+        self.during_iter = False
+        self.num_consumed_samples = 0
         if self.epoch < 0:
             self.epoch -= 1
 
@@ -129,8 +136,10 @@ class BalancedBatchSampler(ReproducibleBatchSampler):  # type: ignore[misc]
                 f"The sampler was saved inside an epoch, whose order depends on its settings: {', '.join(changed)}. "
                 f"Keep them, or resume through a Trainer with the DeepSpeed driver, which allows another batch size."
             )
-        self.seed, self.epoch = states["seed"], states["epoch"]
-        self.num_consumed_samples, self.during_iter = states["num_consumed_samples"], False
+        self.seed = states["seed"]
+        self.epoch = states["epoch"]
+        self.num_consumed_samples = states["num_consumed_samples"]
+        self.during_iter = False
 
 
 def check_num_samples(before: int, now: int) -> None:

@@ -85,7 +85,8 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
 
         index = range(len(self))[index]
         number = bisect_right(self._firsts, index) - 1
-        sets, row = self._datasets(number), index - self._firsts[number]
+        sets = self._datasets(number)
+        row = index - self._firsts[number]
         try:
             ids, attention, labels = (sets[name][row] for name in (shards.IDS, shards.ATTENTION, shards.LABELS))
             roles = sets[shards.ROLES][row] if self.remask else None
@@ -103,7 +104,8 @@ class MaskedLMDataset(Dataset[dict[str, torch.Tensor]]):
         from fastnlp_ds.corpus import shards
 
         if self._opened_by != os.getpid():
-            self._open, self._opened_by = {}, os.getpid()
+            self._open = {}
+            self._opened_by = os.getpid()
         if number not in self._open:
             if len(self._open) == _OPEN_FILES:
                 del self._open[next(iter(self._open))]

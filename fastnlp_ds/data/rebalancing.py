@@ -37,7 +37,8 @@ class RebalancingSampler(RandomSampler):  # type: ignore[misc]
         if unknown := kwargs.keys() - vars(RandomSampler(dataset)).keys():  # fastNLP rebuilds a sampler from these
             raise TypeError(f"RebalancingSampler takes no {', '.join(unknown)}. The DataLoader has the batch size.")
         super().__init__(dataset, shuffle, seed, **kwargs)
-        self.length, self.packed = lengths_of(dataset, length), packed
+        self.length = lengths_of(dataset, length)
+        self.packed = packed
         if not np.isfinite(self.length).all():
             raise ValueError("`length` must hold finite numbers.")
 
@@ -84,9 +85,11 @@ def _batch_ends(lengths: Array, limit: float) -> Array:
 
 def _lowest_limit(lengths: Array, count: int, enough: float) -> float:
     """The least padded size with which `count` batches hold all samples."""
-    low, high = float(lengths[0]), float(enough)
+    low = float(lengths[0])
+    high = float(enough)
     while high - low > 1e-4 * high:
-        middle, at = (low + high) / 2, 0
+        middle = (low + high) / 2
+        at = 0
         reach = _batch_ends(lengths, middle)
         for _ in range(count):
             at = reach[at]
@@ -96,19 +99,25 @@ def _lowest_limit(lengths: Array, count: int, enough: float) -> float:
 
 def _least_padding(lengths: Array, count: int, limit: float) -> list[list[int]]:
     """The cut into `count` runs, each within the limit, that has the fewest padded tokens. By dynamic programming."""
-    size, reach = len(lengths), _batch_ends(lengths, limit)
+    size = len(lengths)
+    reach = _batch_ends(lengths, limit)
     earliest = [size]  # where each run must end at least, for the later ones to hold the rest
     for _ in range(count - 1):
         earliest.append(int(np.searchsorted(reach, earliest[-1])))
-    starts, costs, choices = np.zeros(1, dtype=np.int64), np.zeros(1), []
+    starts = np.zeros(1, dtype=np.int64)
+    costs = np.zeros(1)
+    choices = []
     for later, first in zip(range(count - 1, -1, -1), reversed(earliest), strict=True):
-        low, high = max(first, starts[0] + 1), min(reach[starts[-1]], size - later)
+        low = max(first, starts[0] + 1)
+        high = min(reach[starts[-1]], size - later)
         stops = np.unique(np.linspace(low, high, _MOST_CUTS).round().astype(np.int64))[:, None]
         fits = (starts < stops) & (stops <= reach[starts])
         table = np.where(fits, costs + (stops - starts) * lengths[starts], np.inf)
         choices.append(dict(zip(stops[:, 0], starts[table.argmin(1)], strict=True)))
-        starts, costs = stops[:, 0], table.min(1)
-    hands, stop = [], size
+        starts = stops[:, 0]
+        costs = table.min(1)
+    hands = []
+    stop = size
     for best in reversed(choices):
         hands.append(list(range(best[stop], stop)))
         stop = best[stop]

@@ -142,7 +142,8 @@ class Accelerator:
         """Start to copy a number to the host. The function that reads it waits only if the card is not that far."""
         if not isinstance(value, torch.Tensor):
             return lambda: value
-        copy, copied = value.to(CPU, non_blocking=True), self.now()
+        copy = value.to(CPU, non_blocking=True)
+        copied = self.now()
 
         def read() -> float:
             if not self.on_cpu and not copied.query():

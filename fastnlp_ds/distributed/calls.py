@@ -129,7 +129,8 @@ class Calls:
         return self._job.mesh.size == 1 or self._job.supervisor.broken or Job.current() is not self._job
 
     def _wait(self, topic: str, owner: object, part: Callable[[], Part | None] | None) -> bool:
-        stalls, number = self._job.supervisor.stalls, None if owner is None else self._numbers.get(owner)
+        stalls = self._job.supervisor.stalls
+        number = None if owner is None else self._numbers.get(owner)
         assert stalls is not None
         site = call_sites.here() if part and not self._is_helping else ()
 
@@ -162,7 +163,8 @@ class Calls:
 
     def stay_for_the_others(self) -> None:
         """Wait until every rank's script has ended, since rank 0 may still need this one."""
-        supervisor, stalls = self._job.supervisor, self._job.supervisor.stalls
+        supervisor = self._job.supervisor
+        stalls = self._job.supervisor.stalls
         if self.has_script_ended or os.getpid() != self._pid or supervisor.has_failed or self._is_needless():
             return
         if stalls is None or not stalls.is_current:

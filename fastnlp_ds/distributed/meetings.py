@@ -51,10 +51,14 @@ class Meetings:
     """
 
     def __init__(self, job: Job, answer: Callable[[int], Any], before_collective: Callable[[], None]) -> None:
-        self._job, self._answer, self._before_collective = job, answer, before_collective
+        self._job = job
+        self._answer = answer
+        self._before_collective = before_collective
         self.due = False
         self.seconds = 0.0  # that this rank has waited in them
-        self._thread, self._busy, self._num_rounds = threading.get_ident(), False, 0
+        self._thread = threading.get_ident()
+        self._busy = False
+        self._num_rounds = 0
         self._seconds_away: int | None = None  # since a call among only some ranks, if no meeting has followed
         self._key = f"blocked/{next(job.numbers)}"
         if job.mesh.size > 1:
@@ -63,7 +67,9 @@ class Meetings:
     @contextmanager
     def in_session(self) -> Iterator[None]:
         """A block of the meeting's own work: on plain tensors, and with collectives even under `rank_zero_call`."""
-        busy, self._busy, muted = self._busy, True, os.environ.pop(FASTNLP_NO_SYNC, None)
+        busy = self._busy
+        self._busy = True
+        muted = os.environ.pop(FASTNLP_NO_SYNC, None)
         try:
             with torch._C.DisableTorchFunction(), torch.inference_mode(False), torch.no_grad():
                 yield
@@ -93,7 +99,8 @@ class Meetings:
 
         All must be at `topic`, unless they can help rank 0 with a call. Then each one's `place` is returned too.
         """
-        digest, places = consistency.digest(topic), []
+        digest = consistency.digest(topic)
+        places = []
         with self.in_session():
             while (found := self._round([0, digest, -digest, *flags], place))[0]:
                 self._answer(found[0])
@@ -120,10 +127,12 @@ class Meetings:
         self._num_rounds += 1
 
     def _round(self, message: list[int], place: Callable[[], Place] | None = None) -> list[int]:
-        message, self._seconds_away = message + [0] * (consistency.MESSAGE_LENGTH - len(message)), None
+        message = message + [0] * (consistency.MESSAGE_LENGTH - len(message))
+        self._seconds_away = None
         if self._job.mesh.size == 1:
             return message
-        began, tensor = time.perf_counter(), torch.tensor(message, dtype=torch.int64, device=CPU)
+        began = time.perf_counter()
+        tensor = torch.tensor(message, dtype=torch.int64, device=CPU)
         work: Any = dist.all_reduce(tensor, dist.ReduceOp.MAX, self._job.mesh.side, async_op=True)
         while message[0] and not work.is_completed():
             with suppress(RuntimeError):
@@ -153,7 +162,8 @@ class Meetings:
 
     def _is_blocked_in_torch(self) -> bool:
         """Whether this rank has long been in a call that is no group's method, such as `new_group`."""
-        frame, stalls = sys._current_frames().get(self._thread), self._job.supervisor.stalls
+        frame = sys._current_frames().get(self._thread)
+        stalls = self._job.supervisor.stalls
         is_in_torch = frame is not None and frame.f_globals is vars(dist.distributed_c10d)
         return is_in_torch and stalls is not None and stalls.seconds_idle >= _BLOCKED_SECONDS
 

@@ -21,7 +21,8 @@ class Mesh:
     """
 
     def __init__(self, timeout: timedelta) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.world = Peers.of(dist.group.WORLD)
         try:
             with connecting_quietly():
@@ -46,7 +47,8 @@ class Mesh:
         """
         if size not in self._splits:
             ranks = list(range(self.size))
-            rows, columns = [ranks[at : at + size] for at in ranks[::size]], [ranks[at::size] for at in ranks[:size]]
+            rows = [ranks[at : at + size] for at in ranks[::size]]
+            columns = [ranks[at::size] for at in ranks[:size]]
             with connecting_quietly():
                 row, column = (dist.new_subgroups_by_enumeration(each, timeout)[0] for each in (rows, columns))
             self._splits[size] = Peers.of(row), Peers.of(column)

@@ -42,7 +42,8 @@ def _gathering_from_leaders(job: Job, group_size: int) -> Iterator[None]:
         found: list[Any] = collectives.gather(moved(value, CPU))[::group_size]
         return moved(found, next((tensor.device for tensor in tensors_in(value)), CPU))  # type: ignore[no-any-return]
 
-    counts, world = getattr(job.supervisor.stalls, "counts", {}), dist.group.WORLD.group_name  # type: ignore[union-attr]
+    counts = getattr(job.supervisor.stalls, "counts", {})
+    world = dist.group.WORLD.group_name  # type: ignore[union-attr]
     before = counts.get(world)
     with overrides.attribute(torch_backend, _GATHER, gather), overrides.attribute(ddp, _GATHER, gather):
         yield
@@ -76,7 +77,8 @@ def _merged(metric: Any, device: torch.device, group_size: int) -> Iterator[None
             merged = torch.stack(values) if reduce is None else reduce(torch.stack(values))
         setattr(metric, name, merged)
     flags = {"_to_sync": metric._to_sync, "_update_count": metric._update_count}
-    metric._to_sync, metric._update_count = False, max(metric._update_count, 1)
+    metric._to_sync = False
+    metric._update_count = max(metric._update_count, 1)
     try:
         yield
     finally:

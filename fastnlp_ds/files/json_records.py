@@ -14,12 +14,14 @@ from fastnlp_ds.files.text import TextFile
 
 _LONGEST_PIECE = 2**20
 _HALF_AN_EMOJI = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w(?=[^\\]|\\[^u]|\\u[^dD])")
-_COMMA, _END_OF_ARRAY = (TokenType.OPERATOR, ","), (TokenType.OPERATOR, "]")
+_COMMA = (TokenType.OPERATOR, ",")
+_END_OF_ARRAY = (TokenType.OPERATOR, "]")
 
 
 def json_records(file: TextFile) -> Iterator[tuple[int, Any]]:
     """Yield the items of one array, or the values that follow each other, each with its first line."""
-    pieces, is_first = file.lines(_LONGEST_PIECE), True
+    pieces = file.lines(_LONGEST_PIECE)
+    is_first = True
     for number, piece in pieces:
         if (record := _whole_record(piece)) is not None:
             is_first = False
@@ -41,7 +43,10 @@ class _SpanningRecords:
     """Records that span or share lines. json-stream gets a line at a time, so that each record's line is known."""
 
     def __init__(self, file: TextFile, pieces: Iterator[tuple[int, str]], *, is_array: bool) -> None:
-        self._file, self._pieces, self._is_array, self._line = file, pieces, is_array, 0
+        self._file = file
+        self._pieces = pieces
+        self._is_array = is_array
+        self._line = 0
         self._unreadable: Exception | None = None
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:

@@ -75,7 +75,8 @@ class TableReader:
     @staticmethod
     def find(file: TextFile, columns: Sequence[ColumnNames]) -> "TableReader | None":
         """Look for the columns in a header, which may follow a few lines of title, or else by their numbers."""
-        head, wanted = file.head(2**16), [_possible_names(column) for column in columns]
+        head = file.head(2**16)
+        wanted = [_possible_names(column) for column in columns]
         lines = [(number, line) for number, line in enumerate(head.split("\n"), 1) if line.strip()][:_FIRST_LINES]
         by_number = all(names[0].isdecimal() for names in wanted)
         for (number, line), delimiter in itertools.product(lines, _DELIMITERS):
@@ -90,7 +91,8 @@ class TableReader:
                 return TableReader(file, delimiter, number, header, places)
         if by_number and lines:
             delimiter = evident_delimiter(head) or next((mark for mark in _DELIMITERS if mark in lines[0][1]), "\t")
-            width, places = len(next(_cells([lines[0][1]], delimiter))), [int(names[0]) - 1 for names in wanted]
+            width = len(next(_cells([lines[0][1]], delimiter)))
+            places = [int(names[0]) - 1 for names in wanted]
             if all(0 <= place < width for place in places):
                 return TableReader(file, delimiter, 0, [""] * width, places)
         return None
@@ -166,7 +168,8 @@ class TableReader:
         It is if its lines hold what the other rows do in their columns. Where the columns tell nothing, it is enough
         that its lines have as many cells, unless such rows are usual in the file.
         """
-        width, place = len(self.names), next((at for at, cell in enumerate(row) if "\n" in cell), 0)
+        width = len(self.names)
+        place = next((at for at, cell in enumerate(row) if "\n" in cell), 0)
         has_doubled_quotes = '"' in row[place]
         if width == 1:
             return not has_doubled_quotes and self._joins_lone_cells(line, row[0])
@@ -191,7 +194,8 @@ class TableReader:
 
     def _joins_lone_cells(self, line: int, cell: str) -> bool:
         """The same for a table of one column, where any line could be a row, and only the file's habits tell."""
-        habits, num_lines = self._habits, _num_filled(cell.split("\n"))
+        habits = self._habits
+        num_lines = _num_filled(cell.split("\n"))
         if num_lines < 2 or habits.has_many_long_rows or habits.quotes_every_row:
             return False
         if habits.quotes_at_need and "," in cell:  # a row with a comma would have had marks of its own
@@ -274,7 +278,8 @@ class _QuotingHabits:
     def add(self, row: list[str], lines: list[str]) -> None:
         for column, cell in zip(self.columns, row, strict=False):
             column.add(cell)
-        text, num_kept = "".join(lines), sum(cell.count('"') for cell in row)
+        text = "".join(lines)
+        num_kept = sum(cell.count('"') for cell in row)
         is_quoted = text.count('"') > num_kept
         self.has_bare_quotes |= num_kept > 0 and not is_quoted
         self.quotes_at_need |= is_quoted and len(lines) == 1 and (num_kept > 0 or bool(_CSV_MARK.search("".join(row))))

@@ -3,14 +3,15 @@
 import contextlib
 import json
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from fastnlp_ds.hf.models import base_of
 
-FILE, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+FILE = "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
 
 
 def folder_of(adapter: str) -> str:
@@ -25,7 +26,8 @@ def is_adapters(model: Any, name: str) -> bool:
 
 def config_of(model: Any, adapter: str) -> dict[str, Any]:
     """The content of an adapter's config file."""
-    config, base = model.peft_config[adapter].to_dict() | {"inference_mode": True}, base_of(model)
+    config = model.peft_config[adapter].to_dict() | {"inference_mode": True}
+    base = base_of(model)
     config["base_model_name_or_path"] = config["base_model_name_or_path"] or getattr(base, "name_or_path", "") or None
     if config["task_type"] is None:
         config["auto_mapping"] = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
@@ -36,7 +38,8 @@ def tensors_of(model: Any, adapter: str, trained: Collection[torch.Tensor]) -> d
     """The content of an adapter's file. Weights of the base model that were trained or resized are part of it."""
     import peft
 
-    state, changed = model.state_dict(keep_vars=True), {*trained, *_resized(base_of(model))}
+    state = model.state_dict(keep_vars=True)
+    changed = {*trained, *_resized(base_of(model))}
     tensors = peft.get_peft_model_state_dict(model, dict(state), adapter, save_embedding_layers=False)
     changed -= set(tensors.values())
     tensors |= {key: v for key, v in state.items() if v in changed and not is_adapters(model, key)}
@@ -69,7 +72,8 @@ def take_out(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
         if isinstance(child, TrainableTokensWrapper):
             child = child.token_adapter
         if isinstance(child, BaseTunerLayer):
-            taken[f"{path}{name}."], child = child, child.get_base_layer()  # type: ignore[assignment]
+            taken[f"{path}{name}."] = cast(nn.Module, child)
+            child = child.get_base_layer()
         else:
             taken |= take_out(child, f"{path}{name}.")
         module._modules[name] = child

@@ -102,9 +102,10 @@ def _with_adapters(path: str, module: Any, style: Style) -> Plan:
         return {module: style}
     is_lora = type(module).__module__ == "peft.tuners.lora.layer" and _is_linear(module.base_layer)
     if not is_lora or module.lora_variant or any(getattr(module, "lora_bias", {}).values()):
+        variant = " with a variant such as DoRA" if is_lora else ""
         raise ValueError(
             f"tensor_parallel splits linear layers, neither pruned nor with another adapter than LoRA, and {path} is a "
-            f"{type(module).__module__}.{type(module).__name__}{' with a variant such as DoRA' * is_lora}. {INSTEAD}"
+            f"{type(module).__module__}.{type(module).__name__}{variant}. {INSTEAD}"
         )
     return dict.fromkeys([module.base_layer, *(module.lora_A if style.dim else module.lora_B).values()], style)
 

@@ -38,7 +38,8 @@ def load(
     runtime: Runtime, verified: Verified, progress: Progress | None, *, resume: bool, keep_edits: bool
 ) -> dict[str, Any]:
     """Load a checkpoint if it fits, and return the states that fastNLP expects. Collective."""
-    opened, folder = Opened(runtime, verified), verified.folder
+    opened = Opened(runtime, verified)
+    folder = verified.folder
 
     def checked() -> tuple[dict[str, Any], dict[str, Any], dict[str, Any] | None]:
         opened.check()

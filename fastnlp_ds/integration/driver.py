@@ -183,14 +183,16 @@ class DeepSpeedDriver(SavingDriver):
         self._runtime.belong_to(self)
         self._runtime.calls.register(self)
         self._is_closed = False
-        self.config, self.global_rank = self._runtime.config, self._runtime.mesh.rank
+        self.config = self._runtime.config
+        self.global_rank = self._runtime.mesh.rank
         self.accumulation_steps = self.config["gradient_accumulation_steps"]
         self.train_micro_batch_size = self.config["train_micro_batch_size_per_gpu"]
         self.fp16 = self.model.fp16_enabled()
         self.auto_cast = functools.partial(self._runtime.precision.autocasting, self.model_device)
         self.strategy = name_of(strategy_of(self.config))
         self._optimizers = list(self._runtime.optimizer or ())
-        self._has_setup, self._trainer_is_new = True, False
+        self._has_setup = True
+        self._trainer_is_new = False
         if step := self._runtime.step:
             to_none = bool(self.set_grad_to_none) if run.training else None
             step.configure(max_norm=self.config["gradient_clipping"], set_grad_to_none=to_none)
@@ -304,7 +306,9 @@ class DeepSpeedDriver(SavingDriver):
             with access.calls.entered("driver.close()", self), access.paused("driver.close()"):
                 Background.of(self._runtime.job).wait(free_memory=True)
                 closing.close(self._runtime)
-        self._model, self._runtime, self._is_closed = model, None, True
+        self._model = model
+        self._runtime = None
+        self._is_closed = True
 
     def get_evaluate_context(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
         return self._evaluating

@@ -34,7 +34,8 @@ def predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict
 
 
 def _predict(driver: Any, dataloader: Any, settings: dict[str, Any]) -> list[dict[str, Any]]:
-    model, own = driver.unwrap_model(), list[dict[str, Any]]()
+    model = driver.unwrap_model()
+    own = list[dict[str, Any]]()
 
     def collect(evaluator: Any, batch: Any) -> None:
         own.append(moved(_fields(evaluator.evaluate_step(batch)), CPU))

@@ -128,7 +128,8 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
         """
         _check_spelling(SavingDriver.load_checkpoint, kwargs)
         with self.runtime.access.paused("the loading of a checkpoint", EVERYTHING):
-            resume, keep_edits = dataloader is not None, not should_load_model
+            resume = dataloader is not None
+            keep_edits = not should_load_model
             verified = self._verified or load.verify(self.runtime, folder, trainable_only=trainable_only)
             states = checkpoints.load(self.runtime, verified, self.progress, resume=resume, keep_edits=keep_edits)
         sampler_states = states.pop("sampler_states", None)

@@ -20,7 +20,8 @@ class _Masks(Attending):
     def __init__(self, lengths: list[int], sharing: Sharing | None, make: Callable[..., Any], **arguments: Any) -> None:
         if sharing and arguments["mask_function"](*sharing.sources.new_tensor([0, 0, 0, 1])):
             raise ValueError("The model's tokens attend to later ones, so its documents cannot share a prefix.")
-        self.lengths, self.sharing = lengths, sharing
+        self.lengths = lengths
+        self.sharing = sharing
         alone = arguments | {"attention_mask": None}
         self.by_length = {n: make(**alone | {"q_length": n, "kv_length": n}) for n in set(lengths)}
 
@@ -49,7 +50,8 @@ def packed(
         yield {"input_ids": input_ids, "position_ids": positions}
         return
     if sharing:
-        input_ids, positions = input_ids[:, sharing.distinct], positions[:, sharing.distinct]
+        input_ids = input_ids[:, sharing.distinct]
+        positions = positions[:, sharing.distinct]
     install()
     with masks_made_by(config, functools.partial(_Masks, lengths, sharing)):
         # Given a padding mask, the model describes the mask of a single document, sliding window and all.

@@ -124,7 +124,8 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        first, row = range(len(self))[operator.index(index)] * self._sides, {}
+        first = range(len(self))[operator.index(index)] * self._sides
+        row = {}
         for at, prefix in enumerate(("", "rejected_")[: self._sides], first):
             stored = torch.from_numpy(np.array(self._tokens[self._ends[at] : self._ends[at + 1]], dtype=np.int64))
             row[f"{prefix}input_ids"] = torch.where(stored < 0, ~stored, stored)

@@ -40,7 +40,8 @@ class RecordTokenizer:
     """Writes documents out and tokenizes them. With `prompts_only`, it stops before the last answer."""
 
     def __init__(self, tokenizer: Any, *, prompts_only: bool) -> None:
-        self._tokenizer, self._prompts_only = tokenizer, prompts_only
+        self._tokenizer = tokenizer
+        self._prompts_only = prompts_only
         special = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
         names = sorted(special | set(tokenizer.all_special_tokens), key=len, reverse=True)
         self._special_ids = dict(zip(names, tokenizer.convert_tokens_to_ids(names), strict=True))
@@ -57,7 +58,8 @@ class RecordTokenizer:
     def write(self, document: Chat | Text) -> Written:
         """The text of a document. Raises ValueError if it cannot be written."""
         if isinstance(document, Text):
-            start, whole = len(document.prompt or ""), self._escaped((document.prompt or "") + document.completion)
+            start = len(document.prompt or "")
+            whole = self._escaped((document.prompt or "") + document.completion)
             if self._prompts_only:
                 return Written(whole if document.prompt is None else whole[:start], [], False)
             return Written(whole, [(start, len(whole))] if document.completion else [], False)
@@ -119,7 +121,8 @@ class RecordTokenizer:
                 found = self._tokenizer_with_anchor(
                     anchor + text[start:stop], return_offsets_mapping=True, split_special_tokens=True, **_ADD_NOTHING
                 )
-                shift, first = start - len(anchor), int(left >= 0)
+                shift = start - len(anchor)
+                first = int(left >= 0)
                 ids[left + 1 : right] = found["input_ids"][first:]
                 offsets[left + 1 : right] = [(a + shift, b + shift) for a, b in found["offset_mapping"][first:]]
         return ids, offsets
@@ -135,7 +138,8 @@ class RecordTokenizer:
     def _tokenize_in_pieces(self, document: Written, text: str) -> tuple[list[int], list[Span]]:
         """For a tokenizer that tells no offsets: the text is cut wherever a turn or a special token begins or ends."""
         real = {found.span() for found in self._special.finditer(document.text)}
-        ids, offsets = list[int](), list[Span]()
+        ids = list[int]()
+        offsets = list[Span]()
         for span in pairwise(sorted({0, len(text), *(edge for each in (*real, *document.spans) for edge in each)})):
             piece = text[span[0] : span[1]]
             if span in real:

@@ -37,7 +37,8 @@ def log_probabilities(
     """
     if (group := batch_group.running()) is None:
         return _of_rows(head, finish, hidden[places], targets, None, summed=summed)
-    peers, hidden = group.peers, autotp.enter(hidden, group.peers)
+    peers = group.peers
+    hidden = autotp.enter(hidden, group.peers)
     if part := slice_of(next(head.parameters())):  # each rank has a part of the vocabulary, and finds the same values
         values = _of_rows(head, finish, hidden[places], targets, part, summed=summed)
         return autotp.scaling_gradient(values, peers.size)
@@ -71,7 +72,8 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, head: "_Head", summed: bool, at_once: bool, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.head, ctx.random = head, None if head.is_linear else randomness.capture(inputs[0].device)
+        ctx.head = head
+        ctx.random = None if head.is_linear else randomness.capture(inputs[0].device)
         ctx.save_for_backward(*inputs)
         factors = torch.ones((), device=inputs[0].device) if at_once else None
         values, gradients = head.run(inputs, ctx.needs_input_grad[3:], factors)
@@ -81,7 +83,8 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factors: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients = ctx.gradients
+        ctx.gradients = None
         if gradients is not None:
             return None, None, None, *(each if each is None else each.mul_(factors) for each in gradients)
         with randomness.preserved(factors.device):
@@ -117,7 +120,8 @@ class _Head:
             weights = [nn.Parameter(weight, needs) for weight, needs in zip(weights, wanted[1:], strict=True)]
         chunk = self._linear_chunk if self.is_linear else self._any_chunk
         rows = max(hidden.shape[1] // 2, _FEWEST_ROWS)  # the logits of a chunk are half the size of the weight
-        values, sums = [], list[Any]([torch.empty_like(hidden) if wanted[0] else None, *(None for _ in weights)])
+        values = []
+        sums = list[Any]([torch.empty_like(hidden) if wanted[0] else None, *(None for _ in weights)])
         with torch.autocast(hidden.device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
             for start in range(0, max(len(hidden), 1), rows):
                 part = slice(start, start + rows)
@@ -129,7 +133,9 @@ class _Head:
         self, hidden: torch.Tensor, weights: Any, part: slice, factors: Any, wanted: Sequence[bool], sums: list[Any]
     ) -> torch.Tensor:
         """By hand, so that the weight's gradient is added in place, where autograd would make one for each chunk."""
-        own, dtype, traced = hidden[part], hidden.dtype, factors is not None and bool(self.finish)
+        own = hidden[part]
+        dtype = hidden.dtype
+        traced = factors is not None and bool(self.finish)
         output = nn.functional.linear(own, *weights).requires_grad_(traced)
         with torch.set_grad_enabled(traced):
             logits = self._finished(output.clone() if traced else output)
@@ -178,7 +184,8 @@ def _picked(
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The targets' log-probabilities, and the gradient by the logits of their sum with these factors."""
     if part is None:
-        table, hits = logits.log_softmax(-1, dtype=torch.float32), factors
+        table = logits.log_softmax(-1, dtype=torch.float32)
+        hits = factors
         values = table.gather(1, targets[:, None])[:, 0]
     else:
         table, targets, is_own, values = _over_slices(logits.float(), targets, part)

@@ -70,7 +70,8 @@ class CausalLM(nn.Module):
 
     def _score(self, model: Any, batch: Batch, *, summed: bool = False) -> Scores:
         # Training has a trial of its own, which all ranks reach together. Evaluation may leave a rank without a batch.
-        training, config = torch.is_grad_enabled(), model.config.get_text_config()
+        training = torch.is_grad_enabled()
+        config = model.config.get_text_config()
         settings = config._attn_implementation, getattr(config, "output_router_logits", None)
         key = id(model), id(model.get_output_embeddings()), training, model.training, *settings
         if key not in self._routes:
@@ -89,7 +90,8 @@ class CausalLM(nn.Module):
         limit = {}
         if config.max_new_tokens is None and config.max_length is not None:  # which would count the padding
             left = [max(config.max_length - len(prompt), 0) for prompt in batch.documents()[0]]
-            rooms, limit = [*left], {"max_length": batch.input_ids.shape[1] + max(*left, 1)}
+            rooms = [*left]
+            limit = {"max_length": batch.input_ids.shape[1] + max(*left, 1)}
         sequences = self.model.generate(
             input_ids=batch.input_ids,
             **batch.inputs,
@@ -127,7 +129,8 @@ class DPO(CausalLM):
             _check_base_is_reference(model, adapters)
         elif reference is None:
             reference = copy.deepcopy(model)
-        self.beta, self.reference = beta, reference and reference.requires_grad_(False).eval()
+        self.beta = beta
+        self.reference = reference and reference.requires_grad_(False).eval()
         for module in model.modules():
             vars(module).update(dict.fromkeys(_noise_rates(module), 0.0))
 
@@ -157,13 +160,12 @@ class DPO(CausalLM):
                 "DPO needs pairs, and this batch has no rejected_input_ids and rejected_labels. Give ChatDataset "
                 "records with 'chosen' and 'rejected', or train on these with CausalLM."
             )
-        chosen, rejected = (
-            self._batch(input_ids, labels, inputs),
-            self._batch(other.pop("input_ids"), other.pop("labels"), other),
-        )
+        chosen = self._batch(input_ids, labels, inputs)
+        rejected = self._batch(other.pop("input_ids"), other.pop("labels"), other)
         if len(chosen) != len(rejected) or chosen.inputs.keys() - {"attention_mask", "position_ids"}:
             raise ValueError("DPO takes as many rejected rows as chosen ones, and text alone. Use collate_fn=pack.")
-        batch, pairs = chosen.followed_by(rejected), len(chosen)
+        batch = chosen.followed_by(rejected)
+        pairs = len(chosen)
         with torch.no_grad(), self._referring() as reference:
             before = self._score(reference, batch).by_document()[0]
         scores = self._score(self.model, batch)

@@ -32,7 +32,8 @@ def pack(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def _joined(input_ids: Any, labels: Any, masks: Any) -> dict[str, torch.Tensor]:
-    documents, targets = [], []
+    documents = []
+    targets = []
     for number, given in enumerate(input_ids):
         ids = torch.as_tensor(given, dtype=torch.long)
         own = ids if labels is None else torch.as_tensor(labels[number], dtype=torch.long)
@@ -43,7 +44,8 @@ def _joined(input_ids: Any, labels: Any, masks: Any) -> dict[str, torch.Tensor]:
             )
         if masks is not None:
             kept = torch.as_tensor(masks[number]).bool()
-            ids, own = ids[kept], own[kept]
+            ids = ids[kept]
+            own = own[kept]
         if not len(ids):
             raise ValueError("A row has no tokens. Leave it out of the dataset.")
         documents.append(ids)
@@ -81,7 +83,8 @@ class Batch:
 
     def followed_by(self, other: "Batch") -> "Batch":
         """The documents of both, packed."""
-        first, second = self.documents(), other.documents()
+        first = self.documents()
+        second = other.documents()
         ids, labels = ([*one, *another] for one, another in zip(first, second, strict=True))
         return Batch(torch.cat(ids)[None], torch.cat(labels)[None], [len(each) for each in ids])
 

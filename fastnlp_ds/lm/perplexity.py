@@ -11,11 +11,13 @@ class Perplexity(Metric):  # type: ignore[misc]
 
     def __init__(self, aggregate_when_get_metric: bool | None = None) -> None:
         super().__init__(backend="torch", aggregate_when_get_metric=aggregate_when_get_metric)
-        self._sum, self._count = 0.0, 0
+        self._sum = 0.0
+        self._count = 0
 
     def reset(self) -> None:
         """Forget all batches."""
-        self._sum, self._count = 0.0, 0
+        self._sum = 0.0
+        self._count = 0
 
     def update(self, log_likelihood: torch.Tensor, num_labels: torch.Tensor) -> None:
         """Add a batch."""

@@ -14,7 +14,8 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
 _CHAT_KEYS = ("messages", "conversations", "conversation")
-_QUESTION_KEYS, _CONTEXT_KEYS = ("instruction", "question", "query"), ("context", "input")
+_QUESTION_KEYS = ("instruction", "question", "query")
+_CONTEXT_KEYS = ("context", "input")
 _REJECTED_KEYS = ("rejected", "rejected_response", "rejected_messages")
 
 
@@ -80,7 +81,8 @@ def _strings_in(value: Any) -> list[str]:
 
 def _answers(fields: dict[str, Any]) -> list[Any]:
     """No answer if it lies within a chat, or one, or the chosen and the rejected one."""
-    given, rejected = _first_value(fields, ("completion", "output", "response")), _first_value(fields, _REJECTED_KEYS)
+    given = _first_value(fields, ("completion", "output", "response"))
+    rejected = _first_value(fields, _REJECTED_KEYS)
     if "chosen" not in fields and not rejected:
         pair = fields.get("output")
         return pair if "instruction" in fields and isinstance(pair, list) and len(pair) == 2 else given

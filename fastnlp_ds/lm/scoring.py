@@ -34,7 +34,8 @@ class Scores:
 
     def by_document(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each document's log-likelihood, and its number of labels."""
-        numbers, zeros = self.batch.numbers()[self.places], self.values.new_zeros(len(self.batch))
+        numbers = self.batch.numbers()[self.places]
+        zeros = self.values.new_zeros(len(self.batch))
         counts = zeros.index_add(0, numbers, torch.ones_like(self.values))
         return zeros.index_add(0, numbers, self.values), counts.long()
 
@@ -75,7 +76,8 @@ def _in_chunks(
     summed: bool,
 ) -> torch.Tensor:
     """The chunks run within the model's one call of its head, so stage 3 gathers and frees its weight as usual."""
-    module, found = model.get_output_embeddings(), list[torch.Tensor]()
+    module = model.get_output_embeddings()
+    found = list[torch.Tensor]()
 
     def forward(hidden: torch.Tensor) -> torch.Tensor:
         if hidden.shape[:-1] != inputs["input_ids"].shape:

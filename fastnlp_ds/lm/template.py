@@ -28,7 +28,8 @@ class Template:
         added = {str(token) for token in tokenizer.added_tokens_decoder.values()} | {tokenizer.eos_token or _MARK}
         tokens = sorted((token for token in added if token.strip()), key=len, reverse=True)
         self._token = re.compile(rf"\s*(?:{'|'.join(map(re.escape, tokens))})")
-        asked, prompt = self._apply([_PROBE_QUESTION]), self._apply([_PROBE_QUESTION], prompt=True)
+        asked = self._apply([_PROBE_QUESTION])
+        prompt = self._apply([_PROBE_QUESTION], prompt=True)
         header = prompt[len(os.path.commonprefix([asked, prompt])) :]
         *before, after = self._apply([_PROBE_QUESTION, _MARKED_ANSWER, _PROBE_QUESTION, _MARKED_ANSWER]).split(_MARK)
         # What the template writes between the prompt for an answer and its content, which the model must learn.
@@ -63,8 +64,11 @@ class Template:
         return any(found.end() == len(text) for found in self._token.finditer(text, max(len(text) - 64, 0)))
 
     def _span(self, chat: Chat, number: int, text: str) -> Span:
-        earlier, own, later = chat.messages[:number], chat.messages[number], chat.messages[number + 1 :]
-        start, stop = 0, None
+        earlier = chat.messages[:number]
+        own = chat.messages[number]
+        later = chat.messages[number + 1 :]
+        start = 0
+        stop = None
         with contextlib.suppress(ValueError):  # what follows may depend on this turn, as a tool's result on its call
             start, rest = self._locate_mark([*earlier, _MARKED_ANSWER, *later], chat.tools, text)
             stop = len(text) - len(rest) if text.endswith(rest) else None
@@ -77,7 +81,8 @@ class Template:
             if stop is None:
                 raise ValueError(f"the chat template hides where message {number + 1} ends. Split the chat there.")
         elif stop is None or not self._token.fullmatch(text, len(so_far), stop):  # or the result may lie within
-            start, stop = self._locate_mark([*earlier, _MARKED_ANSWER], chat.tools, text)[0], len(so_far)
+            start = self._locate_mark([*earlier, _MARKED_ANSWER], chat.tools, text)[0]
+            stop = len(so_far)
         return start, stop
 
     def _without_calls(self, earlier: list[Message], own: Message, tools: Any) -> str | None:

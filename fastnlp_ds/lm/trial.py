@@ -19,7 +19,8 @@ from fastnlp_ds.lm.packing import IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, of_logits, score
 from fastnlp_ds.tensors import tensors_in
 
-_LENGTH, _NEIGHBOUR = 16, 7  # of the trial's document, and of those around it
+_LENGTH = 16  # of the trial's document
+_NEIGHBOUR = 7  # of those around it
 
 
 def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
@@ -74,10 +75,8 @@ def _agrees(expected: torch.Tensor, tolerance: torch.Tensor, run: Callable[[], t
 def _between_nans(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:
     """Score a document that is packed between two of NaN. Any leak then shows, whatever the weights and precision."""
     around = (_NEIGHBOUR, _NEIGHBOUR)
-    ids, labels = (
-        nn.functional.pad(alone.input_ids, around, value=4),
-        nn.functional.pad(alone.labels, around, value=IGNORED),
-    )
+    ids = nn.functional.pad(alone.input_ids, around, value=4)
+    labels = nn.functional.pad(alone.labels, around, value=IGNORED)
     outside = nn.functional.pad(torch.zeros_like(alone.input_ids), around, value=1).bool()[..., None]
     with model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.masked_fill(outside, math.nan)):
         batch = Batch(ids, labels, [_NEIGHBOUR, _LENGTH, _NEIGHBOUR])
@@ -86,7 +85,8 @@ def _between_nans(model: Any, alone: Batch, finish: list[Operation] | None) -> t
 
 def _after_a_sibling(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:
     """Score a document whose first half is run as part of another, in the model's present mode."""
-    device, ids = alone.input_ids.device, alone.input_ids
+    device = alone.input_ids.device
+    ids = alone.input_ids
     sibling = nn.functional.pad(ids[:, : _LENGTH // 2], (0, _NEIGHBOUR), value=1)  # which sorts first
     labels = nn.functional.pad(alone.labels, (sibling.shape[1], 0), value=IGNORED)
     batch = Batch(torch.cat([sibling, ids], dim=1), labels, [sibling.shape[1], _LENGTH])
@@ -108,7 +108,8 @@ def _adds_loss(model: Any, alone: Batch, earlier_logits: torch.Tensor) -> bool:
 
 def _own_logits(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, list[Operation] | None]:
     """The model's logits, and the operations that lead to them from its head's output, if those can be replayed."""
-    module, recorder = model.get_output_embeddings() or nn.Identity(), _Recorder()
+    module = model.get_output_embeddings() or nn.Identity()
+    recorder = _Recorder()
     with module.register_forward_hook(lambda _, __, output: recorder.note(output, [])), recorder:
         logits = model(input_ids=ids, use_cache=False, return_dict=True).logits
     return logits, recorder.leading_to(logits)

@@ -70,7 +70,9 @@ class ShardedEmbedding(SpreadLayer):
         hot = torch.as_tensor(hot_ids if torch.is_tensor(hot_ids) else list(hot_ids), device=CPU).long().unique()
         if len(odd := hot[(hot < 0) | (hot >= num_embeddings)]):
             raise ValueError(f"hot_ids holds {int(odd[0])}, and the rows are 0 to {num_embeddings - 1}.")
-        self.num_embeddings, self.embedding_dim, self.std = int(num_embeddings), int(embedding_dim), std
+        self.num_embeddings = int(num_embeddings)
+        self.embedding_dim = int(embedding_dim)
+        self.std = std
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         self.weight: nn.Parameter = TableWeight(torch.full((1, embedding_dim), torch.nan))
         self._first_version = self.weight._version
@@ -83,7 +85,8 @@ class ShardedEmbedding(SpreadLayer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self.weight.__class__, self._first_version = TableWeight, self.weight._version
+        self.weight.__class__ = TableWeight
+        self._first_version = self.weight._version
 
     @classmethod
     def from_pretrained(
@@ -146,7 +149,10 @@ class ShardedEmbedding(SpreadLayer):
         if peers != self._peers:
             with torch.inference_mode(False):
                 own = self._own_part(self._reader(), peers, self.weight.device, self.weight.dtype)
-            self.weight.data, self.weight.grad, self._peers, self._source = own, None, peers, 0
+            self.weight.data = own
+            self.weight.grad = None
+            self._peers = peers
+            self._source = 0
             _follow_in_optimizers()
         return self.weight, peers
 
@@ -187,42 +193,49 @@ class ShardedEmbedding(SpreadLayer):
 
     def _join_trainer(self, own: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         """Give a Trainer the rows. What ZeRO then sees of this layer is a single row, with a gradient of zero."""
-        self._peers, self._source = Peers.of(None), 0
+        self._peers = Peers.of(None)
+        self._source = 0
         self.weight.__class__ = nn.Parameter  # an engine edits it through `.data`
-        self._trained_rows, self._alone, self._lookup.holding = (own, dtype), False, True
-        self.weight.data, self.weight.grad = self.weight.new_full((1, self.embedding_dim), torch.nan), None
+        self._trained_rows = (own, dtype)
+        self._alone = False
+        self._lookup.holding = True
+        self.weight.data = self.weight.new_full((1, self.embedding_dim), torch.nan)
+        self.weight.grad = None
         return own
 
     def _leave_trainer(self) -> None:
         assert self._trained_rows is not None
         self.weight.__class__ = TableWeight
-        self.weight.data, self._trained_rows, self._lookup.holding = self._trained_rows[0].to(CPU), None, False
+        self.weight.data = self._trained_rows[0].to(CPU)
+        self._trained_rows = None
+        self._lookup.holding = False
 
     @contextmanager
     def _whole(self, *, write: bool) -> Iterator[None]:
         """For a while, a table on the host that needs no other rank."""
-        lent, peers, link, placeholder = self._trained_rows, self._peers, self._link, self._parameters["weight"]
+        lent = self._trained_rows
+        peers = self._peers
+        link = self._link
+        placeholder = self._parameters["weight"]
         assert lent and peers and placeholder is not None
         whole = self._parameters["weight"] = TableWeight(self.full_weight(), placeholder.requires_grad)
-        self._trained_rows, self._peers, self._link, self._alone, self._lookup.holding = (
-            None,
-            Peers(),
-            None,
-            True,
-            False,
-        )
-        like, self._output_like, version = self._output_like, torch.empty(0, dtype=lent[1]), whole._version
+        self._trained_rows = None
+        self._peers = Peers()
+        self._link = None
+        self._alone = True
+        self._lookup.holding = False
+        like = self._output_like
+        self._output_like = torch.empty(0, dtype=lent[1])
+        version = whole._version
         try:
             yield
         finally:
             self._output_like = like
-            self._trained_rows, self._peers, self._link, self._alone, self._lookup.holding = (
-                lent,
-                peers,
-                link,
-                False,
-                True,
-            )
+            self._trained_rows = lent
+            self._peers = peers
+            self._link = link
+            self._alone = False
+            self._lookup.holding = True
             self._parameters["weight"] = placeholder
         if write or whole._version != version:
             rows.fill(lent[0], self.num_embeddings, peers, lambda low, high: whole[low:high])
@@ -259,7 +272,8 @@ class ShardedEmbedding(SpreadLayer):
     ) -> None:
         """It takes a whole `weight`, or this rank's rows, as files that users have stored hold them."""
         world = Peers.of(None)
-        whole_key, own_key = f"{prefix}weight", f"{prefix}weight_rank{world.rank}_of_{world.size}"
+        whole_key = f"{prefix}weight"
+        own_key = f"{prefix}weight_rank{world.rank}_of_{world.size}"
         odd += [key for key in state if key.startswith(prefix) and key not in (whole_key, own_key)]
         shape = (self.num_embeddings, self.embedding_dim)
         if whole_key in state and state[whole_key].shape != shape:
@@ -289,7 +303,9 @@ def _follow_in_optimizers() -> None:
     """Adagrad sizes its state when it is built, which may be before the rows are made."""
 
     def resize(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for weight, state in optimizer.state.items() if isinstance(optimizer, torch.optim.Adagrad) else ():
+        if not isinstance(optimizer, torch.optim.Adagrad):
+            return
+        for weight, state in optimizer.state.items():
             if isinstance(weight, TableWeight) and len(state.get("sum", ())) == 1 != len(weight):
                 state["sum"] = state["sum"].to(weight).repeat(len(weight), 1)
 

@@ -75,7 +75,8 @@ class _AllToAll(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, peers: Peers, sent: list[int], received: list[int], _: Any) -> Any:
-        ctx.peers, ctx.counts = peers, (received, sent)
+        ctx.peers = peers
+        ctx.counts = (received, sent)
         return peers._send(rows, sent, received)
 
     @staticmethod

@@ -40,7 +40,8 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, dim: int) -> torch.Tensor:
         ctx.save_for_backward(x)
-        ctx.dim, wide = dim, torch.promote_types(x.dtype, torch.float32)
+        ctx.dim = dim
+        wide = torch.promote_types(x.dtype, torch.float32)
         out = x.new_empty((*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :]))
         for gate, up, result in _chunks(*_halves(x, dim), _rows(out, dim)):
             torch.mul(functional.silu(gate.to(wide)), up.to(wide), out=result)
@@ -48,12 +49,15 @@ class _SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (x,), dim = ctx.saved_tensors, ctx.dim
+        x = ctx.saved_tensors
+        dim = ctx.dim
         if torch.is_grad_enabled():  # a second derivative is wanted
             return torch.autograd.grad(_formula(x, dim), x, gradient, create_graph=True)[0], None
-        out, wide = x.new_empty(x.shape), torch.promote_types(x.dtype, torch.float32)
+        out = x.new_empty(x.shape)
+        wide = torch.promote_types(x.dtype, torch.float32)
         for gate, up, to_gate, to_up, given in _chunks(*_halves(x, dim), *_halves(out, dim), _rows(gradient, dim)):
-            gate, given = gate.to(wide), given.to(wide)
+            gate = gate.to(wide)
+            given = given.to(wide)
             torch.mul(functional.silu(gate), given, out=to_up)
             to_gate.copy_(torch.ops.aten.silu_backward(given * up.to(wide), gate))
         return out, None

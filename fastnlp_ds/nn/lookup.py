@@ -22,8 +22,11 @@ class Lookup:
     """Fetches rows from the ranks that own them. Copies of hot rows are a cache, which the owners keep fresh."""
 
     def __init__(self, total: int, padding_idx: int | None, capacity: int | None, hot_ids: torch.Tensor) -> None:
-        self._total, self._padding_idx, self._capacity = total, padding_idx, capacity
-        self._hot_ids, self._hot_sum = hot_ids, int(hot_ids.sum())
+        self._total = total
+        self._padding_idx = padding_idx
+        self._capacity = capacity
+        self._hot_ids = hot_ids
+        self._hot_sum = int(hot_ids.sum())
         self._copies: torch.Tensor | None = None
         self.sent_bytes = self.num_fallbacks = 0
         self.holding = False  # whether gradients wait here for a Trainer's step, and do not go to `.grad`
@@ -34,7 +37,8 @@ class Lookup:
         self, ids: torch.Tensor, weight: torch.Tensor, own: torch.Tensor, dtype: torch.dtype, peers: Peers
     ) -> torch.Tensor:
         """`own` holds this rank's rows, and `weight` is the parameter that stands for them in autograd."""
-        size, device = peers.size, own.device
+        size = peers.size
+        device = own.device
         unique, restore, problem = self._deduplicate(ids, device)
         has_hot = size > 1 and len(self._hot_ids) > 0
         stale = self._stale(own, dtype, peers) if has_hot else unique[:0]
@@ -44,20 +48,25 @@ class Lookup:
         same |= {"capacity": self._capacity or 0, "the sum of hot_ids": self._hot_sum}
         same |= {"whether gradients are on": weight.requires_grad and torch.is_grad_enabled()}
         reports = peers.compare(device, problem, same, [*sent, len(stale)])
-        matrix, num_stale = [report[:-1] for report in reports], [report[-1] for report in reports]
+        matrix = [report[:-1] for report in reports]
+        num_stale = [report[-1] for report in reports]
         if any(num_stale):
             self._refresh(stale, num_stale, own, peers)
 
         order = stable_order(buckets)
-        (cold, hot), places = unique[order].split([sum(sent), num_hot]), inverse(order)
-        asked, received = cold // size, [row[peers.rank] for row in matrix]
+        cold, hot = unique[order].split([sum(sent), num_hot])
+        places = inverse(order)
+        asked = cold // size
+        received = [row[peers.rank] for row in matrix]
         if self._capacity and max(map(max, matrix)) > self._capacity:
             self.num_fallbacks += 1
         elif self._capacity:
             runs = [torch.arange(count) + peer * self._capacity for peer, count in enumerate([*sent, num_hot])]
             slots = torch.cat(runs).to(device)
             asked = asked.new_full((size * self._capacity,), _EMPTY_SLOT).index_copy_(0, slots[: len(cold)], asked)
-            places, sent, received = slots[places], [self._capacity] * size, [self._capacity] * size
+            places = slots[places]
+            sent = [self._capacity] * size
+            received = [self._capacity] * size
 
         wanted = self._exchange(asked, sent, received, peers)
         found = (
@@ -105,7 +114,8 @@ class Lookup:
 
     def _refresh(self, stale: torch.Tensor, counts: list[int], own: torch.Tensor, peers: Peers) -> None:
         assert self._copies is not None
-        rows, each = own.detach()[self._hot_ids[stale] // peers.size].to(self._copies.dtype), [len(stale)] * peers.size
+        rows = own.detach()[self._hot_ids[stale] // peers.size].to(self._copies.dtype)
+        each = [len(stale)] * peers.size
         places = self._exchange(stale.repeat(peers.size), each, counts, peers)
         self._copies[places] = self._exchange(rows.repeat(peers.size, 1), each, counts, peers)
 
@@ -133,9 +143,11 @@ class Lookup:
 
     def _to_owners(self, parts: list[Gradient], peers: Peers) -> Gradient:
         ids, values = merged(*map(torch.cat, zip(*parts, strict=True)))
-        order, ones = stable_order(ids % peers.size), [1] * peers.size
+        order = stable_order(ids % peers.size)
+        ones = [1] * peers.size
         counts = (ids % peers.size).bincount(minlength=peers.size)
-        sent, received = counts.tolist(), peers.exchange(counts, ones, ones).tolist()
+        sent = counts.tolist()
+        received = peers.exchange(counts, ones, ones).tolist()
         index = self._exchange(ids[order] // peers.size, sent, received, peers)
         return index, self._exchange(values[order], sent, received, peers)
 
@@ -145,7 +157,8 @@ class Lookup:
         if self._capacity or self._padding_idx is not None:
             padding = _EMPTY_SLOT if self._padding_idx is None else self._padding_idx
             kept = (index != _EMPTY_SLOT) & (index * peers.size + peers.rank != padding)
-            index, values = index[kept], values[kept]
+            index = index[kept]
+            values = values[kept]
         return index, values.div_(peers.size)
 
     def scale_held(self, factor: float | torch.Tensor) -> None:
@@ -156,7 +169,8 @@ class Lookup:
     def take_gradient(self, peers: Peers) -> Gradient | None:
         """The mean gradient of this rank's rows since the last call. Collective."""
         parts = self._held + ([self._to_owners(self._held_hot, peers)] if self._held_hot else [])
-        self._held, self._held_hot = [], []
+        self._held = []
+        self._held_hot = []
         return self._mean(parts, peers) if parts else None
 
 

@@ -63,8 +63,11 @@ class MoE(SpreadLayer):
             raise ValueError(f"expert_parallel_size={expert_parallel_size} must divide num_experts={num_experts}.")
         if num_shared_experts < 0:
             raise ValueError(f"num_shared_experts must be 0 or more, not {num_shared_experts}.")
-        self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
-        self.expert_parallel_size, self.normalize_weights = expert_parallel_size, normalize_weights
+        self.hidden_size = hidden_size
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.expert_parallel_size = expert_parallel_size
+        self.normalize_weights = normalize_weights
         self.comm_alg = comm_alg
         self.performance_info: torch.Tensor | None = None
         build = expert or functools.partial(SwiGLU, hidden_size, intermediate_size or 0)
@@ -100,7 +103,8 @@ class MoE(SpreadLayer):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _route(self, tokens: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        peers, gradients = self._link.peers if self._link else Peers(), torch.is_grad_enabled()
+        peers = self._link.peers if self._link else Peers()
+        gradients = torch.is_grad_enabled()
         options = npu.FusedOptions(weights=weights, comm_alg=self.comm_alg, performance_info=self.performance_info)
         training = gradients or self.training  # reentrant checkpointing runs a training pass without gradients
         sent = routing.send(tokens, expert_ids, self.num_experts, peers, options, training=training, trusted=True)
@@ -119,7 +123,8 @@ class _Router(nn.Linear):
     """Scores the experts in fp32, since in 16 bits near ties become ties."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        wide, kind = torch.promote_types(input.dtype, torch.float32), input.device.type
+        wide = torch.promote_types(input.dtype, torch.float32)
+        kind = input.device.type
         if not torch.is_autocast_enabled(kind):
             return functional.linear(input.to(wide), self.weight.to(wide))
         with torch.autocast(kind, enabled=False):

@@ -94,7 +94,8 @@ class _Variant:
 
     def buffer_bytes(self, tokens: int, hidden: int, k: int, num_experts: int, size: int) -> int:
         """What HCCL_BUFFSIZE must hold for this many tokens a rank. Where releases of CANN differ, it is the most."""
-        row, scales = 2 * hidden, 4 * _round_up(k, 8)
+        row = 2 * hidden
+        scales = 4 * _round_up(k, 8)
         full_mesh = 2 * tokens * size * min(num_experts // size, k) * row + 4 * _MIB
         if self.chip == "A3" and self.comm_alg == "hierarchy":
             return num_experts * tokens * (row + 3 * scales + 64) + 404 * _MIB
@@ -190,7 +191,8 @@ def fuse(
     options: FusedOptions,
 ) -> "Fused | None":
     """The fused route, if all ranks can take one. It is decided from every rank's figures, so all decide alike."""
-    shared, room = functools.reduce(operator.and_, fusables), int(os.environ.get("HCCL_BUFFSIZE", 200)) * _MIB
+    shared = functools.reduce(operator.and_, fusables)
+    room = int(os.environ.get("HCCL_BUFFSIZE", 200)) * _MIB
     if shared and len(set(choices)) == 1:
         variant = _VARIANTS[(shared & -shared).bit_length() - 1]
         is_uneven = (variant.chip, variant.comm_alg) == ("A3", "hierarchy") and min(sizes) < max(sizes)
@@ -217,7 +219,8 @@ class Fused:
     def __init__(
         self, variant: _Variant, peers: Peers, num_experts: int, global_bs: int, options: FusedOptions
     ) -> None:
-        self._variant, self._weights = variant, options.weights
+        self._variant = variant
+        self._weights = options.weights
         self._shared: dict[str, Any] = {
             "group_ep": _private_group_name(peers.group or dist.group.WORLD),
             "ep_world_size": peers.size,

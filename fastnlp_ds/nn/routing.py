@@ -98,7 +98,8 @@ def send(
         counted = [report[len(own) :] for report in reports]
     else:
         counted = peers.compare(x.device, None, {}, [], _counts(expert_ids, num_experts, peers))
-    sent, arrived = counted[peers.rank][: peers.size], [row[peers.size :] for row in counted]
+    sent = counted[peers.rank][: peers.size]
+    arrived = [row[peers.size :] for row in counted]
     counts = [sum(column) for column in zip(*arrived, strict=True)]
 
     route: _Route | npu.Fused | None = None
@@ -168,7 +169,8 @@ def combine(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor
 
     :param expert_output: one row for each row of `sent.tokens`. The result has its width and dtype.
     """
-    problem, gradients = None, torch.is_grad_enabled()
+    problem = None
+    gradients = torch.is_grad_enabled()
     if expert_output.dim() != 2 or len(expert_output) != len(sent.tokens) or expert_output.dtype not in FLOATS:
         problem = (
             f"expert_output must be floating-point [{len(sent.tokens)}, width], a row for each of sent.tokens, not "
@@ -234,7 +236,8 @@ class _WeightedSum(torch.autograd.Function):
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, torch.Tensor]:
         rows, places, weights = ctx.saved_tensors
         gradient = gradient.to(torch.promote_types(rows.dtype, torch.float32))
-        to_rows, to_weights = torch.empty_like(rows), []
+        to_rows = torch.empty_like(rows)
+        to_weights = []
         for place, weight in zip(places.long().unbind(1), weights.to(gradient.dtype).unbind(1), strict=True):
             to_rows.index_copy_(0, place, (gradient * weight[:, None]).to(rows.dtype))
             to_weights.append((gradient * rows.index_select(0, place)).sum(1))

@@ -31,7 +31,8 @@ def gather(own: torch.Tensor, total: int, peers: Peers, *, keep: bool = True) ->
     step = max(1, _CHUNK_NUMEL // width // peers.size)
     device = device_for(dist.get_backend(peers.group), own) if peers.size > 1 else own.device
     for first in range(0, -(-total // peers.size), step):
-        parts, mine = own.new_zeros((peers.size, step, width), device=device), own.detach()[first : first + step]
+        parts = own.new_zeros((peers.size, step, width), device=device)
+        mine = own.detach()[first : first + step]
         parts[peers.rank, : len(mine)].copy_(mine)
         if peers.size > 1:
             dist.all_gather(list(parts), parts[peers.rank].clone(), group=peers.group)

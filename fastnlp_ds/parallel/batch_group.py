@@ -28,7 +28,8 @@ class BatchGroup:
     """`peers` are the `size` neighbours that get one batch, and `replicas` one rank of each group. Collective."""
 
     def __init__(self, job: Job, size: int = 1) -> None:
-        self._device, self.size = job.device, size
+        self._device = job.device
+        self.size = size
         self.peers, self.replicas = job.mesh.split(size, job.group_timeout) if size > 1 else (Peers(), job.mesh.world)
         self._side = job.mesh.side_of_row(size, job.group_timeout) if size > 1 else None
 

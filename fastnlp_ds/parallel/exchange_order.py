@@ -21,7 +21,8 @@ class ExchangeOrder:
     """Has the ranks meet before each exchange of the named layers: always in evaluation, and `in_training` if asked."""
 
     def __init__(self, names: Mapping[SpreadLayer, str], *, in_training: bool) -> None:
-        self._names, self._in_training = names, in_training
+        self._names = names
+        self._in_training = in_training
         self._moves = [(layer, dtype) for layer in names for dtype in (None, *FLOATS)]
         self._codes = {move: code for code, move in enumerate(self._moves, start=1)}
         self._serving = False

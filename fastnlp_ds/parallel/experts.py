@@ -60,7 +60,8 @@ def _why_not_spread(model: nn.Module, layer: MoE, group_of: dict[nn.Parameter, i
     kinds = {tuple((shape_of(p), p.requires_grad, group_of.get(p)) for p in e.parameters()) for e in layer.experts}
     if len(kinds) > 1:
         return "they differ in their parameters, in which of those are frozen, or in their optimizer groups"
-    inside, listed = set(layer.experts.modules()), [p for expert in layer.experts for p in expert.parameters()]
+    inside = set(layer.experts.modules())
+    listed = [p for expert in layer.experts for p in expert.parameters()]
     outside = {p for module in model.modules() if module not in inside for p in module.parameters(recurse=False)}
     if len(set(listed)) < len(listed) or not outside.isdisjoint(listed):
         return "they share a parameter, with each other or with another layer"

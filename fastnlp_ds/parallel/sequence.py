@@ -144,7 +144,8 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, own: torch.Tensor, sequence: _Sequence, factor: float) -> torch.Tensor:
-        ctx.sequence, ctx.factor = sequence, factor
+        ctx.sequence = sequence
+        ctx.factor = factor
         return sequence.joined(own) * factor  # which also makes it no view, so that the model may change it in place
 
     @staticmethod
@@ -164,7 +165,9 @@ class _Owner(overrides.Forward):
         self.last: _Sequence | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        group, config, layers = batch_group.running(), self._stack.model.config.get_text_config(), self._stack.layers
+        group = batch_group.running()
+        config = self._stack.model.config.get_text_config()
+        layers = self._stack.layers
         if group is None:
             return self.__wrapped__(*args, **kwargs)
         if kwargs.get("use_cache") or any(map(is_cache, (*args, *kwargs.values()))):
@@ -197,7 +200,8 @@ class _Layer(overrides.Forward):
 
     def __init__(self, layer: nn.Module, *, is_last: bool) -> None:
         super().__init__(layer)
-        self._names, self._is_last = list(inspect.signature(type(layer).forward).parameters)[1:], is_last
+        self._names = list(inspect.signature(type(layer).forward).parameters)[1:]
+        self._is_last = is_last
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         sequence: _Sequence | None = kwargs.pop(_KEY, None)

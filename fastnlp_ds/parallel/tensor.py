@@ -25,8 +25,11 @@ from fastnlp_ds.zero.parallel.slices import SliceLayout, slice_of
 
 def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None) -> None:
     """Raise if an optimizer that needs whole tensors holds a weight that is trained in slices."""
-    held, names = optimizers.by_parameter() if optimizers else {}, {p: name for name, p in model.named_parameters()}
-    for optimizer, needs in optimizers.needs.items() if optimizers else ():
+    if optimizers is None:
+        return
+    held = optimizers.by_parameter()
+    names = {p: name for name, p in model.named_parameters()}
+    for optimizer, needs in optimizers.needs.items():
         sliced = [names[p] for p in dims_of(plan) if held.get(p) is optimizer and p.requires_grad]
         if sliced and needs is not Needs.ELEMENTS:
             raise ValueError(
@@ -131,7 +134,8 @@ class _Sliced(overrides.Forward):
                 "passes and callbacks. On every rank, call it under `with trainer.driver.weights():`, or call "
                 "trainer.driver.close() first for an ordinary model."
             )
-        module, style = self.module, self._style
+        module = self.module
+        style = self._style
         part = slice_of(module.weight)
         assert part is not None
         with raw():
@@ -145,7 +149,8 @@ class _Sliced(overrides.Forward):
             return output if module.bias is None else output + module.bias.to(output.dtype)
 
     def _look_up(self, ids: torch.Tensor, part: SliceLayout) -> torch.Tensor:
-        (low, high), padding = part.bounds, self.module.padding_idx
+        low, high = part.bounds
+        padding = self.module.padding_idx
         own_padding = padding - low if padding is not None and low <= padding < high else None
         foreign = belongs_to_others(ids, part)
         with overrides.attribute(self.module, "padding_idx", own_padding):

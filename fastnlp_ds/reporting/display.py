@@ -19,7 +19,8 @@ from fastnlp_ds.reporting.means import Means
 
 _KINDS = (RawTextCallback, RichCallback, TqdmCallback)
 _BAR_EVENTS = ("on_train_begin", "on_train_epoch_begin", "on_train_epoch_end")
-_BATCHES_PER_LINE, _SECONDS_PER_LINE = 50, 60
+_BATCHES_PER_LINE = 50
+_SECONDS_PER_LINE = 60
 _MOST_BAR_CHARACTERS = 24
 
 
@@ -30,7 +31,8 @@ class Display:
     """
 
     def __init__(self, trainer: Any, means: Means, given: list[Any]) -> None:
-        self._trainer, self._means = trainer, means
+        self._trainer = trainer
+        self._means = means
         self._paces: set[tuple[int, int]] = set()
         self._views = [
             _View(trainer, callback, means, is_asked=callback in given or trainer.progress_bar != "auto")
@@ -60,12 +62,16 @@ class _View:
     """One progress callback on one rank. A subclass gets the mean loss, and otherwise prints what it did."""
 
     def __init__(self, trainer: Any, callback: Any, means: Means, *, is_asked: bool) -> None:
-        self._trainer, self._callback, self._is_subclass = trainer, callback, type(callback) not in _KINDS
-        self._recent, self._epoch = means.new_reader(), means.new_reader()
+        self._trainer = trainer
+        self._callback = callback
+        self._is_subclass = type(callback) not in _KINDS
+        self._recent = means.new_reader()
+        self._epoch = means.new_reader()
         self._shown: dict[str, float] = {}
         self._sums_its_own = all(type(callback).on_before_backward is not kind.on_before_backward for kind in _KINDS)
         self._epoch_began = self._printed = time.monotonic()
-        self._is_raw, is_hidden = isinstance(callback, RawTextCallback), False
+        self._is_raw = isinstance(callback, RawTextCallback)
+        is_hidden = False
         if isinstance(callback, RichCallback) and callback.progress_bar.dummy:
             is_hidden = not self._is_subclass
             callback.progress_bar = _ResultsOnly() if trainer.driver.global_rank == 0 else callback.progress_bar
@@ -103,7 +109,8 @@ class _View:
     def end_epoch(self) -> None:
         """Print the time and the means of the epoch that has just ended."""
         if (means := self._epoch.take()) and not self._is_subclass:
-            took, number = messages.duration(time.monotonic() - self._epoch_began), self._trainer.cur_epoch_idx
+            took = messages.duration(time.monotonic() - self._epoch_began)
+            number = self._trainer.cur_epoch_idx
             messages.info(f"Epoch {number}{self._of_epochs()} took {took}: loss:{self._text(means)}")
         if self._by_minutes:
             self._recent.take()
@@ -125,8 +132,10 @@ class _View:
             callback.on_train_batch_end(trainer)
 
     def _print_line(self) -> None:
-        trainer, self._printed = self._trainer, time.monotonic()
-        done, total = trainer.global_forward_batches, trainer.n_batches
+        trainer = self._trainer
+        self._printed = time.monotonic()
+        done = trainer.global_forward_batches
+        total = trainer.n_batches
         share = f", finished {done / total:.1%}" if total < math.inf else ""
         if self._by_minutes:
             place = f"Epoch {trainer.cur_epoch_idx + 1}{self._of_epochs()}, batch {trainer.batch_idx_in_epoch}:"
@@ -147,7 +156,8 @@ class _View:
         """The loss, and as many other means as leave room for the bar."""
         text = self._text({key: value for key, value in self._shown.items() if key == "loss"})
         for part in (f", {key}:{value:.3g}" for key, value in self._shown.items() if key != "loss"):
-            text += part * (len(text + part) <= _MOST_BAR_CHARACTERS)
+            if len(text + part) <= _MOST_BAR_CHARACTERS:
+                text += part
         return text
 
     def _on_evaluate_end(self, trainer: Any, results: dict[str, Any]) -> None:
@@ -158,7 +168,7 @@ class _View:
             place = f"Epoch:{trainer.cur_epoch_idx}, Batch:{trainer.batch_idx_in_epoch}"
             shown = plain_results(results)
             text = json.dumps(shown, ensure_ascii=False) if callback.format_json else shown
-            messages.info(f"Eval. results on {place}: {text}{' (best so far)' * is_best}")
+            messages.info(f"Eval. results on {place}: {text}{' (best so far)' if is_best else ''}")
 
 
 def plain_results(results: Mapping[str, Any]) -> dict[str, Any]:

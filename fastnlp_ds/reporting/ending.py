@@ -52,7 +52,8 @@ class Ending:
         """Print the lines, unless the job has failed or the driver was closed. Collective."""
         if self._runtime.supervisor.broken or self._runtime.released:
             return
-        engine, own_peak = self._runtime.engine, self._runtime.accelerator.peak_bytes()
+        engine = self._runtime.engine
+        own_peak = self._runtime.accelerator.peak_bytes()
         (peak,) = consistency.compare("the end of a run", None, own_peak).maxima
         earlier = f", after {self._first_step:,} earlier" if self._first_step else ""
         skipped = f"; {engine.skipped_steps:,} skipped for NaN or infinity" if engine.skipped_steps else ""
@@ -74,14 +75,16 @@ class Ending:
 def _best_of(callbacks: list[Any]) -> str | None:
     """The best value of the first monitor that has seen one, with its batch if that is known."""
     for callback in callbacks:
-        owner, batch = callback, None
+        owner = callback
+        batch = None
         value: Any = math.inf
         if isinstance(callback, HasMonitorCallback):
             value = callback.monitor_value
             is_keeper = isinstance(callback, LoadBestModelCallback)
             batch = callback.meta["batch"] if is_keeper else getattr(callback, "best_monitor_step", None)
         elif isinstance(callback, CheckpointCallback) and (saver := callback.topk_saver).topk_queue.topk_dict:
-            owner, value = saver, max(saver.topk_queue.topk_dict.values()) * (1 if saver.larger_better else -1)
+            owner = saver
+            value = max(saver.topk_queue.topk_dict.values()) * (1 if saver.larger_better else -1)
         if isinstance(value, numbers.Real) and math.isfinite(value):
             name = owner._real_monitor if isinstance(owner._real_monitor, str) else owner.monitor_name
             return f"{name} = {value:.6g}" + (f", after batch {batch}" if batch else "")

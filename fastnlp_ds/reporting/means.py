@@ -31,7 +31,8 @@ class RunningSums:
 
     def take(self) -> dict[str, float]:
         """The means, with the loss first. The sums then start anew."""
-        sums, self.sums = self.sums, {}
+        sums = self.sums
+        self.sums = {}
         return {key: sums[key][0] / sums[key][1] for key in sorted(sums, key="loss".__ne__) if sums[key][1]}
 
 
@@ -43,7 +44,8 @@ class Means:
         self._outputs: list[Any] = []  # those that were announced, until their backward pass
         self._is_announced = False
         self._read_later = runtime.accelerator.read_later
-        self._readers, self._own = WeakSet[RunningSums](), RunningSums()
+        self._readers = WeakSet[RunningSums]()
+        self._own = RunningSums()
         self._unread = deque[tuple[str, Read, Read, bool]]()
         self._batch: MicroBatch | None = None
         self._weights: dict[str, Read] = {}  # by the keys that this micro-batch has given
@@ -66,13 +68,16 @@ class Means:
 
         A micro-batch's losses add up, and of its other scalars the first holds.
         """
-        announced, self._outputs = self._outputs, []
+        announced = self._outputs
+        self._outputs = []
         if self._is_announced and not announced:
             return
         if batch is not self._batch:
-            self._batch, self._weights = batch, {}
+            self._batch = batch
+            self._weights = {}
         with torch._C.DisableTorchFunction():
-            weight, scalars = self._read_later(batch.weight), dict(_scalars(next(iter(announced), {}), batch.size))
+            weight = self._read_later(batch.weight)
+            scalars = dict(_scalars(next(iter(announced), {}), batch.size))
             if "loss" not in scalars:
                 scalars["loss"] = loss.detach().float().sum() * self._trainer.accumulation_steps
             for key, value in scalars.items():
@@ -82,7 +87,8 @@ class Means:
             self._read(*self._unread.popleft())
 
     def _read(self, key: str, read_value: Read, read_weight: Read, is_new: bool) -> None:
-        value, weight = read_value(), read_weight()
+        value = read_value()
+        weight = read_weight()
         if weight > 0:  # or the batch is a repeat, or its mean is the NaN of no labels
             self._own.add(key, value * weight, weight * is_new)
 
@@ -90,7 +96,8 @@ class Means:
         """Bring all readers' sums up to date. Collective."""
         while self._unread:
             self._read(*self._unread.pop())  # the newest first, so that the host waits for the card once
-        sums, self._own = self._own.sums, RunningSums()
+        sums = self._own.sums
+        self._own = RunningSums()
         differing = consistency.compare("a report of the loss", sorted(sums)).differing
         keys = sorted(set(sums).union(*differing))
         totals = collectives.total([number for key in keys for number in sums.get(key, (0.0, 0.0))]) if keys else []

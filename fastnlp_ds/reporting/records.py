@@ -26,7 +26,10 @@ class Records:
         log: Callable[..., Any] | None,
         tag_of: Callable[[str], str],
     ) -> None:
-        self._jsonl, self._tensorboard, self._log, self._tag_of = jsonl, tensorboard, log, tag_of
+        self._jsonl = jsonl
+        self._tensorboard = tensorboard
+        self._log = log
+        self._tag_of = tag_of
         self._writer: Any = None
         self._mark: Path | None = None
         self.logged = -1  # the last step that the function got
@@ -68,14 +71,17 @@ class Records:
 
     def close(self) -> None:
         """Close TensorBoard's file."""
-        writer, self._writer = self._writer, None
+        writer = self._writer
+        self._writer = None
         if writer is not None:
             writer.close()
 
 
 def _rewind(path: Path, run: str, step: int | None) -> None:
     """Take a run's records from `step` on out of a file, and a last line that a kill has cut short."""
-    lines, kept, undone = path.read_bytes().splitlines(keepends=True), list[bytes](), list[bytes]()
+    lines = path.read_bytes().splitlines(keepends=True)
+    kept = list[bytes]()
+    undone = list[bytes]()
     for line in lines:
         whole = line.rstrip(b"\n") + b"\n"
         if not line.endswith((b"\n", b"}")):

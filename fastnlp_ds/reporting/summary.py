@@ -14,12 +14,16 @@ from fastnlp_ds.zero.layout import layout_of
 
 def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
     """Print the strategy, the parameters, the global batch and the memory estimate."""
-    config, job, split = runtime.config, runtime.job, runtime.split
+    config = runtime.config
+    job = runtime.job
+    split = runtime.split
     size = memory.measure(
         runtime.model, [{"params": group} for group in runtime.trained_groups()], split.size if split.plan else 1
     )
     need = memory.describe(auto_strategy.estimate(size, runtime.optimizer, config, job))
-    ranks, replicas, steps = job.mesh.size, runtime.group.replicas.size, config["gradient_accumulation_steps"]
+    ranks = job.mesh.size
+    replicas = runtime.group.replicas.size
+    steps = config["gradient_accumulation_steps"]
     batch = f"{batch_size * replicas * steps} = {batch_size}" if batch_size else "the dataloader's batch"
     how = f", {split.name}" if split.size > 1 else ""
     who = f"{replicas} replica(s) of {split.size} ranks" if split.size > 1 else f"{ranks} rank(s)"

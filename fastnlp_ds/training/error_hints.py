@@ -26,7 +26,8 @@ def explained(config: Config) -> Iterator[None]:
 
 def explain(error: BaseException, config: Config) -> None:
     """Add a note to the error, once, if its cause is known."""
-    text, note = str(error) if isinstance(error, RuntimeError) else "", None
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    note = None
     if _NO_MEMORY.search(text):
         note = _what_to_try(config)
     elif stage_of(config).sharding.shards_weights and _EMPTY_WEIGHT.search(text):

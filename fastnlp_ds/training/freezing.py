@@ -22,7 +22,8 @@ class Freezing:
     """Has a runtime's engine rebuilt when there is more to train. A parameter that is frozen again stays in it."""
 
     def __init__(self, runtime: "Runtime") -> None:
-        self._runtime, self._model = runtime, runtime.model
+        self._runtime = runtime
+        self._model = runtime.model
         self._optimizers = runtime.optimizer or Optimizers([])
         self._at_start = self._describe() if runtime.optimizer else {}
         # A resume replays the accumulation, and mutes events that may have frozen or unfrozen something in it.
@@ -90,8 +91,10 @@ class Freezing:
 
     def state(self) -> dict[str, Any] | None:
         """What a resumed run must repeat, or None if the run has changed nothing."""
-        now, names = self._describe(), {p: name for name, p in self._model.named_parameters()}
-        step, changes = self._runtime.require_step(), []
+        now = self._describe()
+        names = {p: name for name, p in self._model.named_parameters()}
+        step = self._runtime.require_step()
+        changes = []
         if step.pending and self._frozen_at:
             frozen_at = dict(self._frozen_at)
             frozen_at.setdefault(step.batch_number(), now["frozen"])
@@ -120,7 +123,8 @@ class Freezing:
 
     def resume(self, saved: dict[str, Any]) -> None:
         """Freeze, unfreeze and add groups as the saved run had. Collective."""
-        runtime, parameters = self._runtime, dict(self._model.named_parameters())
+        runtime = self._runtime
+        parameters = dict(self._model.named_parameters())
         for optimizer, groups in zip(self._optimizers, saved["groups"], strict=True):
             added = [[parameters[name] for name in names] for names in groups[len(optimizer.param_groups) :]]
             for group in added:
@@ -130,7 +134,8 @@ class Freezing:
                     _add_unless_resumed, optimizer, list(map(set, added))
                 )
         self._freeze(saved["frozen"])
-        self._frozen_at, self._to_replay = {}, list(saved["changes"])
+        self._frozen_at = {}
+        self._to_replay = list(saved["changes"])
         enrolled = {parameters[name] for name in saved["enrolled"]}
         if not all(runtime.layout(parameter).is_trained for parameter in enrolled):
             runtime.rebuild(enrolled)

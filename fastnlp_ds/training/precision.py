@@ -92,7 +92,8 @@ class Precision:
         for module in model.modules():
             for buffer in module.buffers(recurse=False):
                 if type(buffer) is torch.Tensor and buffer.dtype in WIDE:
-                    buffer.__class__, self._has_wide_tensors = Unrounded, True
+                    buffer.__class__ = Unrounded
+                    self._has_wide_tensors = True
                     self._marks_new |= package_of(type(module)) not in ("torch", "transformers")
 
         def undo() -> None:

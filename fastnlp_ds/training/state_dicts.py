@@ -65,14 +65,18 @@ class _Load:
             raise RuntimeError(f"optimizer.load_state_dict() cannot reach the state of a ShardedEmbedding. {_FIX}")
         if self._runtime.step is None:
             raise RuntimeError("This optimizer's Trainer has gone. Call trainer.driver.close() before you drop it.")
-        self._saved, self._groups = saved, optimizer.param_groups
+        self._saved = saved
+        self._groups = optimizer.param_groups
         return saved | {"state": {}}
 
     def after(self, optimizer: Optimizer) -> None:
-        saved, self._saved = self._saved, {}
+        saved = self._saved
+        self._saved = {}
         for group, loaded in zip(self._groups, optimizer.param_groups, strict=True):
             group.update(settings(loaded))
-        optimizer.param_groups, sharding, self._groups = self._groups, self._runtime.sharding, []
+        optimizer.param_groups = self._groups
+        sharding = self._runtime.sharding
+        self._groups = []
         states = {p: saved["state"].get(number, {}) for p, number in _numbered(optimizer, saved).items()}
         shared: dict[Any, Any] = {key: value for key, value in saved["state"].items() if isinstance(key, str)}
         optimizer.state.update(shared)

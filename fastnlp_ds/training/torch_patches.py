@@ -49,7 +49,8 @@ def _between_steps() -> list[Any]:
 
 def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> None:
     runtimes = [runtime for runtime in _between_steps() if runtime.step]
-    is_module, to_none = isinstance(owner, torch.nn.Module), (*args, kwargs.get("set_to_none", True))[0]
+    is_module = isinstance(owner, torch.nn.Module)
+    to_none = (*args, kwargs.get("set_to_none", True))[0]
     groups = [] if not runtimes else [owner.parameters()] if is_module else [g["params"] for g in owner.param_groups]
     own = [parameter for group in groups for parameter in group]
     holders = set(map(runtime_of, own))
@@ -60,7 +61,8 @@ def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> 
         runtime.step.left_out.difference_update(own)
         runtime.step.zero_grad(None if owner is runtime.zero.inner else own, set_to_none=to_none)
     if any(runtime.has_gradients and runtime.sharding.trains_any(own) for runtime in concerned):
-        args, kwargs = (False,), {}  # the reduction has been done, and needs a gradient for every parameter
+        args = (False,)
+        kwargs = {}  # the reduction has been done, and needs a gradient for every parameter
     with torch._C.DisableTorchFunction():
         original(*args, **kwargs)
 
@@ -69,7 +71,8 @@ def _refuse_own_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for runtime in _between_steps():
         if optimizer in runtime.optimizer:
             raise RuntimeError(DIRECT_STEP if runtime.step else _TRAINER_GONE)
-        sharding, held = runtime.sharding, (p for group in optimizer.param_groups for p in group["params"])
+        sharding = runtime.sharding
+        held = (p for group in optimizer.param_groups for p in group["params"])
         sees_all = runtime.access.in_user_code or (sharding.replicated and runtime.mesh.size == 1)
         if runtime.has_gradients and not sees_all and sharding.trains_any(held):
             raise RuntimeError(DIRECT_STEP)
@@ -90,7 +93,8 @@ def _clip(
     runtimes = [runtime for runtime in dict.fromkeys(map(runtime_of, parameters)) if runtime and runtime.step]
     if not runtimes or any(runtime.is_updating for runtime in runtimes):
         return original(parameters, *args, **named)
-    runtime, access = runtimes[0], runtimes[0].access
+    runtime = runtimes[0]
+    access = runtimes[0].access
     if left_out := [name for name, p in runtime.model.named_parameters() if p in runtime.step.left_out & {*parameters}]:
         messages.warn_once(
             f"{messages.some(left_out)} are in no optimizer, so they get no gradient here and do not count in the "
@@ -111,7 +115,8 @@ def _clip(
 def _clip_norm(
     runtime: "Runtime", parameters: list[Any], max_norm: float, norm_type: float = 2.0, *args: Any, **named: Any
 ) -> Any:
-    access, error_if_nonfinite = runtime.access, (*args, named.get("error_if_nonfinite"))[0]
+    access = runtime.access
+    error_if_nonfinite = (*args, named.get("error_if_nonfinite"))[0]
     with access.meetings.in_session():
         has_edits = any(key.kind is Kind.GRADIENT for key in access.wholes.edited())
     if float(norm_type) != 2 or (has_edits and math.isinf(max_norm)):

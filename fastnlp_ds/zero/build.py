@@ -189,7 +189,9 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
     """Take over an engine that the user initialised, and return it with its config."""
     if vars(engine).get("_destroyed"):
         raise ValueError("This engine has ended with its Trainer. Pass the model itself.")
-    wrapper, optimizer, inner = engine.optimizer, engine.basic_optimizer, None
+    wrapper = engine.optimizer
+    optimizer = engine.basic_optimizer
+    inner = None
     if engine.has_moe_layers or any(isinstance(module, SpreadLayer) for module in engine.module.modules()):
         raise ValueError("Experts and sharded tables need an engine that is built here. Pass the model itself.")
     if isinstance(wrapper, BF16_Optimizer) and optimizer is not None:
@@ -205,7 +207,8 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
         _replace_optimizer(engine, inner)
         if "gradient_clipping" not in stated:
             messages.info("The engine's config has no gradient_clipping, so DeepSpeed's hidden default of 1.0 is off.")
-    engine._config.managed_gradient_accumulation, engine._is_gradient_accumulation_boundary = False, None
+    engine._config.managed_gradient_accumulation = False
+    engine._is_gradient_accumulation_boundary = None
     if engine.zero_optimization_stage() == 1:
         wrapper.overlap_comm = False
     zero = Zero(engine, inner, job, adopted=True)
@@ -219,6 +222,8 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
 def _replace_optimizer(engine: Any, inner: torch.optim.Optimizer) -> None:
     """Put the inner optimizer into an existing engine, wherever DeepSpeed keeps the one that it was given."""
     wrapper = None if engine.optimizer is engine.basic_optimizer else engine.optimizer
-    engine.optimizer, engine.basic_optimizer = wrapper or inner, inner
+    engine.optimizer = wrapper or inner
+    engine.basic_optimizer = inner
     for owner in filter(None, (wrapper, getattr(wrapper, "optimizer_swapper", None))):
-        owner.optimizer, owner.deepspeed_adam_offload = inner, False  # with it, stage 3 calls CPU Adam's own methods
+        owner.optimizer = inner
+        owner.deepspeed_adam_offload = False  # with it, stage 3 calls CPU Adam's own methods

@@ -168,7 +168,8 @@ class Zero:
 
     def counters(self) -> dict[str, Any]:
         """The engine's own state, apart from tensors."""
-        engine, own = self.engine, self.own_scaler
+        engine = self.engine
+        own = self.own_scaler
         dynamic = own.dynamic if own else engine.fp16_enabled() and engine.dynamic_loss_scale()
         return {
             "counts": {name: getattr(engine, name) for name in ("global_steps", "global_samples", "skipped_steps")},

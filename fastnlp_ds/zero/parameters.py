@@ -32,7 +32,8 @@ _NEEDS_SHAPE |= {"stride", "is_contiguous"}
 _NEEDS_SHAPE_AND_PLACE = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _MODELLED_ON_SECOND = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _DATA = vars(torch._C.TensorBase)["data"]
-_SEEN, _VERSION = "ds_checksum_before_data", "ds_accepted_version"
+_SEEN = "ds_checksum_before_data"
+_VERSION = "ds_accepted_version"
 
 
 def name_of(func: Any) -> str:

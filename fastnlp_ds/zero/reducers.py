@@ -137,7 +137,8 @@ class Reducer:
     def reset(self) -> None:
         """Start the next step's count, once the gradients are stepped or discarded."""
         self.arrivals.clear()
-        self._engine._unmanaged_backward_count, self._reduced = 0, False
+        self._engine._unmanaged_backward_count = 0
+        self._reduced = False
 
 
 class FlatReducer(Reducer):

@@ -49,7 +49,8 @@ class Remainder:
     @property
     def states(self) -> dict[MasterBlock, Any]:
         """What the inner optimizer's `states` tell of each block."""
-        held, gone = self._optimizers.by_parameter(), SimpleNamespace(state=defaultdict(dict))
+        held = self._optimizers.by_parameter()
+        gone = SimpleNamespace(state=defaultdict(dict))
         return {
             block: SimpleNamespace(pieces=pieces, is_flat=is_flat, user=held.get(block.pieces[0].parameter, gone))
             for block, (pieces, is_flat) in self._blocks.items()

@@ -217,7 +217,8 @@ class FlatSharding(Sharding):
     _shares_masters = False
 
     def _find_blocks(self) -> list[MasterBlock]:
-        zero, blocks = self.zero, []
+        zero = self.zero
+        blocks = []
         self._places: dict[nn.Parameter, tuple[int, int]] = {}
         self._homes = {parameter: parameter.data for group in zero.bit16_groups for parameter in group}
         for index in range(len(zero.bit16_groups)):
@@ -275,7 +276,8 @@ class FlatSharding(Sharding):
 
     @on_raw
     def gradient(self, piece: Piece) -> torch.Tensor:
-        zero, parameter = self.zero, piece.parameter
+        zero = self.zero
+        parameter = piece.parameter
         if piece.start == piece.stop:
             return torch.empty(0, device=self.engine.device)
         index, place = self._places[parameter]

@@ -71,7 +71,8 @@ class EngineState:
 
         Until then the masters stay as they are, so a 16-bit weight that is put back has lost no digits.
         """
-        sharding, edited = self._sharding, self._sharding.edits()
+        sharding = self._sharding
+        edited = self._sharding.edits()
         sharding.bring_back()
         for block in dict.fromkeys(
             sharding.block_of[parameter] for parameter in edited if parameter in sharding.pieces
@@ -87,7 +88,8 @@ class EngineState:
     @on_raw
     def show(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
         """Point a whole weight at other values, which counts as no edit, and return those that it had."""
-        before, parameter.data = parameter.data, values.to(parameter.device, parameter.dtype)
+        before = parameter.data
+        parameter.data = values.to(parameter.device, parameter.dtype)
         return before
 
     @on_raw
@@ -133,7 +135,8 @@ class EngineState:
 
         All are valid until `after_block` has been called.
         """
-        sharding, edited = self._sharding, self._sharding.edits()
+        sharding = self._sharding
+        edited = self._sharding.edits()
         for block in sharding.blocks:
             with self.opened(block) as state:
                 for piece in block.pieces:
@@ -145,13 +148,17 @@ class EngineState:
 
     def scalars(self) -> dict[nn.Parameter, tuple[dict[str, Any], dict[str, torch.dtype]]]:
         """Each trained parameter's scalar state, and the types of its tensors, from a rank that holds some of it."""
-        own, numbers = {}, {parameter: number for number, parameter in enumerate(self._sharding.pieces)}
-        for state in self._inner.states.values() if self._inner else ():
+        if self._inner is None:
+            return {}
+        own = {}
+        numbers = {parameter: number for number, parameter in enumerate(self._sharding.pieces)}
+        for state in self._inner.states.values():
             for piece in state.pieces:
                 scalars, tensors = split_state(state.user.state.get(piece.parameter, {}))
                 own[numbers[piece.parameter]] = moved(scalars, CPU), {key: t.dtype for key, t in tensors.items()}
-        for theirs in [] if self._sharding.replicated else collectives.gather(own):
-            own = theirs | own
+        if not self._sharding.replicated:
+            for theirs in collectives.gather(own):
+                own = theirs | own
         return {parameter: own.get(number, ({}, {})) for parameter, number in numbers.items()}
 
     @on_raw
@@ -187,7 +194,8 @@ class EngineState:
     @on_raw
     def whole_optimizer_state(self) -> dict[nn.Parameter, dict[str, Any]]:
         """The state as a plain torch optimizer would hold it, on the CPU."""
-        whole, described = dict[nn.Parameter, Any](), self.scalars()
+        whole = dict[nn.Parameter, Any]()
+        described = self.scalars()
         for piece, values, tensors, is_flat in self.trained():
             if self._sharding.is_resized(piece.parameter):
                 continue

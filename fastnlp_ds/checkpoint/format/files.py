@@ -23,7 +23,9 @@ class FileWriter:
 
     def __init__(self, folder: Path, data: str, earlier: Earlier) -> None:
         self.entries: dict[str, Any] = {}
-        self._folder, self._data, self._earlier = folder, data, earlier
+        self._folder = folder
+        self._data = data
+        self._earlier = earlier
 
     def add(self, name: str, chunks: Chunks) -> None:
         """Put a file on the disk."""

@@ -77,7 +77,8 @@ class Store:
     """The tensors of a checkpoint, by key."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.entries = folder, manifest["tensors"]
+        self.folder = folder
+        self.entries = manifest["tensors"]
         self._open: dict[str, Any] = {}
         self._num_bytes = 0
 
@@ -91,7 +92,8 @@ class Store:
     def piece(self, file: str, key: str) -> torch.Tensor:
         """One file's part of a tensor, mapped from disk."""
         if self._num_bytes > _MAPPED_BYTES:
-            self._open, self._num_bytes = {}, 0
+            self._open = {}
+            self._num_bytes = 0
         if file not in self._open:
             self._open[file] = safe_open(self.folder / file, framework="pt")
         tensor: torch.Tensor = self._open[file].get_tensor(key)
@@ -130,12 +132,14 @@ class Stored:
 
     def _read_columns(self, pieces: list[dict[str, Any]], start: int, stop: int) -> torch.Tensor:
         width = self.shape[1]
-        low, high = start // width, -(-stop // width)
+        low = start // width
+        high = -(-stop // width)
         bands: dict[tuple[int, int], torch.Tensor] = {}
         for piece in pieces:
             left, right = piece["columns"]
             band = bands.setdefault((left, right), torch.empty((high - low) * (right - left), dtype=self.dtype))
-            begin, end = max(piece["start"], low * (right - left)), min(piece["stop"], high * (right - left))
+            begin = max(piece["start"], low * (right - left))
+            end = min(piece["stop"], high * (right - left))
             if begin < end:
                 held = self.store.piece(piece["file"], self.key).view(-1)[begin - piece["start"] : end - piece["start"]]
                 band[begin - low * (right - left) :][: len(held)] = held
@@ -144,10 +148,12 @@ class Stored:
 
     def _read_rows(self, pieces: list[dict[str, Any]], start: int, stop: int) -> torch.Tensor:
         width = math.prod(self.shape[1:])
-        low, high = start // width, -(-stop // width)
+        low = start // width
+        high = -(-stop // width)
         rows = torch.empty(high - low, width, dtype=self.dtype)
         for piece in pieces:
-            first, step = piece["first_row"], piece["row_step"]
+            first = piece["first_row"]
+            step = piece["row_step"]
             begin, end = (max(0, -(-(edge - first) // step)) for edge in (low, high))
             held = self.store.piece(piece["file"], self.key).view(-1, width)[begin:end]
             rows[first + begin * step - low :: step][: len(held)] = held

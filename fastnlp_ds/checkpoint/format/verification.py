@@ -13,7 +13,8 @@ from fastnlp_ds.checkpoint.format.manifest import Manifest
 def check_sizes(folder: Path, content: Manifest, names: Iterable[str] | None = None) -> None:
     """Raise unless the named files, or all, are there and have their sizes."""
     for name in content["files"] if names is None else names:
-        path, wanted = folder / name, content["files"][name]["size"]
+        path = folder / name
+        wanted = content["files"][name]["size"]
         if not os.path.isfile(path):
             raise manifest.damaged(path, "is missing from the checkpoint")
         if (size := path.stat().st_size) != wanted:
@@ -22,7 +23,8 @@ def check_sizes(folder: Path, content: Manifest, names: Iterable[str] | None = N
 
 def checksum_of(path: Path) -> str:
     """The checksum of a file's bytes."""
-    buffer, digest = memoryview(bytearray(2**20)), xxhash.xxh3_128()
+    buffer = memoryview(bytearray(2**20))
+    digest = xxhash.xxh3_128()
     with open(path, "rb", buffering=0) as file:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])

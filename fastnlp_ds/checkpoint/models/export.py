@@ -19,7 +19,8 @@ from fastnlp_ds.hf import adapters
 def describe(folder: Path) -> dict[str, str]:
     """Verify every byte of a checkpoint, and return its summary by topic."""
     content = verification.read_verified(folder)
-    run, weights = content["run"], Store(folder, content).under("model/")
+    run = content["run"]
+    weights = Store(folder, content).under("model/")
     size = sum(entry["size"] for entry in content["files"].values())
     numel = sum(math.prod(tensor.shape) for tensor in weights.values())
     epoch = "" if run["epoch"] is None else f", {run['epoch']} whole epoch(s)"
@@ -53,10 +54,8 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
 
         return Lazy(wanted, tensor.shape, fetch)
 
-    transformers, tied = (
-        content["transformers"] or {"prefix": "", "config": None, "alone": False},
-        _tied_on_loading(content, stored),
-    )
+    transformers = content["transformers"] or {"prefix": "", "config": None, "alone": False}
+    tied = _tied_on_loading(content, stored)
     wanted = [name for name in stored if name.startswith(transformers["prefix"]) or not transformers["alone"]]
     weights = {name.removeprefix(transformers["prefix"]): lazy(stored[name]) for name in wanted if name not in tied}
     files: pretrained.FileContents = {} if adapter_only else {"model.safetensors": weights}
@@ -74,9 +73,11 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
             f"{folder} describes no LoRA adapter. If its model has one, load it into a Trainer and call "
             f"trainer.driver.save_pretrained."
         )
-    folder, written = out, files
+    folder = out
+    written = files
     if out.suffix == ".safetensors":
-        folder, written = out.parent, {out.name: next(iter(files.values()))}
+        folder = out.parent
+        written = {out.name: next(iter(files.values()))}
     chunks = {name: pretrained.chunks_of(name, each) for name, each in written.items()}
     if folder != out and out.name not in (folders.SAFETENSORS.name, folders.ADAPTER.name):
         folders.put(folder, chunks)  # no reader of the folder takes a file of this name
@@ -127,7 +128,8 @@ def _shapes_in(files: list[Path]) -> dict[str, tuple[int, ...]]:
 
 def _tied_on_loading(content: manifest.Manifest, stored: dict[str, Stored]) -> list[str]:
     """The names that Transformers ties to others as it loads, unless it finds them in the file."""
-    transformers, aliases = content["transformers"], content["aliases"]
+    transformers = content["transformers"]
+    aliases = content["aliases"]
     if not transformers:
         return []
     if (tied := transformers["tied"]) is None:  # not recorded, so go by the usual case

@@ -26,7 +26,8 @@ from fastnlp_ds.files import atomic
 from fastnlp_ds.hf import adapters
 
 SUPERSEDED = "superseded_by_fastnlp_ds"
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 _OUTDATED = "a-newer-model-is-beside-this"  # in a checkpoint's data folder, so it goes when that is replaced
 _SHARD = "-{0}-of-{0}".format("[0-9]" * 5)
 
@@ -62,8 +63,10 @@ class Form:
         return not content.keys().isdisjoint(("model_type", "architectures", "peft_type"))
 
 
-STATE_DICT, CHECKPOINT = Form(manifest.MODEL_FILE), Form(manifest.NAME)
-SAFETENSORS, ADAPTER = Form("model.safetensors", CONFIG), Form(adapters.FILE, adapters.CONFIG)
+STATE_DICT = Form(manifest.MODEL_FILE)
+CHECKPOINT = Form(manifest.NAME)
+SAFETENSORS = Form("model.safetensors", CONFIG)
+ADAPTER = Form(adapters.FILE, adapters.CONFIG)
 MODELS = (
     STATE_DICT,
     SAFETENSORS,
@@ -98,7 +101,8 @@ class Write:
     """
 
     def __init__(self, folder: Path, names: Collection[str], model: nn.Module) -> None:
-        self.folder, self._names = folder.absolute(), set(names)
+        self.folder = folder.absolute()
+        self._names = set(names)
         self._own = [form for form in (*MODELS, CHECKPOINT) if not self._names.isdisjoint(form.entries)]
         self._check_configs()
         others = [form for form in MODELS if form not in self._own and form.files_in(folder)]
@@ -122,7 +126,8 @@ class Write:
         """Note whether one of `others` holds only these weights. Forms name them differently, so values decide."""
         held = self._digests[form] or set()
         dtypes = {dtype for dtype, _ in held if dtype.is_floating_point}
-        unmatched, lacks_trained = set(held), False
+        unmatched = set(held)
+        lacks_trained = False
         for tensor, is_trained in weights:
             casts = dtypes if tensor.is_floating_point() else [tensor.dtype]
             digests = {_digest(tensor.to(dtype)) for dtype in casts}
@@ -162,10 +167,10 @@ class Write:
         try:
             self._set_stale_aside()
             self._delete_replaced()
-            for data in self.folder.glob(manifest.DATA_FOLDER) if CHECKPOINT in self._digests else ():
+            for data in self.folder.glob(manifest.DATA_FOLDER):
                 if CHECKPOINT in self._stale:
                     (data / _OUTDATED).touch()
-                else:
+                elif CHECKPOINT in self._digests:
                     (data / _OUTDATED).unlink(missing_ok=True)
         except OSError as error:
             raise CheckpointError(
@@ -173,7 +178,8 @@ class Write:
             ) from error
 
     def _set_stale_aside(self) -> None:
-        aside, forms = self.folder / SUPERSEDED, [form for form in self._stale if form != CHECKPOINT]
+        aside = self.folder / SUPERSEDED
+        forms = [form for form in self._stale if form != CHECKPOINT]
         files = [path for form in forms for path in form.files_in(self.folder)]
         if self._had_whole_model and CONFIG in self._names and GENERATION_CONFIG not in self._names:
             files += self.folder.glob(GENERATION_CONFIG)

@@ -324,7 +324,8 @@ def _rebuilt(saved: Any, live: nn.Module | None, names: _Names) -> nn.Module:
     if not _is_module(saved):
         raise names.refusal(saved.name if isinstance(saved, _StandIn) else _name(type(saved)))
     cls = names.module_classes.get(saved.name, nn.Module) if isinstance(saved, _StandIn) else type(saved)
-    module, attributes = object.__new__(cls), _attributes(saved)
+    module = object.__new__(cls)
+    attributes = _attributes(saved)
     nn.Module.__init__(module)
     taken = {*vars(module), *dir(cls)}
     vars(module).update({name: value for name, value in attributes.items() if name not in taken})

@@ -58,7 +58,8 @@ class Pretrained:
                 f"save_pretrained writes one Transformers or peft model, and {type(runtime.model).__name__} {has}. "
                 f"Use trainer.save_model, or call a part's own save_pretrained under `with driver.weights():`."
             )
-        self.prefix, self.model = chosen[0], found[chosen[0]]
+        self.prefix = chosen[0]
+        self.model = found[chosen[0]]
         self._originals: dict[torch.Tensor, nn.Parameter] = {}
         self.hollow = twin(self.model, self._placeholder)
         self._trained = {placeholder for placeholder, p in self._originals.items() if p in trained}
@@ -98,16 +99,19 @@ class Pretrained:
     def adapter_files(self) -> FileContents:
         """The adapters are gathered whole, since peft computes what it saves from some of them. Collective."""
         own = {p for name, p in self.hollow.named_parameters() if adapters.is_adapters(self.hollow, name)}
-        filled, files = twin(self.hollow, lambda p: self._whole(p) if p in own else p), FileContents()
+        filled = twin(self.hollow, lambda p: self._whole(p) if p in own else p)
+        files = FileContents()
         for name in adapters_of(self.model):
-            tensors, folder = adapters.tensors_of(filled, name, self._trained), adapters.folder_of(name)
+            tensors = adapters.tensors_of(filled, name, self._trained)
+            folder = adapters.folder_of(name)
             files[os.path.join(folder, adapters.FILE)] = {key: self._lazy(tensor) for key, tensor in tensors.items()}
             files[os.path.join(folder, adapters.CONFIG)] = adapters.config_of(self.model, name)
         return files
 
     def model_files(self) -> FileContents:
         """The whole model, with any adapters merged."""
-        base, layers = base_of(self.hollow), dict[str, nn.Module]()
+        base = base_of(self.hollow)
+        layers = dict[str, nn.Module]()
         if adapters_of(self.model):
             if any(c.is_prompt_learning or c.is_adaption_prompt for c in adapters_of(self.model).values()):
                 raise CheckpointError("A prompt that was tuned cannot be merged into weights. Pass merge=False.")
@@ -117,7 +121,8 @@ class Pretrained:
         for path, layer in layers.items():
             for key in [key for key in state if key.startswith(path)]:
                 merge = functools.partial(self._merged, layer, key.removeprefix(path))
-                tensors[key], state[key] = Lazy(tensors[key].dtype, tensors[key].shape, merge), object()
+                tensors[key] = Lazy(tensors[key].dtype, tensors[key].shape, merge)
+                state[key] = object()
         config = saved_config(base)
         config.pop(OWN_FILE_NAME, None)
         tied = {a: b for a, b in (tied_keys(base) or {}).items() if {a, b} <= state.keys()}
@@ -160,7 +165,8 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool) -> None:
             f"{messages.some(found.left_out)} are trained outside the Transformers model, so {folder} lacks them. "
             f"trainer.save_model writes them too."
         )
-    chunks, failure = {name: chunks_of(name, content) for name, content in files.items()}, None
+    chunks = {name: chunks_of(name, content) for name, content in files.items()}
+    failure = None
     try:
         if write:
             folders.put(folder, chunks)

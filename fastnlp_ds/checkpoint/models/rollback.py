@@ -52,7 +52,9 @@ class Backup:
     """A folder's newest files, up to `num_bytes`, in a file without a name, so that the user's code meets none."""
 
     def __init__(self, folder: Path, num_bytes: int, store: IO[bytes]) -> None:
-        self._folder, self._store, self._left_alone = folder, store, open_files()
+        self._folder = folder
+        self._store = store
+        self._left_alone = open_files()
         self._before = self._look(is_first=True)
         self._copies: dict[Path, range] = {}
         for path in sorted(self._before, key=self._before.__getitem__, reverse=True):
@@ -66,9 +68,12 @@ class Backup:
 
     def _look(self, *, is_first: bool = False) -> dict[Path, Identity]:
         """The folder's files. The first look sets aside subfolders that are large, or hold other saves."""
-        files, waiting, room = {}, deque([self._folder]), _MOST_ENTRIES
+        files = {}
+        waiting = deque([self._folder])
+        room = _MOST_ENTRIES
         while waiting:
-            folder, entries = waiting.popleft(), []
+            folder = waiting.popleft()
+            entries = []
             is_limited = is_first and folder != self._folder
             with suppress(OSError), os.scandir(folder) as listing:
                 entries = [Path(each) for each in itertools.islice(listing, room + 1 if is_limited else None)]

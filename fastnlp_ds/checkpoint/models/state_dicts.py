@@ -46,10 +46,10 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
     wanted = runtime.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only, keep=keeps)
     weights = {p: whole.to(CPU, copy=layout_of(p).is_in_engine) for p, whole in wanted if keeps}
     state: Any = OrderedDict()
-    for key, value in contents.state_dict.items() if keeps else []:
+    for key, value in contents.state_dict.items():
         if key not in contents.others and value in weights:
             state[key] = weights[value]
-        elif key in contents.others:
+        elif key in contents.others and keeps:
             state[key] = value.detach().to(CPU, copy=True) if isinstance(value, torch.Tensor) else value
     state._metadata = {**getattr(contents.state_dict, "_metadata", {}), _PARTIAL: {"value": trainable_only}}
 
@@ -81,7 +81,8 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
     Background.of(runtime.job).wait()
     contents = Contents(runtime)
     place = collectives.together(lambda: _locate(Path(origin))) if isinstance(origin, str | os.PathLike) else origin
-    name, opened = place if isinstance(place, Path) else "The buffer", None
+    name = place if isinstance(place, Path) else "The buffer"
+    opened = None
     if isinstance(place, Path) and (place / manifest.NAME).is_file():
         opened = Opened(runtime, Verified(runtime, place, trainable_only=trainable_only))
 
@@ -89,7 +90,8 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
         state = opened.weights() if opened else _read(place, runtime.model)
         partial = (opened and trainable_only) or getattr(state, "_metadata", {}).get(_PARTIAL, {}).get("value")
         if isinstance(place, Path) and place.name.startswith("adapter_model."):
-            state, partial = _under_live_names(runtime, state, place), True
+            state = _under_live_names(runtime, state, place)
+            partial = True
         source = {key: InMemory(value) if isinstance(value, torch.Tensor) else value for key, value in state.items()}
         prefix, _ = contents.transformers_part() or ("", None)
         if contents.state_dict.keys().isdisjoint(prefix + key for key in source) or source.keys() & contents.state_dict:

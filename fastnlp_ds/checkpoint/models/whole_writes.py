@@ -23,8 +23,11 @@ class _Writes:
     """The files that are being written under another name. Each takes its place when it is closed."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._thread, self._in_use = folder.resolve(), threading.get_ident(), open_files()
-        self._open, self._zip_writer = io.open, torch.serialization._open_zipfile_writer
+        self._folder = folder.resolve()
+        self._thread = threading.get_ident()
+        self._in_use = open_files()
+        self._open = io.open
+        self._zip_writer = torch.serialization._open_zipfile_writer
         self.pending: dict[Path, tuple[Path, Any]] = {}  # each one's partial file, and what was in its place
 
     def _target(self, file: Any) -> Path | None:
@@ -45,7 +48,8 @@ class _Writes:
         opened: Any = self._open(partial, mode, *args, **kwargs)
         self.pending[path] = partial, identity_of(path)
         buffered = getattr(opened, "buffer", opened)
-        raw, earlier_error = getattr(buffered, "raw", buffered), sys.exc_info()[1]
+        raw = getattr(buffered, "raw", buffered)
+        earlier_error = sys.exc_info()[1]
 
         def close() -> None:
             if not raw.closed and sys.exc_info()[1] is earlier_error:
@@ -53,7 +57,8 @@ class _Writes:
                 self.publish(path)
             io.FileIO.close(raw)
 
-        raw.name, raw.close = os.fspath(file), close
+        raw.name = os.fspath(file)
+        raw.close = close
         return opened
 
     @contextmanager

@@ -68,7 +68,8 @@ def _from_examination(wanted: str) -> Iterator[Finding]:
                     finding = Finding(**json.loads(line.removeprefix(_MARK)))
                     explained |= finding.fatal
                     yield finding
-            code, timed_out = process.wait(), not timer.is_alive()
+            code = process.wait()
+            timed_out = not timer.is_alive()
         finally:
             timer.cancel()
             stop()

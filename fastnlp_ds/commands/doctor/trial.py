@@ -35,7 +35,8 @@ def distance_from_pytorch(strategy: str, kind: str, devices: list[int]) -> float
     """The largest difference in any weight, on any rank."""
     torch.manual_seed(0)
     model = _Model()
-    plain, optimizer = copy.deepcopy(model), _optimizer(model)
+    plain = copy.deepcopy(model)
+    optimizer = _optimizer(model)
     samples: Any = [{"x": x, "target": x[:3].argmax()} for x in torch.randn(6 * _GLOBAL_BATCH, 7)]
     trainer = Trainer(
         model,

@@ -7,7 +7,8 @@ import numpy as np
 
 from fastnlp_ds.data.streams.stream_state import digest
 
-_FEATURES, _BITS = 1021, 512
+_FEATURES = 1021
+_BITS = 512
 _PRIME = 2**31 - 1
 
 
@@ -27,7 +28,8 @@ def _features(flat: Any) -> Any:
     if flat.dtype.kind == "f":
         values = np.nan_to_num(flat.astype(np.float64), posinf=0, neginf=0)
         return np.bincount(np.arange(len(flat)) % _FEATURES, values, _FEATURES)
-    tokens, features = flat.astype(np.int64) % _PRIME, np.zeros(_FEATURES)
+    tokens = flat.astype(np.int64) % _PRIME
+    features = np.zeros(_FEATURES)
     features[tokens % _FEATURES] = 1
     features[(tokens[:-1] * 48271 + tokens[1:] + 500) % _FEATURES] = 1
     return features
@@ -48,7 +50,8 @@ def are_counterparts(one: list[str], other: list[str], changed: list[int]) -> bo
         return [(int(one[at], 16) ^ int(each, 16)).bit_count() for each in rows]
 
     def is_nearest(at: int) -> bool:
-        across, within = distances(at, other), distances(at, one)
+        across = distances(at, other)
+        within = distances(at, one)
         del within[at]
         return across.pop(at) < min(across + within, default=0)
 

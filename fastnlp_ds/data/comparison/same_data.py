@@ -100,7 +100,8 @@ def check_resumed(saved: dict[str, Any], now: dict[str, Any], loader: Any, *, in
             f"The checkpoint stopped inside an epoch of other data: the rows differ in {messages.some(differing)}. Use "
             f"the same data, with the same seed for any split or shuffle.{seed} {_NEW_RUN_FIX}"
         )
-    old_splits, new_splits = saved["splits"], now["splits"]
+    old_splits = saved["splits"]
+    new_splits = now["splits"]
     is_other_split = old_splits != new_splits and [each[:2] for each in old_splits] == [each[:2] for each in new_splits]
     if are_other_rows and not is_other_split and saved["length"] == now["length"]:
         is_other_split = _overlaps_in_part({name: shared[name][0]["rows"] for name in differing}, loader)

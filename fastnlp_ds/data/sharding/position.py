@@ -57,7 +57,8 @@ def batches_now(saved: dict[str, Any], num_batches: int, loader: Any, world_size
 
 def samples_per_batch(saved: dict[str, Any], loader: Any, world_size: int) -> tuple[int, int]:
     """How much one batch on all ranks took in the saved run, and takes now: samples, or batches of varying size."""
-    (old_size, old_ranks), size = saved["layout"], batch_size_of(loader)
+    old_size, old_ranks = saved["layout"]
+    size = batch_size_of(loader)
     return (old_size * old_ranks, size * world_size) if old_size and size else (old_ranks, world_size)
 
 
@@ -83,7 +84,8 @@ def in_saved_order(loader: Any, saved: dict[str, Any], rank: int, world_size: in
     for sampler in inner_samplers(order):
         if saved["seed"] is not None and isinstance(getattr(sampler, "seed", None), int):
             sampler.seed = saved["seed"]
-    size, (old_size, old_ranks) = batch_size_of(loader), saved["order_layout"]
+    size = batch_size_of(loader)
+    old_size, old_ranks = saved["order_layout"]
     if not isinstance(order, ReproducibleBatchSampler) or not (size and old_size):
         return loader
     if (size, world_size) == (old_size, old_ranks):
@@ -99,14 +101,16 @@ def _can_split(sampler: Any) -> bool:
 
 def catch_up(loader: Any, saved: dict[str, Any], epoch: int) -> None:
     """Bring a user's sampler to where it was before `epoch` began."""
-    dealer, draws = dealer_of(loader), saved.get("draws")
+    dealer = dealer_of(loader)
+    draws = saved.get("draws")
     if dealer is not None and draws:
         dealer.draws.catch_up(dealer.seed, list(takewhile(lambda drawn: drawn < epoch, draws["history"])))
 
 
 def check_order(loader: Any, saved: dict[str, Any], epoch: int) -> None:
     """Warn if a resume inside `epoch` has drawn another order than the saved run had."""
-    dealer, draws = dealer_of(loader), saved.get("draws")
+    dealer = dealer_of(loader)
+    draws = saved.get("draws")
     if dealer is not None and draws and draws["history"][-1:] == [epoch] and dealer.digest() != draws["digest"]:
         messages.warn(
             f"Your {type(dealer.source).__name__} gives another order than it did before the checkpoint, so the rest "
@@ -123,7 +127,8 @@ class Remainder:
     """
 
     def __init__(self, loader: Any, start: Start, before: Callable[[], None]) -> None:
-        self.loader, self._before = loader, before
+        self.loader = loader
+        self._before = before
         self._start: Start | None = start
         self._current: Iterable[Any] = loader
 
@@ -135,7 +140,8 @@ class Remainder:
 
     def take_start(self) -> Start | None:
         """Begin the first pass, if that has not been done."""
-        start, self._start = self._start, None
+        start = self._start
+        self._start = None
         if start is not None:
             self._before()
         return start

@@ -87,8 +87,11 @@ class SamplerReader(Reader):
     """
 
     def __init__(self, loader: Any, rank: int, smallest: int = 1) -> None:
-        self._order, self._rank, self._smallest = order_of(loader), rank, smallest
-        self._start, self._waiting = Start(), deque[Fetched]()
+        self._order = order_of(loader)
+        self._rank = rank
+        self._smallest = smallest
+        self._start = Start()
+        self._waiting = deque[Fetched]()
         super().__init__(with_order(loader, self))
         vars(self.loader).update(in_order=True)
 
@@ -99,11 +102,13 @@ class SamplerReader(Reader):
         return len(self._order)
 
     def open(self, start: Start) -> Batches:
-        self._start, self._waiting = start, deque()
+        self._start = start
+        self._waiting = deque()
         return paired(iter(self.loader), self._waiting)
 
     def __iter__(self) -> Iterator[Any]:
-        start, waiting = self._start, self._waiting
+        start = self._start
+        waiting = self._waiting
         if type(self._order) is data.BatchSampler and isinstance(self._order.sampler, RebalancingSampler):
             batches = self._rebalanced(start)
         else:

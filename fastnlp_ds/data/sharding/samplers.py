@@ -108,7 +108,8 @@ class DealtSamples(RandomSampler):  # type: ignore[misc]
     def __init__(self, source: Any, seed: int, **kwargs: Any) -> None:
         kwargs.pop("dataset", None)
         super().__init__(source, seed=seed, **kwargs)
-        self.source, self.draws = source, Draws(source)
+        self.source = source
+        self.draws = Draws(source)
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)
@@ -127,9 +128,14 @@ class DealtBatches:
     """Gives each rank every n-th batch of `source`. `pad` repeats the first batches so that all get equally many."""
 
     def __init__(self, source: Any, *, seed: int, rank: int, world_size: int, pad: bool) -> None:
-        self.source, self.seed, self.rank, self.world_size, self.pad = source, seed, rank, world_size, pad
+        self.source = source
+        self.seed = seed
+        self.rank = rank
+        self.world_size = world_size
+        self.pad = pad
         self.batch_size = getattr(source, "batch_size", None)
-        self.draws, self._epoch = Draws(source), 0
+        self.draws = Draws(source)
+        self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch, and with it the order."""
@@ -164,7 +170,9 @@ class EarlierOrder:
     """
 
     def __init__(self, batch_sampler: Any, *, batch_size: int, world_size: int) -> None:
-        self.batch_sampler, self.batch_size, self.world_size = batch_sampler, batch_size, world_size
+        self.batch_sampler = batch_sampler
+        self.batch_size = batch_size
+        self.world_size = world_size
         self.epoch = 0
         self._length = sum(1 for _ in self)
 

@@ -57,7 +57,10 @@ class Resume:
     """
 
     def __init__(self, stream: Any, state: StreamState | None, saved: StreamCursor, lock: Lock) -> None:
-        self._stream, self._saved, self._lock, self._name = stream, saved, lock, type(stream).__name__
+        self._stream = stream
+        self._saved = saved
+        self._lock = lock
+        self._name = type(stream).__name__
         self._state = state if saved.snapshot is not None else None
         self._attributes = Attributes(stream)
 

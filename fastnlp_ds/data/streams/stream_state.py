@@ -67,7 +67,8 @@ class StreamState:
     def new_pass(self) -> Iterator[Any]:
         """An iterator from the start. Hugging Face's streams would begin every pass at the state that was loaded."""
         if self._loaded is not None:
-            (before, resumed), self._loaded = self._loaded, None
+            before, resumed = self._loaded
+            self._loaded = None
             generators = randomness.capture(None)
             for _ in range(2):
                 samples, beginning = self._peek()
@@ -93,7 +94,8 @@ class Attributes:
     def __init__(self, stream: Any) -> None:
         self.hold_an_iterator = False  # which cannot be put back
         self._undo: list[Callable[[], Any]] = []
-        waiting, seen = [stream], set()
+        waiting = [stream]
+        seen = set()
         while waiting:
             value = waiting.pop()
             if id(value) not in seen:

@@ -74,7 +74,10 @@ class StreamWorker(data.IterableDataset[Any]):
         lock: Lock,
     ) -> None:
         self.stream: Any = stream
-        self._collate, self._plan, self._keeps_seeds, self._is_reused = collate, plan, keeps_seeds, is_reused
+        self._collate = collate
+        self._plan = plan
+        self._keeps_seeds = keeps_seeds
+        self._is_reused = is_reused
         has_state = all(hasattr(stream, name) for name in ("state_dict", "load_state_dict"))
         self._state = StreamState(stream) if plan.training and has_state else None
         self._cursor = StreamCursor()
@@ -84,7 +87,11 @@ class StreamWorker(data.IterableDataset[Any]):
 
     def begin(self, start: Start, saved: Sequence[StreamCursor], turn: int, *, inside: bool) -> None:
         """Prepare the next pass. `saved` is from `inside` its epoch, or from the end of the one before."""
-        self._seed, self._epoch, self._saved, self._turn, self._inside = start.seed, start.epoch, saved, turn, inside
+        self._seed = start.seed
+        self._epoch = start.epoch
+        self._saved = saved
+        self._turn = turn
+        self._inside = inside
         self._is_cut_short = start.stop is not None
 
     def __iter__(self) -> Iterator[tuple[Any, Report]]:
@@ -144,10 +151,12 @@ class StreamWorker(data.IterableDataset[Any]):
 
     def _new_pass(self, seed: Seed, saved: StreamCursor | None) -> tuple[Passes, Reading]:
         """The earlier passes, and the reading of a new one. `saved` is from the end of the last."""
-        resumed_at, self._resumed_at = self._resumed_at, None
+        resumed_at = self._resumed_at
+        self._resumed_at = None
         if resumed_at is not None and resumed_at.ended:  # then this object has not had that pass
             saved = resumed_at
-        passes, generators = self._cursor.passes_with_this, generators_from(seed)
+        passes = self._cursor.passes_with_this
+        generators = generators_from(seed)
         with self._lock if saved or resumed_at else nullcontext():
             if saved is not None:
                 passes = Resume(self.stream, self._state, saved, nullcontext()).end_pass()
@@ -163,7 +172,8 @@ class StreamWorker(data.IterableDataset[Any]):
         snapshots: deque[tuple[int, bytes | None]],
     ) -> StreamCursor:
         """The cursor after a group of samples. `snapshots` is kept to those that a resume may be checked from."""
-        count, num_digests = before.samples + len(group), NUM_COMPARED if self._plan.training else 1
+        count = before.samples + len(group)
+        num_digests = NUM_COMPARED if self._plan.training else 1
         recent = (*before.recent, *map(digest, group[-num_digests:]))[-num_digests:]
         snapshots.append((before.samples, before.snapshot))
         while len(snapshots) > 1 and (snapshots[0][1] is None or snapshots[1][0] <= count - NUM_COMPARED):

@@ -100,7 +100,8 @@ class StreamReader(Reader):
 
     def __init__(self, loader: Any, plan: DealingPlan, seed: int) -> None:
         super().__init__(object.__new__(_split_class(loader.__class__)))
-        self.plan, self.seed = plan, seed
+        self.plan = plan
+        self.seed = seed
         self.persistent = has_persistent_workers(loader)
         vars(self.loader).update(vars(loader), reader=self, persistent_workers=False, _iterator=None)
         self.waiting = deque[Fetched](maxlen=_MOST_READ_AHEAD)
@@ -110,7 +111,8 @@ class StreamReader(Reader):
         self._inner: Any = None
 
     def open(self, start: Start) -> Batches:
-        self._start, self.waiting = start, deque()
+        self._start = start
+        self.waiting = deque()
         self.place = start.place or (self.place if self._keeps_state else None)
         return paired(iter(self.loader), self.waiting)
 
@@ -167,7 +169,9 @@ class StreamReader(Reader):
     def _own_batches(
         self, reports: Iterator[tuple[Any, Report]], place: Place, skip: int, after: Callable[[], None]
     ) -> Iterator[Any]:
-        number, self.digests, whole = 0, [], 0
+        number = 0
+        self.digests = []
+        whole = 0
         after = functools.cache(after)  # it runs once
         if not skip:
             after()
@@ -178,7 +182,8 @@ class StreamReader(Reader):
             place = replace(place, workers=tuple(workers), turn=turn)
             if report.size is None:
                 continue
-            number, whole = number + 1, hash((whole, report.cursor.digest))
+            number = number + 1
+            whole = hash((whole, report.cursor.digest))
             self.digests = self.digests or [report.cursor.digest]
             if report.size and number > skip:
                 after()

@@ -81,7 +81,8 @@ def _with_last_meeting(shutdown: Any) -> Any:
 def _key(name: str, group: Any, args: tuple[Any, ...], stalls: Stalls) -> str:
     """A name for the calls that this one must be matched among. It is the same on all ranks that take part."""
     world = dist.distributed_c10d._world
-    key, ranks = world.pg_names.get(group, ""), world.pg_group_ranks.get(group, {})
+    key = world.pg_names.get(group, "")
+    ranks = world.pg_group_ranks.get(group, {})
     if name in _PAIRWISE:
         is_known = key and name != "recv_anysource" and len(args) > 1
         pair = [group.rank(), args[1]][:: 1 if name == "send" else -1] if is_known else []

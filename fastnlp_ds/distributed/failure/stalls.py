@@ -30,13 +30,16 @@ class Stalls:
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store: Any = store.clone()  # type: ignore[attr-defined]  # the main thread may be blocked in its own
-        self._rank, self._size = rank, size
+        self._rank = rank
+        self._size = size
         self._world = weakref.ref(dist.group.WORLD)
         self._stack_shows_waits = dist.get_backend() == "gloo"
         self.counts: Counter[str] = Counter()
         self.last_calls: dict[str, str] = {}
         self.members: dict[str, Iterable[int]] = {}  # for each count, the ranks that must reach it
-        self.seconds_idle, self._seconds, self.has_store = 0, 0, True
+        self.seconds_idle = 0
+        self._seconds = 0
+        self.has_store = True
         self.is_quiet = False  # whether a long wait is no cause for an alert
         self.watches_others = False  # whether to keep `waiting_elsewhere` up to date
         self._ahead: list[tuple[int, dict[str, int]]] = []  # at the last looks: a rank, and this one's counts then
@@ -56,14 +59,17 @@ class Stalls:
     @property
     def waiting_elsewhere(self) -> int | None:
         """A rank that has for some seconds been in an exchange which needs this one, and which this has not begun."""
-        ahead, counts = list(self._ahead), dict(self.counts)
+        ahead = list(self._ahead)
+        counts = dict(self.counts)
         is_certain = len(ahead) >= _LOOKS_TO_BE_SURE and all(each == (ahead[0][0], counts) for each in ahead)
         return ahead[0][0] if is_certain else None
 
     def look(self, timeout: float) -> None:
         """Call it once a second. After a long wait, one rank says who is behind, and where."""
-        counts, before = dict(self.counts), self._a_second_ago
-        self._a_second_ago, self.seconds_idle = counts, self.seconds_idle + 1 if counts == before else 0
+        counts = dict(self.counts)
+        before = self._a_second_ago
+        self._a_second_ago = counts
+        self.seconds_idle = self.seconds_idle + 1 if counts == before else 0
         self._seconds += 1
         if self.has_store and (self.seconds_idle or self._seconds % max(_SILENT_SECONDS // 3, 1) == 0):
             with self._using_store():

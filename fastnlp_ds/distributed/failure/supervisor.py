@@ -66,7 +66,10 @@ class Supervisor:
 
     def joined(self, store: dist.Store, rank: int, size: int, *, owns_group: bool) -> None:
         """Start watching, now that the ranks have met."""
-        self._store, self._rank, self._size, self._owns_group = store, rank, size, owns_group
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._owns_group = owns_group
         if size > 1:
             self.stalls = Stalls(store, rank, size)
             self._ticker.start()
@@ -229,7 +232,8 @@ class Supervisor:
 
     def _report_own_error(self, error: BaseException) -> None:
         if not self._printed:
-            self._printed, trace = True, "".join(traceback.format_exception(error))
+            self._printed = True
+            trace = "".join(traceback.format_exception(error))
             if isinstance(error, Exception | KeyboardInterrupt):
                 messages.alert(f"This rank failed alone, which ends the job:\n{trace}")
             else:

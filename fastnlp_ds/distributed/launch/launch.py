@@ -136,7 +136,8 @@ def _start(placement: Placement, timeout: float, output: str) -> Job:
         with connecting_quietly():
             backend = placement.accelerator.backend
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
-    earlier, mesh = forking.threads(), Mesh(limit)
+    earlier = forking.threads()
+    mesh = Mesh(limit)
     # On cards only the side group's threads are gloo's, and the cards' own libraries may spin for ever.
     forking.wait_for_gloo_before_forks(None if placement.accelerator.on_cpu else frozenset(forking.threads() - earlier))
     Job.latest = job = Job(placement=placement, local_rank=local_rank(), mesh=mesh, supervisor=supervisor)
@@ -175,8 +176,10 @@ def _meet(store: dist.Store, rank: int, size: int, kind: str, limit: timedelta) 
     ticket = tickets.add("drawn", 1)
     store = dist.PrefixStore(f"start{ticket if rank == 0 else int(tickets.get(str(ticket)))}", store)
     store.set(f"kind/{rank}", kind)
-    keys, began = [f"kind/{other}" for other in range(size)], time.monotonic()
-    num_answered, has_warned = 0, False
+    keys = [f"kind/{other}" for other in range(size)]
+    began = time.monotonic()
+    num_answered = 0
+    has_warned = False
     while rank == 0 and not store.check(keys):
         for number in range(num_answered + 1, (num_answered := tickets.add("drawn", 0)) + 1):
             tickets.set(str(number), str(ticket))

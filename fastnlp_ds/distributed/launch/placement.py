@@ -69,7 +69,8 @@ def place(
 
     warning = None
     if local_world_size is not None and cards_bound and num_cards == 1 and indices in (None, [-1], [0]):
-        indices, warning = [0] * local_world_size, _ONE_CARD_A_TASK if local_world_size > 1 else None
+        indices = [0] * local_world_size
+        warning = _ONE_CARD_A_TASK if local_world_size > 1 else None
     elif local_world_size is not None:
         indices = _under_launcher(device, indices, local_rank, local_world_size)
     elif indices == [-1]:

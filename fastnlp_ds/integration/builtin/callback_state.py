@@ -124,10 +124,10 @@ def _restore_best_model(trainer: Any, callback: Any, files: dict[str, torch.Tens
 
     def write() -> None:
         root = Path(callback.real_save_folder).resolve()
-        for name, content in files.items() if trainer.driver.global_rank == 0 else []:
+        for name, content in files.items():
             path = (root / name).resolve()
             if path.is_relative_to(root):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(content.numpy().data)
 
-    collectives.together(write)
+    collectives.on_rank_zero(write)

@@ -91,7 +91,8 @@ class _Queue(TopkQueue):  # type: ignore[misc]
 def _ranked_in(place: Path, saver: Any, runtime: Runtime) -> dict[str, float]:
     """The whole top-k saves, by their names. The run may have made and deleted some since its checkpoint."""
     pattern = rf"{saver.save_object}-epoch_\d+-batch_\d+-{re.escape(str(saver.monitor_name))}_({_NUMBER})"
-    ranked, sign = {}, 1 if saver.larger_better else -1
+    ranked = {}
+    sign = 1 if saver.larger_better else -1
     for path in sorted(place.glob(f"{saver.save_object}-*" + "/*" * str(saver.monitor_name).count("/"))):
         name = path.relative_to(place).as_posix()
         if (match := re.fullmatch(pattern, name)) and _is_whole(path, saver, runtime):
@@ -112,14 +113,16 @@ def _is_whole(path: Path, saver: Any, runtime: Runtime) -> bool:
 
 def _remove(saver: Any, runtime: Runtime, folder_name: str) -> None:
     """Delete a save that has left the top k, and any that a killed run left over, once the new one is on disk."""
-    job, queue, names = runtime.job, getattr(saver, "topk_queue", None), [folder_name]
+    job = runtime.job
+    queue = getattr(saver, "topk_queue", None)
+    names = [folder_name]
     while queue is not None and len(queue.topk_dict) > queue.topk > 0:
         names.append(min(queue.topk_dict, key=queue.topk_dict.get))
         del queue.topk_dict[names[-1]]
     place = saver.timestamp_path.absolute()
 
     def delete() -> None:
-        for name in names if job.mesh.rank == 0 else ():
+        for name in names:
             try:
                 manifest.delete(place / name)
             except OSError as error:
@@ -128,4 +131,5 @@ def _remove(saver: Any, runtime: Runtime, folder_name: str) -> None:
                 with suppress(OSError):
                     (place / parent).rmdir()
 
-    Background.of(job).then(delete)
+    if job.mesh.rank == 0:
+        Background.of(job).then(delete)

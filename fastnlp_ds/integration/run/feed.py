@@ -75,14 +75,16 @@ class Feed:
         return getattr(vars(self).get("_loader"), name)
 
     def __iter__(self) -> Iterator[Any]:
-        trainer, loader = self._trainer, position.bare(self._loader)
+        trainer = self._trainer
+        loader = position.bare(self._loader)
         own = loaders.length_of(self._loader)
         most, fewest = collectives.maximum([own or 0, -(own or 0)])
         if own is not None:  # a sampler may cut each epoch into another number of batches
             trainer.num_batches_per_epoch = most
         is_regular = own is not None and most == -fewest and not streams.is_stream(loader)
         limit = most if isinstance(self._loader, _TruncatedDataLoader) else None
-        accumulation, done = trainer.accumulation_steps, trainer.global_forward_batches
+        accumulation = trainer.accumulation_steps
+        done = trainer.global_forward_batches
         start = Start(
             epoch=trainer.cur_epoch_idx,
             seed=self.seed,
@@ -91,7 +93,8 @@ class Feed:
             stop=limit,
         )
         start = position.take_start(self._loader, start)
-        self.place, self.stopped = start.place or self.place, False
+        self.place = start.place or self.place
+        self.stopped = False
         batches = self._reader_of(loader).open(start)
         self._recent.clear()
         return self._in_step(batches, limit, num_certain=most if is_regular else 0)
@@ -109,7 +112,9 @@ class Feed:
 
     def _in_step(self, batches: Batches, limit: int | None, num_certain: int) -> Iterator[Any]:
         """Within an accumulation, ranks that know their number of batches do not wait for each other."""
-        trainer, first, spare = self._trainer, self._trainer.batch_idx_in_epoch, None
+        trainer = self._trainer
+        first = self._trainer.batch_idx_in_epoch
+        spare = None
         before = trainer.global_forward_batches - first
         for number in itertools.count(first) if limit is None else range(first, limit):
             if self._stops_at is not None and before + number >= self._stops_at:
@@ -129,7 +134,8 @@ class Feed:
                 self.place = self._reader and self._reader.place  # type: ignore[assignment]
                 return self._check_had_data(number)
             batch, fetched = item
-            spare, self.place = _own_copy(batch) if number + 1 < num_certain else None, fetched.place or self.place
+            spare = _own_copy(batch) if number + 1 < num_certain else None
+            self.place = fetched.place or self.place
             self._recent.append((number, fetched))
             self._weigh(fetched)
             yield batch

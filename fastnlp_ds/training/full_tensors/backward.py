@@ -76,7 +76,8 @@ def run(access: "Access", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def _reached_by(roots: list[torch.Tensor]) -> list[Any]:
     """The runtimes whose parameters would get a gradient."""
     waiting = [root.grad_fn for root in roots if isinstance(root, torch.Tensor) and root.grad_fn]
-    seen, found = set[Any](waiting), dict[Any, None]()
+    seen = set[Any](waiting)
+    found = dict[Any, None]()
     while waiting:
         node = waiting.pop()
         if type(node).__name__ == "AccumulateGrad" and (runtime := runtime_of(node.variable)):  # type: ignore[attr-defined]

@@ -26,12 +26,14 @@ class WholeMode(TorchFunctionMode):
 
     def __init__(self, access: "Access", wholes: WholeTensors) -> None:
         super().__init__()
-        self._access, self._wholes = access, wholes
+        self._access = access
+        self._wholes = wholes
         self._keys = WeakIdKeyDictionary()  # of the gradients that were handed out, for `p.grad.data = ...`
         self.module_depth = 0  # how many modules of a stage 3 model are running. They need its own dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
+        name = name_of(func)
+        kwargs = kwargs or {}
         if name in NEEDS_NOTHING or not self._access.in_user_code:
             return func(*args, **kwargs)
         if func in backward.FUNCTIONS:

@@ -13,7 +13,8 @@ from fastnlp_ds.zero.layout import layout_of
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
-_RUNTIME, _NUMBER = "ds_runtime", "ds_number"
+_RUNTIME = "ds_runtime"
+_NUMBER = "ds_number"
 
 
 class Kind(enum.IntEnum):

@@ -51,11 +51,13 @@ class Access:
         self.meetings = Meetings(job, self._answer, lambda: self.meet("an exchange between the ranks"))
         self.wholes = WholeTensors(job, self.sources, self.meetings.ask)
         self.calls = Calls(job, self.meetings, self._hold_meeting)
-        self.in_user_code, self._num_blocks = False, 0
+        self.in_user_code = False
+        self._num_blocks = 0
         self._wanted: set[str] = set()  # the Trainer's events for which this rank has code of the user's
         self._watched: set[str] = set()  # those for which any rank had, at the last meeting
         self._mode = WholeMode(self, self.wholes)
-        self._is_pushed, self._runtime = False, object()
+        self._is_pushed = False
+        self._runtime = object()
         self._hooks: list[RemovableHandle] = []
         self._norm_of: list[int] | None = None
         self._calling: Key | None = None
@@ -98,7 +100,8 @@ class Access:
         if self.in_user_code:
             yield
             return
-        outer, self._runtime = self._runtime, runtime
+        outer = self._runtime
+        self._runtime = runtime
         self._num_blocks += 1
         try:
             self._enter()
@@ -118,7 +121,8 @@ class Access:
                 self.wholes.refresh(self._runtime)
 
     def _leave(self) -> None:
-        self.in_user_code, self._mode.module_depth = False, 0
+        self.in_user_code = False
+        self._mode.module_depth = 0
         if _get_current_function_mode() is self._mode:  # under another mode, it stays and lets everything through
             _pop_mode()
             self._is_pushed = False
@@ -134,7 +138,8 @@ class Access:
 
         :param topic: completes "A rank is at ...". With None the ranks do not meet, so one may enter alone.
         """
-        was_in_user_code, has_failed = self.in_user_code, True
+        was_in_user_code = self.in_user_code
+        has_failed = True
         if was_in_user_code:
             self._leave()
         try:
@@ -298,7 +303,8 @@ class Access:
         first = next(module.parameters(), None) if self.in_user_code and not self._mode.module_depth else None
         if first is None or (runtime := runtime_of(first)) is None:
             return None
-        stack, sharding = ExitStack(), runtime.sharding
+        stack = ExitStack()
+        sharding = runtime.sharding
         is_spread = bool(runtime.layers) and any(isinstance(m, SpreadLayer) and m._link for m in module.modules())
         is_whole = sharding.is_whole and not runtime.split.plan
         # Of a model in slices, an inner part would take or give a slice of the states.

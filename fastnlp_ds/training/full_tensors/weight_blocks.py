@@ -63,7 +63,8 @@ def whole_model(runtime: Runtime, chosen: list[Any] | None = None, *, write: boo
 
     Edits are kept. With `write` rank 0's count, and otherwise all ranks must make the same.
     """
-    access, sharding = runtime.access, runtime.sharding
+    access = runtime.access
+    sharding = runtime.sharding
     wanted = list(runtime.model.parameters()) if chosen is None else chosen
     needs_layers = _needs_layers(runtime, chosen)
     is_collective = (write or needs_layers or not sharding.is_whole) and not collectives.alone()

@@ -51,9 +51,13 @@ class WholeTensors:
     """Fetches tensors as they are touched. One stays while it is edited or the user holds it, as `.data` would."""
 
     def __init__(self, job: Job, sources: Sources, ask: Callable[[int], torch.Tensor | None]) -> None:
-        self._job, self._sources, self._ask = job, sources, ask
+        self._job = job
+        self._sources = sources
+        self._ask = ask
         self._held: dict[Key, Whole] = {}
-        self._unchecked_bytes, self._edited, self._had_room = 0, set[Key](), True
+        self._unchecked_bytes = 0
+        self._edited = set[Key]()
+        self._had_room = True
         self._has_drawn = False  # whether the user's code has drawn random numbers, which differ between ranks
 
     def note_call(self, name: str) -> None:
@@ -124,8 +128,12 @@ class WholeTensors:
     def drop_idle(self) -> None:
         """Free those that are neither edited nor kept."""
         for key, whole in list(self._held.items()):
-            if key not in self._edited and not whole.is_kept():
-                self._edited.add(key) if whole.is_edited() else self._held.pop(key)
+            if key in self._edited or whole.is_kept():
+                continue
+            if whole.is_edited():
+                self._edited.add(key)
+            else:
+                del self._held[key]
         self._unchecked_bytes = 0
 
     def forget(self, keys: Iterable[Key]) -> None:

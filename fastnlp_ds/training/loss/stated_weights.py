@@ -58,7 +58,9 @@ def transformers_weight(model: Any, batch: Any, outputs: Any) -> Weight | None:
 
 def _sources(loss: Any) -> list[Any]:
     """The autograd nodes from which plain arithmetic leads to this loss."""
-    found, waiting, seen = [], [getattr(loss, "grad_fn", None)], set()
+    found = []
+    waiting = [getattr(loss, "grad_fn", None)]
+    seen = set()
     while waiting:
         if (node := waiting.pop()) is None or node in seen:
             continue

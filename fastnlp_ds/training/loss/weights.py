@@ -27,7 +27,10 @@ class LossWeights:
     """
 
     def __init__(self, job: Job, scale: Callable[[Weight], None], *, collective: bool, narrow: bool) -> None:
-        self._job, self._scale, self._collective, self._narrow = job, scale, collective, narrow
+        self._job = job
+        self._scale = scale
+        self._collective = collective
+        self._narrow = narrow
         self._ignores_labels = False
         self.reset()
 
@@ -36,7 +39,8 @@ class LossWeights:
         self._own: tuple[Weight, int] = 0.0, 0  # a sum and a count that the other ranks have not been told
         self._all: tuple[Weight, int] = 0.0, 0
         self._unit: Weight | None = None
-        self._shared, self._exact = self._collective, True
+        self._shared = self._collective
+        self._exact = True
         self._total: Callable[[], float] = lambda: 1.0
 
     def note_ignored_labels(self) -> None:
@@ -46,7 +50,8 @@ class LossWeights:
     def factor(self, weight: Weight, *, counts: bool) -> Weight:
         """What to multiply a loss by. `counts` is False for a micro-batch's further backward passes."""
         if counts:
-            self._own, self._exact = (self._own[0] + weight, self._own[1] + 1), False
+            self._own = (self._own[0] + weight, self._own[1] + 1)
+            self._exact = False
         if self._shared:
             self._exchange()
         if self._unit is None or self._narrow:
@@ -76,13 +81,16 @@ class LossWeights:
             return
         total, count = self._all if self._shared else self._own
         mean = total / max(count, 1)
-        before, self._exact = self._unit, True
+        before = self._unit
+        self._exact = True
         self._unit = torch.where(mean > 0, mean, 1.0) if isinstance(mean, torch.Tensor) else mean if mean > 0 else 1.0
         if before is not None and not is_one(factor := before / self._unit):
             self._scale(factor)
 
     def _exchange(self) -> None:
-        (total, count), self._own, job = self._own, (0.0, 0), self._job
+        total, count = self._own
+        self._own = (0.0, 0)
+        job = self._job
         on_card = isinstance(total, torch.Tensor)
         digest = consistency.digest((None if on_card else total, count))
         flags = consistency.compare("the weighing of a loss", None, on_card, self._ignores_labels, digest, -digest)
@@ -94,7 +102,8 @@ class LossWeights:
             joined = torch.zeros((), device=job.device) + total
             dist.all_reduce(joined, group=job.mesh.world.group)
         if all_count:
-            self._all, self._exact = (self._all[0] + joined, self._all[1] + int(all_count)), False
+            self._all = (self._all[0] + joined, self._all[1] + int(all_count))
+            self._exact = False
             self._total = job.accelerator.read_later(self._all[0])
         if ignores_labels:
             messages.warn_once(

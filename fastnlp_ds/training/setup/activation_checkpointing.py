@@ -112,7 +112,9 @@ class _Run:
     def __init__(
         self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, device: torch.device
     ) -> None:
-        self._block, self._forward, self._device = block, forward, device
+        self._block = block
+        self._forward = forward
+        self._device = device
         self._given: Any = args, kwargs
         self._leaves, self._structure = tree_flatten(self._given)  # the caller may go on to change a list
         self._versions = self._count_edits()
@@ -129,7 +131,8 @@ class _Run:
 
     def __call__(self) -> Any:
         if self._given is not None:
-            (args, kwargs), self._given = self._given, None
+            args, kwargs = self._given
+            self._given = None
             return self._forward(*args, **kwargs)
         if self._count_edits() != self._versions:
             raise RuntimeError(

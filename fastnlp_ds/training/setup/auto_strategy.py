@@ -28,7 +28,8 @@ def possible(
     if partitioned := any(map(partitioning.is_waiting, model.parameters())):
         names = list(dict.fromkeys(["deepspeed_stage_3", *names]))
         names = [name for name in names if STAGES[strategy_named(name).stage].sharding.shards_weights]
-    configs, errors = {}, []
+    configs = {}
+    errors = []
     for name in names:
         try:
             configs[name] = config_for(name)
@@ -67,7 +68,8 @@ def pick(
     model: nn.Module, optimizer: Optimizers | None, configs: dict[str, Config], job: Job, tensor_parallel: int
 ) -> tuple[str, bool]:
     """Choose among the configs, by the memory of the rank that has the least, and say whether to pin. Collective."""
-    accelerator, local_size = job.accelerator, len(job.placement.devices)
+    accelerator = job.accelerator
+    local_size = len(job.placement.devices)
     tensors = [attributes.shard_of(parameter) for parameter in model.parameters()]
     held = {place: sum(t.nbytes for t in tensors if t.device.type == place) for place in (accelerator.kind, CPU)}
     folders = [section["nvme_path"] for config in configs.values() for section in nvme_sections(config)]
@@ -92,6 +94,6 @@ def pick(
             raise MemoryError(f"{error} NVMe offload is not ready. {problem}") from None
         disk = min(collectives.gather(nvme.free_bytes(folders[0]) // local_size))
         name, why = memory.choose(estimates, Estimate(device_bytes=least[0], host_bytes=least[1], disk_bytes=disk))
-    pinning = " Its buffers on the host are not pinned, since they would then not fit." * (name in too_large)
+    pinning = " Its buffers on the host are not pinned, since they would then not fit." if name in too_large else ""
     messages.info(f"strategy='auto' chose {name!r}: {why}.{pinning}")
     return name, name not in too_large

@@ -25,7 +25,8 @@ _MOST_GRAPHS = 64  # of one function. Transformers' decorators share theirs amon
 
 def find_blocks(model: nn.Module, accelerator: Accelerator) -> list[nn.Module]:
     """The blocks to compile. Raises if there are none, or no compiler."""
-    blocks, holders = list(dict.fromkeys(repeated_layers(model))), dict[nn.Parameter, set[nn.Module]]()
+    blocks = list(dict.fromkeys(repeated_layers(model)))
+    holders = dict[nn.Parameter, set[nn.Module]]()
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             holders.setdefault(parameter, set()).add(module)
@@ -111,7 +112,8 @@ def _saving_no_weights(block: nn.Module) -> Iterator[None]:
     def pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         with raw():
             has_storage = tensor.layout is torch.strided and tensor.numel()
-            for parameter in weights.get(tensor.untyped_storage().data_ptr(), ()) if has_storage else ():
+            address = tensor.untyped_storage().data_ptr() if has_storage else -1
+            for parameter in weights.get(address, ()):
                 offset = int(tensor.storage_offset() - parameter.storage_offset())
                 if 0 <= offset < parameter.numel() and tensor.dtype == parameter.dtype:
                     return functools.partial(_view, parameter, tensor.shape, tensor.stride(), offset)
@@ -132,7 +134,8 @@ def switch_off_users(model: nn.Module, *, warn: bool) -> list[Callable[[], Any]]
     """Run what the user has compiled as it was written, and return the functions that undo that."""
     undo: list[Callable[[], Any]] = []
     for module in model.modules():
-        own, plain = vars(module), dict[str, Any]()
+        own = vars(module)
+        plain = dict[str, Any]()
         if isinstance(module, OptimizedModule):
             plain["forward"] = module._orig_mod.__call__
         elif original := getattr(own.get("forward"), "_torchdynamo_orig_callable", None):

@@ -38,9 +38,11 @@ def start(
 ) -> Runtime:
     """Resolve the config, check the model and the optimizer, `join` the ranks, and build the engine."""
     _free_dropped_engines()
-    accelerator, holders = placement.accelerator, Runtime.holding(model)
+    accelerator = placement.accelerator
+    holders = Runtime.holding(model)
     accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
-    size, hardware = measure(model), Hardware(world_size=world_size, accelerator=accelerator)
+    size = measure(model)
+    hardware = Hardware(world_size=world_size, accelerator=accelerator)
 
     def resolved(strategy: str | None) -> tuple[Config, list[str]]:
         return resolve(replace(options, strategy=strategy), run, size, hardware)
@@ -109,7 +111,9 @@ def start(
 
 def _wrap_forwards(runtime: Runtime, recomputed: list[nn.Module], compiled: list[nn.Module]) -> None:
     """From the inside out: sliced layers, tiles, compilation, recomputation, and the cutting of the sequence."""
-    split, device, shards_weights = runtime.split, runtime.device, runtime.sharding.shards_weights
+    split = runtime.split
+    device = runtime.device
+    shards_weights = runtime.sharding.shards_weights
     if shards_weights or split.size > 1 or compiled:
         runtime.on_release(compiling.switch_off_users(runtime.model, warn=not compiled))
     tensor.apply(runtime.model, split.plan)
@@ -183,7 +187,8 @@ def _can_share(holder: Runtime, model: nn.Module, config: Config, options: Optio
 
 
 def _check_device(config: Config, placement: Placement) -> None:
-    name, accelerator = precision_of(config), placement.accelerator
+    name = precision_of(config)
+    accelerator = placement.accelerator
     if not accelerator.supports(name):
         others = " or ".join(repr(other) for other in DTYPES if accelerator.supports(other))
         raise ValueError(f"This {accelerator.kind} device has no {name}. Use precision {others}.")

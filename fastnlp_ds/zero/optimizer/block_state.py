@@ -34,7 +34,9 @@ class InMemory:
     """A Sliceable of a tensor's values, which stand for the elements from `first` on."""
 
     def __init__(self, tensor: torch.Tensor, first: int = 0) -> None:
-        self._tensor, self._first, self.shape = tensor.detach(), first, tuple(tensor.shape)
+        self._tensor = tensor.detach()
+        self._first = first
+        self.shape = tuple(tensor.shape)
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         return self._tensor.reshape(-1)[start - self._first : stop - self._first]
@@ -60,7 +62,9 @@ class WholeState:
     is_flat = False
 
     def __init__(self, block: MasterBlock, user: Optimizer, by_master: dict[torch.Tensor, Any]) -> None:
-        self.block, self.user, self._by_master = block, user, by_master
+        self.block = block
+        self.user = user
+        self._by_master = by_master
         self.pieces = block.pieces  # those of whose state this rank holds some
 
     def open(self) -> None:
@@ -119,7 +123,8 @@ class FlatState(WholeState):
         return split_state(self._by_master[self.block.master])[1]
 
     def _point_at(self, part: Callable[[Piece, torch.Tensor], torch.Tensor]) -> None:
-        flat, self._values = self._flat(), [part(piece, self.block.master) for piece in self.pieces]
+        flat = self._flat()
+        self._values = [part(piece, self.block.master) for piece in self.pieces]
         for piece in self.pieces:
             state = self.user.state.get(piece.parameter, {})
             state.update({key: part(piece, flat[key]) for key in flat.keys() & state.keys()})
@@ -184,7 +189,8 @@ class _NewState(dict[str, Any]):
     """Moves each tensor into the flat one as the optimizer makes it, so that the state is never in memory twice."""
 
     def __init__(self, owner: FlatState, piece: Piece) -> None:
-        self._owner, self._piece = owner, piece
+        self._owner = owner
+        self._piece = piece
 
     def __setitem__(self, key: str, value: Any) -> None:
         if split_state({key: value})[1]:

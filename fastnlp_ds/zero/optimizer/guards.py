@@ -63,7 +63,9 @@ def guard_methods(optimizer: Optimizer, is_stepping: Callable[[], bool]) -> list
                 return method(*args, **kwargs)
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
             with torch._C.DisableTorchFunction():  # whole weights would not fit the state
-                before, result, after = _marks(parameters), method(*args, **kwargs), _marks(parameters)
+                before = _marks(parameters)
+                result = method(*args, **kwargs)
+                after = _marks(parameters)
             if after != before:
                 raise RuntimeError(
                     f"{type(optimizer).__name__}.{method.__name__}() edits weights outside a step, and this rank has "

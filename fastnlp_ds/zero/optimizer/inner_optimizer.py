@@ -52,7 +52,8 @@ class Group(ChainMap[str, Any]):
 
 def groups_for(user: Optimizers) -> list[Group]:
     """The groups that the engine needs: no frozen parameters, no empty group, and experts and slices apart."""
-    dense, sparse = [], []
+    dense = []
+    sparse = []
     for group in user.param_groups:
         by_name: dict[str | None, list[nn.Parameter]] = {}
         for parameter in group["params"]:
@@ -70,7 +71,9 @@ class InnerOptimizer(Optimizer):
 
     def __init__(self, user: Optimizers, groups: list[Group], owners: Mapping[nn.Parameter, int]) -> None:
         super().__init__([{"params": []}], getattr(next(iter(user)), "defaults", {}))
-        self.user, self.param_groups, self.owners = user, list[Any](groups), dict(owners)
+        self.user = user
+        self.param_groups = list[Any](groups)
+        self.owners = dict(owners)
         self.states: dict[torch.Tensor, WholeState] = {}  # by master
         self.overflow = False  # which the engine reads where no wrapper of DeepSpeed's stands in between
         self.updating = False
@@ -78,7 +81,8 @@ class InnerOptimizer(Optimizer):
 
     def bind(self, sharding: Sharding) -> None:
         """Take charge of the engine's blocks, and of any state that the user's optimizers hold for their masters."""
-        self._sharding, self._groups = sharding, [group.maps[1] for group in list[Any](self.param_groups)]
+        self._sharding = sharding
+        self._groups = [group.maps[1] for group in list[Any](self.param_groups)]
         optimizer_of = {id(group): optimizer for optimizer in self.user for group in optimizer.param_groups}
         users = {block: optimizer_of[id(self._groups[block.group])] for block in sharding.blocks}
         for optimizer, needs in self.user.needs.items():
@@ -92,7 +96,8 @@ class InnerOptimizer(Optimizer):
                 state = (WholeState if sharding.replicated else FlatState)(block, user, self.state)
             else:
                 state = OwnedState(block, user, self.state, sharding, self.owners)
-            self.states[block.master], self.state[block.master] = state, user.state.pop(block.master, {})
+            self.states[block.master] = state
+            self.state[block.master] = user.state.pop(block.master, {})
             state.take_from_master()
 
     @contextmanager
@@ -102,7 +107,8 @@ class InnerOptimizer(Optimizer):
         self._kept = update.kept
         self.overflow = update.overflow
         self._waiting: dict[WholeState, torch.Tensor | None] = {}
-        self._before, self._unstepped = self._plain_values(), set(self.user)
+        self._before = self._plain_values()
+        self._unstepped = set(self.user)
         self._shared = {optimizer: copy.deepcopy(shared_state(optimizer)) for optimizer in self.user}
         self.updating = True
         try:
@@ -145,7 +151,8 @@ class InnerOptimizer(Optimizer):
         stepped: Stepped = {}
         for state in states:
             stepped |= state.begin_step(self._waiting.pop(state), self._update.active)
-        needs, replicated = self.user.needs[optimizer], self._sharding.replicated
+        needs = self.user.needs[optimizer]
+        replicated = self._sharding.replicated
         if optimizer not in self._unstepped:  # one that counts its steps must count this one once
             self._set_plain_values(optimizer, self._before[optimizer], exactly=True)
             for key in shared_state(optimizer):
@@ -180,8 +187,9 @@ class InnerOptimizer(Optimizer):
         places = [*optimizer.param_groups, vars(optimizer)]
         for place, now, wanted in zip(places, self._plain_values()[optimizer], values, strict=True):
             place.update(wanted)
-            for key in now.keys() - wanted.keys() if exactly else ():
-                del place[key]
+            if exactly:
+                for key in now.keys() - wanted.keys():
+                    del place[key]
 
     @contextmanager
     def opened(self, block: MasterBlock, *, write: bool = False) -> Iterator[WholeState]:
@@ -215,13 +223,15 @@ class InnerOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load what DeepSpeed's own checkpoint holds."""
-        groups, by_master = self.param_groups, self.state
+        groups = self.param_groups
+        by_master = self.state
         super().load_state_dict(state_dict)
         for group, loaded in zip(groups, self.param_groups, strict=True):
             group.update(settings(loaded))
         by_master.clear()
         by_master.update(self.state)
-        self.param_groups, self.state = groups, by_master
+        self.param_groups = groups
+        self.state = by_master
         for state in self.states.values():
             state.take_from_master()
 

@@ -50,7 +50,8 @@ class OwnedState(WholeState):
     def _buckets(self) -> Iterator[tuple[list[Piece], list[int], list[tuple[nn.Parameter, slice]], list[int]]]:
         """This rank's pieces by owner, with their counts; and the parts of what it owns by holder, with theirs."""
         buckets: dict[int, list[Piece]] = {}
-        total, ranks = 0, range(self._peers.size)
+        total = 0
+        ranks = range(self._peers.size)
         for piece in self.block.pieces:
             buckets.setdefault(total // _BUCKET_NUMEL, []).append(piece)
             total += shape_of(piece.parameter).numel()
@@ -81,7 +82,8 @@ class OwnedState(WholeState):
 
     def begin_step(self, gradient: torch.Tensor | None, active: Container[nn.Parameter]) -> Stepped:
         assert gradient is not None
-        weights, gradients = self._gather(self.block.master), self._gather(gradient)
+        weights = self._gather(self.block.master)
+        gradients = self._gather(gradient)
         return {p: (values, gradients[p] if p in active else None) for p, values in weights.items()}
 
     def end_step(self, stepped: Stepped) -> None:

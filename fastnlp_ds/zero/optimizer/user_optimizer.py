@@ -98,7 +98,8 @@ def _renormalises(module: nn.Module) -> bool:
 
 def fuse(optimizer: optim.Optimizer, device: torch.device | str) -> None:
     """Switch on torch's fused implementation, where it has one for `device` and the user chose none."""
-    kind, groups = type(optimizer), optimizer.param_groups
+    kind = type(optimizer)
+    groups = optimizer.param_groups
     if kind not in ELEMENTWISE or "fused" not in inspect.signature(kind).parameters:
         return
     if any(g.get("fused") is not None or g.get("foreach") is not None or g.get("differentiable") for g in groups):
@@ -116,7 +117,8 @@ def fuse(optimizer: optim.Optimizer, device: torch.device | str) -> None:
 def has_fused_kernel(optimizer: optim.Optimizer, group: Mapping[str, Any], device: torch.device) -> bool:
     """Whether the device itself can take a fused step for this group. An NPU would take it on the CPU instead."""
     name = "adamw" if group.get("decoupled_weight_decay") else type(optimizer).__name__.lower()
-    return has_kernel(f"_fused_{name}_{'.tensor_lr' * torch.is_tensor(group['lr'])}", device)
+    overload = ".tensor_lr" if torch.is_tensor(group["lr"]) else ""
+    return has_kernel(f"_fused_{name}_{overload}", device)
 
 
 def move_state(optimizer: optim.Optimizer) -> None:

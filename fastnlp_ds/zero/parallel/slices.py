@@ -99,6 +99,7 @@ class _OwnPart:
             first = low * math.prod(part.shape[1:])
             return self._whole.read(first + start, first + stop)
         width = high - low
-        top, bottom = start // width, -(-stop // width)
+        top = start // width
+        bottom = -(-stop // width)
         rows = self._whole.read(top * part.shape[1], bottom * part.shape[1]).view(bottom - top, part.shape[1])
         return rows[:, low:high].reshape(-1)[start - top * width : stop - top * width]

@@ -19,7 +19,8 @@ from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.zero.sharding import FlatSharding, Sharding
 from fastnlp_ds.zero.stage3.sharding import ParameterSharding
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 _REUSED_BYTES = 2**25
 _CHUNK_NUMEL = 2**20  # small enough to be added while it is still in the cache
 _CHUNKS_AHEAD = 2
@@ -55,7 +56,8 @@ def keep_freed_memory() -> None:
 
 
 def _tune_stage_1_or_2(zero: Any) -> None:
-    original, build = zero.allreduce_and_scatter, zero._build_compact_grad_partition_buffer
+    original = zero.allreduce_and_scatter
+    build = zero._build_compact_grad_partition_buffer
 
     def reduce(bucket: list[Any], dtype: torch.dtype, *, divide: bool, process_group: Any, **kwargs: Any) -> None:
         if divide or any(len(owners) > 1 or part.dtype != dtype for owners, part, _ in bucket):
@@ -79,7 +81,8 @@ def _tune_stage_1_or_2(zero: Any) -> None:
             built[index].flat_partition.zero_()
         return built[index] if index in built else built.setdefault(index, build(index))
 
-    zero.allreduce_and_scatter, zero._build_compact_grad_partition_buffer = reduce, zeroed
+    zero.allreduce_and_scatter = reduce
+    zero._build_compact_grad_partition_buffer = zeroed
     if zero.dtype == torch.float32 and zero.contiguous_gradients and not zero.cpu_offload:
         # DeepSpeed keeps this buffer for 16-bit models that accumulate in fp32. It saves two copies of the gradients.
         zero._use_compact_grad_partition_buffer = lambda index: True
@@ -112,7 +115,8 @@ def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _sum_at_owners(parts: list[tuple[int, torch.Tensor]], group: Any) -> None:
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    rank = dist.get_rank(group)
+    size = dist.get_world_size(group)
     # Unlike a collective, a send or receive does not follow a timeout that was set after the group was made.
     timeout = (group or dist.group.WORLD)._get_backend(torch.device(CPU)).options._timeout  # type: ignore[union-attr]
     parts = [(owner, chunk) for owner, part in parts if part.numel() for chunk in part.split(_CHUNK_NUMEL)]
@@ -137,7 +141,8 @@ def _sum_at_owners(parts: list[tuple[int, torch.Tensor]], group: Any) -> None:
 
 def _reduce_scatter(tensors: list[torch.Tensor], group: Any = None) -> list[torch.Tensor]:
     """This rank's slice of each tensor's mean. Large ones are sent from where they lie, and small ones as one."""
-    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    rank = dist.get_rank(group)
+    size = dist.get_world_size(group)
     small = [tensor for tensor in tensors if tensor.numel() < _SMALL_NUMEL]
     packed = torch.cat([tensor.reshape(-1) for tensor in small]) if small else torch.empty(0)
     pending = [dist.all_reduce(packed, group=group, async_op=True)] if small else []
@@ -145,7 +150,8 @@ def _reduce_scatter(tensors: list[torch.Tensor], group: Any = None) -> list[torc
     parts: list[tuple[int, torch.Tensor]] = []
     own = []
     for tensor in tensors:
-        count, is_small = -(-tensor.numel() // size), tensor.numel() < _SMALL_NUMEL
+        count = -(-tensor.numel() // size)
+        is_small = tensor.numel() < _SMALL_NUMEL
         flat = next(unpacked) if is_small else tensor.detach().reshape(-1)
         slices = [flat[owner * count : (owner + 1) * count] for owner in range(size)]
         if not is_small:

@@ -32,7 +32,9 @@ class FixedOrder:
     def __init__(self, zero: Any, gate: Gate | None) -> None:
         self._groups = {parameter: index for index, group in enumerate(zero.bit16_groups) for parameter in group}
         self._parameters = list(self._groups)
-        self._gate, self._bucket_numel, self._unoffered_numel = gate, zero.reduce_bucket_size, 0
+        self._gate = gate
+        self._bucket_numel = zero.reduce_bucket_size
+        self._unoffered_numel = 0
         self._order = self._parameters[::-1] if gate else []
         self._learnt = False
         self._next = 0

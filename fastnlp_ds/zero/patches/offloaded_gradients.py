@@ -51,5 +51,7 @@ def offload_gradients_once(zero: Any) -> None:
     overrides.call_before(
         zero, "async_inplace_copy_grad_to_fp32_buffer_from_gpu", lambda parameter: narrow.pop(parameter, None)
     )
-    zero._get_cpu_offload_accumulator_slice, zero._publish_host_accumulated_grad = on_host, check
-    zero.async_accumulate_grad_in_cpu_via_gpu, zero.widen_sum = send_down, widen_sum
+    zero._get_cpu_offload_accumulator_slice = on_host
+    zero._publish_host_accumulated_grad = check
+    zero.async_accumulate_grad_in_cpu_via_gpu = send_down
+    zero.widen_sum = widen_sum

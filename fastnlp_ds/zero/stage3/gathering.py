@@ -25,7 +25,9 @@ from fastnlp_ds.zero.parameters import ShardedParameter, TrackedParameter, on_pl
 from fastnlp_ds.zero.patches.stage3 import module_stack
 
 # Reasons to stay gathered, beside the ids of running modules. A step ends them all.
-_FORWARD, _STEP, _ALL_FOR_STEP = "until the forward pass ends", "until the step", "with all others, until the step"
+_FORWARD = "until the forward pass ends"
+_STEP = "until the step"
+_ALL_FOR_STEP = "with all others, until the step"
 
 
 class _Users(set[Any]):
@@ -53,9 +55,11 @@ class Gathering:
     """Decides with DeepSpeed's `hooks` which weights are whole. Whatever gathers one is collective."""
 
     def __init__(self, hooks: Any, model: nn.Module) -> None:
-        self.hooks, self._coordinator = hooks, hooks.get_param_coordinator()
+        self.hooks = hooks
+        self._coordinator = hooks.get_param_coordinator()
         self._names: dict[Any, str] = {parameter: name for name, parameter in model.named_parameters()}
-        self._first, self._model = next(iter(self._names)), model
+        self._first = next(iter(self._names))
+        self._model = model
         self._pass: str | None = None
         self._is_recorded = False  # whether autograd was on as the pass began
         self._for_forward: list[Any] = []
@@ -63,7 +67,8 @@ class Gathering:
         self.edits: dict[nn.Parameter, torch.Tensor] = {}  # the checksums of weights that were edited while whole
         self.is_whole = False
         for parameter in self._names:
-            parameter.ds_gathering, parameter.ds_active_sub_modules = self, _Users(parameter)
+            parameter.ds_gathering = self
+            parameter.ds_active_sub_modules = _Users(parameter)
             parameter.all_gather_coalesced = on_raw(parameter.all_gather_coalesced)
             vars(parameter).pop("item", None)  # DeepSpeed's gathers, also on one rank alone
             with raw():
@@ -131,7 +136,8 @@ class Gathering:
             with overrides.attribute(self, "_pass", kind), recorded, module_stack.unwinding_module_stack():
                 yield
         finally:
-            held, self._for_forward = self._for_forward, []
+            held = self._for_forward
+            self._for_forward = []
             self._let_go(held, _FORWARD)
 
     def gather_for_pass(self, parameter: Any) -> bool:
@@ -154,7 +160,8 @@ class Gathering:
     @contextmanager
     def holding(self, wanted: Iterable[Any] | None) -> Iterator[None]:
         """Keep these weights whole for a block. With all, the model runs without hooks, and so on any rank alone."""
-        held, reason = [p for p in (self._names if wanted is None else wanted) if p in self._names], object()
+        held = [p for p in (self._names if wanted is None else wanted) if p in self._names]
+        reason = object()
         with ExitStack() as stack:
             stack.callback(self._let_go, held, reason)
             self._hold(held, reason)
@@ -215,7 +222,8 @@ class Gathering:
         """Set a weight, which all ranks must do alike. It takes no exchange."""
         if whole.shape != parameter.ds_shape:
             raise RuntimeError(RESIZED.format(self._names[parameter]))
-        shard, swapper = parameter.ds_tensor, parameter.nvme_swapper
+        shard = parameter.ds_tensor
+        swapper = parameter.nvme_swapper
         self._await(parameter)
         if shard.status is PartitionedParamStatus.INFLIGHT:
             swapper.synchronize_reads()
@@ -282,4 +290,5 @@ def leave_gathering_to_callbacks() -> None:
         elif context.src_rank is not None and error[0] is None:
             Job.latest.access.keep_edits_of(context.src_rank, context.params)  # type: ignore[union-attr]
 
-    GatheredParameters.__enter__, GatheredParameters.__exit__ = begin, end
+    GatheredParameters.__enter__ = begin
+    GatheredParameters.__exit__ = end

@@ -124,7 +124,8 @@ def _make_folder(parent: str) -> tuple[str, Callable[[], None]]:
         folder = tempfile.mkdtemp(prefix=prefix, dir=root.absolute())
     except OSError as error:
         raise ValueError(f"Cannot use {root} for NVMe offload ({error.strerror}). Set another offload_dir.") from None
-    descriptor, owner = os.open(folder, os.O_RDONLY), os.getpid()
+    descriptor = os.open(folder, os.O_RDONLY)
+    owner = os.getpid()
     fcntl.flock(descriptor, fcntl.LOCK_SH)
 
     def remove() -> None:

@@ -42,7 +42,8 @@ _NO_VALUES = {
 @contextmanager
 def on_each_parameter(function: Callable[[nn.Parameter], None]) -> Iterator[None]:
     """Call `function` on each parameter made in a block, even by deepcopy, which a registration hook would miss."""
-    original, thread = vars(nn.Parameter)["__new__"], threading.get_ident()
+    original = vars(nn.Parameter)["__new__"]
+    thread = threading.get_ident()
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         parameter = original.__func__(cls, *args, **kwargs)
@@ -118,14 +119,16 @@ class _Partitioner(TorchFunctionMode):
         # Another tensor on the same memory could still write to it, and that would be lost.
         own = [None if p is None else not everything and (id(p) in (spare or ()) or is_aliased(p)) for p in parameters]
         _agree(("partition", [num_bytes for _, num_bytes in self._whole]))
-        flags, kept = collectives.gather(own), []
+        flags = collectives.gather(own)
+        kept = []
         for parameter, entry, busy in zip(parameters, self._whole, zip(*flags, strict=True), strict=True):
             if parameter is None or None in busy:
                 continue
             if any(busy):
                 kept.append(entry)
             elif parameter.is_floating_point():
-                device, shape = parameter.device, parameter.shape
+                device = parameter.device
+                shape = parameter.shape
                 parameter.data = parameter.data.contiguous()
                 self._init._convert_to_zero_parameters([parameter])
                 # It keeps its shape, for code that groups parameters by it, and reads as NaN, so that misuse shows.

@@ -59,7 +59,8 @@ def reconciled(options: Options, model: nn.Module) -> Options:
     declared = next((_BLOCKS.options[p] for p in model.parameters() if p in _BLOCKS.options), None)
     if declared is None:
         return options
-    default, taken = Options(), {}
+    default = Options()
+    taken = {}
     for key, value in vars(declared).items():
         own = getattr(options, key)
         if own == getattr(default, key):

@@ -26,7 +26,8 @@ class ParameterSharding(Sharding):
         self.gathering = Gathering(self.hooks, user_model(engine))
 
     def _find_blocks(self) -> list[MasterBlock]:
-        zero, blocks = self.zero, []
+        zero = self.zero
+        blocks = []
         for index, held in enumerate(zero.fp16_groups):
             pieces = [self._piece(p, zero.grad_position[zero.get_param_id(p)][1]) for p in held]
             group = zero.sub_group_to_group_id[index]
@@ -70,7 +71,8 @@ class ParameterSharding(Sharding):
     def forget_state(self, block: MasterBlock) -> None:
         if self.on_disk(block):
             swapped = self.zero.optimizer_swapper._get_param_swap_info(block.master)
-            swapped.tensors, swapped.has_state_tensors = swapped.tensors[:1], False
+            swapped.tensors = swapped.tensors[:1]
+            swapped.has_state_tensors = False
 
     @on_raw
     def release_weights(self) -> None:
@@ -133,7 +135,8 @@ class ParameterSharding(Sharding):
         if not self.is_sharded(parameter):
             return super().live(piece)
         self.gathering.keep_edit(parameter)
-        shard, swapper = parameter.ds_tensor, parameter.nvme_swapper
+        shard = parameter.ds_tensor
+        swapper = parameter.nvme_swapper
         if shard.status == PartitionedParamStatus.INFLIGHT:
             swapper.synchronize_reads()
         if shard.status == PartitionedParamStatus.AVAILABLE:
@@ -144,7 +147,8 @@ class ParameterSharding(Sharding):
         return values
 
     def gradient(self, piece: Piece) -> torch.Tensor:
-        zero, key = self.zero, piece.parameter.ds_id  # type: ignore[attr-defined]
+        zero = self.zero
+        key = piece.parameter.ds_id  # type: ignore[attr-defined]
         gradient: torch.Tensor = zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition[key]
         if piece.start < piece.stop and key not in zero._offload_boundary_param_ids:
             gradient.zero_()  # it got none in this step, and the buffer still holds the last one

@@ -14,7 +14,8 @@ from fastnlp_ds.tensors import map_tensors
 
 def reduce_leaves_last(zero: Any) -> None:
     """Reduce a leaf module's gradients once it has them all."""
-    handles, zero._leaf_module_hooks = zero._leaf_module_hooks, []
+    handles = zero._leaf_module_hooks
+    zero._leaf_module_hooks = []
     for module, handle in zip(zero.leaf_parameters, handles, strict=True):
         anchor = _Anchor(handle.hooks_dict_ref()[handle.id])
         handle.remove()

@@ -25,7 +25,8 @@ def index_reuses(coordinator: Any) -> None:
     @functools.cache
     def index(recurse: bool) -> tuple[list[int], dict[int, list[int]]]:
         """How many elements are used before each move of the step, and the moves that use each weight."""
-        before, moves = [0], collections.defaultdict(list)
+        before = [0]
+        moves = collections.defaultdict(list)
         for move, module in enumerate(getattr(coordinator, private("submodule_order"))):
             used = list(partitioned_param_coordinator.iter_params(module, recurse=recurse))
             before.append(before[-1] + sum(parameter.ds_numel for parameter in used))

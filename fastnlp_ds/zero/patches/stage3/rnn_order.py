@@ -11,7 +11,8 @@ from fastnlp_ds import overrides
 def reduce_rnns_in_order(zero: Any, model: nn.Module) -> None:
     """Hold an RNN's gradients until all are there."""
     rnns = [[p for p in m.parameters() if p.requires_grad] for m in model.modules() if isinstance(m, nn.RNNBase)]
-    rnn_of, waiting = {parameter: rnn for rnn in rnns for parameter in rnn}, set[nn.Parameter]()
+    rnn_of = {parameter: rnn for rnn in rnns for parameter in rnn}
+    waiting = set[nn.Parameter]()
     reduce = zero.reduce_ready_partitions_and_remove_grads
 
     def flush(parameters: Iterable[nn.Parameter] = rnn_of) -> None:

@@ -16,8 +16,8 @@ def reduce_before_second_gradient(zero: Any, parameters: Iterable[nn.Parameter])
 
     def flush(parameter: nn.Parameter, _: torch.Tensor) -> None:
         with raw():
-            for dtype, bucket in zero.ipg_buckets.items() if parameter.grad is not None else ():
-                if any(parameter is other for other in bucket.params):
+            for dtype, bucket in zero.ipg_buckets.items():
+                if parameter.grad is not None and any(parameter is other for other in bucket.params):
                     zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
 
     return [parameter.register_hook(functools.partial(flush, parameter)) for parameter in parameters]

@@ -37,7 +37,8 @@ class Lockstep:
         self._lock = threading.Lock()
         self._moves = ["the end of a pass"]
         self._codes: dict[tuple[str, Any], int] = {}
-        modules, parameters = list(root.named_modules()), list(root.named_parameters())
+        modules = list(root.named_modules())
+        parameters = list(root.named_parameters())
         for what, items in (
             ("forward", modules),
             ("backward", modules),
@@ -68,13 +69,15 @@ class Lockstep:
     def _end_of_backward(self) -> None:
         self._move(_END)
         self._settled = self._path == self._last_path
-        self._last_path, self._path = self._path, []
+        self._last_path = self._path
+        self._path = []
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Compare every move in a block, and keep its path apart from training's."""
         saved = self._settled, self._path
-        self._settled, self._path = False, []
+        self._settled = False
+        self._path = []
         try:
             yield
         finally:
@@ -91,7 +94,8 @@ class Lockstep:
             raise self._error(min(codes), max(codes))
 
     def _wait_for_the_others(self, usual: int) -> None:
-        store, (count, code) = self._job.supervisor.store, self._place
+        store = self._job.supervisor.store
+        count, code = self._place
         deadline = time.monotonic() + self._job.supervisor.timeout
         self._publish()
         waiting = {f"{self._key}/{rank}" for rank in range(self._job.mesh.size)}
