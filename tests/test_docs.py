@@ -188,3 +188,9 @@ def test_troubleshooting_quotes_real_messages():
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     quoted = re.findall(r"^\| `(.*?)` \|", PAGES["docs/troubleshooting.md"], re.MULTILINE)
     assert quoted and [message for message in quoted if message not in strings] == []
+
+
+def test_the_tour_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", PAGES["docs/architecture.md"])
+    assert len(paths) > 50
+    assert [path for path in paths if not ((ROOT / "fastnlp_ds" / path).exists() or (ROOT / path).exists())] == []

@@ -11,6 +11,7 @@ import h5py
 import pytest
 
 from fastnlp_ds.corpus import prepare as preparing
+from fastnlp_ds.corpus import workers
 from tests.support.corpus import line, read_shards
 
 
@@ -145,3 +146,17 @@ def test_a_killed_run_leaves_no_shard_and_no_process_and_loads_no_torch(cpu_scri
     imports = cpu_script.run("-Ximporttime", "-m", "fastnlp_ds", *flags)
     assert "h5py" in imports and "100% of" in imports and os.listdir(tmp_path / "out") == ["a.h5"]
     assert not {"torch", "transformers"} & {row.split("|")[-1].strip() for row in imports.splitlines()}
+
+
+def test_no_window_follows_one_whose_worker_failed(monkeypatch):
+    def work(window):
+        if window == 1:
+            raise ValueError("unreadable")
+        return window
+
+    monkeypatch.setattr(workers, "Worker", lambda *_: work)
+    given = []
+    with pytest.raises(ValueError, match="unreadable"):
+        for window, _ in workers.results(range(20), None, None, 2):
+            given.append(window)
+    assert given == [0]
