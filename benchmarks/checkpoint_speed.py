@@ -66,13 +66,13 @@ def measure(action):
 def stalls(trainer, rounds, folder):
     """Seconds for which training waits, by the way of saving. Each one's writing ends before the next starts."""
     driver, results = trainer.driver, defaultdict(list)
-    pieces = driver.runtime.state.trained()
+    pieces = driver.runtime.state.trained_pieces()
     state = [tensor.detach() for _, weights, states, _ in pieces for tensor in (weights, *states.values())]
     named = {f"{dist.get_rank()}.{number}": tensor for number, tensor in enumerate(state)}
     group = dist.new_group(backend="gloo")
 
     def save(in_background):
-        driver.options = dataclasses.replace(driver.options, async_save=in_background)
+        driver._options = dataclasses.replace(driver._options, async_save=in_background)
         trainer.save_checkpoint(folder / "ours")
 
     ways = {

@@ -64,7 +64,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
             raise ValueError("ThroughputCallback needs the DeepSpeed driver. Pass deepspeed_kwargs to the Trainer.")
         self._runtime = driver.runtime
         self._accelerator = self._runtime.accelerator
-        self._means = driver.means
+        self._means = driver.loss_means
         self._sums = self._means.new_reader()
         self._run = collectives.share(uuid.uuid4().hex[:8])
         self._records = Records(self.jsonl, self.tensorboard, self._log, _tag_of)

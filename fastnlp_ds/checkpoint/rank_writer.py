@@ -84,7 +84,7 @@ class RankWriter:
         is_sharded = not self._sharding.replicated
         scalars: dict[str, Any] = {}
         after_block = self._flush if is_sharded else lambda: None  # a shard goes to its file while it is in memory
-        for piece, master, tensors, is_flat in runtime.state.trained(after_block):
+        for piece, master, tensors, is_flat in runtime.state.trained_pieces(after_block):
             layout = runtime.layout(piece.parameter)
             weight, state = layout.to_save(master, self._scalars[piece.parameter][0] | tensors)
             own_scalars, tensors = split_state(state)

@@ -23,7 +23,7 @@ from fastNLP.envs import FASTNLP_NO_SYNC
 
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed import call_sites, collectives, consistency
-from fastnlp_ds.distributed.consistency import Place
+from fastnlp_ds.distributed.consistency import Whereabouts
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.meetings import Meetings
 
@@ -62,9 +62,11 @@ def _name(topic: str, number: int | None, site: call_sites.Site) -> str:
 
 
 class Calls:
-    """A job's meetings in the script. `meet` holds one, and returns each rank's Place if they are not all at one."""
+    """A job's meetings in the script. `meet` holds one, and returns where each rank is if they are not all at one."""
 
-    def __init__(self, job: Job, meetings: Meetings, meet: Callable[[str, Callable[[], Place]], list[Place]]) -> None:
+    def __init__(
+        self, job: Job, meetings: Meetings, meet: Callable[[str, Callable[[], Whereabouts]], list[Whereabouts]]
+    ) -> None:
         self._job = job
         self._meetings = meetings
         self._meet = meet
@@ -134,11 +136,11 @@ class Calls:
         assert stalls is not None
         site = call_sites.here() if part and not self._is_helping else ()
 
-        def place() -> Place:
+        def place() -> Whereabouts:
             own = part() if part and self._job.mesh.rank == 0 else None
             portable = own and (own.function, self._numbers.get(own.target), own.arguments)
             known = list(self._targets)
-            return Place(
+            return Whereabouts(
                 topic, number, part is not None, portable, known, stalls.num_world_calls, call_sites.describe(site)
             )
 
@@ -171,7 +173,8 @@ class Calls:
             return
         if isinstance(sys.exc_info()[1], Exception):  # the script is cleaning up after an error
             return
-        self.has_script_ended = stalls.is_quiet = True
+        self.has_script_ended = True
+        stalls.stop_alerts()
         with suppress(Exception):  # a backend may not be able to change it
             dist.distributed_c10d._set_pg_timeout(_LONGEST_STAY, self._job.mesh.side)
         try:

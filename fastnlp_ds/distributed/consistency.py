@@ -10,7 +10,7 @@ MESSAGE_LENGTH = 9  # of every check and meeting, so that ranks in different one
 _NO_OPINION = -(2**62)
 
 
-class Place(NamedTuple):
+class Whereabouts(NamedTuple):
     """Where a rank is. The fields from `part` on are for `calls`, and say whether it can help rank 0 there."""
 
     topic: str
@@ -21,7 +21,7 @@ class Place(NamedTuple):
     moment: Any = None
     site: list[call_sites.Frame] | None = None
 
-    def is_with(self, other: "Place") -> bool:
+    def is_with(self, other: "Whereabouts") -> bool:
         """Whether both are at one call, though perhaps in the two branches of an `if`."""
         return self[:2] == other[:2] and not call_sites.are_in_sequence(self.site or [], other.site or [])
 
@@ -60,11 +60,11 @@ def compare(topic: str, value: Any, *counts: int) -> Comparison:
     message = [0, digests[0], -digests[0], *claim, *counts]  # a meeting has a request in the first place
     found = collectives.maximum(message + [0] * (MESSAGE_LENGTH - len(message)))[1:]
     if found[0] != -found[1]:
-        raise at_different_places(collectives.gather(Place(topic)))
+        raise at_different_places(collectives.gather(Whereabouts(topic)))
     return Comparison(collectives.gather(value) if found[2] > -found[3] else [], found[4 : 4 + len(counts)])
 
 
-def at_different_places(places: list[Place]) -> RuntimeError:
+def at_different_places(places: list[Whereabouts]) -> RuntimeError:
     """The error for ranks that are at these places."""
     one = next((place for place in places if place.is_call), places[0])
     another = next((place for place in places if not place.is_with(one)), one)

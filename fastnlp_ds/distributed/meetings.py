@@ -19,7 +19,7 @@ from fastNLP.envs import FASTNLP_NO_SYNC
 
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
-from fastnlp_ds.distributed.consistency import Place
+from fastnlp_ds.distributed.consistency import Whereabouts
 from fastnlp_ds.distributed.job import Job
 
 FAILED = "an exception"
@@ -38,7 +38,7 @@ def is_drivers(error: BaseException) -> bool:
     return _FROM_DRIVER in vars(error)
 
 
-def _can_help_rank_zero(places: list[Place]) -> bool:
+def _can_help_rank_zero(places: list[Whereabouts]) -> bool:
     """Whether all ranks are at one moment of the script, and still have the object that rank 0 needs them for."""
     first = places[0]
     return bool(first.part) and all(p.moment == first.moment and first.part[1] in (p.targets or ()) for p in places)
@@ -63,6 +63,10 @@ class Meetings:
         self._key = f"blocked/{next(job.numbers)}"
         if job.mesh.size > 1:
             job.supervisor.every_second(self._publish_if_blocked)
+
+    def set_due(self, due: bool) -> None:
+        """Say whether the ranks must meet before their next collective, as they must once user code has run."""
+        self.due = due
 
     @contextmanager
     def in_session(self) -> Iterator[None]:
@@ -93,8 +97,8 @@ class Meetings:
                     return answer
 
     def attend(
-        self, topic: str, *flags: bool, place: Callable[[], Place] | None = None
-    ) -> tuple[list[bool], list[Place]]:
+        self, topic: str, *flags: bool, place: Callable[[], Whereabouts] | None = None
+    ) -> tuple[list[bool], list[Whereabouts]]:
         """Serve requests until all ranks have come, and return which of a few flags any rank has set.
 
         All must be at `topic`, unless they can help rank 0 with a call. Then each one's `place` is returned too.
@@ -107,7 +111,7 @@ class Meetings:
             if place and found[1] != -found[2] and found[-1] == _ABSENT:
                 raise consistency.not_on_every_rank(place().topic, "another has begun an asynchronous barrier")
             if found[1] != -found[2]:
-                places = collectives.gather(place() if place else Place(topic))
+                places = collectives.gather(place() if place else Whereabouts(topic))
             if place and all(each.is_with(places[0]) for each in places):
                 places = []
             if places and not _can_help_rank_zero(places):
@@ -126,7 +130,7 @@ class Meetings:
             dist.all_reduce(tensor, dist.ReduceOp.MAX, self._job.mesh.side, async_op=True)
         self._num_rounds += 1
 
-    def _round(self, message: list[int], place: Callable[[], Place] | None = None) -> list[int]:
+    def _round(self, message: list[int], place: Callable[[], Whereabouts] | None = None) -> list[int]:
         message = message + [0] * (consistency.MESSAGE_LENGTH - len(message))
         self._seconds_away = None
         if self._job.mesh.size == 1:

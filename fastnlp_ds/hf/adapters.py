@@ -59,7 +59,7 @@ def _resized(base: Any) -> list[torch.Tensor]:
 
 
 def take_out(module: nn.Module, path: str = "") -> dict[str, nn.Module]:
-    """Put the plain layers back into a twin. Returns, by its path, the adapter layer that each replaces."""
+    """Put the plain layers back into a copy of a model. Returns, by its path, the adapter layer that each replaces."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 

@@ -14,7 +14,7 @@ from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 _DEFAULTS = {"fp16": False, "accumulation_steps": 1, "model_wo_auto_param_call": False}
 
 
-class Arguments(dict[str, Any]):
+class StatedArguments(dict[str, Any]):
     """The arguments of all that were handed one driver. A later one's default does not replace an earlier choice."""
 
     def add(self, arguments: dict[str, Any]) -> None:

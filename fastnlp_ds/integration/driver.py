@@ -28,7 +28,7 @@ from fastnlp_ds.distributed.launch import first_draws, launch
 from fastnlp_ds.evaluation import entry
 from fastnlp_ds.evaluation.loop import Evaluation
 from fastnlp_ds.integration import checks, prediction
-from fastnlp_ds.integration.arguments import Arguments, prediction_settings, usable_torch_kwargs
+from fastnlp_ds.integration.arguments import StatedArguments, prediction_settings, usable_torch_kwargs
 from fastnlp_ds.integration.run.progress import Progress
 from fastnlp_ds.integration.saving import SavingDriver
 from fastnlp_ds.nn.spread import called_by_trainer
@@ -74,7 +74,7 @@ class DeepSpeedDriver(SavingDriver):
             raise ValueError(
                 f"DeepSpeed needs a plain torch module, not a {type(model).__name__}. Pass the model itself."
             )
-        self.options = options = sharded_init.reconciled(parse_options(deepspeed_kwargs), user_model(model))
+        self._options = options = sharded_init.reconciled(parse_options(deepspeed_kwargs), user_model(model))
         for name in ("setup_config", "configure_ddp"):
             if getattr(type(self), name) is not getattr(StockDriver, name):
                 raise TypeError(
@@ -106,31 +106,31 @@ class DeepSpeedDriver(SavingDriver):
         self._optimizers: list[Any] = []
 
         # These are for this package's own use, and no part of the public interface.
-        self.arguments = Arguments()
+        self.stated_arguments = StatedArguments()
         self.data_fingerprint: Fingerprint | None = None  # of the training data, if the ranks have compared it
-        self.progress = None  # of the latest Trainer, as are the means
-        self.means: Means | None = None
-        self.evaluation: Evaluation | None = None  # while one is running
+        self._progress = None  # of the latest Trainer, as are the means
+        self.loss_means: Means | None = None
+        self.running_evaluation: Evaluation | None = None
         self._prediction: dict[str, Any] = {}  # the Evaluator's arguments that say how to call the model
         self._trainer_is_new = False
         self.take_arguments(fp16=fp16, **kwargs)
 
     def take_arguments(self, **arguments: Any) -> None:
         """Note what a Trainer or Evaluator states. One that was handed this driver may add to it."""
-        self.arguments.add(arguments)
+        self.stated_arguments.add(arguments)
         if "optimizers" in arguments:
-            self.wo_auto_param_call = self.arguments.get("model_wo_auto_param_call", False)
+            self.wo_auto_param_call = self.stated_arguments.get("model_wo_auto_param_call", False)
             self._trainer_is_new = True
 
     def follow_trainer(self, trainer: Any, progress: Progress, means: Means) -> None:
         """Serve a new Trainer from now on."""
-        self.progress = progress
-        self.means = means
+        self._progress = progress
+        self.loss_means = means
         self._prediction = prediction_settings(trainer)
 
     def follow_evaluator(self, evaluator: Any) -> None:
         """Have `predict` call the model as a new Evaluator does, unless there is a Trainer."""
-        if self.progress is None:
+        if self._progress is None:
             names = "evaluate_fn", "input_mapping", "output_mapping"
             self._prediction = {name: getattr(evaluator, name) for name in names}
 
@@ -156,7 +156,9 @@ class DeepSpeedDriver(SavingDriver):
 
     def set_optimizers(self, optimizers: Any = None) -> None:
         """Note the optimizers for `setup`. Afterwards they cannot change."""
-        given = [] if optimizers is None else optimizers if isinstance(optimizers, list | tuple) else [optimizers]
+        given = optimizers
+        if not isinstance(given, list | tuple):
+            given = [] if optimizers is None else [optimizers]
         if self._runtime is None:
             self.optimizers = list(given)
         else:
@@ -166,19 +168,19 @@ class DeepSpeedDriver(SavingDriver):
         """Check everything, start or join the ranks, and build the engine."""
         if self._runtime is not None and not self._trainer_is_new:
             return
-        self.options = with_config_keys(self.options, self.world_size)
-        run = self.arguments.to_run(self.optimizers, self._replica()[1], self.check_dataloader_legality)
+        self._options = with_config_keys(self._options, self.world_size)
+        run = self.stated_arguments.to_run(self.optimizers, self._replica()[1], self.check_dataloader_legality)
         access = Access.current()
         if access and not collectives.alone():
             access.calls.wait_at("the set-up of a Trainer or an Evaluator")
         with access.paused(None, EVERYTHING) if access else contextlib.nullcontext():
             if isinstance(self.model, deepspeed.DeepSpeedEngine):
                 self._runtime = startup.start_on_engine(
-                    self.model, run, self.options, self._join, again=self._has_setup
+                    self.model, run, self._options, self._join, again=self._has_setup
                 )
             else:
                 self._runtime = startup.start(
-                    self.unwrap_model(), run, self.options, self._placement, self.world_size, self._join
+                    self.unwrap_model(), run, self._options, self._placement, self.world_size, self._join
                 )
         self._runtime.belong_to(self)
         self._runtime.calls.register(self)
@@ -200,12 +202,12 @@ class DeepSpeedDriver(SavingDriver):
             summary.show(self._runtime, self.strategy, run.batch_size)
 
     def _join(self) -> Job:
-        with first_draws.OWN.handed_on(is_wanted=self.arguments.get("use_dist_sampler") is not False):
-            return joining.join(self._placement, self.options.timeout, self.output_from_new_proc)
+        with first_draws.OWN.handed_on(is_wanted=self.stated_arguments.get("use_dist_sampler") is not False):
+            return joining.join(self._placement, self._options.timeout, self.output_from_new_proc)
 
     def _replica(self) -> tuple[int, int]:
         """Which share of the data this rank reads, and of how many."""
-        size = self._runtime.group.size if self._runtime else self.options.ranks_per_batch
+        size = self._runtime.group.size if self._runtime else self._options.ranks_per_batch
         return self.global_rank // size, self.world_size // size
 
     def check_dataloader_legality(self, dataloader: Any) -> None:
@@ -224,8 +226,8 @@ class DeepSpeedDriver(SavingDriver):
         runtime = self.runtime
         call = self.bound_call(fn, signature_fn)
         with called_by_trainer():
-            if self.evaluation:
-                return self.evaluation.forward(call, batch)
+            if self.running_evaluation:
+                return self.running_evaluation.forward(call, batch)
             if runtime.step and torch.is_grad_enabled():
                 return runtime.step.forward(call, batch, of_model_itself=fn is runtime.model)
             return forward_pass(runtime, call, batch)
@@ -253,8 +255,8 @@ class DeepSpeedDriver(SavingDriver):
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add a loss's gradients to those since the last step."""
-        if self.means is not None:
-            self.means.note(self.runtime.require_step().batch, loss)
+        if self.loss_means is not None:
+            self.loss_means.note(self.runtime.require_step().batch, loss)
         self.runtime.require_step().backward(loss)
 
     def step(self) -> None:
@@ -315,15 +317,15 @@ class DeepSpeedDriver(SavingDriver):
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
-        if self.evaluation is not None:
+        if self.running_evaluation is not None:
             yield
             return
-        self.evaluation = Evaluation(self.runtime)
+        self.running_evaluation = Evaluation(self.runtime)
         try:
-            with error_hints.explained(self.config), self.evaluation.running():
+            with error_hints.explained(self.config), self.running_evaluation.running():
                 yield
         finally:
-            self.evaluation = None
+            self.running_evaluation = None
 
     def set_dist_repro_dataloader(self, dataloader: Any, dist: Any = None, reproducible: bool = False) -> Any:
         rank, num_replicas = self._replica()
@@ -334,7 +336,7 @@ class DeepSpeedDriver(SavingDriver):
             raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
         if self.world_size > 1:
             fingerprint = checks.agree_on_data(dataloader, driver_splits=dist is not None)
-            if dataloader is self.arguments.get("train_dataloader"):
+            if dataloader is self.stated_arguments.get("train_dataloader"):
                 self.data_fingerprint = fingerprint
         if dist is None:
             return loaders.unsplit(dataloader)
@@ -344,7 +346,7 @@ class DeepSpeedDriver(SavingDriver):
     def set_sampler_epoch(self, dataloader: Any, cur_epoch_idx: int) -> None:
         loaders.set_epoch(dataloader, cur_epoch_idx)
         compare = functools.partial(consistency.compare, "the start of a pass over a dataloader")
-        has_own_share = self.progress is not None and not self.progress.trainer.kwargs.get("use_dist_sampler", True)
+        has_own_share = self._progress is not None and not self._progress.trainer.kwargs.get("use_dist_sampler", True)
         loaders.check_agreement(
             dataloader, lambda own: compare(own).differing, same_length=cur_epoch_idx >= 0 and not has_own_share
         )
@@ -364,7 +366,7 @@ class DeepSpeedDriver(SavingDriver):
         if self._runtime is not None and error is not None and not isinstance(error, entry.Interrupted):
             error_hints.explain(error, self._runtime.config)
             self._runtime.access.serve_after(error)
-            batch = self.progress.trainer.global_forward_batches if self.progress else 0
+            batch = self._progress.trainer.global_forward_batches if self._progress else 0
             self._runtime.supervisor.raised_everywhere(error, f"{batch} {self._runtime.engine.global_steps}")
 
 

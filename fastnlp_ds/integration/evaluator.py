@@ -65,9 +65,11 @@ class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
     def get_metric(self) -> Any:
         """End the pass over a dataloader together with the ranks that have more batches, and combine the metrics."""
         driver = self.driver
-        if driver.evaluation is not None:
+        if driver.running_evaluation is not None:
             call = driver.bound_call(self._evaluate_step, self._evaluate_step_signature_fn)
-            driver.evaluation.finish_pass(call, self.dataloaders.get(getattr(self, "cur_dataloader_name", None)))
+            driver.running_evaluation.finish_pass(
+                call, self.dataloaders.get(getattr(self, "cur_dataloader_name", None))
+            )
         Breaks.of(driver.runtime.job).leave_if_cut()
         with metrics.combined(self.metrics_wrapper._metrics, driver.runtime.job, driver.runtime.group.size):
             return super().get_metric()

@@ -40,8 +40,8 @@ def _together(*, others_can_join: bool = False) -> Callable[[Method], Method]:
 class SavingDriver(StockDriver):  # type: ignore[misc]
     """The part of `DeepSpeedDriver` that saves and loads models and checkpoints."""
 
-    options: Options
-    progress: Progress | None
+    _options: Options
+    _progress: Progress | None
     _verified: load.Verified | None = None  # the checkpoint that a Trainer is about to load
     _unloaded: Any = None  # what the last load_model returned
 
@@ -102,10 +102,10 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
         _check_spelling(SavingDriver.save_checkpoint, kwargs)
         states = dict(states)
         num_batches = states.pop("num_consumed_batches", 0)
-        how = {"in_background": self.options.async_save, "has_users_files": not should_save_model}
+        how = {"in_background": self._options.async_save, "has_users_files": not should_save_model}
         with self.runtime.access.paused("the saving of a checkpoint"):
-            if self.progress is not None and "trainer_state" in states:
-                checkpoints.save_run(self.runtime, Path(folder), states, self.progress, **how)
+            if self._progress is not None and "trainer_state" in states:
+                checkpoints.save_run(self.runtime, Path(folder), states, self._progress, **how)
                 return
             if dataloader is not None:
                 states["sampler_states"] = self.get_sampler_state(dataloader, num_batches)
@@ -131,7 +131,7 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
             resume = dataloader is not None
             keep_edits = not should_load_model
             verified = self._verified or load.verify(self.runtime, folder, trainable_only=trainable_only)
-            states = checkpoints.load(self.runtime, verified, self.progress, resume=resume, keep_edits=keep_edits)
+            states = checkpoints.load(self.runtime, verified, self._progress, resume=resume, keep_edits=keep_edits)
         sampler_states = states.pop("sampler_states", None)
         if dataloader is not None and sampler_states is not None:
             states |= self.load_sampler_state(dataloader, sampler_states)

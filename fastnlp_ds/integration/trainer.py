@@ -64,14 +64,14 @@ class TrainerMixin(UserEventsMixin):
         self._user_events = user_events
         checks.check_trainer(self)
         self.__savers = savers.adapt(self, runtime)
-        adapters.adapt(self, runtime, driver.arguments.callbacks)
+        adapters.adapt(self, runtime, driver.stated_arguments.callbacks)
         self.__preemptions = [c for c in self.callback_manager.all_callbacks if isinstance(c, PreemptionCallback)]
         self.__feed = Feed(self, runtime)
         rows = checks.describe_data(self.dataloader, driver.data_fingerprint)
         self.__progress = Progress(self, runtime, self.__feed, rows, self.__preemptions)
         self.__length = RunLength(self, runtime, self.__feed)
         self.__means = Means(self, runtime)
-        self.__display = Display(self, self.__means, driver.arguments.callbacks)
+        self.__display = Display(self, self.__means, driver.stated_arguments.callbacks)
         self.__ending = Ending(self, runtime)
         runtime.calls.register(self)
         driver.follow_trainer(self, self.__progress, self.__means)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fastnlp_ds.tensors import Kept
+from fastnlp_ds.tensors import SavedTensor
 
 _CHEAP: dict[str, Callable[..., torch.Tensor]] = {"MulBackward0": torch.mul, "SiluBackward0": torch.nn.functional.silu}
 _DEEPEST = 2  # enough for a normalisation and a gated MLP
@@ -19,7 +19,7 @@ class _Recipe:
     """How backward computes a tensor again. `depth` counts the operations back to kept tensors."""
 
     operation: Callable[..., torch.Tensor]
-    operands: "list[Kept | _Recipe]"
+    operands: "list[SavedTensor | _Recipe]"
     shape: torch.Size
     depth: int
 
@@ -27,7 +27,7 @@ class _Recipe:
         return self.operation(*(operand.value() for operand in self.operands)).reshape(self.shape)
 
 
-_Saved = dict[Any, Kept | _Recipe]
+_Saved = dict[Any, SavedTensor | _Recipe]
 """What stands for each saved tensor, by its edge in the graph."""
 
 
@@ -48,12 +48,12 @@ def fewer_kept() -> Iterator[None]:
         saved.clear()  # the graph holds the hooks, and this would hold the graph
 
 
-def _pack(saved: _Saved, tensor: torch.Tensor) -> Kept | _Recipe:
+def _pack(saved: _Saved, tensor: torch.Tensor) -> SavedTensor | _Recipe:
     if tensor.grad_fn is None:
         if tensor.requires_grad and tensor.dim() == 1:  # stage 3 may have freed a norm's weight when a recipe needs it
-            saved[id(tensor)] = Kept(tensor.detach().clone(), 0)
-        return Kept(tensor, tensor._version)  # itself, since stage 3 gives a parameter new data
-    packed = _recipe(saved, tensor) or Kept(tensor.detach(), tensor._version)
+            saved[id(tensor)] = SavedTensor(tensor.detach().clone(), 0)
+        return SavedTensor(tensor, tensor._version)  # itself, since stage 3 gives a parameter new data
+    packed = _recipe(saved, tensor) or SavedTensor(tensor.detach(), tensor._version)
     saved[tensor.grad_fn, tensor.output_nr] = packed
     return packed
 

@@ -13,7 +13,7 @@ from fastnlp_ds.devices import randomness
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.parallel.tensor import belongs_to_others
 from fastnlp_ds.tensors import raw
-from fastnlp_ds.zero.copies import twin
+from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.parallel import autotp
 from fastnlp_ds.zero.parallel.slices import SliceLayout, slice_of
 
@@ -157,7 +157,7 @@ class _Head:
     def _any_chunk(
         self, hidden: torch.Tensor, weights: Any, part: slice, factors: Any, wanted: Sequence[bool], sums: list[Any]
     ) -> torch.Tensor:
-        module = twin(self.module, dict(zip(self.module.parameters(), weights, strict=True)).__getitem__)
+        module = copy_with_weights(self.module, dict(zip(self.module.parameters(), weights, strict=True)).__getitem__)
         inputs = [hidden[part].requires_grad_(wanted[0]), *weights]
         with torch.set_grad_enabled(factors is not None):
             logits = self._finished(module.forward(inputs[0][None])[0])

@@ -165,7 +165,7 @@ class ShardedEmbedding(SpreadLayer):
         if self._peers is None and (self.weight._version != self._first_version or not self.weight.isnan().all()):
             raise ValueError(EDITED)
 
-    def _reader(self) -> rows.Reader:
+    def _reader(self) -> rows.RowSource:
         """Of the whole table."""
         self._check_untouched()
         if self._peers and self._peers.size > 1:
@@ -178,7 +178,7 @@ class ShardedEmbedding(SpreadLayer):
             return functools.partial(self._draw, torch.Generator().manual_seed(source))
         return lambda low, high: source[low:high]
 
-    def _own_part(self, read: rows.Reader, peers: Peers, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    def _own_part(self, read: rows.RowSource, peers: Peers, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
         count = len(range(peers.rank, self.num_embeddings, peers.size))
         own = torch.empty(count, self.embedding_dim, dtype=dtype, device=device)
         rows.fill(own, self.num_embeddings, peers, read)

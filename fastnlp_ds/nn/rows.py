@@ -9,13 +9,13 @@ from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.kernels import device_for
 from fastnlp_ds.nn.exchange import Peers
 
-Reader = Callable[[int, int], torch.Tensor]
+RowSource = Callable[[int, int], torch.Tensor]
 """Rows `low` up to `high` of the whole table. They are asked for in order, in the same chunks at any world size."""
 
 _CHUNK_NUMEL = 2**20
 
 
-def fill(own: torch.Tensor, total: int, peers: Peers, read: Reader) -> None:
+def fill(own: torch.Tensor, total: int, peers: Peers, read: RowSource) -> None:
     """Copy this rank's rows of a table of `total` rows into `own`."""
     step = max(1, _CHUNK_NUMEL // own.shape[1])
     for low in range(0, total, step):

@@ -73,7 +73,7 @@ def _why_not_spread(model: nn.Module, layer: MoE, group_of: dict[nn.Parameter, i
     return None
 
 
-class Experts:
+class SpreadExperts:
     """Spreads a model's experts. Those of other ranks stay in it, empty, so that all ranks know the same names."""
 
     def __init__(self, model: nn.Module, stage: Stage, job: Job) -> None:

@@ -14,7 +14,7 @@ from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.spread import relinked, set_links
 from fastnlp_ds.parallel import tables
 from fastnlp_ds.parallel.exchange_order import ExchangeOrder
-from fastnlp_ds.parallel.experts import Experts
+from fastnlp_ds.parallel.experts import SpreadExperts
 from fastnlp_ds.parallel.tables import TableLayout
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.stages import Stage
@@ -26,7 +26,7 @@ class SpreadLayers:
     def __init__(
         self, model: nn.Module, optimizer: Optimizers | None, stage: Stage, dtype: torch.dtype, job: Job
     ) -> None:
-        self.experts = Experts(model, stage, job)
+        self.experts = SpreadExperts(model, stage, job)
         self.tables = [TableLayout(layer, optimizer, dtype, job) for layer in tables.layers(model).values()]
         self._peers: dict[Any, Peers] = {**self.experts.peers, **{table.layer: table.peers for table in self.tables}}
         self._handles = self.experts.refuse_gradients_of_absent()

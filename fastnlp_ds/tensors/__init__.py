@@ -2,10 +2,10 @@
 
 from fastnlp_ds.tensors.containers import map_tensors, moved, tensors_in
 from fastnlp_ds.tensors.edits import checksum, is_aliased, is_raw, on_raw, raw
-from fastnlp_ds.tensors.graphs import Kept, uncompiled
+from fastnlp_ds.tensors.graphs import SavedTensor, uncompiled
 
 __all__ = [
-    "Kept",
+    "SavedTensor",
     "checksum",
     "is_aliased",
     "is_raw",

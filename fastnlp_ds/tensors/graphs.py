@@ -13,7 +13,7 @@ def uncompiled(function: F) -> F:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Kept:
+class SavedTensor:
     """A tensor that is kept for backward, with the version at which it was saved."""
 
     tensor: torch.Tensor

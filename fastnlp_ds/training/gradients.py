@@ -13,7 +13,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel.layers import SpreadLayers
 from fastnlp_ds.training.loss.weights import LossWeights, Weight
-from fastnlp_ds.zero.build import for_successor
+from fastnlp_ds.zero.build import keep_for_next_engine
 from fastnlp_ds.zero.engine import Zero
 from fastnlp_ds.zero.layout import Layout, OwnPart, layout_of
 from fastnlp_ds.zero.optimizer.block_state import Sliceable
@@ -222,6 +222,6 @@ class Gradients:
             for layout in self._finished(self._layouts):
                 if layout.is_in_engine:
                     gradient, scale = layout.gradient()
-                    copies[layout] = for_successor(layout, gradient.float() / scale)
+                    copies[layout] = keep_for_next_engine(layout, gradient.float() / scale)
         self._inherited = copies
         self._inherited_factor = 1.0

@@ -49,7 +49,7 @@ class Precision:
 
         def run(batch: Any) -> Any:
             given = tensors_in(batch) if self.dtype in LOW else []
-            marked = {id(tensor): unrounded.marked(tensor) for tensor in given if tensor.dtype in WIDE}
+            marked = {id(tensor): unrounded.as_unrounded(tensor) for tensor in given if tensor.dtype in WIDE}
             self._has_wide_tensors |= bool(marked)
             with autocast, self.rounding(), unrounded.MarkingNew() if marked or self._marks_new else nullcontext():
                 outputs = call(map_tensors(batch, lambda t: marked.get(id(t), t)) if marked else batch)

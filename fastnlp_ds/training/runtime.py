@@ -240,7 +240,7 @@ class Runtime:
                 while self._unguard_optimizers:
                     self._unguard_optimizers.pop()()
                 if self.optimizer:
-                    self.optimizer.let_go()
+                    self.optimizer.hold_weakly()
 
 
 def _refuse_engines_files(*_: Any, **__: Any) -> None:

@@ -237,7 +237,7 @@ class Step:
             if kept is not None:
                 kept[table.parameter] = table.dense_gradient()
             table.forget_gradient()
-        self._zero.state.accept_weights()
+        self._zero.state.clear_edits()
         self.updating = False
         return applied
 

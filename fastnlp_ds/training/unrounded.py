@@ -44,13 +44,13 @@ class Unrounded(torch.Tensor):
         return plain(self).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return marked(copy.deepcopy(plain(self), memo))
+        return as_unrounded(copy.deepcopy(plain(self), memo))
 
     def __format__(self, spec: str) -> str:
         return format(plain(self), spec)
 
 
-def marked(tensor: torch.Tensor) -> torch.Tensor:
+def as_unrounded(tensor: torch.Tensor) -> torch.Tensor:
     """The same values as an Unrounded, if they are wide."""
     return tensor.as_subclass(Unrounded) if type(tensor) is torch.Tensor and tensor.dtype in WIDE else tensor
 

@@ -41,7 +41,7 @@ from fastnlp_ds.zero.state import saved_state
 
 
 @dataclass
-class Inheritance:
+class StartingPoint:
     """What a new engine starts from, besides the model. It trains `enrolled` even if they are frozen now."""
 
     weights: dict[nn.Parameter, Sliceable] = field(default_factory=dict)
@@ -55,7 +55,7 @@ class Inheritance:
 
 def prepare_model(
     model: nn.Module, user: Optimizers | None, config: Config, job: Job, slices: Mapping[nn.Parameter, SliceLayout]
-) -> Inheritance:
+) -> StartingPoint:
     """Cut and round the weights, and at stage 3 partition them. Collective."""
     stepped = {p for p in user.by_parameter() if layout_of(p).holder is p} if user else set()
     zero_config = config["zero_optimization"]
@@ -68,7 +68,7 @@ def prepare_model(
                 f"zero_optimization.{key} is switched on, since experts and slices are reduced wrongly without it."
             )
     removers = nvme.make_folders(config)
-    job.supervisor.cleanups += removers
+    job.supervisor.cleanups.extend(removers)
     model.zero_grad()
     dtype = DTYPES[precision_of(config)]
     if stage.sharding.shards_weights:
@@ -79,7 +79,7 @@ def prepare_model(
         unrounded = _round(model, dtype, job, stepped)
     for optimizer in user or ():
         user_optimizer.fuse(optimizer, CPU if "offload_optimizer" in zero_config else job.device)
-    return Inheritance(weights=unrounded, on_destroy=removers)
+    return StartingPoint(weights=unrounded, on_destroy=removers)
 
 
 def _for_deepspeed(config: Config) -> Config:
@@ -101,7 +101,7 @@ def _round(model: nn.Module, dtype: torch.dtype, job: Job, stepped: set[nn.Param
 
 
 def build(
-    model: nn.Module, user: Optimizers | None, config: Config, job: Job, gate: Gate | None, start: Inheritance
+    model: nn.Module, user: Optimizers | None, config: Config, job: Job, gate: Gate | None, start: StartingPoint
 ) -> Zero:
     """Put a prepared model into a new engine. Collective."""
     held = user.by_parameter() if user else {}
@@ -112,11 +112,12 @@ def build(
     wrapper = HoldingSlices if trains_groups and not experts else _DeepSpeedWrappingModel
     recognised = foreign_experts.recognising_our_experts() if trains_groups else nullcontext()
     inner = None
+    state = start.state
     scheduler = start.scheduler
     with attributes.requiring_grad(is_trained), device_as_local_rank(job), recognised:
         if user is not None:
             earlier = {p: optimizer.state.pop(p, {}) for p, optimizer in held.items() if is_trained[p]}
-            start.state = {**saved_state(earlier), **start.state}
+            state = {**saved_state(earlier), **state}
             inner = InnerOptimizer(user, groups_for(user), start.owners)
             if scheduler is None and (schedule := config.get("scheduler")):
                 # A list in its params has a value for each group that is trained, and experts have groups of their own.
@@ -138,8 +139,8 @@ def build(
         deepspeed.checkpointing.configure(None, deepspeed_config=_for_deepspeed(config))
     zero.sharding.share_masters()
     zero.sharding.track()
-    if start.weights or start.state:
-        zero.state.write(start.weights, start.state)
+    if start.weights or state:
+        zero.state.write(start.weights, state)
     if start.counters:
         zero.set_counters(start.counters)
     if job.accelerator.on_cpu:
@@ -147,14 +148,14 @@ def build(
     return zero
 
 
-def for_successor(layout: Layout, values: torch.Tensor) -> Sliceable:
+def keep_for_next_engine(layout: Layout, values: torch.Tensor) -> Sliceable:
     """Keep a piece's values for the next engine: at stage 3 this rank's alone, since it will hold the same elements."""
     if layout.zero.sharding.shards_weights:
         return InMemory(values.to(CPU, copy=True), layout.piece.start)
     return InMemory(dict(layout.assemble(values))[layout.parameter].to(CPU, copy=True))
 
 
-def take_apart(zero: Zero, enrolled: set[nn.Parameter]) -> Inheritance:
+def take_apart(zero: Zero, enrolled: set[nn.Parameter]) -> StartingPoint:
     """Shut an engine down, and return what a successor needs that also trains `enrolled`. Collective.
 
     Its model stays rounded and sharded.
@@ -163,22 +164,22 @@ def take_apart(zero: Zero, enrolled: set[nn.Parameter]) -> Inheritance:
     sharding = zero.sharding
     described = zero.state.scalars()
     sharding.release_weights()
-    left = Inheritance(
+    left = StartingPoint(
         enrolled={*sharding.pieces, *enrolled},
         owners=zero.inner.owners,
         scheduler=zero.engine.lr_scheduler,
         counters=zero.counters(),
         on_destroy=zero.on_destroy,
     )
-    for piece, master, tensors, is_flat in zero.state.trained():
+    for piece, master, tensors, is_flat in zero.state.trained_pieces():
         layout = zero.layout(piece.parameter)
         weight = merge_master_weights(master.detach().flatten(), sharding.live(piece))
-        left.weights[piece.parameter] = for_successor(layout, weight)
+        left.weights[piece.parameter] = keep_for_next_engine(layout, weight)
         scalars, dtypes = described[piece.parameter]
         state: dict[str, Sliceable] = {key: InMemory(tensor) for key, tensor in tensors.items()}
         if is_flat:
             for key, dtype in dtypes.items():
-                state[key] = for_successor(layout, tensors.get(key, master.new_empty(0, dtype=dtype)))
+                state[key] = keep_for_next_engine(layout, tensors.get(key, master.new_empty(0, dtype=dtype)))
         left.state[piece.parameter] = scalars, state
     zero.shut_down()
     attributes.strip(zero.engine.module, keep_shards=True)

@@ -30,18 +30,18 @@ def install(model: nn.Module, clean: Cleaner) -> None:
         vars(parameter)["__reduce_ex__"] = functools.partial(_reduce_parameter, parameter)
 
 
-def twin(module: M, weight_for: Callable[[nn.Parameter], torch.Tensor]) -> M:
+def copy_with_weights(module: M, weight_for: Callable[[nn.Parameter], torch.Tensor]) -> M:
     """An ordinary copy in which each parameter is `weight_for(parameter)`. It shares the buffers and configs."""
     weights: dict[Any, Any] = {parameter: weight_for(parameter) for parameter in module.parameters()}
-    twins: dict[Any, Any] = {original: object.__new__(type(original)) for original in module.modules()}
-    for original, made in twins.items():
+    copies: dict[Any, Any] = {original: object.__new__(type(original)) for original in module.modules()}
+    for original, made in copies.items():
         own = {k: v for k, v in vars(original).items() if not attributes.is_module_mark(k) and k != "forward"}
         own |= {name: copy.copy(value) for name, value in own.items() if type(value) in (list, dict, set)}
         own |= {name: {key: hook for key, hook in own[name].items() if not _is_engines(hook)} for name in _HOOKS}
         own["_parameters"] = {name: weights.get(parameter) for name, parameter in own["_parameters"].items()}
-        own["_modules"] = {name: twins.get(child) for name, child in own["_modules"].items()}
+        own["_modules"] = {name: copies.get(child) for name, child in own["_modules"].items()}
         vars(made).update(own)
-    return twins[module]  # type: ignore[no-any-return]
+    return copies[module]  # type: ignore[no-any-return]
 
 
 def _as_ordinary(module: nn.Module, clean: Cleaner, function: Callable[..., Any], argument: Any) -> Any:

@@ -240,11 +240,11 @@ class Zero:
     def forget_engine(self) -> None:
         """Let go of what is left of an engine that was destroyed or retired."""
         if self.engine is not None:
-            retirement.empty(self.engine)
+            retirement.empty_engine(self.engine)
         self.engine = None
 
     def _drop_engine(self) -> None:
         if not self.is_retired:
-            self.state.go_without_engine(retirement.leave(self.sharding, self.inner, self.reducer))
+            self.state.read_optimizer_through(retirement.free_buffers(self.sharding, self.inner, self.reducer))
         self.is_retired = True
         self.inner = self.reducer = self._step = None

@@ -108,14 +108,14 @@ def _note_use(parameter: nn.Parameter) -> None:
 
 
 def is_edited(parameter: nn.Parameter) -> bool:
-    """Whether a parameter's own tensor was changed since `accept`."""
+    """Whether a parameter's own tensor was changed since `mark_unedited`."""
     marks = vars(parameter)
     if _SEEN in marks and parameter.numel() and not torch.equal(marks[_SEEN], checksum(parameter)):
         return True
     return bool(parameter._version != marks.get(_VERSION, parameter._version))
 
 
-def accept(parameter: nn.Parameter) -> None:
+def mark_unedited(parameter: nn.Parameter) -> None:
     """Note that the engine knows the parameter's values."""
     vars(parameter).pop(_SEEN, None)
     vars(parameter)[_VERSION] = parameter._version

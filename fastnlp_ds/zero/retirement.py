@@ -21,25 +21,25 @@ def destroy_engine(engine: Any) -> None:
         engine.destroy()
 
 
-def leave(sharding: Sharding, inner: InnerOptimizer | None, reducer: object) -> "Remainder | None":
+def free_buffers(sharding: Sharding, inner: InnerOptimizer | None, reducer: object) -> "RetiredOptimizer | None":
     """Cut a sharding off from its engine, free that engine's buffers, and return what stands for its `inner`."""
     zero = sharding.zero
-    remainder = Remainder(inner) if inner else None
+    retired = RetiredOptimizer(inner) if inner else None
     sharding.leave_engine()
     for owner in (inner, reducer, zero if zero is not sharding.zero else None):
         if owner is not None:
             vars(owner).clear()
-    return remainder
+    return retired
 
 
-def empty(engine: Any) -> None:
+def empty_engine(engine: Any) -> None:
     """Leave an engine only its counts and its module. Its cycles would keep the rest until the next collection."""
     for name, value in list(vars(engine).items()):
         if not isinstance(value, int | float | str | None) and name not in vars(torch.nn.Module()) | {"module": None}:
             del vars(engine)[name]
 
 
-class Remainder:
+class RetiredOptimizer:
     """Stands for the inner optimizer. This rank's part of the state lasts as long as the user keeps the optimizers."""
 
     def __init__(self, inner: InnerOptimizer) -> None:

@@ -154,13 +154,13 @@ class Sharding:
 
     @on_raw
     def edits(self) -> dict[nn.Parameter, torch.Tensor | None]:
-        """The weights that have changed since `accept_edits`, each with a checksum if it is no longer whole."""
+        """The weights that have changed since `clear_edits`, each with a checksum if it is no longer whole."""
         return dict.fromkeys(p for p in self.pieces if parameters.is_edited(p) or self._has_moved(p))
 
-    def accept_edits(self) -> None:
+    def clear_edits(self) -> None:
         """Note that the masters agree with the model."""
         for parameter in self.pieces:
-            parameters.accept(parameter)
+            parameters.mark_unedited(parameter)
 
     def _has_moved(self, parameter: nn.Parameter) -> bool:
         return False
@@ -188,7 +188,7 @@ class Sharding:
         """Whether the user has given it other values of another shape."""
         return parameter in self.pieces and shape_of(parameter) != self._shapes[parameter]
 
-    def bring_back(self) -> None:
+    def move_weights_back(self) -> None:
         """Move weights that were pointed at other memory, as cuDNN does with an RNN's, back into the engine's."""
 
     def track(self) -> None:
@@ -248,7 +248,7 @@ class FlatSharding(Sharding):
     def _has_moved(self, parameter: nn.Parameter) -> bool:
         return bool(parameter.data_ptr() != self._homes[parameter].data_ptr())
 
-    def bring_back(self) -> None:
+    def move_weights_back(self) -> None:
         for parameter in filter(self._has_moved, self.pieces):
             parameter.data = self._homes[parameter].copy_(parameter.data)
 
@@ -265,7 +265,7 @@ class FlatSharding(Sharding):
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        self.bring_back()
+        self.move_weights_back()
         yield
         # In place: DeepSpeed's all-gather would take two more copies of the model on gloo.
         for parts, group in zip(

@@ -32,16 +32,16 @@ class EngineState:
         self._zero = zero
         self._sharding = zero.sharding
         self._inner: Any = zero.inner  # without one there are no blocks
-        self.accept_weights()
+        self.clear_edits()
 
     def opened(self, block: MasterBlock, *, write: bool = False) -> AbstractContextManager[Any]:
         """A block in which a master and its optimizer state are in memory. With `write`, changes to them are kept."""
         return self._inner.opened(block, write=write)  # type: ignore[no-any-return]
 
     @on_raw
-    def accept_weights(self) -> None:
+    def clear_edits(self) -> None:
         """Note that the engine has set the weights, so that any later change is an edit."""
-        self._sharding.accept_edits()
+        self._sharding.clear_edits()
 
     def edited(self) -> list[nn.Parameter]:
         """The parameters whose own tensors were changed on this rank, by `load_state_dict` say."""
@@ -73,7 +73,7 @@ class EngineState:
         """
         sharding = self._sharding
         edited = self._sharding.edits()
-        sharding.bring_back()
+        sharding.move_weights_back()
         for block in dict.fromkeys(
             sharding.block_of[parameter] for parameter in edited if parameter in sharding.pieces
         ):
@@ -83,10 +83,10 @@ class EngineState:
                         sharding.set_master(
                             block, piece, merge_master_weights(piece.of(block.master), sharding.live(piece))
                         )
-        self.accept_weights()
+        self.clear_edits()
 
     @on_raw
-    def show(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
+    def point_weight_at(self, parameter: nn.Parameter, values: torch.Tensor) -> torch.Tensor:
         """Point a whole weight at other values, which counts as no edit, and return those that it had."""
         before = parameter.data
         parameter.data = values.to(parameter.device, parameter.dtype)
@@ -125,10 +125,10 @@ class EngineState:
                     layout.forget_extra_digits()
                     shape = shape_of(parameter)
                     sharding.set_live(parameter, source.read(0, shape.numel()).view(shape))
-        self.accept_weights()
+        self.clear_edits()
 
     @on_raw
-    def trained(
+    def trained_pieces(
         self, after_block: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Piece, torch.Tensor, Any, bool]]:
         """Yield each trained piece, its master's values, its state tensors, and whether those are slices as it is.
@@ -170,7 +170,7 @@ class EngineState:
         A rank that will not `keep` them may get less.
         """
         sharding = self._sharding
-        for piece, master, *_ in self.trained():
+        for piece, master, *_ in self.trained_pieces():
             layout = layout_of(piece.parameter)
             if not (wanted(piece.parameter) and layout.is_in_engine):
                 continue
@@ -196,7 +196,7 @@ class EngineState:
         """The state as a plain torch optimizer would hold it, on the CPU."""
         whole = dict[nn.Parameter, Any]()
         described = self.scalars()
-        for piece, values, tensors, is_flat in self.trained():
+        for piece, values, tensors, is_flat in self.trained_pieces():
             if self._sharding.is_resized(piece.parameter):
                 continue
             layout = layout_of(piece.parameter)
@@ -223,6 +223,6 @@ class EngineState:
             if layout_of(parameter).is_common and sharding.is_gathered(parameter):
                 parameter.detach().copy_(collectives.from_rank_zero(parameter.detach(), self._zero.device))
 
-    def go_without_engine(self, inner: Any) -> None:
+    def read_optimizer_through(self, inner: Any) -> None:
         """Read the optimizer's state through another object from now on."""
         self._inner = inner

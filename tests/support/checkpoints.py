@@ -38,9 +38,9 @@ class HoldsBack(Callback):
     def on_train_batch_end(self, trainer):
         driver, write = trainer.driver, files._write
         if trainer.global_forward_batches == 2:
-            driver.options = dataclasses.replace(driver.options, async_save=False)
+            driver._options = dataclasses.replace(driver._options, async_save=False)
             trainer.save_checkpoint(self.folder / "foreground")
-            driver.options = dataclasses.replace(driver.options, async_save=True)
+            driver._options = dataclasses.replace(driver._options, async_save=True)
             if driver.global_rank == driver.world_size - 1:
                 files._write = lambda *args: self.may_write.wait(100) and write(*args)
             trainer.save_checkpoint(self.folder / "background")

@@ -32,7 +32,7 @@ from fastnlp_ds.hf.models import (
     tied_keys,
 )
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.zero.copies import twin
+from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.layout import layout_of
 
 FileContents = dict[str, dict[str, Any]]
@@ -41,7 +41,7 @@ OWN_FILE_NAME = "transformers_weights"  # a config's key that would send `from_p
 
 
 class Pretrained:
-    """The Transformers or peft model that a job trains. `hollow` is its twin whose weights have no values."""
+    """The Transformers or peft model that a job trains. `without_values` is a copy on the meta device."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -61,7 +61,7 @@ class Pretrained:
         self.prefix = chosen[0]
         self.model = found[chosen[0]]
         self._originals: dict[torch.Tensor, nn.Parameter] = {}
-        self.hollow = twin(self.model, self._placeholder)
+        self.without_values = copy_with_weights(self.model, self._placeholder)
         self._trained = {placeholder for placeholder, p in self._originals.items() if p in trained}
         inside = set(self._originals.values())
         self.left_out = [name for parameter, name in trained.items() if parameter not in inside]
@@ -77,7 +77,7 @@ class Pretrained:
         return nn.Parameter(self._runtime.layout(self._originals[placeholder]).whole_weight(), False)
 
     def _merged(self, layer: nn.Module, name: str) -> torch.Tensor:
-        return adapters.merge(twin(layer, self._whole), name)
+        return adapters.merge(copy_with_weights(layer, self._whole), name)
 
     def _lazy(self, tensor: torch.Tensor) -> Lazy:
         if tensor not in self._originals:
@@ -86,11 +86,13 @@ class Pretrained:
 
     def describe_adapters(self) -> dict[str, Any]:
         """For a manifest: each LoRA adapter's config, and the key in the checkpoint of each tensor in its file."""
-        keys = {tensor: self.prefix + key for key, tensor in self.hollow.state_dict(keep_vars=True).items()}
+        keys = {tensor: self.prefix + key for key, tensor in self.without_values.state_dict(keep_vars=True).items()}
         return {
             name: {
                 "config": adapters.config_of(self.model, name),
-                "tensors": {key: keys[t] for key, t in adapters.tensors_of(self.hollow, name, self._trained).items()},
+                "tensors": {
+                    key: keys[t] for key, t in adapters.tensors_of(self.without_values, name, self._trained).items()
+                },
             }
             for name, config in adapters_of(self.model).items()
             if config.peft_type == "LORA"
@@ -98,8 +100,10 @@ class Pretrained:
 
     def adapter_files(self) -> FileContents:
         """The adapters are gathered whole, since peft computes what it saves from some of them. Collective."""
-        own = {p for name, p in self.hollow.named_parameters() if adapters.is_adapters(self.hollow, name)}
-        filled = twin(self.hollow, lambda p: self._whole(p) if p in own else p)
+        own = {
+            p for name, p in self.without_values.named_parameters() if adapters.is_adapters(self.without_values, name)
+        }
+        filled = copy_with_weights(self.without_values, lambda p: self._whole(p) if p in own else p)
         files = FileContents()
         for name in adapters_of(self.model):
             tensors = adapters.tensors_of(filled, name, self._trained)
@@ -110,7 +114,7 @@ class Pretrained:
 
     def model_files(self) -> FileContents:
         """The whole model, with any adapters merged."""
-        base = base_of(self.hollow)
+        base = base_of(self.without_values)
         layers = dict[str, nn.Module]()
         if adapters_of(self.model):
             if any(c.is_prompt_learning or c.is_adaption_prompt for c in adapters_of(self.model).values()):

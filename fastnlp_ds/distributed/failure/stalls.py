@@ -40,11 +40,15 @@ class Stalls:
         self.seconds_idle = 0
         self._seconds = 0
         self.has_store = True
-        self.is_quiet = False  # whether a long wait is no cause for an alert
+        self._is_quiet = False
         self.watches_others = False  # whether to keep `waiting_elsewhere` up to date
         self._ahead: list[tuple[int, dict[str, int]]] = []  # at the last looks: a rank, and this one's counts then
         self._a_second_ago: dict[str, int] = {}
         self._left: dict[int, dict[str, int]] = {}  # the last counts of the ranks whose script has ended
+
+    def stop_alerts(self) -> None:
+        """Take long waits from now on for no cause for an alert."""
+        self._is_quiet = True
 
     @property
     def is_current(self) -> bool:
@@ -80,7 +84,7 @@ class Stalls:
                 rank = self._find_one_ahead(counts) if self.watches_others and self.seconds_idle else None
                 self._ahead = [] if rank is None else [*self._ahead, (rank, counts)][-_LOOKS_TO_BE_SURE:]
                 period = max(min(_LONG_WAIT_SECONDS, int(timeout / 2)), 3)
-                if self.seconds_idle and self.seconds_idle % period == 0 and not self.is_quiet:
+                if self.seconds_idle and self.seconds_idle % period == 0 and not self._is_quiet:
                     self._report_late_ranks(timeout)
 
     def _find_one_ahead(self, own: dict[str, int]) -> int | None:

@@ -62,7 +62,7 @@ def whole_shape(tensor: torch.Tensor) -> torch.Size | None:
 
 
 class Sources:
-    """The parameters of all a job's engines. Reading is collective, unless `is_at_hand` says otherwise."""
+    """The parameters of all a job's engines. Reading is collective, unless `can_read_alone` says otherwise."""
 
     def __init__(self) -> None:
         self._parameters = weakref.WeakValueDictionary[int, nn.Parameter]()
@@ -89,7 +89,7 @@ class Sources:
         name = next((name for name, other in runtime.model.named_parameters() if other is parameter), "a parameter")
         return name if key.kind is Kind.WEIGHT else f"the gradient of {name}"
 
-    def is_at_hand(self, key: Key) -> bool:
+    def can_read_alone(self, key: Key) -> bool:
         """Whether this rank can read it alone."""
         parameter, runtime = self.find(key)
         return key.kind is Kind.WEIGHT and runtime.layout(parameter).has_whole_weight(rounded=runtime.supervisor.broken)

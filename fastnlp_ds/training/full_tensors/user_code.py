@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.calls import Calls
-from fastnlp_ds.distributed.consistency import Place
+from fastnlp_ds.distributed.consistency import Whereabouts
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.meetings import FAILED, Meetings, is_drivers, mark_as_drivers
 from fastnlp_ds.hf.models import transformers_models
@@ -111,7 +111,8 @@ class Access:
             self._runtime = outer
 
     def _enter(self, *, refresh: bool = True) -> None:
-        self.meetings.due = self.in_user_code = True
+        self.in_user_code = True
+        self.meetings.set_due(True)
         if not self._is_pushed:
             _push_mode(self._mode)
         self._is_pushed = True
@@ -144,7 +145,8 @@ class Access:
             self._leave()
         try:
             if topic and not collectives.alone():
-                self.meetings.due |= self._any_kept and Kind.GRADIENT not in changes  # they may be edited anywhere
+                if self._any_kept and Kind.GRADIENT not in changes:  # kept tensors may be edited anywhere
+                    self.meetings.set_due(True)
                 self.meet(topic)
             with self._showing_edits():
                 yield
@@ -173,20 +175,20 @@ class Access:
                 for key, values in self.wholes.edited().items():
                     parameter, runtime = self.sources.find(key)
                     if key.kind is Kind.WEIGHT and values is not None and parameter.shape == values.shape:
-                        before[parameter] = runtime.state.show(parameter, values)
+                        before[parameter] = runtime.state.point_weight_at(parameter, values)
         try:
             yield
         finally:
             for parameter, values in before.items():
                 if runtime := runtime_of(parameter):
-                    runtime.state.show(parameter, values)
+                    runtime.state.point_weight_at(parameter, values)
 
     def begin_run(self, *, is_outermost: bool) -> None:
         """Make a meeting due, and forget the events of earlier runs."""
         if is_outermost:
             self._wanted = set()
             self._watched = set()
-        self.meetings.due = True
+        self.meetings.set_due(True)
 
     def watch(self, events: Iterable[str]) -> None:
         """Note that this rank has code of the user's for these events. The others hear of it at the next meeting."""
@@ -211,8 +213,8 @@ class Access:
         if self.meetings.due and not self._job.supervisor.broken:
             self._hold_meeting(topic, None)
 
-    def _hold_meeting(self, topic: str, place: Callable[[], Place] | None) -> list[Place]:
-        def with_moment() -> Place:
+    def _hold_meeting(self, topic: str, place: Callable[[], Whereabouts] | None) -> list[Whereabouts]:
+        def with_moment() -> Whereabouts:
             assert place is not None
             own = place()
             return own._replace(moment=(own.moment, self.in_user_code, self._num_blocks))
@@ -224,7 +226,7 @@ class Access:
             goes_on, any_edits, has_news, self._any_kept = found
             if has_news:
                 self._watched = self._watched.union(*collectives.gather(self._wanted))
-            self.meetings.due = goes_on
+            self.meetings.set_due(goes_on)
             if any_edits and not goes_on:
                 self.wholes.write_back()
                 self.wholes.drop_idle()
@@ -235,7 +237,7 @@ class Access:
         if not (is_drivers(error) or isinstance(error, KeyboardInterrupt)):
             with suppress(RuntimeError), overrides.attribute(self, "in_user_code", False):
                 self.meet(FAILED)
-        self.meetings.due = self.in_user_code
+        self.meetings.set_due(self.in_user_code)
 
     def keep_edits_of(self, source: int, parameters: Iterable[torch.Tensor]) -> None:
         """In the user's code, make one rank's edits of these weights those of all. Collective."""
@@ -250,7 +252,7 @@ class Access:
         with self.meetings.in_session():
             for parameter, values in aliases.items():
                 if parameter.data_ptr() == values.data_ptr():
-                    runtime.state.show(parameter, values.clone())
+                    runtime.state.point_weight_at(parameter, values.clone())
                 if not layout_of(parameter).is_exchanged:
                     self.wholes.adopt(key_of(Kind.WEIGHT, parameter), values)
 
@@ -265,7 +267,7 @@ class Access:
                     values.device,
                 )
                 if is_alike and not (runtime.sharding.is_sharded(parameter) or layout_of(parameter).is_exchanged):
-                    runtime.state.show(parameter, values)
+                    runtime.state.point_weight_at(parameter, values)
                     self.wholes.forget([key])
 
     def drop_gradients(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -331,4 +333,4 @@ class Access:
                     runtime.group.agree(given[2])
 
         handle = module.register_forward_hook(after, with_kwargs=True, always_call=True)
-        return map_tensors(args, unrounded.marked) if runtime.precision.dtype in unrounded.LOW else None
+        return map_tensors(args, unrounded.as_unrounded) if runtime.precision.dtype in unrounded.LOW else None

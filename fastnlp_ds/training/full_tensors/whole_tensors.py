@@ -31,7 +31,7 @@ class Whole:
     def __post_init__(self) -> None:
         self.values = None if self.values is None else self.values.data  # a view's base would count as the user's
 
-    def accept(self) -> None:
+    def mark_unedited(self) -> None:
         """Note that the engine has these values."""
         self.mark = None if self.values is None else (self.values._version, checksum(self.values))
         self.is_assigned = self.is_stale = False
@@ -81,13 +81,13 @@ class WholeTensors:
                 self.drop_idle()
             values = self._fetch(key)
             self._held[key] = Whole(values if values is None or not may_move or self._has_room() else values.to(CPU))
-            self._held[key].accept()
+            self._held[key].mark_unedited()
             self._unchecked_bytes += 0 if values is None else values.nbytes
         values = self._held[key].values
         return None if values is None else values.detach()
 
     def _fetch(self, key: Key) -> torch.Tensor | None:
-        return self._sources.read(key, alone=True) if self._sources.is_at_hand(key) else self._ask(key.request)
+        return self._sources.read(key, alone=True) if self._sources.can_read_alone(key) else self._ask(key.request)
 
     def _has_room(self) -> bool:
         accelerator = self._job.accelerator
@@ -104,7 +104,7 @@ class WholeTensors:
     def adopt(self, key: Key, values: torch.Tensor) -> None:
         """Have memory that was a weight's, and that the user still holds, follow the weight."""
         whole = self._held[key] = Whole(values)
-        whole.accept()
+        whole.mark_unedited()
         whole.is_stale = True
 
     def kept_weights(self, runtime: object) -> dict[Key, torch.Tensor]:
@@ -158,7 +158,7 @@ class WholeTensors:
             whole.is_stale = False
         elif whole.values is not None and whole.is_kept() and (values := self._fetch(key)) is not None:
             whole.values.data.copy_(values)
-            whole.accept()
+            whole.mark_unedited()
         else:
             self.forget([key])
 
@@ -181,7 +181,7 @@ class WholeTensors:
             raise
         self._sources.write(agreed)
         for key in edits:
-            self._held[key].accept()
+            self._held[key].mark_unedited()
         self._edited.clear()
 
     def _check_unchanged(self, key: Key, edits: dict[Key, torch.Tensor | None]) -> None:

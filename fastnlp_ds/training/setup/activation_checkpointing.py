@@ -92,7 +92,7 @@ class _Recomputed(overrides.Forward):
         # A second run would add to a cache again.
         if not torch.is_grad_enabled() or (given := without_caches(self.module, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
-        run = _Run(self.module, self.__wrapped__, *given, self._device)
+        run = _BlockCall(self.module, self.__wrapped__, *given, self._device)
         return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -106,7 +106,7 @@ class _Tiled(overrides.Forward):
         return torch.cat([self.__wrapped__(tile) for tile in states.tensor_split(_NUM_TILES, -2)], -2)
 
 
-class _Run:
+class _BlockCall:
     """One call of a block. Run again, it sees the inputs, buffers and random state that it saw, and leaves no trace."""
 
     def __init__(

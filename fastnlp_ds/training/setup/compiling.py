@@ -16,7 +16,7 @@ from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.hf.caches import check_caches, without_caches
 from fastnlp_ds.nn.spread import SpreadLayer
-from fastnlp_ds.tensors import Kept, raw, uncompiled
+from fastnlp_ds.tensors import SavedTensor, raw, uncompiled
 from fastnlp_ds.training.setup.activation_checkpointing import repeated_layers
 from fastnlp_ds.zero.stage3.gathering import stop_watching_parameters
 
@@ -118,7 +118,9 @@ def _saving_no_weights(block: nn.Module) -> Iterator[None]:
                 if 0 <= offset < parameter.numel() and tensor.dtype == parameter.dtype:
                     return functools.partial(_view, parameter, tensor.shape, tensor.stride(), offset)
         return (
-            functools.partial(others[1], others[0](tensor)) if others else Kept(tensor.detach(), tensor._version).value
+            functools.partial(others[1], others[0](tensor))
+            if others
+            else SavedTensor(tensor.detach(), tensor._version).value
         )
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):

@@ -27,7 +27,7 @@ class Optimizers:
     def __iter__(self) -> Iterator[optim.Optimizer]:
         return iter(self.needs)
 
-    def let_go(self) -> None:
+    def hold_weakly(self) -> None:
         """From now on, list only those that the user keeps."""
         self.needs = weakref.WeakKeyDictionary(self.needs)
 

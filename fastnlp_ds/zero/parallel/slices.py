@@ -63,7 +63,7 @@ class SliceLayout(Layout):
         return whole.narrow(self.dim, self.bounds[0], self.sizes[self.peers.rank])
 
     def own_source(self, source: Sliceable) -> Sliceable:
-        return _OwnPart(source, self) if source.shape == self.shape else source
+        return _SliceSource(source, self) if source.shape == self.shape else source
 
     def join(self, own: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         parts = []
@@ -84,7 +84,7 @@ class SliceLayout(Layout):
         return {key: first + value for key, value in place.items()}
 
 
-class _OwnPart:
+class _SliceSource:
     """A Sliceable of this rank's part of another that is whole."""
 
     def __init__(self, whole: Sliceable, part: SliceLayout) -> None:

@@ -72,7 +72,7 @@ class Gathering:
             parameter.all_gather_coalesced = on_raw(parameter.all_gather_coalesced)
             vars(parameter).pop("item", None)  # DeepSpeed's gathers, also on one rank alone
             with raw():
-                parameters.accept(parameter)
+                parameters.mark_unedited(parameter)
 
     def report_to(self, announce: Callable[[nn.Parameter], None]) -> None:
         """Call `announce` before each gathering within a pass."""
@@ -216,7 +216,7 @@ class Gathering:
             if parameter.ds_status is ZeroParamStatus.AVAILABLE and (surely or parameters.is_edited(parameter)):
                 self.edits[parameter] = checksum(parameter)
                 self.write(parameter, parameter.data)
-            parameters.accept(parameter)
+            parameters.mark_unedited(parameter)
 
     def write(self, parameter: Any, whole: torch.Tensor) -> None:
         """Set a weight, which all ranks must do alike. It takes no exchange."""

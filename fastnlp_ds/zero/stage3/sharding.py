@@ -108,9 +108,9 @@ class ParameterSharding(Sharding):
         self.gathering.keep_edits()
         return dict(self.gathering.edits)
 
-    def accept_edits(self) -> None:
+    def clear_edits(self) -> None:
         self.gathering.edits.clear()
-        super().accept_edits()
+        super().clear_edits()
 
     def track(self) -> None:
         self.gathering.take_over_hooks()
