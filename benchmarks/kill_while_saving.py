@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
+from fastnlp_ds.checkpoint.format import verification
+
 import fastnlp_ds  # isort: skip
 import xxhash
 from fastNLP import Callback, CheckpointCallback
@@ -38,7 +40,7 @@ def job(strategy, in_background=False):
 
 def digest(folder):
     """Verify a checkpoint, and return its step and a hash of its weights and optimizer state."""
-    content, found = manifest.read_verified(folder), xxhash.xxh3_128()
+    content, found = verification.read_verified(folder), xxhash.xxh3_128()
     store = Store(folder, content)
     for key in sorted(key for key in store.entries if key.startswith(("model/", "optimizer/"))):
         found.update(store[key].whole().numpy().tobytes())

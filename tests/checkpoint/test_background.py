@@ -14,7 +14,7 @@ from fastnlp_ds import estimate_memory, latest_checkpoint
 from fastnlp_ds.checkpoint import background
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.errors import CheckpointError
-from fastnlp_ds.checkpoint.format import files, manifest
+from fastnlp_ds.checkpoint.format import files, manifest, verification
 from fastnlp_ds.distributed.failure import supervisor
 from tests.support import spread, toy
 from tests.support.checkpoints import check_both_ways
@@ -70,7 +70,7 @@ def meet_a_full_disk(folder):
 
 def test_a_failed_write_is_raised_on_all_ranks_and_the_exit_waits(ranks, tmp_path):
     ranks.run(2, meet_a_full_disk, tmp_path)
-    assert manifest.read_verified(tmp_path / "at exit")["run"]["steps"] == 6
+    assert verification.read_verified(tmp_path / "at exit")["run"]["steps"] == 6
 
 
 def fail_at_exit(folder):
@@ -159,4 +159,4 @@ def test_a_rank_that_leaves_alone_finishes_the_save_if_it_can(ranks, tmp_path, r
     if how == "is killed":
         assert "Rank 1 ended before its part was written" in outcomes[0].output and not list(tmp_path.iterdir())
     else:
-        assert manifest.read_verified(tmp_path)["run"]["steps"] == 1
+        assert verification.read_verified(tmp_path)["run"]["steps"] == 1

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint.errors import CheckpointError
-from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format import manifest, verification
 from tests.support import toy
 from tests.support.checkpoints import FORMAT_1, alter, truncate
 from tests.support.pool import reusable
@@ -112,8 +112,8 @@ def test_only_the_recipe_falls_back_and_never_to_nothing(ranks, tmp_path):
 
 
 def count_bytes_read(folder):
-    sizes, checksum_of = [], manifest.checksum_of
-    manifest.checksum_of = lambda path: sizes.append(path.stat().st_size) or checksum_of(path)
+    sizes, checksum_of = [], verification.checksum_of
+    verification.checksum_of = lambda path: sizes.append(path.stat().st_size) or checksum_of(path)
     restart(folder)
     return sum(sizes)
 

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint.errors import CheckpointError
-from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format import verification
 from fastnlp_ds.commands.cli import main
 from tests.support import toy
 from tests.support.checkpoints import FORMAT_1, alter, truncate
@@ -179,7 +179,7 @@ def save_below_an_unreadable_folder(home):
 
 def test_a_save_needs_no_right_to_list_the_folders_above_it(ranks, tmp_path):
     ranks.run(2, save_below_an_unreadable_folder, tmp_path)
-    assert manifest.read_verified(tmp_path / "user/out")["run"]["steps"] == 6
+    assert verification.read_verified(tmp_path / "user/out")["run"]["steps"] == 6
 
 
 def die_while_overwriting(folder, syncs_before_death):
@@ -196,7 +196,7 @@ def die_while_overwriting(folder, syncs_before_death):
 @pytest.mark.core("syncs_before_death", [5, 6])
 def test_a_death_while_overwriting_leaves_one_whole_checkpoint(ranks, tmp_path, syncs_before_death, steps):
     assert ranks.attempt(2, die_while_overwriting, tmp_path, syncs_before_death)[0].code == 9
-    assert manifest.read_verified(tmp_path)["run"]["steps"] == steps
+    assert verification.read_verified(tmp_path)["run"]["steps"] == steps
     ranks.run(2, train_and_save, JOB, tmp_path)
     assert len(list(tmp_path.glob("data-*"))) == 1
 
@@ -225,7 +225,7 @@ def test_fastnlps_saving_callbacks_use_one_folder_for_all_ranks(ranks, tmp_path,
     names = ["epoch_0-batch_5", "epoch_1", "epoch_1-batch_10", "epoch_2", "last"]
     assert sorted(path.name for path in run.iterdir()) == [f"trainer-{name}" for name in names]
     assert latest_checkpoint(tmp_path / "a") == str(run / "trainer-last")
-    assert [len(manifest.read_verified(path)["aliases"]) for path in tmp_path.glob("b/*/*")] == [0, 0]
+    assert [len(verification.read_verified(path)["aliases"]) for path in tmp_path.glob("b/*/*")] == [0, 0]
     assert len(list(tmp_path.glob("d/*/*/fastnlp_model.pkl.tar"))) == 1
     toy.assert_close(torch.load(*tmp_path.glob("c/*/model-last/fastnlp_model.pkl.tar")), weights, 0)
     with pytest.raises(CheckpointError, match='save_object="trainer"'):

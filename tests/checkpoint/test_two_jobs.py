@@ -15,7 +15,8 @@ from fastNLP import Callback, CheckpointCallback
 from fastnlp_ds import latest_checkpoint
 from fastnlp_ds.checkpoint import claims
 from fastnlp_ds.checkpoint.errors import CheckpointError
-from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format import manifest, verification
+from fastnlp_ds.files import atomic
 from tests.support.toy import Job
 
 
@@ -56,7 +57,7 @@ def test_a_second_job_is_refused_until_the_first_is_killed(ranks, tmp_path, by_h
             os.kill(int(note.read_text()), signal.SIGKILL)
     assert all(f"Another job is saving into {folder}" in outcome.error for outcome in outcomes)
     assert f"process {note.read_text()} on" in outcomes[1].error
-    assert manifest.read_verified(next(folder.rglob(manifest.NAME)).parent)["run"]["epoch"] == 1
+    assert verification.read_verified(next(folder.rglob(manifest.NAME)).parent)["run"]["epoch"] == 1
     ranks.run(1, train, folder, by_hand)
     assert "Waiting" not in ranks.outputs[0] and not list(folder.rglob(claims.NAME))
 
@@ -114,7 +115,7 @@ def test_two_writers_of_one_file_never_mix(tmp_path):
     both = threading.Barrier(2)
 
     def write(content):
-        with manifest.replacing(tmp_path / "model") as file:
+        with atomic.replacing(tmp_path / "model") as file:
             both.wait()
             file.write(content)
             file.flush()

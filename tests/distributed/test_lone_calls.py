@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from fastNLP import Accuracy, Callback, CheckpointCallback, Evaluator, rank_zero_call
 
-from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format import verification
 from tests.support import checkpoints, spread, toy
 from tests.support.pool import reusable
 from tests.support.scripts import WARM_THEN_COLD
@@ -159,7 +159,7 @@ def save_in_a_callback(folder):
 
 def test_so_it_does_in_a_callback_in_which_the_others_wait(ranks, tmp_path):
     ranks.run(2, save_in_a_callback, tmp_path)
-    assert manifest.read_verified(tmp_path)["run"]["steps"] == 6
+    assert verification.read_verified(tmp_path)["run"]["steps"] == 6
 
 
 SCRIPT = """
@@ -189,7 +189,7 @@ def test_ranks_whose_script_has_ended_stay_to_help(script, tmp_path, ending):
     script.write(SCRIPT)
     script.run("train.py", ending)
     toy.assert_close(dict(torch.load(tmp_path / "model" / FILE)), torch.load(tmp_path / "expected0"), 0)
-    assert manifest.read_verified(tmp_path / "saved")["run"]["steps"] == 6
+    assert verification.read_verified(tmp_path / "saved")["run"]["steps"] == 6
 
 
 def call_in_vain(folder, how):

@@ -6,7 +6,7 @@ import threading
 
 from fastNLP import Callback
 
-from fastnlp_ds.checkpoint.format import files, manifest
+from fastnlp_ds.checkpoint.format import files, manifest, verification
 from fastnlp_ds.checkpoint.format.tensors import Store
 from tests.support import toy
 from tests.support.pool import ROOT
@@ -25,7 +25,7 @@ def alter(path):
 
 
 def tensors_of(folder):
-    store = Store(folder, manifest.read_verified(folder))
+    store = Store(folder, verification.read_verified(folder))
     return {key: store[key].whole() for key in store.entries if not key.startswith("state")}
 
 
