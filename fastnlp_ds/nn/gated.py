@@ -49,7 +49,7 @@ class _SwiGLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        x = ctx.saved_tensors
+        (x,) = ctx.saved_tensors
         dim = ctx.dim
         if torch.is_grad_enabled():  # a second derivative is wanted
             return torch.autograd.grad(_formula(x, dim), x, gradient, create_graph=True)[0], None
