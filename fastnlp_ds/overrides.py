@@ -92,26 +92,36 @@ def call_before(owner: Any, name: str, hook: Callable[..., object]) -> None:
     setattr(owner, name, method)
 
 
-class Mixin:
-    """The base of a class that `add_mixin` puts in front of an object's own."""
+def add_mixin(instance: Any, mixin: type, *, in_front: bool) -> None:
+    """Give one object a class that has a mixin, and the name of its own class.
+
+    :param in_front: whether the mixin's methods come before those of the object and its class. Otherwise they come
+        after those of a subclass, and before those of the class that the mixin derives from.
+    """
+    own_class = type(instance)
+    bases = (mixin,) if issubclass(mixin, own_class) else (own_class, mixin)
+    if in_front:
+        replaced = [name for name, value in vars(instance).items() if callable(value) and hasattr(mixin, name)]
+        methods = {name: staticmethod(vars(instance).pop(name)) for name in replaced}
+        bases = mixin, type(own_class.__name__, (_Mixed, own_class), methods)
+    names = {name: getattr(own_class, name) for name in ("__module__", "__qualname__", "__doc__")}
+    instance.__class__ = type(
+        own_class.__name__, bases if in_front else (_Mixed, *bases), names | {"_class_before_mixin": own_class}
+    )
+
+
+class _Mixed:
+    """Keeps the classes that `add_mixin` makes from showing in a user's."""
+
+    _class_before_mixin: type
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`type(trainer)(...)` builds one of the user's class, which may have another driver."""
-        self.__class__ = type(self).__bases__[1]
+        self.__class__ = self._class_before_mixin
         self.__class__.__init__(self, *args, **kwargs)
 
     def __init_subclass__(cls) -> None:
         """The user's class is not told, since it may keep a register of its subclasses."""
-
-
-def add_mixin(instance: Any, mixin: type) -> None:
-    """Have a mixin's methods override those of one object. Its class keeps its name."""
-    instance.__class__ = _with_mixin(instance.__class__, mixin)
-
-
-@functools.cache
-def _with_mixin(cls: type, mixin: type) -> type:
-    return type(cls.__name__, (mixin, cls), {"__module__": cls.__module__, "__doc__": cls.__doc__})
 
 
 def signature_of(original: Callable[..., Any]) -> Callable[[F], F]:

@@ -64,17 +64,17 @@ def save(
     place = folder.absolute() if in_background else folder  # the script may change its folder meanwhile
     folder, data, digests = collectives.share((place, f"data-{uuid.uuid4().hex[:12]}", first and digests_of(contents)))
     files = FileWriter(folder, data, History.of(runtime).begin_save(folder))
-    share = RankWriter(runtime, contents, data)
+    writer = RankWriter(runtime, contents, data)
     described = _describe(runtime, contents, data, shared) | {"number": NUMBERING.next(folder)} if first else {}
     if has_users_files:
         described["users_files"] = collectives.together(lambda: _users_files(folder) if first else {})
     commit = functools.partial(_commit, folder, described, replacement)
     if in_background:
-        in_background = background.has_room(share.num_bytes() + sum(t.nbytes for t in tensors_in([shared, own])))
+        in_background = background.has_room(writer.num_bytes() + sum(t.nbytes for t in tensors_in([shared, own])))
 
     def write() -> None:
         claims.check_visible(folder / data, runtime.mesh.rank)
-        share.write(background.copy if in_background else functools.partial(_write, files), shared, own, digests or {})
+        writer.write(background.copy if in_background else functools.partial(_write, files), shared, own, digests or {})
 
     def undo() -> None:
         if first:
@@ -84,14 +84,14 @@ def save(
         collectives.together(lambda: _begin(folder, data) if first else None)
         collectives.together(write)
         if not in_background:
-            reports = collectives.gather((files.entries, share.tensors))
+            reports = collectives.gather((files.entries, writer.tensors))
             collectives.together(lambda: commit(reports) if first else None)
     except Exception:
         background.forget_copies()
         undo()
         raise
     if in_background:
-        background.start(files, share.tensors, commit, undo)
+        background.start(files, writer.tensors, commit, undo)
 
 
 def _users_files(folder: Path) -> dict[str, str]:

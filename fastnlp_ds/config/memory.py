@@ -1,6 +1,5 @@
 """What a rank needs under each strategy, counted from the buffers that DeepSpeed allocates, without activations."""
 
-import importlib
 import math
 import os
 from collections.abc import Mapping
@@ -252,7 +251,9 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
         sliced = dict.fromkeys(["numel", "trained_numel", "sliced_numel", "trained_sliced_numel"], int(model))
         return ModelSize(largest_numel=int(largest / tensor_parallel), tensor_parallel=tensor_parallel, **sliced)  # type: ignore[arg-type]
     if isinstance(model, str | os.PathLike):
-        model = _without_weights(os.fspath(model))
+        from fastnlp_ds.hf.models import without_weights  # which imports torch
+
+        model = without_weights(os.fspath(model))
     if not hasattr(model, "parameters"):
         raise ValueError(f"The model must be a module, a number of parameters or a Hugging Face name, not {model!r}.")
     numels = {parameter: _whole_numel(parameter) for parameter in model.parameters()}
@@ -300,21 +301,3 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
 def _whole_numel(parameter: Any) -> int:
     layout = vars(parameter).get("ds_layout")
     return int(layout.shape.numel() if layout else getattr(parameter, "ds_numel", parameter.numel()))
-
-
-def _without_weights(name: str) -> Any:
-    messages.require("transformers", "Planning for a Hugging Face model", extra="examples")
-    import torch
-
-    transformers = importlib.import_module("transformers")
-
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"Cannot read the config of {name!r}: {str(error).splitlines()[0]} Check the name, or give a number of "
-            f"parameters such as 7B."
-        ) from None
-    kinds = [getattr(transformers, kind) for kind in config.architectures or [] if hasattr(transformers, kind)]
-    with torch.device("meta"):
-        return kinds[0](config) if kinds else transformers.AutoModel.from_config(config)

@@ -40,7 +40,7 @@ class Part:
     arguments: tuple[Any, ...] = ()
 
 
-def repeat(method: Callable[..., Any], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Part:
+def same_call(method: Callable[..., Any], owner: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Part:
     """The part that is the same call of a method, on each rank's own `owner`."""
     named = {key: _for_other_ranks(value) for key, value in kwargs.items()}
     return Part(functools.partial(method, **named), owner, tuple(map(_for_other_ranks, args)))
@@ -109,10 +109,10 @@ class Calls:
             yield self._wait(call, owner, part)
 
     @contextmanager
-    def on_all_ranks(self, call: str, owner: object, repeat: Part | None) -> Iterator[None]:
-        """Begin a call that every rank must make. If only rank 0 has, the others `repeat` it."""
+    def on_all_ranks(self, call: str, owner: object, part: Part | None) -> Iterator[None]:
+        """Begin a call that every rank must make. If only rank 0 has, the others do their `part`."""
         while True:
-            with self.entered(call, owner, lambda: repeat) as others_are_coming:
+            with self.entered(call, owner, lambda: part) as others_are_coming:
                 if not others_are_coming:
                     yield
                     return

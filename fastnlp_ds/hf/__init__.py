@@ -1,1 +1,1 @@
-"""All that knows Transformers and peft. Neither is imported unless the script has a model of theirs."""
+"""How to find, save and step into Transformers and peft models. Neither is imported until it is needed."""

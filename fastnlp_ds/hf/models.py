@@ -1,5 +1,6 @@
 """Finding the Transformers models within a user's, and what they say of themselves."""
 
+import importlib
 import inspect
 import json
 import sys
@@ -7,7 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
+
+from fastnlp_ds import messages
 
 
 def outermost(module: nn.Module, is_wanted: Callable[[Any], bool], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -125,3 +129,20 @@ def save_own_code(model: Any, folder: Path) -> None:
         from transformers.dynamic_module_utils import custom_object_save
 
         custom_object_save(model, folder)
+
+
+def without_weights(name: str) -> Any:
+    """The model that a Hugging Face name or folder describes, on the meta device."""
+    messages.require("transformers", "Planning for a Hugging Face model", extra="examples")
+    transformers = importlib.import_module("transformers")
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Cannot read the config of {name!r}: {str(error).splitlines()[0]} Check the name, or give a number of "
+            f"parameters such as 7B."
+        ) from None
+    kinds = [getattr(transformers, kind) for kind in config.architectures or [] if hasattr(transformers, kind)]
+    with torch.device("meta"):
+        return kinds[0](config) if kinds else transformers.AutoModel.from_config(config)

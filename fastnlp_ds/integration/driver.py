@@ -195,7 +195,8 @@ class DeepSpeedDriver(SavingDriver):
         self._optimizers = list(self._runtime.optimizer or ())
         self._has_setup = True
         self._trainer_is_new = False
-        if step := self._runtime.step:
+        step = self._runtime.step
+        if step and run.training is not False:  # an Evaluator leaves a Trainer's step as it is
             to_none = bool(self.set_grad_to_none) if run.training else None
             step.configure(max_norm=self.config["gradient_clipping"], set_grad_to_none=to_none)
         if step and run.training:

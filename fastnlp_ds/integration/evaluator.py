@@ -31,7 +31,8 @@ def construct(evaluator: Any, model: Any, initialise: Callable[[], None]) -> Non
     if evaluator.progress_bar == "raw" and evaluator.verbose <= 1:
         evaluator.progress_bar = None  # all that it would print is a row of stars
     evaluator.driver.follow_evaluator(evaluator)
-    overrides.add_mixin(evaluator, EvaluatorMixin)
+    overrides.add_mixin(evaluator, EvaluatorMixin, in_front=False)
+    evaluator._shares_batches = bool(evaluator._dist_sampler) and evaluator.driver.runtime.group.size > 1
 
 
 def until_break(evaluator: Any, loader: Any) -> Any:
@@ -39,8 +40,15 @@ def until_break(evaluator: Any, loader: Any) -> Any:
     return Breaks.of(evaluator.driver.runtime.job).until_break(loader)
 
 
-class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
-    """Stands in front of the Evaluator's own class, which may be a subclass of the user's."""
+class _StockEvaluator(Evaluator):  # type: ignore[misc]
+    """Keeps fastNLP's own methods, whose names in Evaluator itself lead to the mixin."""
+
+    run = Evaluator.run
+    get_metric = Evaluator.get_metric
+
+
+class EvaluatorMixin(_StockEvaluator):
+    """Stands behind any subclass of the user's, which may choose the data, or the ranks, before it calls `run`."""
 
     @overrides.signature_of(Evaluator.run)
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +66,7 @@ class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
         super().start_progress_bar(total=0 if total == loaders.UNSIZED else total, dataloader_name=dataloader_name)
 
     def move_data_to_device(self, batch: Any) -> Any:
-        if self._dist_sampler:
+        if self._shares_batches:
             batch = self.driver.runtime.share_batch(batch, in_step=False)
         return super().move_data_to_device(batch)
 
@@ -73,3 +81,18 @@ class EvaluatorMixin(overrides.Mixin, Evaluator):  # type: ignore[misc]
         Breaks.of(driver.runtime.job).leave_if_cut()
         with metrics.combined(self.metrics_wrapper._metrics, driver.runtime.job, driver.runtime.group.size):
             return super().get_metric()
+
+
+def _lead_to_mixin(name: str) -> None:
+    """A subclass may call `Evaluator.run(self)` in place of `super().run()`."""
+
+    @functools.wraps(getattr(_StockEvaluator, name))
+    def method(evaluator: Any, *args: Any, **kwargs: Any) -> Any:
+        owner = EvaluatorMixin if isinstance(evaluator, EvaluatorMixin) else _StockEvaluator
+        return getattr(owner, name)(evaluator, *args, **kwargs)
+
+    setattr(Evaluator, name, method)
+
+
+_lead_to_mixin("run")
+_lead_to_mixin("get_metric")

@@ -14,7 +14,7 @@ from fastnlp_ds import overrides
 from fastnlp_ds.checkpoint import load
 from fastnlp_ds.checkpoint.models import model_functions, pretrained, state_dicts
 from fastnlp_ds.config.options import Options
-from fastnlp_ds.distributed.calls import repeat
+from fastnlp_ds.distributed.calls import same_call
 from fastnlp_ds.integration import checkpoints
 from fastnlp_ds.integration.run.progress import Progress
 from fastnlp_ds.training.full_tensors.user_code import EVERYTHING
@@ -28,7 +28,7 @@ def _together(*, others_can_join: bool = False) -> Callable[[Method], Method]:
     def mark(method: Method) -> Method:
         @functools.wraps(method)
         def call(driver: Any, *args: Any, **kwargs: Any) -> Any:
-            part = repeat(call, driver, args, kwargs) if others_can_join else None
+            part = same_call(call, driver, args, kwargs) if others_can_join else None
             with driver.runtime.calls.on_all_ranks(f"driver.{method.__name__}()", driver, part):
                 return method(driver, *args, **kwargs)
 

@@ -1,18 +1,4 @@
-"""What our driver adds to fastNLP's Trainer, in the order in which it happens.
-
-For each batch, fastNLP's loop calls the following. Those with a name on the right go to `training/step.py`.
-
-    on_fetch_data_begin, and next() on the `Feed`
-    move_data_to_device
-    on_train_batch_begin            Step.begin_batch
-    train_step                      Step.forward, by way of driver.model_call
-    on_before_backward              Step.note_outputs
-    backward                        Step.backward, by way of driver.backward
-    step, once an accumulation      Step.run, by way of driver.step
-    zero_grad, likewise             Step.zero_grad, by way of driver.zero_grad
-    on_train_batch_end
-    step_evaluate
-"""
+"""What our driver adds to fastNLP's Trainer, in the order in which it happens. `Step` is in `training/step.py`."""
 
 import inspect
 import time
@@ -25,7 +11,7 @@ from fastNLP import Trainer
 from fastnlp_ds import overrides
 from fastnlp_ds.callbacks import PreemptionCallback
 from fastnlp_ds.checkpoint.background import Background
-from fastnlp_ds.distributed.calls import Part, repeat
+from fastnlp_ds.distributed.calls import Part, same_call
 from fastnlp_ds.integration import checks
 from fastnlp_ds.integration.builtin import adapters, savers
 from fastnlp_ds.integration.run.feed import Feed
@@ -41,15 +27,15 @@ def attach(trainer: Any) -> None:
     """Give a Trainer the mixin, as its construction ends and before its callbacks hear of that."""
     if not isinstance(trainer, TrainerMixin):
         user_events = UserEvents(trainer, trainer.driver.runtime)
-        overrides.add_mixin(trainer, TrainerMixin)
+        overrides.add_mixin(trainer, TrainerMixin, in_front=True)
         trainer.attach_to_driver(user_events)
 
 
 class TrainerMixin(UserEventsMixin):
     """Stands in front of the Trainer's own class, which may be a subclass of the user's.
 
-    `super()` runs an event's callbacks, as the user's code where that is needed. The attributes have two underscores,
-    which keeps them apart from a subclass's.
+    `UserEvents` runs an event's callbacks, or a subclass's own step, as the user's code. The attributes have two
+    underscores, which keeps them apart from a subclass's.
     """
 
     def attach_to_driver(self, user_events: UserEvents) -> None:
@@ -114,19 +100,35 @@ class TrainerMixin(UserEventsMixin):
         self.__progress.begin_batch()
         super().on_fetch_data_begin()
 
-    def move_data_to_device(self, batch: Any) -> Any:
+    def move_data_to_device(self, batch: Any, *args: Any, **kwargs: Any) -> Any:
         if self.kwargs.get("use_dist_sampler", True):
             batch = self.__runtime.share_batch(batch, in_step=True)
-        return super().move_data_to_device(batch)
+        return super().move_data_to_device(batch, *args, **kwargs)
 
     def on_train_batch_begin(self, *args: Any, **kwargs: Any) -> None:
         self.__feed.weigh_current_batch()
         super().on_train_batch_begin(*args, **kwargs)
 
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        """fastNLP calls `driver.model_call`, and that `Step.forward`."""
+        return self._user_events.call("train_step", super().train_step, *args, **kwargs)
+
+    def backward(self, *args: Any, **kwargs: Any) -> Any:
+        """fastNLP calls `on_before_backward`, and then `driver.backward`, and that `Step.backward`."""
+        return self._user_events.call("backward", super().backward, *args, **kwargs)
+
     def on_before_backward(self, outputs: Any) -> None:
         with self.__means.announcing(outputs):
             super().on_before_backward(outputs)
             self.__step.note_outputs(outputs)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Once an accumulation, a TorchGradClipCallback calls `Step.clip`, and then `driver.step` calls `Step.run`."""
+        return self._user_events.call("step", super().step, *args, **kwargs)
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> Any:
+        """Then `driver.zero_grad` calls `Step.zero_grad`."""
+        return self._user_events.call("zero_grad", super().zero_grad, *args, **kwargs)
 
     def on_train_batch_end(self) -> None:
         self.__display.end_batch()
@@ -168,14 +170,14 @@ class TrainerMixin(UserEventsMixin):
 
     @overrides.signature_of(Trainer.save_model)
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
-        with self.__on_all_ranks("save_model", repeat(TrainerMixin.save_model, self, args, kwargs)):
+        with self.__on_all_ranks("save_model", same_call(TrainerMixin.save_model, self, args, kwargs)):
             result = super().save_model(*args, **kwargs)
             self.__ending.note_model(args[0] if args else kwargs.get("folder"))
         return result
 
     @overrides.signature_of(Trainer.save_checkpoint)
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        part = repeat(TrainerMixin.save_checkpoint, self, args, kwargs)
+        part = same_call(TrainerMixin.save_checkpoint, self, args, kwargs)
         with self.__on_all_ranks("save_checkpoint", part):
             result = super().save_checkpoint(*args, **kwargs)
             self.__ending.note_checkpoint(args[0] if args else kwargs.get("folder"))

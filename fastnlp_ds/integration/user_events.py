@@ -78,8 +78,8 @@ class UserEvents:
             yield
 
 
-class UserEventsMixin(overrides.Mixin, Trainer):  # type: ignore[misc]
-    """Hands each of a Trainer's events and steps to its `UserEvents`."""
+class UserEventsMixin(Trainer):  # type: ignore[misc]
+    """Hands each of a Trainer's events to its `UserEvents`."""
 
     _user_events: UserEvents
 
@@ -91,5 +91,5 @@ def _override(name: str) -> None:
     setattr(UserEventsMixin, name, method)
 
 
-for _name in (*_EVENTS, *_STEPS):
+for _name in _EVENTS:
     _override(_name)

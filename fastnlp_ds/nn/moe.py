@@ -109,7 +109,7 @@ class MoE(SpreadLayer):
         training = gradients or self.training  # reentrant checkpointing runs a training pass without gradients
         sent = routing.send(tokens, expert_ids, self.num_experts, peers, options, training=training, trusted=True)
         outputs = self.experts(sent.tokens, sent._counts, peers.rank * len(sent._counts))
-        return routing.move_weights_back(outputs, sent, weights)
+        return routing.bring_back(outputs, sent, weights)
 
     def _serve(self, dtype: torch.dtype) -> None:
         weight = next(self.parameters())

@@ -187,10 +187,10 @@ def combine(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor
     same |= {"whether gradients are on": gradients}
     own = [expert_output.requires_grad and gradients]
     everyones = sent._peers.compare(sent.tokens.device, problem, same, own)  # type: ignore[arg-type]
-    return move_weights_back(with_gradient(expert_output, any(map(any, everyones))), sent, weights)
+    return bring_back(with_gradient(expert_output, any(map(any, everyones))), sent, weights)
 
 
-def move_weights_back(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor) -> torch.Tensor:
+def bring_back(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Tensor) -> torch.Tensor:
     """Combine the experts' outputs, without checking the arguments."""
     route = sent._route
     if isinstance(route, npu.Fused):

@@ -23,7 +23,7 @@ Parameters = Iterable[torch.Tensor] | None
 
 
 class Gradients:
-    """Presents the gradients as one process would have them, averaged and unscaled. Every method is collective."""
+    """The gradients as one process would have them, averaged and unscaled. Reading or editing them is collective."""
 
     def __init__(self, zero: Zero, layers: SpreadLayers, job: Job) -> None:
         self._layers = layers

@@ -85,7 +85,7 @@ class Step:
         self.gradients.attach(self._zero, reached=reached)
 
     def configure(self, *, max_norm: float, set_grad_to_none: bool | None) -> None:
-        """Take a config's `gradient_clipping`, and fastNLP's option of that name unless it is None."""
+        """Take a config's `gradient_clipping`, and fastNLP's `set_grad_to_none` unless it is None."""
         self._max_norm = max_norm
         if set_grad_to_none is not None:
             self._set_grad_to_none = set_grad_to_none

@@ -73,9 +73,11 @@ class Zero:
         self.unstepped = [] if adopted else [p for p in self.model.parameters() if p not in held]  # in no optimizer
         self._is_differentiating = False
         autograd_grad.mute_backward_hooks(engine, lambda: self._is_differentiating)
-        self._step: Any = engine.step
+        self._step: Any = engine.step  # DeepSpeed's own. `Step` puts its `run` in that place
         for name in _METHODS_ON_SHARDS:
             vars(engine)[name] = on_raw(getattr(engine, name))
+        if inner and sharding.zero is not inner:
+            sharding.zero.zero_grad = on_raw(sharding.zero.zero_grad)
         if inner:
             inner.bind(sharding)
             engine._config.gradient_clipping = sharding.zero.clip_grad = 0.0  # `Gradients` does all the clipping

@@ -1,6 +1,6 @@
 """Classes that an engine's parameters take on, so that no edit is missed and no absent weight is taken for empty.
 
-Code that deals in the shards themselves, ours or DeepSpeed's, runs in a `raw` block.
+Code that deals in the shards themselves runs in a `raw` block: ours, and DeepSpeed's hooks and engine methods.
 """
 
 import functools

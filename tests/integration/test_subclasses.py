@@ -1,6 +1,8 @@
 """A user's subclasses of Trainer and Evaluator, with our mixins in front of them."""
 
+import gc
 import inspect
+import weakref
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,7 @@ class OwnTrainer(Trainer):
     def __init__(self, *args, **kwargs):
         self._progress = self._feed = self._runtime = "the user's"
         self.epochs = []
+        self.on_train_batch_begin = self.on_train_batch_begin  # as a wrapper around it would
         super().__init__(*args, **kwargs)
 
     def run(self, label, **kwargs):
@@ -49,7 +52,7 @@ class OwnTrainer(Trainer):
 
 def new_trainer(kind, batch_size, **kwargs):
     model = Job().new_model()
-    loader = toy.in_order(toy.samples(16), batch_size)
+    loader = toy.in_order(toy.samples(13), batch_size)
     return kind(model, loader, toy.sgd(model), driver="torch", n_epochs=2, progress_bar=None, **kwargs)
 
 
@@ -60,7 +63,7 @@ def train_and_save(strategy, folder):
     assert trainer._progress == trainer._feed == trainer._runtime == "the user's"
     trainer.save_model(path=folder)
     another = new_trainer(type(trainer), 2, deepspeed_kwargs={"strategy": strategy})
-    assert type(another) is type(trainer) and another.run("again") == "again"
+    assert isinstance(another, OwnTrainer) and another.run("again") == "again"
     assert OwnTrainer.subclasses == 0
     return toy.weights_of(another.model)
 
@@ -108,6 +111,44 @@ def evaluate():
 
 def test_an_evaluators_subclass_sees_every_sample(ranks):
     assert ranks.run(2, evaluate) == [{"runs": 1, "own": 5}] * 2
+
+
+class PickingEvaluator(Evaluator):
+    def run(self, split):
+        self.dataloaders = {None: self.splits[split]}
+        return super().run()
+
+
+def evaluate_on_rank_zero():
+    splits = {"dev": DataLoader(toy.samples(3), 2), "test": DataLoader(toy.samples(7), 2)}
+    evaluator = PickingEvaluator(Job().new_model(), splits, {"count": Count()}, "deepspeed", evaluate_fn="train_step")
+    evaluator.splits = evaluator.dataloaders
+    results = evaluator.run("test") if evaluator.driver.global_rank == 0 else None
+    evaluator.driver.barrier()
+    return results
+
+
+def test_a_subclass_that_picks_its_data_reads_all_of_it_on_rank_0_alone(ranks):
+    assert ranks.run(2, evaluate_on_rank_zero) == [{"total#count": 7}, None]
+
+
+def is_freed():
+    def experiment():
+        class Local(Trainer):
+            def on_train_end(self):
+                assert self is trainer
+
+        trainer = new_trainer(Local, 2, deepspeed_kwargs={})
+        trainer.run()
+        return weakref.ref(trainer)
+
+    reference = experiment()
+    gc.collect()
+    return reference() is None
+
+
+def test_a_local_subclass_does_not_keep_its_trainer(ranks):
+    assert ranks.run(1, is_freed) == [True]
 
 
 def signatures():

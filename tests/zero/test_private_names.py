@@ -18,7 +18,7 @@ NAMES = {
     "runtime/engine.py": """_config _is_gradient_accumulation_boundary _running_engine_step _unmanaged_backward_count
         enable_backward_allreduce has_moe_layers basic_optimizer torch_autocast_z0_gradscaler ds_optim_param
         _backward_prologue _backward_prologue_per_tensor _destroyed ds_zero_placement_family autoep_expert
-        ds_zero_partition_group_name""",
+        ds_zero_partition_group_name _zero3_consolidated_16bit_state_dict""",
     "runtime/fp16/unfused_optimizer.py": "loss_scale_config",
     "runtime/fp16/loss_scaler.py": "cur_scale cur_iter last_overflow_iter cur_hysteresis",
     "runtime/swap_tensor/optimizer_utils.py": "_get_param_swap_info has_state_tensors",

@@ -76,9 +76,9 @@ def in_saved_order(loader: Any, saved: dict[str, Any], rank: int, world_size: in
     earlier = getattr(inner_samplers(order)[-1], "source", None)
     if isinstance(earlier, EarlierOrder):
         order = earlier.batch_sampler
-    if not saved.get("repeats_weigh_nothing") and isinstance(order, BalancedBatchSampler):
+    if not saved["repeats_weigh_nothing"] and isinstance(order, BalancedBatchSampler):
         order._may_repeat = False
-    if isinstance(order, DealtBatches) and not saved.get("draws") and _can_split(order.source):
+    if isinstance(order, DealtBatches) and not saved["draws"] and _can_split(order.source):
         order = order.source.set_distributed(num_replicas=world_size, rank=rank, pad=True) or order.source
         loader = with_order(loader, order)  # the saved run had left the splitting to it
     for sampler in inner_samplers(order):
@@ -102,7 +102,7 @@ def _can_split(sampler: Any) -> bool:
 def catch_up(loader: Any, saved: dict[str, Any], epoch: int) -> None:
     """Bring a user's sampler to where it was before `epoch` began."""
     dealer = dealer_of(loader)
-    draws = saved.get("draws")
+    draws = saved["draws"]
     if dealer is not None and draws:
         dealer.draws.catch_up(dealer.seed, list(takewhile(lambda drawn: drawn < epoch, draws["history"])))
 
@@ -110,7 +110,7 @@ def catch_up(loader: Any, saved: dict[str, Any], epoch: int) -> None:
 def check_order(loader: Any, saved: dict[str, Any], epoch: int) -> None:
     """Warn if a resume inside `epoch` has drawn another order than the saved run had."""
     dealer = dealer_of(loader)
-    draws = saved.get("draws")
+    draws = saved["draws"]
     if dealer is not None and draws and draws["history"][-1:] == [epoch] and dealer.digest() != draws["digest"]:
         messages.warn(
             f"Your {type(dealer.source).__name__} gives another order than it did before the checkpoint, so the rest "

@@ -310,7 +310,7 @@ class Access:
         is_spread = bool(runtime.layers) and any(isinstance(m, SpreadLayer) and m._link for m in module.modules())
         is_whole = sharding.is_whole and not runtime.split.plan
         # Of a model in slices, an inner part would take or give a slice of the states.
-        can_run = not runtime.split.plan or any(True for _ in transformers_models(module))
+        can_run = not runtime.split.plan or bool(transformers_models(module))
         is_collective = is_spread or (not is_whole and can_run and (module is runtime.engine or self._all_train(first)))
         is_shared = is_collective and bool(runtime.split.plan)
         if is_collective:

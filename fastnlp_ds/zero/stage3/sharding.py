@@ -9,7 +9,7 @@ import torch.distributed as dist
 from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
 from torch import nn
 
-from fastnlp_ds.tensors import on_raw, raw
+from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero.forward import user_model
 from fastnlp_ds.zero.sharding import MasterBlock, Piece, Sharding
 from fastnlp_ds.zero.stage3.gathering import Gathering
@@ -76,8 +76,7 @@ class ParameterSharding(Sharding):
 
     @on_raw
     def release_weights(self) -> None:
-        with raw():
-            self.hooks.partition_all_parameters()
+        self.hooks.partition_all_parameters()
 
     @property
     def is_whole(self) -> bool:
