@@ -85,7 +85,7 @@ class Zero:
     def layout(self, parameter: nn.Parameter) -> Layout:
         """Where a parameter's weight, gradient and optimizer state lie in this engine."""
         layout = layout_of(parameter)
-        if layout.zero is not self:
+        if layout.zero is not self or not layout.is_trained:  # a frozen one may have been resized
             layout.bind(self)
         return layout
 

@@ -18,7 +18,6 @@ from fastnlp_ds.zero.attributes import shape_of
 if TYPE_CHECKING:
     from fastnlp_ds.zero.engine import Zero
     from fastnlp_ds.zero.optimizer.block_state import Sliceable
-    from fastnlp_ds.zero.sharding import Piece
 
 OwnPart = Callable[[torch.Tensor], torch.Tensor]
 _ATTRIBUTE = "ds_layout"
@@ -56,6 +55,7 @@ class Layout:
         self.peers = peers or Peers()  # the ranks over which it is spread
         self.replicas = replicas or Peers.of(None)  # those among which ZeRO reduces and shards it
         self.copies = self.replicas  # those that have the same values at stage 0
+        self.extra_digits: torch.Tensor | None = None  # the piece in fp32, of a frozen 16-bit weight that was edited
         self.zero: Zero = None  # type: ignore[assignment]
 
     def attach(self) -> None:
@@ -63,16 +63,12 @@ class Layout:
         vars(self.parameter)[_ATTRIBUTE] = self
 
     def bind(self, zero: "Zero") -> None:
-        """Read and write in this engine from now on."""
+        """Read and write in this engine, with the shape that the parameter has now."""
+        if zero is not self.zero:
+            self.forget_extra_digits()
         self.zero = zero
         self.is_trained = self.holder in zero.sharding.pieces
-        self.extra_digits: torch.Tensor | None = None  # the piece in fp32, of a frozen 16-bit weight that was edited
-
-    @property
-    def piece(self) -> "Piece":
-        """The elements that ZeRO leaves this rank."""
-        sharding = self.zero.sharding
-        return sharding.pieces.get(self.holder) or sharding.frozen_piece(self.holder)
+        self.piece = zero.sharding.pieces.get(self.holder) or zero.sharding.frozen_piece(self.holder)
 
     # From this rank's part to the whole, and back
 
@@ -165,7 +161,7 @@ class Layout:
             self.extra_digits = values.to(torch.float32, copy=True)
 
     def forget_extra_digits(self) -> None:
-        """Note that a frozen weight has been loaded anew."""
+        """Note that a frozen weight has been loaded anew, or has gone into another engine."""
         self.extra_digits = None
 
     # The gradient, once it has been reduced

@@ -15,7 +15,7 @@ from torch import nn
 
 from fastnlp_ds.devices.accelerator import KINDS
 from fastnlp_ds.distributed.job import in_user_code
-from fastnlp_ds.tensors import checksum, is_raw, raw
+from fastnlp_ds.tensors import checksum, raw
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.layout import layout_of
 
@@ -98,7 +98,7 @@ class TrackedParameter(nn.Parameter):
 
 def _is_plain_use() -> bool:
     """Whether the code that is running takes a parameter for an ordinary one, and is not shown a whole copy."""
-    return not (is_raw() or in_user_code())
+    return torch._C._is_torch_function_enabled() and not in_user_code()  # the first is `not is_raw()`, without a call
 
 
 def _note_use(parameter: nn.Parameter) -> None:

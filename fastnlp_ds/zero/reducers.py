@@ -32,7 +32,7 @@ class Reducer:
     """
 
     DROPS_FROZEN = "allreduce_gradients"  # the method of the engine, or at a higher stage of its optimizer, that does
-    RUN_IN_BACKWARD: tuple[str, ...] = ()  # the methods of DeepSpeed's optimizer that then touch parameters
+    NEEDS_RAW: tuple[str, ...] = ()  # the methods of DeepSpeed's optimizer that touch parameters outside its step
     during_backward = False
 
     def __init__(self, sharding: Sharding, model: nn.Module, gate: Gate | None) -> None:
@@ -52,7 +52,7 @@ class Reducer:
         frozen_gradients.reduce_those_trained(owner, self.DROPS_FROZEN, {p: p in sharding.pieces for p in seen})
         self._set_up()
         if sharding.shards_weights or any(map(is_slice, sharding.pieces)):
-            for name in self.RUN_IN_BACKWARD:
+            for name in self.NEEDS_RAW:
                 setattr(self._zero, name, on_plain_tensors(getattr(self._zero, name)))
 
     def _set_up(self) -> None:
@@ -145,7 +145,12 @@ class FlatReducer(Reducer):
     """Accumulates like stage 0, and averages into each rank's flat shard: stage 1."""
 
     DROPS_FROZEN = "_finalize_cpu_offload_gradient_accumulation"
-    RUN_IN_BACKWARD = ("process_gradients", "overlapping_partition_gradients_reduce_epilogue", "reduce_gradients")
+    NEEDS_RAW = (
+        "process_gradients",
+        "overlapping_partition_gradients_reduce_epilogue",
+        "reduce_gradients",
+        "_get_compact_grad_partition_buffer",
+    )
 
     def _set_up(self) -> None:
         shared_gradients.copy_shared_gradients(self._zero)
@@ -198,7 +203,7 @@ class OrderedReducer(_DuringBackward):
     """Averages during backward, in an order that all ranks share: stage 2."""
 
     DROPS_FROZEN = FlatReducer.DROPS_FROZEN
-    RUN_IN_BACKWARD = FlatReducer.RUN_IN_BACKWARD
+    NEEDS_RAW = FlatReducer.NEEDS_RAW
 
     def _set_up(self) -> None:
         shared_gradients.copy_shared_gradients(self._zero)
@@ -214,7 +219,7 @@ class LockstepReducer(_DuringBackward):
     """Averages during backward, which `Lockstep` holds to the same path on all ranks: stage 3."""
 
     DROPS_FROZEN = "independent_gradient_partition_epilogue"
-    RUN_IN_BACKWARD = ("reduce_ready_partitions_and_remove_grads", DROPS_FROZEN)
+    NEEDS_RAW = ("reduce_ready_partitions_and_remove_grads", DROPS_FROZEN)
 
     def _set_up(self) -> None:
         early_release.keep_for_backward(self._zero.parameter_offload.get_param_coordinator())

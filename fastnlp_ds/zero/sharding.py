@@ -274,7 +274,6 @@ class FlatSharding(Sharding):
             for rank, part in enumerate(parts):
                 dist.broadcast(part.data, src=dist.get_global_rank(group, rank), group=group)
 
-    @on_raw
     def gradient(self, piece: Piece) -> torch.Tensor:
         zero = self.zero
         parameter = piece.parameter

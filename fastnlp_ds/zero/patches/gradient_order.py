@@ -10,7 +10,6 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.tensors import on_raw
 
 
 class Gate(Protocol):
@@ -74,7 +73,6 @@ class FixedOrder:
         missing = (at for at in range(self._next, len(self._order)) if self._order[at] not in self._arrived)
         return next(missing, len(self._order)) - self._next
 
-    @on_raw
     def send(self, count: int) -> None:
         """Reduce the next `count` gradients. Collective."""
         self._unoffered_numel = 0
