@@ -10,6 +10,8 @@ import weakref
 for name in (
     "fastnlp_ds.commands.cli",
     "fastnlp_ds.integration.driver",
+    "fastnlp_ds.integration.evaluator",
+    "fastnlp_ds.integration.trainer",
     "fastnlp_ds.checkpoint.discovery",
     "deepspeed.comm.mori",
     "deepspeed.module_inject.auto_ep_layer",
