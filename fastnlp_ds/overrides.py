@@ -99,15 +99,17 @@ def add_mixin(instance: Any, mixin: type, *, in_front: bool) -> None:
         after those of a subclass, and before those of the class that the mixin derives from.
     """
     own_class = type(instance)
-    bases = (mixin,) if issubclass(mixin, own_class) else (own_class, mixin)
+    bases: tuple[type, ...]
     if in_front:
         replaced = [name for name, value in vars(instance).items() if callable(value) and hasattr(mixin, name)]
         methods = {name: staticmethod(vars(instance).pop(name)) for name in replaced}
         bases = mixin, type(own_class.__name__, (_Mixed, own_class), methods)
+    elif issubclass(mixin, own_class):
+        bases = _Mixed, mixin
+    else:
+        bases = _Mixed, own_class, mixin
     names = {name: getattr(own_class, name) for name in ("__module__", "__qualname__", "__doc__")}
-    instance.__class__ = type(
-        own_class.__name__, bases if in_front else (_Mixed, *bases), names | {"_class_before_mixin": own_class}
-    )
+    instance.__class__ = type(own_class.__name__, bases, names | {"_class_before_mixin": own_class})
 
 
 class _Mixed:

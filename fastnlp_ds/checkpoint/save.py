@@ -81,11 +81,11 @@ def save(
             manifest.discard(folder, data)
 
     try:
-        collectives.together(lambda: _begin(folder, data) if first else None)
+        collectives.on_rank_zero(lambda: _begin(folder, data))
         collectives.together(write)
         if not in_background:
             reports = collectives.gather((files.entries, writer.tensors))
-            collectives.together(lambda: commit(reports) if first else None)
+            collectives.on_rank_zero(lambda: commit(reports))
     except Exception:
         background.forget_copies()
         undo()

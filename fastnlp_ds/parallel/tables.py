@@ -92,7 +92,7 @@ class TableLayout(Layout):
                 "Rank 0 alone has used or loaded a ShardedEmbedding since the ranks started, and kept only its own "
                 "rows. Do the same on every rank, or do it before they start."
             )
-        source = collectives.together(lambda: layer._reader() if job.mesh.rank == 0 else None)
+        source = collectives.on_rank_zero(layer._reader)
 
         def read(low: int, high: int) -> torch.Tensor:
             values = source(low, high).detach().float() if source else torch.empty(high - low, self.shape[1])

@@ -197,7 +197,7 @@ def plan_write(runtime: Runtime, folder: Path, names: Collection[str]) -> folder
     is_first = runtime.mesh.rank == 0
     if collectives.share(is_first and any(folder.glob(manifest.DATA_FOLDER))):
         Background.of(runtime.job).wait()  # a checkpoint may be on its way into this folder
-    write = collectives.together(lambda: folders.Write(folder, names, runtime.model) if is_first else None)
+    write = collectives.on_rank_zero(lambda: folders.Write(folder, names, runtime.model))
     others = [(form, form.has_config_in(folder)) for form in write.others] if write else []
     for form, has_config in collectives.share(others):
         weights = _weights_for(runtime, form.config if has_config else None)
