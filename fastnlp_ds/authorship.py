@@ -1,6 +1,8 @@
 """Telling whose code something is: the user's, a library's or this package's."""
 
 import functools
+import sys
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +14,21 @@ def package_of(code: Any) -> str:
     if isinstance(code, functools.partial):
         code = code.func
     return str(getattr(code, "__module__", "")).partition(".")[0]
+
+
+def is_users(code: Any) -> bool:
+    """Whether a class, a function or an object's class comes from neither Python nor an installed package."""
+    owner = code if isinstance(code, type | types.FunctionType) else type(code)
+    return _is_users_module(str(owner.__module__))
+
+
+@functools.cache
+def _is_users_module(name: str) -> bool:
+    package = name.partition(".")[0]
+    is_installed = "-packages" in str(getattr(sys.modules.get(name), "__file__", ""))
+    return name == "__main__" or not (
+        is_installed or package in (OURS, "fastNLP") or package in sys.stdlib_module_names
+    )
 
 
 def is_users_callback(hook: Any) -> bool:

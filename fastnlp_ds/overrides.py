@@ -53,6 +53,23 @@ class Forward:
         vars(module)["forward"] = self
 
 
+class _Around(Forward):
+    def __init__(self, module: Any, function: Callable[..., Any]) -> None:
+        super().__init__(module)
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(self.__wrapped__, *args, **kwargs)
+
+
+@contextmanager
+def around_forward(module: Any, function: Callable[..., Any], *given: Any) -> Iterator[None]:
+    """In a block, have a module call `function(*given, forward, *args, **kwargs)` in place of its forward."""
+    with own_attribute(module, "forward", module.forward):
+        _Around(module, functools.partial(function, *given))
+        yield
+
+
 def remove_forwards(attributes: dict[str, Any]) -> None:
     """Take each `Forward` out of a module's attributes, or out of a copy of them."""
     while isinstance(wrapper := attributes.get("forward"), Forward):

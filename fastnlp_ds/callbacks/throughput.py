@@ -119,7 +119,10 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         self._data_seconds += time.perf_counter() - self._fetch_began
 
     def on_train_batch_begin(self, trainer: Any, batch: Any, indices: Any) -> None:
-        if self._runtime.step.batch.count and self._runtime.group.leads:  # or it is a repeat
+        own = self._runtime.step.batch
+        if own.count and (
+            self._runtime.mesh.rank == 0 if own.is_whole else self._runtime.group.leads
+        ):  # each counts once
             self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
             self._tokens = self._tokens + self.count_tokens(batch)
         self._forward_began = self._began

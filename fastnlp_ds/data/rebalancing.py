@@ -1,7 +1,7 @@
 """Random batches whose samples are dealt anew within each step, so that the work is even and the result the same."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class RebalancingSampler(RandomSampler):  # type: ignore[misc]
         if not np.isfinite(self.length).all():
             raise ValueError("`length` must hold finite numbers.")
 
-    def _dealt_batches(self, batch_size: int, steps: Sequence[range]) -> Iterator[list[int]]:
+    def _dealt_batches(self, batch_size: int, steps: Iterable[range]) -> Iterator[list[int]]:
         """This rank's batches, for steps that each stand for a range of the plain batches. Some may be empty."""
         check_num_samples(len(self.length), self.num_samples)
         order = np.array(self.generate_indices()[: self.total_size])

@@ -1,8 +1,8 @@
 """The state of every global random generator: Python's, NumPy's and torch's."""
 
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,33 @@ def apart(device: torch.device, rank: int) -> Iterator[None]:
         _set_generator_states(shared, device)
         if has_drawn:  # so that the next block gets another seed
             torch.rand((), device=accelerator.CPU)
+
+
+def next_seed() -> int:
+    """A seed that is drawn from torch's generator for the host."""
+    with torch._C.DisableTorchFunction():
+        return int(torch.randint(2**62, (), device=CPU))
+
+
+@contextmanager
+def reseeded(device: torch.device, numbers: tuple[int, ...], *, but: Container[str]) -> Iterator[None]:
+    """Seed the generators from several numbers for a block, and then put them back. `but` names any to leave alone."""
+    python, numpy, pytorch = mixed(numbers)
+    with ExitStack() as stack:
+        if "python" not in but:
+            stack.callback(random.setstate, random.getstate())
+            random.seed(python)
+        if "numpy" not in but:
+            stack.callback(np.random.set_state, np.random.get_state())
+            np.random.seed(numpy)
+        if CPU not in but:
+            stack.callback(torch.set_rng_state, torch.get_rng_state())
+            torch.default_generator.manual_seed(pytorch)
+        if device.type != CPU:
+            cards = getattr(torch, device.type)
+            stack.callback(cards.set_rng_state, cards.get_rng_state(device), device)
+            cards.manual_seed(pytorch << 32 | numpy >> 1)
+        yield
 
 
 def seed_from(*numbers: int) -> None:

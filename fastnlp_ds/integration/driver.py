@@ -229,6 +229,8 @@ class DeepSpeedDriver(SavingDriver):
         with called_by_trainer():
             if self.running_evaluation:
                 return self.running_evaluation.forward(call, batch)
+            if runtime.step and runtime.step.loss and runtime.is_on_trial:
+                return runtime.step.loss.trial.forward(call, batch)
             if runtime.step and torch.is_grad_enabled():
                 return runtime.step.forward(call, batch, of_model_itself=fn is runtime.model)
             return forward_pass(runtime, call, batch)
@@ -256,9 +258,10 @@ class DeepSpeedDriver(SavingDriver):
 
     def backward(self, loss: torch.Tensor) -> None:
         """Add a loss's gradients to those since the last step."""
+        step = self.runtime.require_step()
+        share = step.backward(loss)
         if self.loss_means is not None:
-            self.loss_means.note(self.runtime.require_step().batch, loss)
-        self.runtime.require_step().backward(loss)
+            self.loss_means.note(step.batch, loss, share)
 
     def step(self) -> None:
         """Average, clip and apply the gradients. Every rank must call it."""

@@ -17,6 +17,7 @@ from fastnlp_ds.integration.builtin import adapters, savers
 from fastnlp_ds.integration.run.feed import Feed
 from fastnlp_ds.integration.run.length import RunLength
 from fastnlp_ds.integration.run.progress import Progress
+from fastnlp_ds.integration.run.script import TrainerScript
 from fastnlp_ds.integration.user_events import UserEvents, UserEventsMixin
 from fastnlp_ds.reporting.display import Display
 from fastnlp_ds.reporting.ending import Ending
@@ -52,7 +53,8 @@ class TrainerMixin(UserEventsMixin):
         self.__savers = savers.adapt(self, runtime)
         adapters.adapt(self, runtime, driver.stated_arguments.callbacks)
         self.__preemptions = [c for c in self.callback_manager.all_callbacks if isinstance(c, PreemptionCallback)]
-        self.__feed = Feed(self, runtime)
+        self.__script = TrainerScript(self, runtime)
+        self.__feed = Feed(self, runtime, self.__script)
         rows = checks.describe_data(self.dataloader, driver.data_fingerprint)
         self.__progress = Progress(self, runtime, self.__feed, rows, self.__preemptions)
         self.__length = RunLength(self, runtime, self.__feed)
@@ -105,13 +107,15 @@ class TrainerMixin(UserEventsMixin):
             batch = self.__runtime.share_batch(batch, in_step=True)
         return super().move_data_to_device(batch, *args, **kwargs)
 
-    def on_train_batch_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_batch_begin(self, batch: Any, *args: Any, **kwargs: Any) -> None:
         self.__feed.weigh_current_batch()
-        super().on_train_batch_begin(*args, **kwargs)
+        with self.__script.beginning_batch(batch):
+            super().on_train_batch_begin(batch, *args, **kwargs)
 
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """fastNLP calls `driver.model_call`, and that `Step.forward`."""
-        return self._user_events.call("train_step", super().train_step, *args, **kwargs)
+        with self.__script.in_train_step():
+            return self._user_events.call("train_step", super().train_step, *args, **kwargs)
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         """fastNLP calls `on_before_backward`, and then `driver.backward`, and that `Step.backward`."""
@@ -119,7 +123,7 @@ class TrainerMixin(UserEventsMixin):
 
     def on_before_backward(self, outputs: Any) -> None:
         with self.__means.announcing(outputs):
-            super().on_before_backward(outputs)
+            self.__script.before_backward(super().on_before_backward, outputs)
             self.__step.note_outputs(outputs)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.training.full_tensors.user_code import EVERYTHING, aliases_of
 from fastnlp_ds.training.runtime import Runtime
 
-_EVENTS = {name for name in vars(TrainerEventTrigger) if name.startswith("on_")}
+EVENTS = {name for name in vars(TrainerEventTrigger) if name.startswith("on_")}
 _ALWAYS = ("on_train_end", "on_save_checkpoint", "on_load_checkpoint")  # the first refreshes what the user has kept
 _STEPS = ("train_step", "backward", "step", "zero_grad")
 
@@ -37,8 +37,13 @@ class UserEvents:
     def call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call an event, a step or a method of the loop."""
         access = self._access
-        is_unwatched = name in _EVENTS and name not in _ALWAYS and not access.is_watched(name)
-        if name in self._stock_steps or (self._is_running and is_unwatched) or collectives.alone():
+        is_unwatched = name in EVENTS and name not in _ALWAYS and not access.is_watched(name)
+        if (
+            name in self._stock_steps
+            or (self._is_running and is_unwatched)
+            or collectives.alone()
+            or self._runtime.is_on_trial
+        ):
             return method(*args, **kwargs)
         with ExitStack() as stack:
             if not (self._is_running or access.in_user_code):
@@ -91,5 +96,5 @@ def _override(name: str) -> None:
     setattr(UserEventsMixin, name, method)
 
 
-for _name in _EVENTS:
+for _name in EVENTS:
     _override(_name)

@@ -31,6 +31,8 @@ class CausalLM(nn.Module):
     shortcuts against the model's own forward.
     """
 
+    states_loss_weight = True  # so a Trainer runs no trial of the loss
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model: Any = _checked(model, "model")

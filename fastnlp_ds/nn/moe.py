@@ -98,8 +98,17 @@ class MoE(SpreadLayer):
         if kept is not None:
             output = torch.zeros_like(flat).index_copy(0, kept, output)
         counts = routing.count_choices(expert_ids, self.num_experts)
-        scale = self.num_experts / self.top_k / max(len(tokens), 1) ** 2
-        return MoEOutput(output.view(x.shape), (probabilities.sum(0) * counts).sum() * scale, counts)
+        return MoEOutput(output.view(x.shape), *self._balance(probabilities.sum(0), counts, len(tokens)))
+
+    def _balance(self, sums: torch.Tensor, counts: torch.Tensor, num_tokens: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The balance loss and the counts, of all replicas' tokens if a Trainer pools them."""
+        scale = self.num_experts / self.top_k
+        if self._link is None or self._link.pool is None:
+            return (sums * counts).sum() * (scale / max(num_tokens, 1) ** 2), counts
+        pooled = self._link.pool(torch.cat([sums, counts.to(sums.dtype), sums.new_full((1,), num_tokens)])).sum(0)
+        all_counts, all_tokens = pooled[self.num_experts :].detach().split(self.num_experts)
+        loss = (pooled[: self.num_experts] * all_counts).sum() * scale / all_tokens[0].clamp(min=1) ** 2
+        return loss, all_counts.to(counts.dtype)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _route(self, tokens: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:

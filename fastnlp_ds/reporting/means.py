@@ -12,6 +12,7 @@ import torch
 
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
+from fastnlp_ds.training.loss.weights import Weight
 from fastnlp_ds.training.runtime import Runtime
 
 _MOST_UNREAD = 256  # older values have long reached the host, so reading them waits for no card
@@ -63,10 +64,12 @@ class Means:
         yield
         self._outputs = [outputs]
 
-    def note(self, batch: MicroBatch, loss: torch.Tensor) -> None:
+    def note(self, batch: MicroBatch, loss: torch.Tensor, share: Weight | None) -> None:
         """Note a backward pass, unless it is an extra one that the Trainer has not announced, as in FGM.
 
         A micro-batch's losses add up, and of its other scalars the first holds.
+
+        :param share: this rank's part of the round's loss, if the ranks have weighed its terms.
         """
         announced = self._outputs
         self._outputs = []
@@ -78,11 +81,15 @@ class Means:
         with torch._C.DisableTorchFunction():
             weight = self._read_later(batch.weight)
             scalars = dict(_scalars(next(iter(announced), {}), batch.size))
-            if "loss" not in scalars:
+            if share is not None and batch.agreed is not None:
+                scalars["loss"] = share * self._trainer.accumulation_steps
+            elif "loss" not in scalars:
                 scalars["loss"] = loss.detach().float().sum() * self._trainer.accumulation_steps
             for key, value in scalars.items():
                 if (is_new := key not in self._weights) or key == "loss":
-                    self._unread.append((key, self._read_later(value), self._weights.setdefault(key, weight), is_new))
+                    is_rounds = key == "loss" and share is not None and batch.agreed is not None
+                    self._weights.setdefault(key, self._read_later(batch.agreed) if is_rounds else weight)
+                    self._unread.append((key, self._read_later(value), self._weights[key], is_new))
         while len(self._unread) > _MOST_UNREAD:
             self._read(*self._unread.popleft())
 

@@ -2,7 +2,7 @@
 
 from fastnlp_ds.tensors.containers import map_tensors, moved, tensors_in
 from fastnlp_ds.tensors.edits import checksum, is_aliased, is_raw, on_raw, raw
-from fastnlp_ds.tensors.graphs import SavedTensor, uncompiled
+from fastnlp_ds.tensors.graphs import SavedTensor, uncompiled, without_mode
 
 __all__ = [
     "SavedTensor",
@@ -15,4 +15,5 @@ __all__ = [
     "raw",
     "tensors_in",
     "uncompiled",
+    "without_mode",
 ]

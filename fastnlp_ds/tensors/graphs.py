@@ -1,8 +1,11 @@
 """Helpers for autograd's and torch.compile's graphs."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
 
 from fastnlp_ds.overrides import F
 
@@ -26,3 +29,22 @@ class SavedTensor:
                 f"operation since the forward pass. Change a copy, or change it after backward."
             )
         return self.tensor
+
+
+@contextmanager
+def without_mode(mode: TorchFunctionMode) -> Iterator[None]:
+    """Take one torch function mode off the stack for a block, and leave the others on it."""
+    stack = _get_current_function_mode_stack()
+    above = stack[stack.index(mode) :] if mode in stack else []
+    _replace_modes(above, above[1:])
+    try:
+        yield
+    finally:
+        _replace_modes(above[1:], above)
+
+
+def _replace_modes(old: list[TorchFunctionMode], new: list[TorchFunctionMode]) -> None:
+    for _ in old:
+        _pop_mode()
+    for mode in new:
+        _push_mode(mode)

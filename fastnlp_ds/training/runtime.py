@@ -116,6 +116,11 @@ class Runtime:
         return self.step is not None and self.step.pending
 
     @property
+    def is_on_trial(self) -> bool:
+        """Whether the code that is running is a trial of the loss."""
+        return self.step is not None and self.step.loss is not None and self.step.loss.is_on_trial
+
+    @property
     def is_updating(self) -> bool:
         """Whether an optimizer step is under way, or was interrupted."""
         return self.step is not None and self.step.updating
@@ -182,7 +187,7 @@ class Runtime:
 
     def share_batch(self, batch: Any, *, in_step: bool) -> Any:
         """The batch of this rank's group, as its leader has collated it. `in_step` says that all ranks are here."""
-        if self.group.size == 1 or collectives.alone() or self.access.in_user_code:
+        if self.group.size == 1 or collectives.alone() or self.access.in_user_code or self.is_on_trial:
             return batch
         with self.access.paused("the fetching of a batch" if in_step else None):
             return self.group.share(batch)

@@ -3,9 +3,10 @@
 `integration/trainer.py` says when the Trainer calls each, and `zero/engine.py` what DeepSpeed then does.
 """
 
+import functools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +15,18 @@ from torch import nn
 
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.tensors import raw
+from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.full_tensors.sources import Kind
 from fastnlp_ds.training.full_tensors.user_code import EVERYTHING
 from fastnlp_ds.training.gradients import Gradients, Parameters
-from fastnlp_ds.training.loss import stated_weights
+from fastnlp_ds.training.loss import factors, stated_weights
+from fastnlp_ds.training.loss.exact import ExactLoss
+from fastnlp_ds.training.loss.factors import Weighing
 from fastnlp_ds.training.loss.micro_batch import MicroBatch, zeroed_if_weightless
-from fastnlp_ds.training.loss.weights import is_one
+from fastnlp_ds.training.loss.terms import terms_of
+from fastnlp_ds.training.loss.weights import Weight, is_one
 from fastnlp_ds.training.step_checks import StepChecks, refuse_differences, settings_of
+from fastnlp_ds.training.trial.sandbox import LossFound
 from fastnlp_ds.training.unrounded import plain
 from fastnlp_ds.zero.forward import Call
 from fastnlp_ds.zero.optimizer.inner_optimizer import KeptGradients, Update
@@ -29,7 +35,6 @@ if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
 _AFTER_STEP = ("on_after_optimizers_step", "on_before_zero_grad")
-_NUM_LOOKS_ON_A_CARD = 8  # for labels of -100, since each waits for the card
 
 
 def forward_pass(runtime: "Runtime", call: Call, batch: Any) -> Any:
@@ -57,11 +62,11 @@ class Step:
         self._checks = StepChecks(runtime.model)
         self.gradients = Gradients(runtime.zero, runtime.layers, runtime.job)
         self.batch = MicroBatch()
+        self.draws = Draws(runtime.device, runtime.group.replicas.rank)
+        self.loss: ExactLoss | None = None  # while a Trainer's loop runs, unless a step is a single batch
         self.updating = False  # it stays True if an update is interrupted
         self.left_out: set[torch.Tensor] = set()  # in no optimizer, so that in PyTorch gradients have piled up on them
         self._is_fed = False  # whether a Trainer says where each micro-batch begins
-        self._num_forwards = 0
-        self._ignores_labels = False
         self._trainer_state: Any = None
         self._max_norm = 0.0
         self._set_grad_to_none = False
@@ -109,51 +114,95 @@ class Step:
         """Weigh the next backward passes as this micro-batch. With None, each forward pass begins one that weighs 1."""
         self.batch = batch or MicroBatch()
         self._is_fed = batch is not None
+        if self.loss:
+            self.loss.begin_batch(self.batch)
         if not self.pending:
             self.gradients.weights.reset()
 
     def forward(self, call: Call, batch: Any, *, of_model_itself: bool) -> Any:
         """Run `train_step`, and take the micro-batch's weight from its outputs, unless it has had a backward pass."""
-        outputs = forward_pass(self._runtime, call, batch)
+        runtime = self._runtime
+        with self._unwatched():
+            outputs = forward_pass(runtime, functools.partial(self._train_step, call), batch)
         if not self._is_fed:
             self.begin_batch(None)
         if not self.batch.counted:
             weight = stated_weights.stated_weight(outputs)
-            if weight is None and of_model_itself:
-                weight = stated_weights.transformers_weight(self._runtime.model, batch, outputs)
+            if weight is None and of_model_itself and not self._is_fed:
+                weight = stated_weights.transformers_weight(runtime.model, batch, outputs)
             self.batch.state_weight(weight)
-            self._num_forwards += 1
-            may_look = self._num_forwards <= _NUM_LOOKS_ON_A_CARD or self._runtime.accelerator.on_cpu
-            self._ignores_labels = weight is None and may_look and stated_weights.ignores_labels(batch, outputs)
         return outputs
+
+    def _train_step(self, call: Call, batch: Any) -> Any:
+        if collectives.alone():
+            return call(batch)
+        if self.loss:
+            return self.loss.forward(call, batch)
+        with self.draws.apart() if self._runtime.group.replicas.size > 1 else nullcontext():
+            return call(batch)
+
+    def _unwatched(self) -> AbstractContextManager[None]:
+        return self.loss.passes.unwatched() if self.loss else nullcontext()
 
     def note_outputs(self, outputs: Any) -> None:
         """Take that weight from the outputs that a Trainer is about to backpropagate, as a mapping may change it."""
         if not self.batch.counted:
             self.batch.state_weight(stated_weights.stated_weight(outputs))
 
-    def backward(self, loss: torch.Tensor, *, retain_graph: bool = False) -> None:
-        """Add a loss's gradients, by its micro-batch's weight, to those since the last step."""
+    def backward(self, loss: torch.Tensor, *, retain_graph: bool = False) -> Weight | None:
+        """Add a loss's gradients, by its micro-batch's weight, to those since the last step.
+
+        Returns this rank's part of the round's loss, if the ranks have weighed its terms.
+        """
         runtime = self._runtime
+        if runtime.is_on_trial:
+            raise LossFound(loss)
         batch = self.batch
-        is_local = not (self._reducer.during_backward or runtime.layers or runtime.group.size > 1)
-        with self._access.paused("a backward pass", [Kind.GRADIENT]), ExitStack() as stack:
+        with self._access.paused("a backward pass", [Kind.GRADIENT]), self._unwatched(), ExitStack() as stack:
             self._reducer.check()
-            if not is_local:
+            loss = plain(loss).float()
+            weighing = self.loss.weigh(loss) if self.loss else None
+            has_exchanges = self.loss is not None and self.loss.passes.exchanges.are_waiting()
+            if self._reducer.during_backward or runtime.layers or runtime.group.size > 1 or has_exchanges:
                 stack.enter_context(runtime.supervisor.exchanging("a backward pass"))
             self.gradients.keep_stepped({})
             self.left_out.update(parameter for parameter in self._zero.unstepped if parameter.requires_grad)
-            if self._ignores_labels and batch.stated is None:
-                self.gradients.weights.note_ignored_labels()
 
-            weight = batch.weight
-            factor = self.gradients.weights.factor(weight, counts=batch.count_once())
-            loss = plain(loss).float()
+            if self.loss:
+                loss = self.loss.passes.tied_to_pools(loss, may_differ=weighing is None or weighing.may_differ)
+                stack.enter_context(self.loss.passes.backward())
+                stack.enter_context(self._reducer.holding_while(self.loss.passes.exchanges.are_waiting))
+            if weighing:
+                factor = self._weigh_round(weighing, stack)
+            else:
+                factor = self._weigh_own(loss, stack, together=has_exchanges)
             reached_before = set() if batch.count else set(self._reducer.reached)
-            with zeroed_if_weightless(weight, self._trained, runtime.layers), runtime.precision.rounding():
+            with runtime.precision.rounding():
                 self._zero.backward(loss if is_one(factor) else loss * factor, retain_graph=retain_graph)
             if not batch.count:  # it only repeats another rank's, and one process would not have run it
                 self._reducer.set_reached(reached_before)
+        return weighing.shown if weighing else None
+
+    def _weigh_round(self, weighing: Weighing, stack: ExitStack) -> Weight:
+        """Give each term its factor, and return the round's, which is the same on all ranks."""
+        assert self.loss is not None
+        batch = self.batch
+        counts = batch.count_once()
+        if counts or batch.agreed is None:
+            batch.agreed = self.loss.round_weights.next(weighing, is_first=not self.pending)
+        stack.enter_context(factors.applied(weighing.factors))
+        stack.enter_context(zeroed_if_weightless(batch.count, self._trained, self._runtime.layers))
+        return self.gradients.weights.agreed_factor(batch.agreed, counts=counts)
+
+    def _weigh_own(self, loss: torch.Tensor, stack: ExitStack, *, together: bool) -> Weight:
+        """The factor of a micro-batch that weighs what it has stated, or else its samples."""
+        weight = self.batch.weight
+        if together and self.batch.count:  # its rows are in the statistics, so they have a gradient without any label
+            is_weighty = (weight > 0).float() if isinstance(weight, torch.Tensor) else float(weight > 0)
+            stack.enter_context(factors.applied([(term, is_weighty) for term in terms_of(loss)]))
+        else:
+            stack.enter_context(zeroed_if_weightless(weight, self._trained, self._runtime.layers))
+        return self.gradients.weights.factor(weight, counts=self.batch.count_once(), together=together)
 
     # Once for each accumulation
 
@@ -169,9 +218,11 @@ class Step:
 
     def run(self, lr_kwargs: Any = None) -> None:
         """Take one optimizer step, if there are gradients. Collective."""
+        if self._runtime.is_on_trial:
+            return
         access = self._access
         may_be_read = access.in_user_code
-        with access.paused("an optimizer step", EVERYTHING), raw():
+        with access.paused("an optimizer step", EVERYTHING), self._unwatched(), raw():
             if self.pending:
                 kept: KeptGradients | None = {} if may_be_read or any(map(access.is_watched, _AFTER_STEP)) else None
                 with self._zero.without_unstepped():
@@ -261,6 +312,8 @@ class Step:
 
     def zero_grad(self, parameters: list[nn.Parameter] | None = None, *, set_to_none: bool) -> None:
         """Drop these gradients, or all. Collective."""
+        if self._runtime.is_on_trial:
+            return
         with self._access.paused("zero_grad", [Kind.GRADIENT]):
             self.gradients.discard(parameters)
             if set_to_none:

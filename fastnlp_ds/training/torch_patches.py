@@ -57,6 +57,8 @@ def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> 
     concerned = [runtime for runtime in runtimes if runtime in holders or owner is runtime.zero.inner]
     if not concerned:
         return original(*args, **kwargs)  # type: ignore[no-any-return]
+    if any(runtime.is_on_trial for runtime in concerned):
+        return None
     for runtime in concerned:
         runtime.step.left_out.difference_update(own)
         runtime.step.zero_grad(None if owner is runtime.zero.inner else own, set_to_none=to_none)

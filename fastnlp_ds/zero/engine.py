@@ -1,7 +1,7 @@
 """A DeepSpeed engine behind an interface that is the same at every stage: forward, backward, update, and its end."""
 
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -133,6 +133,17 @@ class Zero:
         if self.own_scaler:
             self.own_scaler.update_scale(not applied)
         return applied
+
+    @contextmanager
+    def on_trial(self, kept: Container[nn.Module]) -> Iterator[None]:
+        """A block for passes that the engine does not see. Backward may only go through the `kept` modules."""
+        with ExitStack() as stack:
+            stack.enter_context(self.without_unstepped())
+            if self.lockstep:
+                stack.enter_context(self.lockstep.evaluating())
+            if isinstance(self.sharding, ParameterSharding):
+                stack.enter_context(self.sharding.gathering.without_backward(kept))
+            yield
 
     @contextmanager
     def differentiating(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -134,6 +135,10 @@ class Reducer:
     def expect_late(self, parameters: set[nn.Parameter]) -> None:
         """Note the parameters that some rank's backward passes missed."""
 
+    def holding_while(self, is_held: Callable[[], bool]) -> AbstractContextManager[None]:
+        """A pass that reduces nothing while this is true. A rank that did could miss the others at another exchange."""
+        return nullcontext()
+
     def reset(self) -> None:
         """Start the next step's count, once the gradients are stepped or discarded."""
         self.arrivals.clear()
@@ -213,6 +218,9 @@ class OrderedReducer(_DuringBackward):
 
     def expect_late(self, parameters: set[nn.Parameter]) -> None:
         self._order.postpone(parameters)
+
+    def holding_while(self, is_held: Callable[[], bool]) -> AbstractContextManager[None]:
+        return overrides.attribute(self._order, "is_held", is_held)
 
 
 class LockstepReducer(_DuringBackward):

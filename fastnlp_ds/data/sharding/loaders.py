@@ -56,13 +56,13 @@ def _as_sharded(loader: Any) -> Any:
     return loader
 
 
-def reader_of(loader: Any, rank: int, smallest: int = 1) -> Reader:
-    """A new reader for training on this rank's loader."""
+def reader_of(loader: Any, rank: int, *, apart: bool = False) -> Reader:
+    """A new reader for training on this rank's loader. `apart` gives its batches random draws of their own."""
     if streams.is_stream(loader):
         if not isinstance(loader, streams.SplitStream):
             loader = streams.split(loader, rank=rank, ways=None, seed=0, training=True)
-        return streams.StreamReader(loader, replace(loader.reader.plan, smallest=smallest), loader.reader.seed)
-    return SamplerReader(loader, rank, smallest) if has_order(loader) else Reader(loader)
+        return streams.StreamReader(loader, replace(loader.reader.plan, apart=apart), loader.reader.seed)
+    return SamplerReader(loader, rank, apart=apart) if has_order(loader) else Reader(loader)
 
 
 def cached(loader: Any, count: int) -> Any:

@@ -1,8 +1,10 @@
 """Reading a dataloader for training: its batches without the samples that pad an epoch, each with its count."""
 
 import copy
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import Any
@@ -11,15 +13,17 @@ from fastNLP.core.dataloaders import OverfitDataLoader
 from torch.utils import data
 
 from fastnlp_ds.data.rebalancing import RebalancingSampler
+from fastnlp_ds.data.sharding import samples
 from fastnlp_ds.data.sharding.orders import has_order, order_of, with_order
 from fastnlp_ds.data.sharding.samplers import num_own
+from fastnlp_ds.data.sharding.samples import Load
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.tensors import tensors_in
 
 
 @dataclass(frozen=True, kw_only=True)
 class Fetched:
-    """What is known of a batch. Of its `size` samples, before collation, `count` are no repeats."""
+    """What is known of a batch. It has `size` samples before collation, and `count` is that, or 0 for a repeat."""
 
     count: int = 1
     size: int = 1
@@ -27,6 +31,7 @@ class Fetched:
     digest: int | None = None  # of a stream's samples, which all ranks that split it must have alike
     number: int = 0  # among a stream's batches on all ranks
     place: Any = None  # where a stream is after it
+    samples: Load | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,7 @@ class Start:
     accumulation: int = 1  # the batches of a step
     pending: int = 0  # how many of them the first step has had already
     stop: int | None = None  # the number of batches after which a shortened epoch ends
+    may_mix_rounds: Callable[[], bool] = lambda: True  # whether a step's result stays if its samples change rounds
 
 
 Batches = Iterator[tuple[Any, Fetched]]
@@ -83,13 +89,14 @@ def _num_rows(batch: Any) -> int:
 class SamplerReader(Reader):
     """Reads a loader that has a sampler, and stands in for that sampler in a copy of the loader.
 
-    :param smallest: a lone sample that is left of a batch is repeated up to this number, which batch norm needs.
+    :param apart: whether there are other replicas. Each batch then has random draws of its own, as in a worker.
     """
 
-    def __init__(self, loader: Any, rank: int, smallest: int = 1) -> None:
+    def __init__(self, loader: Any, rank: int, *, apart: bool = False) -> None:
         self._order = order_of(loader)
         self._rank = rank
-        self._smallest = smallest
+        self._apart = apart and not loader.num_workers
+        self._while_loading = ExitStack()
         self._start = Start()
         self._waiting = deque[Fetched]()
         super().__init__(with_order(loader, self))
@@ -104,7 +111,15 @@ class SamplerReader(Reader):
     def open(self, start: Start) -> Batches:
         self._start = start
         self._waiting = deque()
-        return paired(iter(self.loader), self._waiting)
+        return self._with_draws_undone(paired(iter(self.loader), self._waiting))
+
+    def _with_draws_undone(self, batches: Batches) -> Batches:
+        while True:
+            with self._while_loading:
+                item = next(batches, None)
+            if item is None:
+                return
+            yield item
 
     def __iter__(self) -> Iterator[Any]:
         start = self._start
@@ -116,17 +131,25 @@ class SamplerReader(Reader):
             deque(islice(batches, start.skip), maxlen=0)
         start.after()
         for number, (indices, fetched) in enumerate(batches, start.skip):
-            waiting.append(fetched)
             seed = start.seed, start.epoch, self._rank, number
+            has_samples = fetched.batched and self.loader.batch_sampler is not None
+            load = functools.partial(samples.read_again, self.loader.dataset, copy.copy(indices), seed)
+            waiting.append(replace(fetched, samples=load) if has_samples else fetched)
+            if self._apart:
+                self._while_loading.enter_context(randomness.preserved(None))
+                randomness.seed_from(*seed)
             yield _IndicesWithSeed(indices, seed) if self.loader.num_workers else indices
 
     def _rebalanced(self, start: Start) -> Batches:
         """The batches from `start` on, with each step's samples dealt anew. A rank that gets none repeats one."""
         stop = min(len(self._order), start.stop or len(self._order))
         ends = range(start.skip + start.accumulation - start.pending, stop, start.accumulation)
-        steps = [range(*each) for each in pairwise([start.skip, *ends, stop]) if each[0] < each[1]]
-        for own in self._order.sampler._dealt_batches(self._order.batch_size, steps):
-            indices = own if len(own) > 1 else (own or [0]) * self._smallest
+        steps = (range(*each) for each in pairwise([start.skip, *ends, stop]) if each[0] < each[1])
+        spans = (
+            span for step in steps for span in ([step] if start.may_mix_rounds() else [range(n, n + 1) for n in step])
+        )
+        for own in self._order.sampler._dealt_batches(self._order.batch_size, spans):
+            indices = own or [0]
             yield indices, Fetched(count=len(own), size=len(indices))
 
     def _without_repeats(self) -> Batches:
@@ -137,9 +160,9 @@ class SamplerReader(Reader):
             size = len(indices) if is_batch else 1
             count = int(min(size, samples_left)) if number < batches_left else 0
             samples_left -= count
-            if 0 < count < size or (size == 1 < self._smallest and is_batch):
-                indices = list(indices)[: max(count, 1)] * (self._smallest if count <= 1 else 1)
-                size = len(indices)
+            if 0 < count < size:
+                indices = list(indices)[:count]
+                size = count
             yield indices, Fetched(count=count, size=size, batched=is_batch)
 
 

@@ -15,6 +15,7 @@ import torch
 from torch.utils import data
 
 from fastnlp_ds.data.sharding.reading import Start
+from fastnlp_ds.data.sharding.samples import pickled
 from fastnlp_ds.data.streams.stream_resume import (
     NUM_COMPARED,
     Lock,
@@ -39,7 +40,7 @@ class DealingPlan:
     drop_last: bool
     training: bool
     by_user: bool = False  # whether the stream is one rank's share already, and so has one way
-    smallest: int = 1  # as SamplerReader's
+    apart: bool = False  # as SamplerReader's
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Report:
     cursor: StreamCursor
     size: int | None = None
     count: int = 0
+    samples: bytes | None = None  # pickled, in training
 
 
 class StreamWorker(data.IterableDataset[Any]):
@@ -143,11 +145,13 @@ class StreamWorker(data.IterableDataset[Any]):
                 yield None, Report(worker, cursor, 0)
             else:
                 own = group[plan.rank % plan.ways :: plan.ways] if plan.training else group
-                kept = own if len(own) > 1 else (own or group[:1]) * (plan.smallest if plan.batch_size else 1)
-                if info:
-                    randomness.seed_from(*seed, plan.rank, cursor.samples)
-                batch = self._collate(kept if plan.batch_size else kept[0])
-                yield batch, Report(worker, cursor, len(kept), len(own))
+                kept = own or group[:1]
+                stored = pickled(own) if plan.training and plan.batch_size else None  # collating may edit them
+                with randomness.preserved(None) if plan.apart and not info else nullcontext():
+                    if info or plan.apart:
+                        randomness.seed_from(*seed, plan.rank, cursor.samples)
+                    batch = self._collate(kept if plan.batch_size else kept[0])
+                yield batch, Report(worker, cursor, len(kept), len(own), stored)
 
     def _new_pass(self, seed: Seed, saved: StreamCursor | None) -> tuple[Passes, Reading]:
         """The earlier passes, and the reading of a new one. `saved` is from the end of the last."""

@@ -78,7 +78,7 @@ class SplitStream:
 
 @functools.cache
 def _split_class(cls: type) -> type:
-    return cls if issubclass(cls, SplitStream) else type(cls.__name__, (SplitStream, cls), {})
+    return cls if issubclass(cls, SplitStream) else type(cls.__name__, (SplitStream, cls), {"_users_class": cls})
 
 
 def split(loader: Any, *, rank: int, ways: int | None, seed: int, training: bool) -> Any:
@@ -189,7 +189,8 @@ class StreamReader(Reader):
                 after()
                 digest = report.cursor.digest if self.plan.ways > 1 else None
                 known = Fetched(count=report.count, size=report.size, digest=digest, number=number, place=place)
-                self.waiting.append(replace(known, batched=bool(self.plan.batch_size)))
+                load = functools.partial(_unchanged, report.samples)
+                self.waiting.append(replace(known, batched=bool(self.plan.batch_size), samples=load))
                 yield batch
         self.place = place
         self.digests.append(whole)

@@ -1,6 +1,8 @@
 """Seeing every call to a process group, to count it and to hold a meeting that is due before it."""
 
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -13,6 +15,17 @@ _BARRIER = "torch.distributed.barrier()"
 _PAIRWISE = ("send", "recv", "recv_anysource")
 _COLLECTIVES = ("allreduce", "allgather", "all_gather", "_allgather", "alltoall", "all_to_all", "barrier", "broadcast")
 _CALLS = (*_COLLECTIVES, "gather", "reduce", "_reduce_scatter", "scatter", *_PAIRWISE)
+_watchers: list[Callable[[], None]] = []
+
+
+@contextmanager
+def watching(watcher: Callable[[], None]) -> Iterator[None]:
+    """Call `watcher` before each call to a process group in a block."""
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.pop()
 
 
 def install() -> None:
@@ -33,6 +46,8 @@ def _intercepted(name: str, method: Any) -> Any:
     def run(group: Any, *args: Any, **kwargs: Any) -> Any:
         if (job := Job.latest) is None or (stalls := job.supervisor.stalls) is None or not stalls.is_current:
             return method(group, *args, **kwargs)
+        for watcher in _watchers:
+            watcher()
         if job.access:
             _before_call(job, job.access, name, group, args, kwargs)
         stalls.counts[key := _key(name, group, args, stalls)] += 1  # before, as a group's first call may block

@@ -1,6 +1,7 @@
 """Giving a Trainer's loop its batches, in step with the other ranks, whenever each rank's data ends."""
 
 import copy
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
@@ -8,14 +9,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
-from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.data.sharding import loaders, position
+from fastnlp_ds.data.sharding import loaders, position, samples
 from fastnlp_ds.data.sharding.reading import Batches, Fetched, Reader, Start
 from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.integration.run.script import TrainerScript
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.runtime import Runtime
@@ -26,15 +27,16 @@ _MOST_READ_AHEAD = 16  # by a loop of the user's
 class Feed:
     """Stands in for the dataloader in the loop. A rank that has run out repeats a batch, which weighs nothing."""
 
-    def __init__(self, trainer: Any, runtime: Runtime) -> None:
+    def __init__(self, trainer: Any, runtime: Runtime, script: TrainerScript) -> None:
         self._trainer = trainer
+        self._script = script
         self._runtime = runtime
         self._step = runtime.require_step()
         self._loader: Any = None  # of the pass under way
         self._source: Any = None  # that the reader was made for
         self._reader: Reader | None = None
-        self._recent = deque[tuple[int, Fetched]](maxlen=_MOST_READ_AHEAD)
-        self._fetched = Fetched()  # of the batch in hand
+        self._recent = deque[tuple[int, MicroBatch]](maxlen=_MOST_READ_AHEAD)
+        self._batch = MicroBatch()  # the one in hand
         self._stops_at: float | None = None
         self.seed = collectives.share(loaders.seed_of(position.bare(trainer.dataloader)))
         self.place: streams.Place | None = None  # of a stream, after the batches that the loop has taken
@@ -55,11 +57,13 @@ class Feed:
         """A block in which the Trainer's loop is given this in place of its dataloader."""
         loop = self._trainer.train_batch_loop
         run = loop.run
+        self._script.note_batch_step()
 
         def run_epoch(trainer: Any, loader: Any) -> None:
             self._loader = loader
             try:
-                run(trainer, self)
+                with self._script.in_epoch(position.bare(loader)):
+                    run(trainer, self)
             finally:
                 self._step.begin_batch(None)
             after_epoch(trainer.cur_epoch_idx + 1)
@@ -71,8 +75,13 @@ class Feed:
 
     def __getattr__(self, name: str) -> Any:
         if name == "get_batch_indices" and hasattr(self._loader, name):
-            return lambda: self._reader and self._reader.loader.get_batch_indices()
+            return self._batch_indices
         return getattr(vars(self).get("_loader"), name)
+
+    def _batch_indices(self) -> Any:
+        return (
+            self._script.indices if self._batch.is_whole else self._reader and self._reader.loader.get_batch_indices()
+        )
 
     def __iter__(self) -> Iterator[Any]:
         trainer = self._trainer
@@ -91,6 +100,7 @@ class Feed:
             accumulation=accumulation,
             pending=done % accumulation,
             stop=limit,
+            may_mix_rounds=lambda: self._script.loss is None or self._script.loss.adds_up_over_rounds,
         )
         start = position.take_start(self._loader, start)
         self.place = start.place or self.place
@@ -103,11 +113,9 @@ class Feed:
         """A new one for each epoch follows changes to the loader, but would lose its workers or its stream's state."""
         lasts = getattr(loader, "persistent_workers", False) or streams.is_stream(loader)
         if self._reader is None or not lasts or loader is not self._source:
-            has_batch_norm = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self._runtime.model.modules())
             replicas = self._runtime.group.replicas
-            smallest = 2 if has_batch_norm and replicas.size > 1 else 1
             self._source = loader
-            self._reader = loaders.reader_of(loader, replicas.rank, smallest)
+            self._reader = loaders.reader_of(loader, replicas.rank, apart=replicas.size > 1)
         return self._reader
 
     def _in_step(self, batches: Batches, limit: int | None, num_certain: int) -> Iterator[Any]:
@@ -115,13 +123,14 @@ class Feed:
         trainer = self._trainer
         first = self._trainer.batch_idx_in_epoch
         spare = None
+        had_own = True
         before = trainer.global_forward_batches - first
         for number in itertools.count(first) if limit is None else range(first, limit):
             if self._stops_at is not None and before + number >= self._stops_at:
                 self.stopped = True
                 return
             item = next(batches, None)
-            if item is None and number < num_certain and (number == first or self._recent[-1][1].count):
+            if item is None and number < num_certain and (number == first or had_own):
                 messages.alert(
                     f"The dataloader ended after {number} of its {num_certain} batches, so this rank misses the rest. "
                     f"A StopIteration that is raised in __getitem__ or the collate function does that."
@@ -136,8 +145,13 @@ class Feed:
             batch, fetched = item
             spare = _own_copy(batch) if number + 1 < num_certain else None
             self.place = fetched.place or self.place
-            self._recent.append((number, fetched))
-            self._weigh(fetched)
+            had_own = fetched.count > 0
+            load = functools.partial(_samples_of, _own_copy(batch), fetched)
+            batch, own = self._script.begin_round(
+                batch, MicroBatch(count=fetched.count, size=fetched.size, samples=load)
+            )
+            self._recent.append((number, own))
+            self._weigh(own)
             yield batch
 
     def _meet(self, item: tuple[Any, Fetched] | None) -> tuple[Any, Fetched] | None:
@@ -168,11 +182,16 @@ class Feed:
 
     def weigh_current_batch(self) -> None:
         """Tell the step what the Trainer's current batch weighs, since a loop of the user's may have read ahead."""
-        self._weigh(dict(self._recent).get(self._trainer.batch_idx_in_epoch, self._fetched))
+        self._weigh(dict(self._recent).get(self._trainer.batch_idx_in_epoch, self._batch))
 
-    def _weigh(self, fetched: Fetched) -> None:
-        self._fetched = fetched
-        self._step.begin_batch(MicroBatch(count=fetched.count, size=fetched.size))
+    def _weigh(self, batch: MicroBatch) -> None:
+        self._batch = batch
+        self._step.begin_batch(copy.copy(batch))
+
+
+def _samples_of(batch: Any, fetched: Fetched) -> bytes | None:
+    """A batch's pickled samples, or else its rows."""
+    return (fetched.samples and fetched.samples()) or samples.rows_of(batch, fetched.size)
 
 
 def _own_copy(batch: Any) -> Any:

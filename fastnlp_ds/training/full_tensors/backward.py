@@ -70,7 +70,8 @@ def run(access: "Access", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         )
     if runtimes[0].step is None:
         raise RuntimeError("This loss reaches a model that no Trainer trains. Run that model under torch.no_grad().")
-    return runtimes[0].step.backward(roots[0], retain_graph=bool(kwargs.get("retain_graph")))
+    runtimes[0].step.backward(roots[0], retain_graph=bool(kwargs.get("retain_graph")))
+    return None
 
 
 def _reached_by(roots: list[torch.Tensor]) -> list[Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from fastnlp_ds.data.sharding.samples import Load
 from fastnlp_ds.parallel.layers import SpreadLayers
 from fastnlp_ds.training.loss.weights import Weight
 from fastnlp_ds.zero.layout import layout_of
@@ -13,11 +14,15 @@ from fastnlp_ds.zero.layout import layout_of
 
 @dataclass(kw_only=True)
 class MicroBatch:
-    """One rank's batch, of whose `size` samples `count` are its own. The rest are repeats that keep it in step."""
+    """One rank's batch of `size` samples. `count` is that, or 0 for a repeat, which only keeps the rank in step."""
 
     count: int = 1
     size: int = 1
+    samples: Load = lambda: None
+    is_whole: bool = False  # whether it holds the samples of all replicas
+    of_rank: "MicroBatch | None" = None  # and then this rank's own, from which it was made
     stated: Weight | None = None  # the loss_weight of its latest forward pass, until its first backward pass
+    agreed: Weight | None = None  # what its round weighs, if the ranks have worked that out
     counted: bool = False
 
     def state_weight(self, weight: Weight | None) -> None:
@@ -37,10 +42,8 @@ class MicroBatch:
 
     @property
     def weight(self) -> Weight:
-        """What its loss weighs."""
-        if self.stated is None or not self.count:
-            return float(self.count)
-        return self.stated if self.count == self.size else self.stated * (self.count / self.size)
+        """What its loss weighs, by its own word or else by its samples."""
+        return float(self.count) if self.stated is None or not self.count else self.stated
 
 
 @contextmanager

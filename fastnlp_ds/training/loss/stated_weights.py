@@ -1,4 +1,4 @@
-"""Finding the weight of a loss: in `train_step`'s output, or in the graph of a Transformers model."""
+"""Finding the weight that a script states for its loss, or that a Transformers model implies."""
 
 import math
 import numbers
@@ -6,30 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 
 from fastnlp_ds.devices.accelerator import CPU
-from fastnlp_ds.hf.models import base_of, is_causal, is_of_installed_transformers
-from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.hf.models import base_of, is_of_installed_transformers
+from fastnlp_ds.training.loss import kinds
+from fastnlp_ds.training.loss.terms import terms_of
 from fastnlp_ds.training.loss.weights import Weight
 
-IGNORED = -100
-_MEAN = 1  # torch's number for that reduction
-_ARITHMETIC = ("AddBackward", "MulBackward", "DivBackward", "ToCopyBackward", "ViewBackward", "PreBackwardFunction")
 
-
-def _field(outputs: Any, name: str) -> Any:
+def field_of(outputs: Any, name: str) -> Any:
+    """One of a pass's outputs, or None."""
     return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
 
 
 def stated_weight(outputs: Any) -> Weight | None:
-    """The `loss_weight` among a pass's outputs, if there is one."""
-    value = _field(outputs, "loss_weight")
-    return None if value is None else _checked(value)
-
-
-def _checked(value: Any) -> Weight:
-    """A bad value becomes NaN, which reaches every rank with the sum."""
+    """The `loss_weight` among a pass's outputs, if there is one. A bad value becomes NaN, which reaches every rank."""
+    if (value := field_of(outputs, "loss_weight")) is None:
+        return None
     is_tensor = isinstance(value, torch.Tensor)
     if not (value.numel() == 1 if is_tensor else isinstance(value, numbers.Real)):
         found = f"a tensor of shape {list(value.shape)}" if is_tensor else repr(value)
@@ -42,43 +35,11 @@ def _checked(value: Any) -> Weight:
 
 
 def transformers_weight(model: Any, batch: Any, outputs: Any) -> Weight | None:
-    """How many labels the loss of a Transformers model, with or without peft, is a mean over."""
-    model = base_of(model)
-    if not is_of_installed_transformers(model):
+    """How many labels a Transformers model's loss is a mean over. It is for passes outside the Trainer's loop."""
+    loss = field_of(outputs, "loss")
+    if not (is_of_installed_transformers(base_of(model)) and isinstance(loss, torch.Tensor)):
         return None
-    sources = _sources(_field(outputs, "loss"))
-    if len(means := _cross_entropies(sources)) == 1:  # its own divisor, whatever the model has shifted or masked
-        return _checked(means[0]._saved_total_weight)
-    is_fused = not means and any(isinstance(node, BackwardCFunction) for node in sources)  # or compiled
-    labels = _field(batch, "labels")
-    if not (is_fused and model.get_output_embeddings() is not None and isinstance(labels, torch.Tensor)):
-        return None
-    return _checked((labels[..., int(is_causal(model)) :] != IGNORED).sum())
-
-
-def _sources(loss: Any) -> list[Any]:
-    """The autograd nodes from which plain arithmetic leads to this loss."""
-    found = []
-    waiting = [getattr(loss, "grad_fn", None)]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is None or node in seen:
-            continue
-        seen.add(node)
-        if type(node).__name__.startswith(_ARITHMETIC):
-            waiting += [earlier for earlier, _ in node.next_functions]
-        else:
-            found.append(node)
-    return found
-
-
-def _cross_entropies(nodes: list[Any]) -> list[Any]:
-    return [node for node in nodes if type(node).__name__.startswith("NllLoss") and node._saved_reduction == _MEAN]
-
-
-def ignores_labels(batch: Any, outputs: Any) -> bool:
-    """Whether a batch, or a cross-entropy behind the loss, has labels of -100. It waits for a card."""
-    targets = [node._saved_target for node in _cross_entropies(_sources(_field(outputs, "loss")))]
-    return any(
-        bool((t == IGNORED).any()) for t in tensors_in([targets, batch]) if t.dtype in (torch.int32, torch.int64)
-    )
+    own = kinds.Batch(1, kinds.labels_in(batch), kinds.has_causal(model))
+    terms = terms_of(loss)[:1]
+    kind = kinds.guess(terms, own, 1) if terms else kinds.Kind.SAMPLES
+    return None if kind in (kinds.Kind.SAMPLES, kinds.Kind.SUM) else kinds.amount(kind, terms, own, pooled=False).count

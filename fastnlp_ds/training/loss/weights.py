@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastnlp_ds import messages
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
 
@@ -31,7 +30,6 @@ class LossWeights:
         self._scale = scale
         self._collective = collective
         self._narrow = narrow
-        self._ignores_labels = False
         self.reset()
 
     def reset(self) -> None:
@@ -43,17 +41,30 @@ class LossWeights:
         self._exact = True
         self._total: Callable[[], float] = lambda: 1.0
 
-    def note_ignored_labels(self) -> None:
-        """Note labels of -100 in a batch that stated no weight. The ranks warn of that when they next exchange."""
-        self._ignores_labels = True
+    def agreed_factor(self, weight: Weight, *, counts: bool) -> Weight:
+        """As `factor`, for a weight that all ranks have alike. It needs no exchange, and a weight of 0 skips no step."""
+        if self._own[1]:
+            self._exchange()
+        self._shared = True
+        if counts:
+            self._all = (self._all[0] + weight * self._job.mesh.size, self._all[1] + self._job.mesh.size)
+            self._exact = False
+        return self._over_unit(weight)
 
-    def factor(self, weight: Weight, *, counts: bool) -> Weight:
-        """What to multiply a loss by. `counts` is False for a micro-batch's further backward passes."""
+    def factor(self, weight: Weight, *, counts: bool, together: bool = False) -> Weight:
+        """What to multiply a loss by. `counts` is False for a micro-batch's further backward passes.
+
+        :param together: whether this pass joins the ranks' gradients, although not every one does.
+        """
+        self._shared |= together
         if counts:
             self._own = (self._own[0] + weight, self._own[1] + 1)
             self._exact = False
         if self._shared:
             self._exchange()
+        return self._over_unit(weight)
+
+    def _over_unit(self, weight: Weight) -> Weight:
         if self._unit is None or self._narrow:
             self._follow_mean()
         assert self._unit is not None
@@ -93,8 +104,8 @@ class LossWeights:
         job = self._job
         on_card = isinstance(total, torch.Tensor)
         digest = consistency.digest((None if on_card else total, count))
-        flags = consistency.compare("the weighing of a loss", None, on_card, self._ignores_labels, digest, -digest)
-        any_on_card, ignores_labels, highest, lowest = flags.maxima
+        flags = consistency.compare("the weighing of a loss", None, on_card, digest, -digest)
+        any_on_card, highest, lowest = flags.maxima
         numbers = [0.0 if any_on_card else float(total), count]
         summed, all_count = [job.mesh.size * n for n in numbers] if highest == -lowest else collectives.total(numbers)
         joined: Any = summed
@@ -105,12 +116,6 @@ class LossWeights:
             self._all = (self._all[0] + joined, self._all[1] + int(all_count))
             self._exact = False
             self._total = job.accelerator.read_later(self._all[0])
-        if ignores_labels:
-            messages.warn_once(
-                "The labels hold -100, so the loss is probably a mean over the other tokens, while ranks and "
-                "micro-batches are weighed by their samples. For the result of one big batch, have train_step return "
-                "'loss_weight': (labels != -100).sum() beside the loss, counting the labels that it is a mean over."
-            )
 
 
 def is_one(factor: Weight) -> bool:

@@ -3,6 +3,7 @@
 If two ranks use different heads of the same size, it adds one head's gradient to the other's, and says nothing.
 """
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -36,6 +37,7 @@ class FixedOrder:
         self._unoffered_numel = 0
         self._order = self._parameters[::-1] if gate else []
         self._learnt = False
+        self.is_held: Callable[[], bool] = lambda: False  # whether backward has yet to make an exchange of its own
         self._next = 0
         self._arrived: dict[nn.Parameter, None] = {}
         self._sent: set[nn.Parameter] = set()
@@ -63,6 +65,8 @@ class FixedOrder:
                 self._agree([p for p in reversed(self._parameters) if p.requires_grad and will_run(edge(p).node)])
         self._arrived[parameter] = None
         self._unoffered_numel += parameter.numel()
+        if self.is_held():
+            return
         if self._gate is None:
             self.send(self.num_ready())
         elif self._unoffered_numel >= self._bucket_numel:

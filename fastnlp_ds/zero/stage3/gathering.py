@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -177,11 +177,22 @@ class Gathering:
             for encoder in (module for module in self._model.modules() if isinstance(module, nn.TransformerEncoder)):
                 stack.enter_context(_without_hooks(self.hooks, encoder.layers))
                 for module, needed in ((encoder, encoder.layers[0]), *((layer, layer) for layer in encoder.layers)):
-                    forward = functools.partial(self._run_holding, list(needed.parameters()), module.forward)
-                    stack.enter_context(overrides.own_attribute(module, "forward", forward))
+                    stack.enter_context(overrides.around_forward(module, self._run_holding, list(needed.parameters())))
             yield
 
-    def _run_holding(self, wanted: list[nn.Parameter], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def without_backward(self, kept: Container[nn.Module]) -> Iterator[None]:
+        """Gather module by module, unseen by DeepSpeed's hooks. Only the `kept` modules' weights stay for backward."""
+        with ExitStack() as stack:
+            stack.enter_context(_without_hooks(self.hooks))
+            stack.enter_context(self.running("forward"))
+            for module in self._model.modules():
+                if own := list(module.parameters(recurse=z3_leaf_module(module) and module not in kept)):
+                    block = overrides.around_forward(module, self._run_holding, own)
+                    stack.enter_context(self.holding(own) if module in kept else block)
+            yield
+
+    def _run_holding(self, wanted: list[nn.Parameter], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._announce(wanted[0])
         with self.holding(wanted):
             return forward(*args, **kwargs)

@@ -1,0 +1,71 @@
+"""The random draws of a pass. Each replica has its own for its rows, and all share one that decides for the batch.
+
+Such a decision is LayerDrop's, for which all ranks must skip the same layer at stage 3. Between passes the generators
+are left as the script has seeded them, so a callback draws the same on every rank.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.distributed import collectives
+
+DRAWS = {"rand", "randn", "randint", "bernoulli", "multinomial", "normal", "randperm"}
+DRAWS |= {"rand_like", "randn_like", "randint_like", "uniform_", "normal_", "bernoulli_", "random_"}
+
+
+def is_one_decision(drawn: torch.Tensor) -> bool:
+    """Whether a draw is a single number."""
+    return drawn.shape in ((), (1,))
+
+
+class Draws:
+    """Seeds a replica's generators for each pass. `shared` names those that only ever decide for the whole batch."""
+
+    def __init__(self, device: torch.device, replica: int) -> None:
+        self._device = device
+        self._replica = replica
+        self.shared = {"python", "numpy"} if device.type == CPU else {"python", "numpy", CPU}
+        self.has_decisions = True  # whether torch's generators may make any. Watching for them slows every operation
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """A block in which this replica draws its own numbers."""
+        seed = randomness.next_seed()
+        decisions = _SharedDecisions(seed, self._device)
+        with randomness.reseeded(self._device, (seed, self._replica), but=self.shared):
+            with decisions if self.has_decisions else nullcontext():
+                yield
+        self.has_decisions &= decisions.count > 0
+
+    def join(self) -> None:
+        """Put the generators of all ranks into one state. Collective."""
+        seed = collectives.maximum([randomness.next_seed()])[0]
+        randomness.seed_from(seed)
+        torch.manual_seed(seed)
+
+
+class _SharedDecisions(TorchFunctionMode):
+    """Repeats each draw of a single number from a seed that all replicas have."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        super().__init__()
+        self._seed = seed
+        self._device = device
+        self.count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in DRAWS or kwargs.get("generator"):
+            return result
+        # A block that is recomputed would not draw the same again.
+        if not is_one_decision(result) or torch._C._autograd._top_saved_tensors_default_hooks(False):
+            return result
+        self.count += 1
+        with randomness.reseeded(self._device, (self._seed, -self.count), but={"python", "numpy"}):
+            return func(*args, **kwargs)

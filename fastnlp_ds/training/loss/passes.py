@@ -1,0 +1,117 @@
+"""What surrounds `train_step` and backward: the random draws, the record of the loss, the backbones and the pooling."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.tensors import without_mode
+from fastnlp_ds.training.draws import Draws
+from fastnlp_ds.training.loss.micro_batch import MicroBatch
+from fastnlp_ds.training.loss.record import Record
+from fastnlp_ds.training.rows import statistics
+from fastnlp_ds.training.rows.backbones import Backbones, Plans
+from fastnlp_ds.training.rows.meeting import Exchanges
+from fastnlp_ds.training.trial.snapshot import Snapshot
+from fastnlp_ds.training.trial.writes import KeepingWeights
+from fastnlp_ds.zero.forward import Call
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
+
+
+class Passes:
+    """Runs the passes of the micro-batch in hand. It has a `record` by weights, and `backbones` by rows."""
+
+    def __init__(self, runtime: "Runtime", draws: Draws) -> None:
+        self._draws = draws
+        self._model = runtime.model
+        self._has_replicas = runtime.group.replicas.size > 1
+        self.exchanges = Exchanges(runtime.model, runtime.group.replicas)
+        self.backbones = Backbones(runtime.model, {}, self.exchanges)
+        self.record: Record | None = None
+        self.snapshots: list[Snapshot] = []  # from which the micro-batch could begin again
+        self._batch = MicroBatch()
+        self._norms = statistics.batch_norms(runtime.model) if self._has_replicas else []
+        self._experts = statistics.experts(runtime.model) if self._has_replicas else []
+        self._pooling: list[nn.Module] = []
+        self.has_norms = bool(self._norms)
+        self.keeps_weights = False  # for one pass, as the step has made its edits of weights before it began again
+
+    def begin(self, batch: MicroBatch, layers: dict[nn.Module, str] | None) -> None:
+        """Begin a micro-batch. Its loss is recorded, outside the `layers`, unless it has stated its weight."""
+        self._batch = batch
+        self.snapshots = []
+        self.record = None if layers is None else Record(layers, self.snapshots)
+        self._pooling = [*self._norms, *(() if layers is None and not batch.is_whole else self._experts)]
+        self.exchanges.forget()
+
+    def use_backbones(self, plans: Plans) -> None:
+        """Run these from now on, where a batch is whole."""
+        self.backbones = Backbones(self._model, plans, self.exchanges, self._draws.apart)
+
+    def forward(self, call: Call, batch: Any) -> Any:
+        """Run `train_step`."""
+        keeping = KeepingWeights() if self.keeps_weights else nullcontext()
+        self.keeps_weights = False
+        with self._pooled(), keeping:
+            if self._batch.is_whole:
+                self._draws.join()
+                outputs = self.backbones.forward(call, batch)
+            else:
+                with self._draws.apart() if self._has_replicas else nullcontext():
+                    outputs = self.record.watch(call, batch) if self.record else call(batch)
+        if self._batch.is_whole or any(map(statistics.uses_batch, self._norms)):
+            self.exchanges.meet("the end of train_step")
+        return outputs
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """A backward pass, which may run parts of the model again."""
+        with ExitStack() as stack:
+            stack.callback(self.exchanges.end_backward)
+            stack.enter_context(self._pooled())
+            if self._batch.is_whole:
+                stack.enter_context(self.backbones.running())
+            yield
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        """A block of the driver's, within code of the script's that is being recorded."""
+        return without_mode(self.record) if self.record else nullcontext()
+
+    def _pooled(self) -> AbstractContextManager[None]:
+        return statistics.pooling(self._pooling, self._pool, self._before_write) if self._pooling else nullcontext()
+
+    def _pool(self, layer: nn.Module, own: torch.Tensor) -> torch.Tensor:
+        if self._batch.is_whole:
+            return self.backbones.pool(layer, own)
+        return self.exchanges.pool(layer, own, counts=self._batch.count > 0)
+
+    def _before_write(self, tensor: torch.Tensor) -> None:
+        for snapshot in self.snapshots:
+            snapshot.keep(tensor)
+
+    def tied_to_pools(self, loss: torch.Tensor, *, may_differ: bool) -> torch.Tensor:
+        """The loss, made to reach each pooled statistic that any rank's reaches, lest it miss an exchange. Collective."""
+        pooled = self.exchanges.pooled
+        if not pooled or not may_differ:
+            return loss
+        reached = _nodes_behind(loss)
+        wanted = collectives.maximum([each.grad_fn in reached for each in pooled])
+        missed = [
+            each for each, is_wanted in zip(pooled, wanted, strict=True) if is_wanted and each.grad_fn not in reached
+        ]
+        return sum((each[:0].sum() for each in missed), loss)
+
+
+def _nodes_behind(loss: torch.Tensor) -> set[Any]:
+    found = set[Any]()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found

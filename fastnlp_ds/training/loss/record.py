@@ -1,0 +1,195 @@
+"""Watching the code that computes a loss, for what its graph does not keep: values, places and unclamped counts.
+
+The model's layers are not watched, so this costs a few calls for each pass.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fastnlp_ds import overrides
+from fastnlp_ds.authorship import OURS
+from fastnlp_ds.tensors import is_raw, tensors_in, without_mode
+from fastnlp_ds.training.trial.snapshot import Snapshot
+from fastnlp_ds.training.trial.writes import written_by
+from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, tensors_among
+
+Place = tuple[str, int, int]
+"""A function's name, its first line, and an instruction in it. It is the same on every rank."""
+
+_NOT_THE_SCRIPT = ("torch.", f"{OURS}.", "deepspeed.", "fastNLP.core.", "contextlib")
+_DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
+_FLOORING = {"clamp", "clamp_", "clamp_min", "clamp_min_", "clip", "maximum", "max", "where"}
+_CONVERTING = {"float", "double", "half", "bfloat16", "long", "int", "to", "type", "type_as", "detach", "clone"}
+_COMPARING = {"gt", "ge", "lt", "le", "eq", "ne", "__gt__", "__ge__", "__lt__", "__le__", "__eq__", "__ne__"}
+_SIGNS = {"add": (1, 1), "radd": (1, 1), "iadd": (1, 1), "sub": (1, -1), "isub": (1, -1), "rsub": (-1, 1)}
+_READING = {"item", "tolist", "__int__", "__float__", "__bool__"}
+
+
+@dataclass
+class Note:
+    """What is known of a node of the graph."""
+
+    value: torch.Tensor | None = None  # of a reduction, or of a scalar that came from unwatched code
+    stack: tuple[Place, ...] | None = None  # of the call that made a reduction
+    count: torch.Tensor | None = None  # of a division: its divisor, before that was kept from being 0
+    constant: Any = None  # of an addition: what it has added that needs no gradient
+    layer: str | None = None  # the name of the layer whose output it is
+
+
+def note_of(node: Any) -> Note | None:
+    """The note on a node, if it has one."""
+    return node.metadata.get(OURS)  # type: ignore[no-any-return]
+
+
+def _noted(tensor: torch.Tensor) -> Note:
+    return tensor.grad_fn.metadata.setdefault(OURS, Note())  # type: ignore[union-attr,no-any-return]
+
+
+class Record(TorchFunctionMode):
+    """Notes the places that a micro-batch's passes reach, and puts a `Note` on the nodes that need one.
+
+    :param layers: the modules that are not watched, with their names.
+    :param snapshots: are told before a tensor is changed in place.
+    """
+
+    def __init__(self, layers: Mapping[nn.Module, str], snapshots: Sequence[Snapshot] = ()) -> None:
+        super().__init__()
+        self.places: dict[Place, bool] = {}  # whether the result there needs a gradient
+        self._layers = layers
+        self._snapshots = snapshots
+        self._counts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a scalar, and the count that it comes from
+        self._has_seen_nothing = False  # whether the host has read a count of 0
+        self._in_layer = False
+        self._notes_places = True
+
+    def watch(self, function: Callable[[Any], Any], argument: Any, *, notes_places: bool = True) -> Any:
+        """Call a function of the script."""
+        with ExitStack() as stack:
+            stack.enter_context(without_mode(self))
+            stack.enter_context(overrides.attribute(self, "_notes_places", notes_places))
+            for layer, name in self._layers.items():
+                stack.enter_context(overrides.around_forward(layer, self._run_layer, name))
+            stack.enter_context(self)
+            return function(argument)
+
+    def _run_layer(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._in_layer or torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        with without_mode(self), overrides.attribute(self, "_in_layer", True):
+            outputs = forward(*args, **kwargs)
+            for tensor in tensors_in(outputs):
+                if tensor.grad_fn is not None:
+                    _noted(tensor).layer = name
+        return outputs
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or (name := name_of(func)) in NEEDS_NOTHING or is_raw():
+            return func(*args, **kwargs)
+        given = [tensor for tensor in tensors_among((args, kwargs)) if not isinstance(tensor, nn.Parameter)]
+        written = written_by(name, args, kwargs)
+        with torch._C.DisableTorchFunction():
+            count = self._unclamped_divisor(args) if name in _DIVIDING and len(args) > 1 else None
+            self._note_inputs(name, given, written)
+        result = func(*args, **kwargs)
+        made = written[0] if written and result is None else result
+        if isinstance(made, torch.Tensor) and not isinstance(made, nn.Parameter):
+            with torch._C.DisableTorchFunction():
+                self._note_result(name, made, args, given, count)
+        return result
+
+    def _note_inputs(self, name: str, given: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+        for tensor in given:
+            if not tensor.ndim and tensor.grad_fn is not None and note_of(tensor.grad_fn) is None:
+                _noted(tensor).value = tensor.detach()
+        for tensor in written:
+            for snapshot in self._snapshots:
+                snapshot.before_write(tensor)
+            if tensor.grad_fn is not None and (note := note_of(tensor.grad_fn)) and note.value is not None:
+                note.value = note.value.clone()
+            if id(tensor) in self._counts:
+                self._counts[id(tensor)] = tensor, self._counts[id(tensor)][1].clone()
+        if name in _READING and given and id(given[0]) in self._counts:
+            self._has_seen_nothing |= not self._counts[id(given[0])][1].item()  # the script waits here anyway
+        elif name == "sum" and given:
+            self._has_seen_nothing |= not given[0].numel()
+
+    def _unclamped_divisor(self, args: Any) -> torch.Tensor | None:
+        """A divisor of 1 may stand for a count of 0. If that was not seen, a numerator of 0 is taken to show it."""
+        total, divisor = args[:2]
+        if not (isinstance(total, torch.Tensor) and total.requires_grad and total.numel() == 1):
+            return None
+        if id(divisor) in self._counts:
+            return self._counts[id(divisor)][1]
+        if isinstance(divisor, torch.Tensor):
+            return None if divisor.requires_grad else divisor * ((divisor != 1) | (total != 0))
+        return total != 0 if divisor == 1 and self._has_seen_nothing else None
+
+    def _note_result(
+        self, name: str, result: torch.Tensor, args: Any, given: list[torch.Tensor], count: torch.Tensor | None
+    ) -> None:
+        frames = _frames_of_script()
+        place = next(frames, None)
+        if place is not None and self._notes_places:
+            self.places[place] = result.requires_grad or self.places.get(place, False)
+        if result.grad_fn is not None and result.numel() == 1:
+            note = _noted(result)
+            note.count = note.count if count is None else count
+            note.constant = _constant_added(name, args)
+            if place is not None and note.stack is None and not result.ndim and any(tensor.ndim for tensor in given):
+                note.value = result.detach()
+                note.stack = (place, *frames)
+        elif not result.ndim:
+            self._follow_count(name, result, args, given)
+
+    def _follow_count(self, name: str, result: torch.Tensor, args: Any, given: list[torch.Tensor]) -> None:
+        sources = [self._counts[id(tensor)][1] for tensor in given if id(tensor) in self._counts]
+        number = next((arg for arg in args if isinstance(arg, int | float)), None)
+        is_tiny_addition = name in ("add", "__add__", "__radd__") and number is not None and abs(number) < 1e-4
+        if name in ("sum", "count_nonzero") and not sources:
+            self._counts[id(result)] = result, result
+        elif sources and (name in _FLOORING or name in _CONVERTING or name in _COMPARING or is_tiny_addition):
+            self._counts[id(result)] = result, sources[0]
+        elif sources and name in ("mul", "__mul__", "__rmul__") and number is not None:
+            self._counts[id(result)] = result, sources[0] * number
+        elif name in _FLOORING and given and not given[0].ndim and given[0] is not result:
+            self._counts[id(result)] = result, given[0]
+        else:
+            self._counts.pop(id(result), None)
+
+    @contextmanager
+    def forgetting(self) -> Iterator[None]:
+        """A backward pass, after which the places start anew."""
+        try:
+            yield
+        finally:
+            self.places = {}
+            self._counts = {}
+
+
+def _constant_added(name: str, args: Any) -> Any:
+    if name.strip("_") not in _SIGNS or len(args) != 2:
+        return None
+    pairs = zip(args, _SIGNS[name.strip("_")], strict=True)
+    return next((sign * arg for arg, sign in pairs if not getattr(arg, "requires_grad", False)), None)
+
+
+def _frames_of_script() -> Iterator[Place]:
+    """The calls that have led here from `Record.watch`, the innermost first."""
+    frame: Any = sys._getframe(2)
+    is_innermost = True
+    while frame and frame.f_code is not Record.watch.__code__:
+        module = frame.f_globals.get("__name__", "")
+        if is_innermost and module.startswith("deepspeed."):  # stage 3's hooks, which a trial has not
+            return
+        if not module.startswith(_NOT_THE_SCRIPT):
+            is_innermost = False
+            yield frame.f_code.co_name, frame.f_code.co_firstlineno, frame.f_lasti
+        frame = frame.f_back

@@ -1,0 +1,131 @@
+"""Choosing the way to the big batch's loss, by trials: before rounds 1, 2, 4 and so on, and when a graph is new."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from fastnlp_ds import messages
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.training.draws import Draws
+from fastnlp_ds.training.loss.kinds import Kind
+from fastnlp_ds.training.loss.passes import Passes
+from fastnlp_ds.training.loss.rounds import Round
+from fastnlp_ds.training.loss.shapes import Seen
+from fastnlp_ds.training.rows import memory
+from fastnlp_ds.training.rows.search import Search
+from fastnlp_ds.training.trial.batches import TrialBatch
+from fastnlp_ds.training.trial.proof import Proof
+from fastnlp_ds.training.trial.runs import Reach, Script, Trial
+from fastnlp_ds.training.trial.verdict import FEWEST_ROWS, Examination, Verdict, Way
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
+
+STATES_WEIGHT = "states_loss_weight"
+"""A model whose attribute of this name is true gets no trial."""
+
+
+class Ways:
+    """Holds the `way`, and what the trials have shown. All its methods are collective."""
+
+    def __init__(self, runtime: "Runtime", script: Script, passes: Passes, draws: Draws) -> None:
+        self._runtime = runtime
+        self._script = script
+        self._passes = passes
+        self._draws = draws
+        self.trial = Trial(runtime)
+        self.way = Way.STATED if getattr(runtime.model, STATES_WEIGHT, False) else Way.UNKNOWN
+        self.why = ""
+        self.proof = Proof()
+        self.seen = Seen()
+        self.reach = Reach()
+        self.have_paths_differed = False
+        self._is_open = False  # whether the way by rows was only taken for lack of proof
+        self._working: TrialBatch | None = None
+        self._shown = ""
+
+    def examine(self, round: Round, reach: Reach, preferred: Sequence[int] = (), *, thorough: bool = False) -> Verdict:
+        """Run a trial on a round's samples."""
+        if not (shares := round.shares(preferred)):
+            return Verdict(Way.UNKNOWN, "the samples of a batch cannot be had")
+        examination = Examination(self._runtime, self.trial, self._script, reach, shares)
+        with self._runtime.supervisor.exchanging("a trial of the loss"):
+            verdict = examination.verdict(self.proof, round.everything, thorough=thorough)
+        samples = [sample for share in shares for sample in share]
+        self._working = examination.working or TrialBatch(self._script.collate, (samples * 2)[:FEWEST_ROWS])
+        if verdict.shared_generators is not None:
+            self._draws.shared = verdict.shared_generators
+            self._draws.has_decisions = verdict.has_decisions
+        return verdict
+
+    def review(self, round: Round) -> None:
+        """Run the trial that is due before a round."""
+        verdict = self.examine(round, self.reach)
+        if self.way is Way.ROWS and not (self._is_open and verdict.way is Way.WEIGHTS):
+            verdict = replace(
+                verdict, way=Way.ROWS, why=self.why, proof=Proof(is_open=self._is_open and verdict.proof.is_open)
+            )
+        if verdict.way is not Way.UNKNOWN:
+            self.adopt(verdict, round)
+
+    def adopt(self, verdict: Verdict, round: Round) -> None:
+        """Take a verdict's way from now on."""
+        self.way = verdict.way
+        self.why = verdict.why
+        self._is_open = verdict.proof.is_open
+        if verdict.way is Way.WEIGHTS:
+            self.proof = verdict.proof
+            if verdict.proof.is_complete:
+                self.seen.add(verdict.shapes, is_uneven=verdict.is_uneven)
+            self._show(f"by weights, {_described([own[0] for own in self.proof.kinds.values() if own])}")
+        elif verdict.way is Way.STATED:
+            self._show(f"as the step computes it, since {verdict.why}")
+        elif self._runtime.group.replicas.size == 1:
+            self._show(f"batches weigh by their samples, since {verdict.why}")
+        else:
+            self._go_by_rows(round)
+
+    def after_different_paths(self, round: Round, why: str) -> None:
+        """Go by rows, with every batch norm outside the backbones, or if it was there already, without backbones."""
+        if self.have_paths_differed:
+            raise RuntimeError(
+                f"The ranks took different paths through the model with the same batch: {why}. Make train_step do the "
+                f"same on every rank. {memory.KEEP_APART}"
+            )
+        self.have_paths_differed = True
+        self.examine(round, self.reach)
+        self.adopt(Verdict(Way.ROWS, self.why if self.way is Way.ROWS else why), round)
+
+    def _go_by_rows(self, round: Round) -> None:
+        runtime = self._runtime
+        job = runtime.job
+        if self._working is None:
+            raise ValueError(cannot_join(self.why, "their samples cannot be had"))
+        with runtime.supervisor.exchanging("a trial of the loss"):
+            search = Search(runtime, self.trial, self._script, self.reach, pools=not self.have_paths_differed)
+            found = collectives.share(search.find(self._working))
+        free = -collectives.maximum([-job.accelerator.free_bytes(len(job.placement.devices))])[0]
+        memory.check(found, sum(round.counts), free, self.why)
+        self._passes.use_backbones(found.plans)
+        names = messages.some(dict.fromkeys(name or "the model's forward" for name, _ in found.plans), 4)
+        how = f"by rows, around {names}" if names else "whole on every rank, so more ranks gain nothing"
+        self._show(f"{how}, since {self.why}")
+
+    def _show(self, line: str) -> None:
+        if line != self._shown:
+            messages.table({"Loss:": line})
+        self._shown = line
+
+
+def cannot_join(why: str, obstacle: str) -> str:
+    """The error for a loss that needs the whole batch, where that cannot be made."""
+    return (
+        f"The loss does not split over ranks: {why}. So the ranks' batches must be joined, but {obstacle}. Have the "
+        f"DataLoader collate them, from samples that can be pickled. {memory.KEEP_APART}"
+    )
+
+
+def _described(kinds: list[Kind]) -> str:
+    if len(kinds) == 1:
+        return f"since it is one {'sum' if kinds[0] is Kind.SUM else 'mean'}"
+    return f"since each of its {len(kinds)} terms is a sum or a mean"

@@ -1,0 +1,217 @@
+"""Finding the backbones: the outermost modules that give each row the same outputs, whichever rows are beside it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from fastnlp_ds import overrides
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.hf.models import transformers_models
+from fastnlp_ds.nn.spread import SpreadLayer
+from fastnlp_ds.tensors import map_tensors, tensors_in
+from fastnlp_ds.training.rows import statistics
+from fastnlp_ds.training.rows.backbones import Backbones, Plan, Plans, form_of
+from fastnlp_ds.training.rows.meeting import Exchanges, PathsDiffer
+from fastnlp_ds.training.trial.batches import TrialBatch
+from fastnlp_ds.training.trial.runs import Reach, Run, Script, Trial
+from fastnlp_ds.zero.attributes import shape_of
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
+
+_LEAST_SHARE = 0.02  # of the weights outside embeddings. Less work is not worth an exchange
+_MOST_CALLS = 16  # in one pass, or it is a loop over rows or over time
+
+
+@dataclass(frozen=True)
+class Found:
+    """The backbones' plans, and the bytes for each sample of the whole batch that every rank needs."""
+
+    plans: Plans
+    gathered_bytes: float
+    other_bytes: float
+
+
+class Search:
+    """Tries the modules of one model on one batch. With `pools`, a backbone may hold a batch norm."""
+
+    def __init__(self, runtime: "Runtime", trial: Trial, script: Script, reach: Reach, *, pools: bool) -> None:
+        self._runtime = runtime
+        self._trial = trial
+        self._script = script
+        self._reach = reach
+        self._pools = pools
+        self._tolerance = 0.05 if trial.is_coarse else 1e-4
+        self._plans: dict[tuple[str, str], Plan | None] = {}
+        self._calls = Counter[str]()
+        self._is_trying = False
+
+    def find(self, batch: TrialBatch) -> Found:
+        """Find the backbones, and check that the batch's loss is the same with them. Collective."""
+        plain = self._trial.run(self._script, batch, self._reach)
+        candidates = {} if plain.found.differentiates_weights else self._candidates(plain)
+        self._trial.run(self._script, batch, self._reach, within=lambda: self._trying(candidates))
+        plans = {key: plan for key, plan in self._plans.items() if plan and self._calls[key[0]] <= _MOST_CALLS}
+        outer = {f"{name}." if name else "" for name, _ in plans}
+        plans = {key: plan for key, plan in plans.items() if not any(key[0].startswith(o) and key[0] for o in outer)}
+        found = self._checked(plans, batch, plain) if plans else None
+        return found or Found({}, 0, _bytes_of(plain) / batch.num_samples)
+
+    def _candidates(self, plain: Run) -> dict[str, nn.Module]:
+        model = self._runtime.model
+        excluded = {module for modules in plain.found.mixing.values() for module in modules} | self._trial.stateful
+        closed = [module for module in model.modules() if isinstance(module, SpreadLayer)]
+        if self._runtime.split.size > 1:  # within them a rank has only its part of a row
+            closed += [each.base_model for each in transformers_models(model)]
+        excluded |= {inner for module in closed for inner in module.modules() if inner is not module}
+        least = max(_LEAST_SHARE * _work(model), 1)
+        return {
+            name: module
+            for name, module in model.named_modules()
+            if module not in excluded and _work(module) >= least and (self._pools or not statistics.batch_norms(module))
+        }
+
+    @contextmanager
+    def _trying(self, candidates: dict[str, nn.Module]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in candidates.items():
+                stack.enter_context(overrides.around_forward(module, self._try, name, module))
+            yield
+
+    def _try(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a module, and first try it on some of its rows. If that fails, the modules within it are tried."""
+        if self._is_trying or (form := form_of((args, kwargs))) is None:
+            return forward(*args, **kwargs)
+        self._calls[name] += 1
+        key = name, form
+        if self._plans.get(key, True) is not None and self._calls[name] <= _MOST_CALLS:
+            with overrides.attribute(self, "_is_trying", True):
+                plan = self._plan_for(module, forward, (args, kwargs))
+            plans = collectives.gather(plan)
+            self._plans[key] = plan if all(other == self._plans.get(key, plan) for other in plans) else None
+        with overrides.attribute(self, "_is_trying", self._plans.get(key) is not None):
+            return forward(*args, **kwargs)
+
+    def _plan_for(self, module: nn.Module, forward: Any, given: Any) -> Plan | None:
+        tensors = tensors_in(given)
+        first = next((tensor for tensor in tensors if tensor.ndim), None)
+        for first_dim in (
+            range(min(first.ndim - (first.ndim > 1 and first.is_floating_point()), 2)) if first is not None else ()
+        ):
+            assert first is not None
+            size = first.shape[first_dim]
+            dims = tuple(first_dim if t is first else _dim_with(size, t, first_dim, first.ndim) for t in tensors)
+            plan = None
+            with suppress(Exception):  # it takes no fewer rows, or none in that place
+                plan = self._compare(module, forward, given, dims, size) if size > 1 else None
+            if collectives.maximum([plan is None]) == [0]:
+                return plan
+        return None
+
+    def _compare(
+        self, module: nn.Module, forward: Any, given: Any, dims: tuple[int | None, ...], size: int
+    ) -> Plan | None:
+        replay = statistics.Replay()
+
+        def run(start: int, length: int) -> Any:
+            remaining = iter(dims)
+            args, kwargs = map_tensors(
+                given, lambda t: t if (dim := next(remaining)) is None else t.narrow(dim, start, length).clone()
+            )
+            with self._trial.pooling(replay):
+                return forward(*args, **kwargs)
+
+        whole = run(0, size)
+        parts = []
+        for start, length in ((0, 1), (1, size - 1)):
+            replay.begin_part()
+            parts.append(run(start, length))
+        forms = {form_of(each, allows_cache=torch.is_grad_enabled()) for each in (whole, *parts)}
+        plain = {repr(map_tensors(each, lambda _: 0)) for each in (whole, *parts) if not _has_cache(each)}  # type: ignore[arg-type,return-value]
+        if None in forms or len(forms) > 1 or len(plain) > 1 or not replay.adds_up():
+            return None
+        outputs: list[tuple[int, int] | None] = []
+        for big, one, rest in zip(*map(tensors_in, (whole, *parts)), strict=True):
+            dim = next((dim for dim in range(big.ndim) if big.shape[dim] == size * one.shape[dim] > 0), None)
+            if dim is not None and self._is_near(torch.cat([one, rest], dim), big):
+                outputs.append((dim, one.shape[dim]))
+            elif torch.equal(one, big) and torch.equal(rest, big) and (big.ndim or statistics.experts(module)):
+                outputs.append(None)
+            else:
+                return None
+        return Plan(dims, tuple(outputs)) if any(outputs) else None
+
+    def _is_near(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
+        if found.shape != expected.shape or not expected.is_floating_point():
+            return torch.equal(found, expected)
+        found, expected = (each.detach().float().nan_to_num().clamp(-1e4, 1e4) for each in (found, expected))
+        return bool((found - expected).norm() <= self._tolerance * expected[expected.abs() < 1e4].norm())
+
+    def _checked(self, plans: Plans, batch: TrialBatch, plain: Run) -> Found | None:
+        """Run the batch as it will be run. A module may give the loss more than its outputs, as through a hook."""
+        model = self._runtime.model
+        exchanges = Exchanges(model, self._runtime.group.replicas)
+        backbones = Backbones(model, dict(plans), exchanges, self._unmeasured)
+        gathered: dict[int, tuple[tuple[str, str], int, torch.Tensor]] = {}
+        used: set[int] = set()
+
+        @contextmanager
+        def by_rows() -> Iterator[None]:
+            assert self._trial.sandbox is not None
+            self._trial.sandbox.on_use = lambda tensors: used.update(gathered.keys() & map(id, tensors))
+            backbones.on_gather = lambda key, number, whole: gathered.update({id(whole): (key, number, whole)})
+            try:
+                with backbones.running(), self._trial.pooling(backbones.pool):
+                    yield
+            except PathsDiffer as error:
+                raise RuntimeError from error
+            except Exception:
+                with suppress(PathsDiffer):
+                    exchanges.meet("an error")
+                raise
+            try:
+                exchanges.meet("the end")
+            except PathsDiffer as error:
+                raise RuntimeError from error
+
+        run = self._trial.run(self._script, batch, self._reach, within=by_rows)
+        is_other = bool(run.error) or abs(run.loss - plain.loss) > self._tolerance * (abs(plain.loss) + 0.1)
+        if collectives.maximum([is_other]) == [1]:
+            return None
+        read = collectives.share({gathered[at][:2] for at in used})
+        plans = {
+            key: replace(
+                plan, unread=frozenset(n for n, rows in enumerate(plan.outputs) if rows and (key, n) not in read)
+            )
+            for key, plan in backbones.plans.items()
+        }
+        num_bytes = sum(whole.nbytes for key, number, whole in gathered.values() if (key, number) in read)
+        return Found(plans, num_bytes / batch.num_samples, _bytes_of(run) / batch.num_samples)
+
+    def _unmeasured(self) -> Any:
+        return overrides.attribute(self._trial.sandbox, "is_measuring", False)
+
+
+def _bytes_of(run: Run) -> int:
+    return run.found.kept_bytes
+
+
+def _has_cache(outputs: Any) -> bool:
+    return form_of(outputs) is None
+
+
+def _dim_with(size: int, tensor: torch.Tensor, first_dim: int, first_ndim: int) -> int | None:
+    """The dimension in which an argument has the rows. It is the first argument's, in one that is like it."""
+    dims = (first_dim, 1 - first_dim) if tensor.ndim == first_ndim else (0, 1)
+    return next((dim for dim in dims if dim < tensor.ndim and tensor.shape[dim] == size), None)
+
+
+def _work(module: nn.Module) -> int:
+    """The number of weights that a module multiplies by."""
+    multiplying = (inner for inner in module.modules() if not hasattr(inner, "num_embeddings"))
+    return sum(shape_of(weight).numel() for inner in multiplying for weight in inner.parameters(recurse=False))

@@ -1,0 +1,83 @@
+"""The batches of a trial: one whole, and unequal parts of it that are collated apart, as the ranks' are."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from fastnlp_ds.data.sharding.samples import pickled
+from fastnlp_ds.tensors import map_tensors, tensors_in
+
+Collate = Callable[[list[Any]], Any]
+
+
+class TrialBatch:
+    """Makes a batch anew for each run, since a script may edit its batch or its samples."""
+
+    def __init__(self, collate: Collate, samples: Sequence[Any]) -> None:
+        self.num_samples = len(samples)
+        self._collate = collate
+        self._stored = pickled(samples) or b""
+
+    def make(self) -> Any:
+        """The batch."""
+        return self._collate(pickle.loads(self._stored))
+
+
+class _Part(TrialBatch):
+    """Some rows of a whole batch, from `first` on. If collating is random, they keep the whole's draws."""
+
+    def __init__(self, collate: Collate, samples: Sequence[Any], whole: TrialBatch, first: int) -> None:
+        super().__init__(collate, samples)
+        self._whole = whole
+        self._first = first
+
+    def make(self) -> Any:
+        wholes = tensors_in(self._whole.make())
+        batch = super().make()
+        again = tensors_in(self._whole.make())
+        if len(wholes) != len(tensors_in(batch)) or all(map(_are_equal, wholes, again)):
+            return batch
+        sources = iter(wholes)
+        return map_tensors(batch, lambda own: self._from_whole(own, next(sources)))
+
+    def _from_whole(self, own: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        has_rows = own.ndim == whole.ndim > 0 and (len(own), len(whole)) == (self.num_samples, self._whole.num_samples)
+        if not has_rows or any(size > most for size, most in zip(own.shape, whole.shape, strict=True)):
+            return own
+        rows = whole[self._first : self._first + len(own)]
+        padded_right = rows[tuple(slice(size) for size in own.shape)]
+        padded_left = rows[tuple(slice(-size, None) for size in own.shape)]
+        return max(padded_right, padded_left, key=lambda cut: int((cut == own).sum())).clone()
+
+
+def _are_equal(one: torch.Tensor, another: torch.Tensor) -> bool:
+    return one.layout is not torch.strided or torch.equal(one.nan_to_num(), another.nan_to_num())
+
+
+def whole_and_parts(collate: Collate, shares: list[list[Any]], num_rows: int) -> tuple[TrialBatch, list[TrialBatch]]:
+    """At most `num_rows` of the replicas' samples, and at least two, with a part for each replica.
+
+    One more part repeats a single sample. That shows a loss which counts distinct labels, or pairs equal ones.
+    """
+    if len(shares) == 1:
+        half = len(shares[0]) // 3
+        shares = [part for part in (shares[0][half:], shares[0][:half]) if part]
+    # The longest samples of one part meet the shortest of the next, so that they are padded differently.
+    shares = [sorted(share, key=_size, reverse=number == 0) for number, share in enumerate(shares)]
+    kept = [0] * len(shares)
+    for _, number in sorted((at, n) for n, share in enumerate(shares) for at in range(len(share)))[
+        : max(num_rows - 1, 1)
+    ]:
+        kept[number] += 1
+    parts = [share[:count] for share, count in zip(shares, kept, strict=True) if count]
+    parts.append([min((sample for part in parts for sample in part), key=_size)])
+    whole = TrialBatch(collate, [sample for part in parts for sample in part])
+    firsts = accumulate(map(len, parts), initial=0)
+    return whole, [_Part(collate, part, whole, first) for part, first in zip(parts, firsts, strict=False)]
+
+
+def _size(sample: Any) -> int:
+    return len(pickled([sample]) or b"")

@@ -1,0 +1,206 @@
+"""Noting the state that a step may change, to put it back: attributes, containers, tensors and a function's variables."""
+
+import contextlib
+import copy
+import functools
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastnlp_ds.authorship import is_users
+
+_NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link"} - {"training", "_buffers"}
+_PLAIN = (bool, int, float, str, type(None))
+_DEEPEST = 5
+_MOST_ITEMS = 1000  # a longer container is data or a log. Only what is added to it is undone
+_GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (lambda g: g.bit_generator.state, lambda g, state: setattr(g.bit_generator, "state", state)),
+}
+
+
+@dataclass(frozen=True)
+class Change:
+    """A value that has been stored since a snapshot, and the root that holds it."""
+
+    root: Any
+    value: Any
+
+
+class Snapshot:
+    """The state of some objects, and of the user's objects that they hold. A module's children are roots of their own.
+
+    A tensor's values are only copied by `before_write`, which whoever watches the step calls.
+    """
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._roots = list(roots)
+        self._seen: set[int] = set()
+        self._tables: list[tuple[Any, Any, dict[Any, Any], bool]] = []  # root, table, its items, whether those are all
+        self._lists: list[tuple[Any, Any, list[Any] | int]] = []  # root, list, its items or only their number
+        self._undo: list[Callable[[], Any]] = []
+        self._tensors: list[tuple[Any, torch.Tensor]] = []
+        self._written: dict[int, tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, int]] = {}
+        for root in self._roots:
+            self._note_object(root, root, 0)
+
+    def _note_object(self, root: Any, value: Any, depth: int) -> None:
+        if isinstance(value, functools.partial):
+            self._note_all(root, [value.func, *value.args, *value.keywords.values()], depth)
+        elif isinstance(value, types.MethodType):
+            self._note_all(root, [value.__func__, value.__self__], depth)
+        elif isinstance(value, types.FunctionType):
+            self._note_function(root, value, depth)
+        elif hasattr(value, "__dict__"):
+            self._note_table(root, vars(value), depth)
+            for kind, functions in _users_classes(value.__class__):
+                self._note_class(root, kind, depth)
+                self._note_all(root, functions, depth)
+
+    def _note_function(self, root: Any, function: types.FunctionType, depth: int) -> None:
+        names = _names_in(function.__code__) & function.__globals__.keys() if is_users(function) else set()
+        self._note_table(root, function.__globals__, depth, names)
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # it is empty
+                self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
+                self._note(root, cell.cell_contents, depth + 1)
+
+    def _note_class(self, root: Any, kind: type, depth: int) -> None:
+        if id(kind) not in self._seen:
+            self._seen.add(id(kind))
+            data = {name: v for name, v in vars(kind).items() if not (name.startswith("__") or hasattr(v, "__get__"))}
+            self._undo += [functools.partial(_set_if_changed, kind, name, value) for name, value in data.items()]
+            self._note_all(root, data.values(), depth)
+
+    def _note_table(self, root: Any, table: Any, depth: int, keys: Iterable[Any] | None = None) -> None:
+        if keys is None and len(table) > _MOST_ITEMS:
+            return
+        items = {key: table[key] for key in (table if keys is None else keys) if key not in _NOT_STATE}
+        self._tables.append((root, table, items, keys is None))
+        self._note_all(root, items.values(), depth)
+
+    def _note_all(self, root: Any, values: Iterable[Any], depth: int) -> None:
+        for value in values:
+            if type(value) not in _PLAIN:
+                self._note(root, value, depth + 1)
+
+    def _note(self, root: Any, value: Any, depth: int) -> None:
+        if depth > _DEEPEST or id(value) in self._seen or isinstance(value, nn.Module | nn.Parameter | type):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            self._tensors.append((root, value))
+        elif isinstance(value, dict):
+            self._note_table(root, value, depth)
+        elif isinstance(value, list | deque):
+            is_short = len(value) <= _MOST_ITEMS
+            self._lists.append((root, value, list(value) if is_short or isinstance(value, deque) else len(value)))
+            self._note_all(root, value if is_short else (), depth)
+        elif isinstance(value, set) and len(value) <= _MOST_ITEMS:
+            self._undo += [value.clear, functools.partial(value.update, copy.copy(value))]
+        elif isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS and value.flags.writeable:
+            self._undo.append(functools.partial(np.copyto, value, value.copy()))
+        elif type(value) in _GENERATORS:
+            get_state, set_state = _GENERATORS[type(value)]
+            self._undo.append(functools.partial(set_state, value, get_state(value)))
+        elif isinstance(value, types.SimpleNamespace | functools.partial | types.MethodType) or is_users(value):
+            self._note_object(root, value, depth)
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """Copy the state that shares this tensor's memory, as it is about to be changed."""
+        with torch._C.DisableTorchFunction():
+            address = _address(tensor)
+            for root, own in self._tensors:
+                if id(own) not in self._written and (own is tensor or (address and _address(own) == address)):
+                    self._written[id(own)] = root, own, own.data, own.data.clone(), own._version
+
+    def keep(self, tensor: torch.Tensor) -> None:
+        """Copy a tensor that is about to be changed, even if no root holds it."""
+        if id(tensor) not in self._written:
+            self._written[id(tensor)] = None, tensor, tensor.data, tensor.data.clone(), tensor._version
+
+    def changes(self) -> list[Change]:
+        """All that has been stored since, in a fixed order."""
+        with torch._C.DisableTorchFunction():
+            found = [Change(root, tensor.detach().clone()) for root, tensor, *_ in self._written.values()]
+        for root, table, items, is_complete in self._tables:
+            keys = [key for key in table if key not in _NOT_STATE] if is_complete else sorted(items)
+            found += [Change(root, table[key]) for key in keys if table.get(key, items) is not items.get(key, items)]
+        for root, values, before in self._lists:
+            if isinstance(before, int):
+                found += [Change(root, value) for value in values[before:]]
+            else:
+                known = set(map(id, before))
+                found += [Change(root, value) for value in values if id(value) not in known]
+        return found
+
+    def restore(self) -> None:
+        """Put everything back."""
+        for _, table, items, is_complete in self._tables:
+            for key in [key for key in table if is_complete and key not in items and key not in _NOT_STATE]:
+                del table[key]
+            for key, value in items.items():
+                if table.get(key, items) is not value:
+                    table[key] = value
+        for _, values, before in self._lists:
+            if isinstance(before, int):
+                del values[before:]
+            else:
+                values.clear()
+                values.extend(before)
+        for undo in self._undo:
+            undo()
+        with torch._C.DisableTorchFunction():
+            for _, tensor, memory, values, _ in self._written.values():
+                tensor.data = memory.copy_(values)
+
+    @contextlib.contextmanager
+    def undoing(self) -> Iterator["Snapshot"]:
+        """Put everything back when a block ends, so that even a graph that has saved a tensor finds it unchanged."""
+        try:
+            yield self
+        finally:
+            self.restore()
+            for _, tensor, _, _, version in self._written.values():
+                torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+
+    @contextlib.contextmanager
+    def going_back(self) -> Iterator[None]:
+        """Have this snapshot's state for a block, and then the present one again."""
+        present = Snapshot(self._roots)
+        for _, tensor, *_ in self._written.values():
+            present.keep(tensor)
+        with present.undoing():
+            self.restore()
+            yield
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
+
+
+def _set_if_changed(kind: type, name: str, value: Any) -> None:
+    if vars(kind).get(name) is not value:
+        setattr(kind, name, value)
+
+
+@functools.lru_cache(maxsize=256)
+def _users_classes(kind: type) -> list[tuple[type, list[Any]]]:
+    """The user's among a class and its bases, each with its functions."""
+    own = filter(is_users, kind.__mro__)
+    return [(base, [v for v in vars(base).values() if isinstance(v, types.FunctionType)]) for base in own]
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    inner = [_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    return frozenset(code.co_names).union(*inner)
