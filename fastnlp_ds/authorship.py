@@ -44,6 +44,8 @@ def is_users_hook(hook: Any) -> bool:
     return package_of(hook) not in (OURS, "deepspeed", "transformers", "peft")
 
 
-def have_users_hook(modules: Iterable[Any]) -> bool:
-    """Whether any has a forward hook of the user's."""
-    return any(is_users_hook(h) for m in modules for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values()))
+def users_hooks(modules: Iterable[Any]) -> list[Any]:
+    """The modules' forward hooks that are the user's."""
+    return [
+        h for m in modules for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values()) if is_users_hook(h)
+    ]

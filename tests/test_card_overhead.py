@@ -127,7 +127,7 @@ def copied_in_a_step(job):
 def test_an_offloaded_gradient_goes_down_once_and_is_whole_when_it_is_clipped(npu_ranks, count, overlap):
     options = {"config": {"zero_optimization": {"overlap_comm": overlap}}}
     job = Job(strategy=OFFLOAD_2, model_kwargs={"rows": 2300}, callbacks=clip_twice, options=options, n_epochs=1)
-    job.trainer = {"accumulation_steps": count}
+    job.trainer, job.num_samples = {"accumulation_steps": count}, 48  # so that it ends with no trial
     results = npu_ranks.run(2, copied_in_a_step, job)
     toy.assert_like_plain(results, job, before_step=plain_clip_twice)
     for *_, copied, numel in results:  # what goes up is the new weights, and the sum so far for a later micro-batch

@@ -39,6 +39,7 @@ def test_the_readmes_snippet_runs_quietly(cpu_script):
         "Parameters:   9 trainable of 9",
         "Global batch: 32 = 16 x 2",
         "Memory: ",
+        "Loss:         by weights, since it is one mean",
         *(f"Epoch {epoch}/20 took" for epoch in range(1, 21)),
         "Finished:     80 step(s)",
         "Peak memory: ",

@@ -9,6 +9,9 @@ import torch
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import Accelerator
 
+LAZY_HOOKS = "_output_capturing_hooks_installed"
+"""The attribute that a model sets as its first pass adds some hooks. Were it undone, they would be added twice."""
+
 
 def few_tokens(model: Any, count: int, device: torch.device) -> torch.Tensor:
     """One row of token ids, which spares the first few, as those are often special."""

@@ -13,6 +13,9 @@ from fastnlp_ds.nn.exchange import Peers
 
 WHOLE_FIX = "Use trainer.save_model, or do this under `with trainer.driver.weights():`."
 
+STATISTICS = torch.int64
+"""What a layer announces, in place of a dtype, for the backward exchange of its pooled statistics."""
+
 Pool = Callable[[torch.Tensor], torch.Tensor]
 """Takes a vector of statistics that ends in a count, and stacks those of all replicas. A repeat's is all zeros."""
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.nn.exchange import FLOATS, Peers
-from fastnlp_ds.nn.spread import Link, SpreadLayer
+from fastnlp_ds.nn.spread import STATISTICS, Link, SpreadLayer
 from fastnlp_ds.zero.patches.gradient_order import FixedOrder
 
 _END = 0
@@ -23,7 +23,7 @@ class ExchangeOrder:
     def __init__(self, names: Mapping[SpreadLayer, str], *, in_training: bool) -> None:
         self._names = names
         self._in_training = in_training
-        self._moves = [(layer, dtype) for layer in names for dtype in (None, *FLOATS)]
+        self._moves = [(layer, dtype) for layer in names for dtype in (None, STATISTICS, *FLOATS)]
         self._codes = {move: code for code, move in enumerate(self._moves, start=1)}
         self._serving = False
         self._order: FixedOrder | None = None
@@ -83,7 +83,9 @@ class ExchangeOrder:
     def _error(self, *codes: int) -> RuntimeError:
         moves = [None if code == _END else self._moves[code - 1] for code in codes]
         one, another = (
-            f"the {f'forward ({move[1]})' if move[1] else 'backward'} of {self._names[move[0]]}" if move else "the end"
+            f"the {f'forward ({move[1]})' if move[1] in FLOATS else 'backward'} of {self._names[move[0]]}"
+            if move
+            else "the end"
             for move in moves
         )
         return RuntimeError(

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.authorship import have_users_hook
+from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.hf.caches import check_caches, is_cache, without_caches
 from fastnlp_ds.hf.models import asks_for, layers_of, reads_one_text, transformers_models, why_place_matters
@@ -175,7 +175,7 @@ class _Owner(overrides.Forward):
                 messages.warn_once("sequence_parallel does not split a pass with use_cache=True, a cache or a prefix.")
             return self.__wrapped__(*args, **kwargs)
         inside = (inner for layer in layers for inner in layer.modules() if inner is not layer)
-        is_hooked_inside, is_hooked = group.maximum(have_users_hook(inside), have_users_hook(layers))
+        is_hooked_inside, is_hooked = group.maximum(users_hooks(inside), users_hooks(layers))
         if is_hooked_inside and self.last:  # the first pass is the trial
             messages.warn_once("sequence_parallel does not split a pass while a hook looks inside one of the layers.")
             return self.__wrapped__(*args, **kwargs)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.authorship import have_users_hook, is_users_hook
+from fastnlp_ds.authorship import is_users_hook, users_hooks
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.job import in_user_code
@@ -85,7 +85,7 @@ class _Model(overrides.Forward):
             )
         own = consistency.digest([len(hooks) for _, hooks in tables])
         inside = [inner for region in self._regions for inner in region.children()]
-        is_hooked, highest, lowest = group.maximum(have_users_hook(inside), own, -own)
+        is_hooked, highest, lowest = group.maximum(users_hooks(inside), own, -own)
         if is_hooked:
             raise ValueError(
                 "With tensor_parallel, a forward hook inside attention or an MLP would see only one rank's columns. "

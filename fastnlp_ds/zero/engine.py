@@ -142,7 +142,7 @@ class Zero:
             if self.lockstep:
                 stack.enter_context(self.lockstep.evaluating())
             if isinstance(self.sharding, ParameterSharding):
-                stack.enter_context(self.sharding.gathering.without_backward(kept))
+                stack.enter_context(self.sharding.gathering.on_trial(kept))
             yield
 
     @contextmanager

@@ -40,7 +40,7 @@ def test_python_starts_the_ranks_with_no_compiler_and_ends_quietly(cpu_script):
     assert_trained_like_plain(script, 3)
     assert output.count("means 3 CPU rank(s)") == 1
     titles = [line.split()[0].rstrip(":") for line in output.splitlines()[1:]]
-    assert titles == ["Strategy", "Parameters", "Global", "Memory", "Epoch", "Epoch", "Finished", "Peak"]
+    assert titles == ["Strategy", "Parameters", "Global", "Memory", "Loss", "Epoch", "Epoch", "Finished", "Peak"]
     assert not (script.folder / "built").exists()
 
 

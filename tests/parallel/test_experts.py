@@ -137,10 +137,13 @@ class Branching(WithExperts):
             hidden = layer(hidden)
         return self.head(hidden)
 
+    def train_step(self, words, x, target):
+        return super().train_step(words, x, target) | {"loss_weight": len(x)}
+
 
 def test_stage_2_reduces_between_exchanges_when_ranks_take_different_branches(ranks):
     job = Job(model=Branching, options=SMALL_BUCKETS | {"timeout": 30})
-    assert_like_plain(ranks.run(2, train, job), job)
+    assert_like_plain(ranks.run(2, train, job), job, apart=True)
 
 
 class Wayward(WithExperts):

@@ -135,7 +135,7 @@ def evaluated(job, folder, monitor):
 )
 def test_a_log_has_two_lines_an_epoch_and_an_ending(ranks, tmp_path, monitor, result):
     ranks.run(2, evaluated, Job(n_epochs=3), tmp_path, monitor)
-    lines = ranks.outputs[0].replace("Rank: 0 - ", "").split("before activations\n")[1].splitlines()
+    lines = ranks.outputs[0].replace("Rank: 0 - ", "").split("it is one mean\n")[1].splitlines()
     assert [line.split()[0] for line in lines[:6]] == ["Epoch", "Eval."] * 3 and "**" not in ranks.outputs[0]
     assert ["best so far" in line for line in lines[1:6:2]] == [bool(monitor), bool(monitor), False]
     assert re.fullmatch(r"Finished: +18 step\(s\) in [\d.]+ s", lines[-4]) and lines[-3].startswith("Peak memory:")

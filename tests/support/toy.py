@@ -164,8 +164,9 @@ class Recorder(Callback):
         self.batches = []
 
     def on_train_batch_begin(self, trainer, batch, indices):
-        is_repeat = not trainer.driver.runtime.step.batch.count
-        self.batches.append([] if is_repeat else batch["index"].tolist())
+        own, replicas = trainer.driver.runtime.step.batch, trainer.driver.runtime.group.replicas
+        indices = batch["index"].tolist() if own.count else []
+        self.batches.append(indices[replicas.rank :: replicas.size] if own.is_whole else indices)
 
 
 def weights_of(model):
@@ -232,12 +233,26 @@ def assert_like_script(results, job, tolerance=1e-5):
     _assert_moved_to(same_script(job, joined(results)), results, job, tolerance)
 
 
-def plain(job, batches_by_rank, *, accumulation=None, loss=toy_loss, before_step=None, after_step=None, model=None):
-    """For a job whose callbacks or loop need our driver: fastNLP's own, with these hooks, and one batch for a step."""
+def plain(
+    job,
+    batches_by_rank,
+    *,
+    accumulation=None,
+    loss=toy_loss,
+    before_step=None,
+    after_step=None,
+    model=None,
+    apart=False,
+):
+    """For a job whose callbacks or loop need our driver: fastNLP's own, with these hooks, and one batch for a step.
+
+    The ranks' batches are joined, unless the model states a `loss_weight` to keep them `apart`.
+    """
     model = model or job.new_model()
     optimizer, data = job.optimizer(model), samples(job.num_samples)
     count = accumulation or job.trainer.get("accumulation_steps", 1)
-    micro = [[collate(data, indices) for indices in batches] for batches in zip(*batches_by_rank, strict=True)]
+    rounds = [each if apart else [sum(each, [])] for each in zip(*batches_by_rank, strict=True)]  # noqa: RUF017
+    micro = [[collate(data, indices) for indices in batches] for batches in rounds]
     steps = [
         [batch for each in micro[end - count : end] for batch in each] for end in range(count, len(micro) + 1, count)
     ]

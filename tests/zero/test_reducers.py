@@ -28,7 +28,8 @@ class MultiTask(Toy):
     def train_step(self, words, x, target):
         self.same_for -= 1
         choice = 0 if self.same_for >= 0 else int(words.sum()) % 3
-        return {"loss": functional.cross_entropy(self.head(self.features(words, x), choice), target)}
+        loss = functional.cross_entropy(self.head(self.features(words, x), choice), target)
+        return {"loss": loss, "loss_weight": len(x)}  # so that each rank chooses by its own batch
 
 
 @pytest.mark.parametrize("accumulation", [1, 2])
@@ -39,7 +40,7 @@ def test_ranks_may_use_different_heads(ranks, strategy, accumulation):
     job = Job(
         strategy=strategy, model=MultiTask, options={"config": config}, trainer={"accumulation_steps": accumulation}
     )
-    assert_like_plain(ranks.run(3, toy.train, job), job)
+    assert_like_plain(ranks.run(3, toy.train, job), job, apart=True)
 
 
 def train_into_divergence(job):
@@ -72,7 +73,7 @@ def test_stage_3_follows_a_path_that_all_ranks_change_together(ranks):
     results, calls = ranks.run(2, toy.train, job), iter(range(24))
 
     def loss(model, batch):
-        model.same_for = next(calls) // 2
+        model.same_for = next(calls)
         return toy.toy_loss(model, batch)
 
     assert_like_plain(results, job, loss=loss)
@@ -81,7 +82,7 @@ def test_stage_3_follows_a_path_that_all_ranks_change_together(ranks):
 def test_stage_3_follows_different_heads_inside_a_leaf_module(ranks):
     config = {"zero_optimization": {"leaf_module": {"classes": ["Heads"]}}}
     job = Job(strategy=STAGE_3, model=MultiTask, options={"config": config})
-    assert_like_plain(ranks.run(2, toy.train, job), job)
+    assert_like_plain(ranks.run(2, toy.train, job), job, apart=True)
 
 
 class Recomputed(Toy):

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from fastNLP.core.dataloaders import OverfitDataLoader
+from torch.utils import data
 from torch.utils.data.dataloader import _DatasetKind
 
-from fastnlp_ds.data.sharding.orders import has_order, order_of
-from fastnlp_ds.data.sharding.samplers import DealtBatches
+from fastnlp_ds.data.sharding.orders import has_order
+from fastnlp_ds.data.sharding.samplers import pads_at_end
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
 
@@ -158,7 +159,14 @@ class _Given:
 def in_order(loader: Any, shares: list[list[Any]]) -> list[Any]:
     """All replicas' samples in the order of one process. Replicas take turns at the samples, or else at the batches."""
     samples = [sample for share in shares for sample in share]
-    loader = source_of(loader)
-    if isinstance(samples[0], Row) or (has_order(loader) and isinstance(order_of(loader), DealtBatches)):
+    if isinstance(samples[0], Row) or deals_batches(loader):
         return samples
     return [share[at] for at in range(max(map(len, shares))) for share in shares if at < len(share)]
+
+
+def deals_batches(loader: Any) -> bool:
+    """Whether the replicas take turns at whole batches, and do not share out each one."""
+    loader = source_of(loader)
+    if has_order(loader):
+        return type(loader.batch_sampler) is not data.BatchSampler and not pads_at_end(loader.batch_sampler)
+    return not getattr(loader, "batch_size", None)

@@ -52,6 +52,10 @@ class TrainerScript:
         """All ranks' samples, in the order of one process."""
         return samples.in_order(self._loader, shares)
 
+    def deals_batches(self) -> bool:
+        """Whether the replicas take turns at whole batches, and do not share out each one."""
+        return samples.deals_batches(self._loader) or not self._trainer.kwargs.get("use_dist_sampler", True)
+
     def _callbacks(self, event: str) -> list[Any]:
         return list(filter(is_users_callback, self._trainer.callback_manager.callback_fns.get(event, ())))
 
@@ -137,20 +141,23 @@ class TrainerScript:
         if self.loss is None:
             return batch, own
         self.loss.begin_round(own)
-        return self._whole(own) if self.loss.goes_by_rows else (batch, own)
+        return (self.loss.goes_by_rows and self._whole(own)) or (batch, own)
 
-    def _whole(self, own: MicroBatch) -> tuple[Any, MicroBatch]:
+    def _whole(self, own: MicroBatch) -> tuple[Any, MicroBatch] | None:
+        """All replicas' batches as one, unless they are of different tasks."""
         assert self.loss is not None
         with self._runtime.access.paused("the fetching of a batch"):
-            everything = self.loss.round_of(own).everything()
+            shares = self.loss.round_of(own).all_shares()
+            if shares and self.loss.ways.tasks.differ(shares, self.loss.ways.reach):
+                return None
             self._step.draws.join()
         try:
-            if everything is None:
+            if shares is None:
                 raise samples.CannotJoin("their samples cannot be had")
-            batch, self.indices = samples.collated(self._loader, everything)
+            batch, self.indices = samples.collated(self._loader, self.in_order(shares))
         except samples.CannotJoin as error:
             raise ValueError(cannot_join(self.loss.ways.why, str(error))) from None
-        count = len(everything)
+        count = sum(map(len, shares))
         return batch, MicroBatch(count=count, size=count, is_whole=True, of_rank=own)
 
     @contextmanager
@@ -227,12 +234,12 @@ class TrainerScript:
         if why_paths_differ:
             with self._runtime.access.paused("a trial of the loss"):
                 loss.ways.after_different_paths(loss.round_of(own), why_paths_differ)
-        if loss.goes_by_rows:
-            whole, own = self._whole(own)
-            batch = _put_into(batch, self._prepared(whole))
+        if whole := loss.goes_by_rows and self._whole(own):
+            batch = _put_into(batch, self._prepared(whole[0]))
+            own = whole[1]
         self._step.begin_batch(replace(own, stated=None))
         loss.passes.keeps_weights = True
-        if repeats_event and loss.goes_by_rows:
+        if repeats_event and whole:
             with self._runtime.access.user_code(self._runtime):
                 for callback in self._callbacks(_BEGIN):
                     callback(self._trainer, batch, self.indices)

@@ -4,7 +4,6 @@
 reads the loss's graph, has a shape tried that is new, and works out each term's factor.
 """
 
-from fastnlp_ds.training.trial.verdict import OTHER_LAYERS
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fastnlp_ds import messages
+from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.loss import factors, kinds
@@ -26,7 +26,7 @@ from fastnlp_ds.training.loss.ways import Ways
 from fastnlp_ds.training.rows.memory import KEEP_APART
 from fastnlp_ds.training.trial.runs import Reach, Script
 from fastnlp_ds.training.trial.snapshot import Snapshot
-from fastnlp_ds.training.trial.verdict import Verdict, Way, shape_of
+from fastnlp_ds.training.trial.verdict import OTHER_LAYERS, Verdict, Way, shape_of
 from fastnlp_ds.zero.forward import Call
 
 if TYPE_CHECKING:
@@ -95,12 +95,14 @@ class ExactLoss:
         self._first_terms = None
         self.wider = Reach()
         is_recorded = self.ways.way in (Way.WEIGHTS, Way.UNKNOWN) and not batch.is_whole
-        self.passes.begin(batch, self.trial.layers if is_recorded else None)
+        is_apart = self.goes_by_rows and not batch.is_whole  # as it is of another task than some other replica's
+        self.passes.begin(batch, self.trial.layers if is_recorded else None, pools=not is_apart)
 
     def take_snapshot(self, reach: Reach) -> None:
         """Note the state from which this much of the script begins, in case it must be tried or run again."""
         if self.passes.record or self.passes.has_norms:
-            self.passes.snapshots.append(Snapshot([*self.trial.open_modules, *self._script.owners(reach)]))
+            modules = self.trial.open_modules
+            self.passes.snapshots.append(Snapshot([*modules, *users_hooks(modules), *self._script.owners(reach)]))
 
     def forward(self, call: Call, batch: Any) -> Any:
         """Run `train_step`."""
@@ -140,7 +142,7 @@ class ExactLoss:
     def end_batch(self) -> None:
         """Let go of the micro-batch's graphs."""
         self._first_terms = None
-        self.passes.begin(MicroBatch(), None)
+        self.passes.begin(MicroBatch(), None, pools=False)
 
     def _agree(self, terms: list[Term], *, is_final: bool) -> tuple[list[Part], list[Report], bool] | None:
         """This rank's part of every rank's terms, the reports unless all are one, and whether the counts are equal."""
@@ -164,6 +166,8 @@ class ExactLoss:
             if not (flag or differing):
                 return own_parts, [report], most == -least
             reports = differing or [report] * self._runtime.mesh.size
+            if self._are_of_different_tasks(reports):
+                return None
             if self._runtime.zero.lockstep and self._reach_other_layers(reports):
                 self._take_rows(OTHER_LAYERS)
             if not ((flag or not is_tried) and self._take_news(reports)):
@@ -173,8 +177,20 @@ class ExactLoss:
             if ways.way not in (Way.WEIGHTS, Way.UNKNOWN):
                 return None
 
+    def _are_of_different_tasks(self, reports: list[Report]) -> bool:
+        layers = {
+            frozenset(key.layers for key, _ in groups_in(each.features)) for each in reports if not each.is_repeat
+        }
+        if len(layers) < 2 or not self._script.deals_batches():
+            return False
+        with self.passes.snapshots[-1].going_back() if self.passes.snapshots else nullcontext():
+            return self.ways.tasks.differ(self.round_of(self._batch).all_shares() or [], self.ways.reach)
+
     def _reach_other_layers(self, reports: list[Report]) -> bool:
-        reached = {frozenset(name for key, _ in groups_in(each.features) for name in key.layers) | each.idle for each in reports}
+        reached = {
+            frozenset(name for key, _ in groups_in(each.features) for name in key.layers) | each.idle
+            for each in reports
+        }
         return len(reached) > 1 and self._num_replicas > 1 and self._first_terms is None and self.can_begin_again
 
     def _take_rows(self, why: str) -> None:

@@ -41,12 +41,13 @@ class Passes:
         self.has_norms = bool(self._norms)
         self.keeps_weights = False  # for one pass, as the step has made its edits of weights before it began again
 
-    def begin(self, batch: MicroBatch, layers: dict[nn.Module, str] | None) -> None:
+    def begin(self, batch: MicroBatch, layers: dict[nn.Module, str] | None, *, pools: bool) -> None:
         """Begin a micro-batch. Its loss is recorded, outside the `layers`, unless it has stated its weight."""
         self._batch = batch
         self.snapshots = []
         self.record = None if layers is None else Record(layers, self.snapshots)
-        self._pooling = [*self._norms, *(() if layers is None and not batch.is_whole else self._experts)]
+        is_stated = layers is None and not batch.is_whole
+        self._pooling = [*self._norms, *(() if is_stated else self._experts)] if pools else []
         self.exchanges.forget()
 
     def use_backbones(self, plans: Plans) -> None:
@@ -64,7 +65,7 @@ class Passes:
             else:
                 with self._draws.apart() if self._has_replicas else nullcontext():
                     outputs = self.record.watch(call, batch) if self.record else call(batch)
-        if self._batch.is_whole or any(map(statistics.uses_batch, self._norms)):
+        if self._batch.is_whole or (self._pooling and any(map(statistics.uses_batch, self._norms))):
             self.exchanges.meet("the end of train_step")
         return outputs
 

@@ -40,5 +40,10 @@ class Round:
         """All samples in one process's order, unless there are more than `most`, or they cannot be had."""
         if most is not None and sum(self.counts) > most:
             return None
+        shares = self.all_shares()
+        return shares and self._in_order(shares)
+
+    def all_shares(self) -> list[list[Any]] | None:
+        """Every rank's samples, unless they cannot be had."""
         stored = collectives.gather(self._own)
-        return None if None in stored else self._in_order([pickle.loads(each or b"") for each in stored])
+        return None if None in stored else [pickle.loads(each or b"") for each in stored]

@@ -39,7 +39,15 @@ def transformers_weight(model: Any, batch: Any, outputs: Any) -> Weight | None:
     loss = field_of(outputs, "loss")
     if not (is_of_installed_transformers(base_of(model)) and isinstance(loss, torch.Tensor)):
         return None
-    own = kinds.Batch(1, kinds.labels_in(batch), kinds.has_causal(model))
+    has_head = base_of(model).get_output_embeddings() is not None
+    own = kinds.Batch(1, kinds.labels_in(batch) if has_head else None, kinds.has_causal(model))
     terms = terms_of(loss)[:1]
     kind = kinds.guess(terms, own, 1) if terms else kinds.Kind.SAMPLES
-    return None if kind in (kinds.Kind.SAMPLES, kinds.Kind.SUM) else kinds.amount(kind, terms, own, pooled=False).count
+    is_counted = kind in (kinds.Kind.LABELS, kinds.Kind.NEXT_LABELS) or any(
+        t.key.node.startswith("NllLoss") for t in terms
+    )
+    return (
+        None
+        if kind in (kinds.Kind.SAMPLES, kinds.Kind.SUM) or not is_counted
+        else kinds.amount(kind, terms, own, pooled=False).count
+    )

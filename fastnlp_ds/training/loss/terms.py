@@ -190,11 +190,13 @@ def _described(term: Term) -> Term:
     node = term.node
     name = type(node).__name__
     count: Weight | None = None
-    if name.startswith("NllLoss") and node._saved_reduction == _MEAN:
+    ends, mixes = _ends_of(node)
+    if node in ends:
+        count = None
+    elif name.startswith("NllLoss") and node._saved_reduction == _MEAN:
         count = as_weight(node._saved_total_weight)
     elif name.startswith("Mean") or getattr(node, "_saved_reduction", None) == _MEAN:
         count = float(math.prod(_inputs(node)[0][1]))
-    ends, mixes = _ends_of(node)
     layers = {note.layer for note in map(note_of, ends) if note and note.layer}
     name = "a layer's output" if node in ends and layers else name
     shapes = [] if node in ends else [shape for _, shape in _inputs(node)]

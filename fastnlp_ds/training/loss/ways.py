@@ -16,6 +16,7 @@ from fastnlp_ds.training.rows.search import Search
 from fastnlp_ds.training.trial.batches import TrialBatch
 from fastnlp_ds.training.trial.proof import Proof
 from fastnlp_ds.training.trial.runs import Reach, Script, Trial
+from fastnlp_ds.training.trial.tasks import Tasks
 from fastnlp_ds.training.trial.verdict import FEWEST_ROWS, Examination, Verdict, Way
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Ways:
         self._passes = passes
         self._draws = draws
         self.trial = Trial(runtime)
+        self.tasks = Tasks(self.trial, script)
         self.way = Way.STATED if getattr(runtime.model, STATES_WEIGHT, False) else Way.UNKNOWN
         self.why = ""
         self.proof = Proof()
@@ -48,8 +50,10 @@ class Ways:
         """Run a trial on a round's samples."""
         if not (shares := round.shares(preferred)):
             return Verdict(Way.UNKNOWN, "the samples of a batch cannot be had")
-        examination = Examination(self._runtime, self.trial, self._script, reach, shares)
         with self._runtime.supervisor.exchanging("a trial of the loss"):
+            self.trial.begin()
+            shares = shares[:1] if self.tasks.differ(shares, reach) else shares
+            examination = Examination(self._runtime, self.trial, self._script, reach, shares)
             verdict = examination.verdict(self.proof, round.everything, thorough=thorough)
         samples = [sample for share in shares for sample in share]
         self._working = examination.working or TrialBatch(self._script.collate, (samples * 2)[:FEWEST_ROWS])
@@ -103,7 +107,7 @@ class Ways:
             raise ValueError(cannot_join(self.why, "their samples cannot be had"))
         with runtime.supervisor.exchanging("a trial of the loss"):
             search = Search(runtime, self.trial, self._script, self.reach, pools=not self.have_paths_differed)
-            found = collectives.share(search.find(self._working))
+            found = collectives.share(search.find(self._working, self._passes.backbones.plans))
         free = -collectives.maximum([-job.accelerator.free_bytes(len(job.placement.devices))])[0]
         memory.check(found, sum(round.counts), free, self.why)
         self._passes.use_backbones(found.plans)

@@ -1,5 +1,6 @@
 """Running each backbone on this replica's rows of the whole batch, and gathering its outputs."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass
@@ -10,14 +11,16 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds import overrides
+from fastnlp_ds.distributed.consistency import DifferentPlaces
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.hf.caches import is_cache
+from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import is_raw, map_tensors, tensors_in, uncompiled, without_mode
-from fastnlp_ds.training.rows import exchange
+from fastnlp_ds.training.rows import exchange, packed
 from fastnlp_ds.training.rows.exchange import Cut
 from fastnlp_ds.training.rows.meeting import Exchanges
 from fastnlp_ds.training.unrounded import Unrounded, as_unrounded, plain
-from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, tensors_among
+from fastnlp_ds.zero.parameters import NEEDS_NOTHING, is_gathered_in_step, name_of, tensors_among
 
 
 @dataclass(frozen=True)
@@ -64,11 +67,11 @@ class Backbones:
         own_draws: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         self.plans = plans
-        self.gathered_bytes = 0
         self.on_gather: Callable[[tuple[str, str], int, torch.Tensor], None] = lambda *_: None
         self._modules = {name: model.get_submodule(name) for name, _ in plans}
         self._exchanges = exchanges
         self._own_draws = own_draws
+        self._has_exchanges = is_gathered_in_step(model) or any(isinstance(m, SpreadLayer) for m in model.modules())
         self._cut: Cut | None = None  # of the backbone that is running
         self._cuts: dict[nn.Module, Cut | None] = {}  # as each layer that pools statistics last ran
         self._unread = _Unread(exchanges)
@@ -101,8 +104,13 @@ class Backbones:
 
     @uncompiled
     def _run(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._cut is not None or in_user_code():
+            return forward(*args, **kwargs)
+        return packed.by_rows(functools.partial(self._run_own_rows, name), forward, args, kwargs)
+
+    def _run_own_rows(self, name: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         key = name, form_of((args, kwargs)) or ""
-        if self._cut is not None or in_user_code() or (plan := self.plans.get(key)) is None:
+        if (plan := self.plans.get(key)) is None:
             return forward(*args, **kwargs)
         given = tensors_in((args, kwargs))
         sizes = {tensor.shape[dim] for tensor, dim in zip(given, plan.inputs, strict=True) if dim is not None}
@@ -114,8 +122,7 @@ class Backbones:
             taken = [self._take(tensor, dim, cut) for tensor, dim in zip(given, plan.inputs, strict=True)]
             inputs = iter(taken)
             own_args, own_kwargs = map_tensors((args, kwargs), lambda _: next(inputs))
-            with overrides.attribute(self, "_cut", cut), self._own_draws():
-                outputs = forward(*own_args, **own_kwargs)
+            outputs = self._on_own_rows(forward, own_args, own_kwargs, cut)
             if self._fit_plan(name, tensors_in(outputs), plan, cut):
                 after = [
                     tensor
@@ -127,13 +134,25 @@ class Backbones:
         del self.plans[key]  # its shapes follow the data, as when it trims its rows to the longest
         return forward(*args, **kwargs)
 
+    def _on_own_rows(self, forward: Callable[..., Any], args: Any, kwargs: Any, cut: Cut) -> Any:
+        """None if it cannot run on these rows alone, as when it counts on one that fills the padded width."""
+        try:
+            with overrides.attribute(self, "_cut", cut), self._own_draws():
+                return forward(*args, **kwargs)
+        except (torch.OutOfMemoryError, DifferentPlaces):
+            raise
+        except (IndexError, RuntimeError, ValueError, AssertionError):
+            if self._has_exchanges:
+                raise
+            return None
+
     def _take(self, whole: torch.Tensor, dim: int | None, cut: Cut) -> torch.Tensor:
         has_gradient = whole.requires_grad and torch.is_grad_enabled()
         if dim is None:
             return self._exchanges.shared(whole) if has_gradient and whole.grad_fn is not None else whole
         cut = cut.along(dim)
         if has_gradient:
-            own = _like(whole, exchange.take(plain(whole), cut, self._exchanges.expect_backward()))
+            own = _like(whole, exchange.take(plain(whole), cut, self._exchanges.expect_backward("a backbone's input")))
         else:
             own = whole.split(cut.sizes, dim)[cut.replicas.rank]
         # A replica without rows runs the first, to keep in step.
@@ -161,7 +180,6 @@ class Backbones:
         is_left_out = number in plan.unread and own.is_floating_point() and torch._C._current_graph_task_id() < 0
         values = self._unread.stand_in(part, cut) if is_left_out else None
         whole = _like(own, exchange.gather(part, cut, *after if own.requires_grad else (), values=values))
-        self.gathered_bytes += 0 if is_left_out else whole.nbytes
         self.on_gather(key, number, whole)
         return whole
 

@@ -5,6 +5,7 @@ is kept multiplied by the number of replicas.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,9 @@ import torch
 import torch.distributed as dist
 
 from fastnlp_ds.nn.exchange import Peers
+
+Around = Callable[[], AbstractContextManager[None]]
+"""Makes the block that surrounds an exchange in backward."""
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,9 @@ class Cut:
         return [self.num_rows * self.per_row if dim == self.dim else size for dim, size in enumerate(own.shape)]
 
 
-def take(whole: torch.Tensor, cut: Cut, on_backward: Callable[[], None] = lambda: None) -> torch.Tensor:
+def take(whole: torch.Tensor, cut: Cut, around: Around = nullcontext) -> torch.Tensor:
     """This replica's rows. Its backward is collective."""
-    return _Take.apply(whole, cut, on_backward)  # type: ignore[no-untyped-call,no-any-return]
+    return _Take.apply(whole, cut, around)  # type: ignore[no-untyped-call,no-any-return]
 
 
 def gather(own: torch.Tensor, cut: Cut, *after: torch.Tensor, values: torch.Tensor | None = None) -> torch.Tensor:
@@ -77,16 +81,15 @@ def all_rows(own: torch.Tensor, cut: Cut) -> torch.Tensor:
 
 class _Take(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: torch.Tensor, cut: Cut, on_backward: Callable[[], None]) -> torch.Tensor:
+    def forward(ctx: Any, whole: torch.Tensor, cut: Cut, around: Around) -> torch.Tensor:
         ctx.cut = cut
-        ctx.on_backward = on_backward
+        ctx.around = around
         return whole.split(cut.sizes, cut.dim)[cut.replicas.rank].clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        whole = gather(gradient / ctx.cut.replicas.size, ctx.cut)
-        ctx.on_backward()
-        return whole, None, None
+        with ctx.around():
+            return gather(gradient / ctx.cut.replicas.size, ctx.cut), None, None
 
 
 class _Gather(torch.autograd.Function):

@@ -1,6 +1,8 @@
 """The exchanges that the replicas make within a pass, and the check that all are at the same one."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ from torch import nn
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.nn import MoE
 from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.nn.spread import STATISTICS, Link
 from fastnlp_ds.training.rows import statistics
+from fastnlp_ds.training.rows.exchange import Around
 
 
 class PathsDiffer(BaseException):
@@ -37,24 +41,30 @@ class Exchanges:
 
     def pool(self, layer: nn.Module, own: torch.Tensor, *, counts: bool) -> torch.Tensor:
         """All replicas' statistics for a layer. This one's are zeros unless it `counts`. Collective."""
-        if not isinstance(layer, MoE):  # which has seen to that
-            self.meet(f"the batch norm {self._names.get(layer)}")
-        pooled = statistics.stacked(own, self.replicas, counts=counts, on_backward=self.expect_backward(own))
+        if isinstance(layer, MoE) and layer._link:  # whose own exchanges keep the ranks in step
+            around = functools.partial(_announced, layer._link)
+        else:
+            self.meet(place := f"the batch norm {self._names.get(layer)}")
+            around = self.expect_backward(place, has_gradient=own.requires_grad)
+        pooled = statistics.stacked(own, self.replicas, around, counts=counts)
         if pooled.requires_grad and torch._C._current_graph_task_id() < 0:
             self.pooled.append(pooled)
         return pooled
 
     def shared(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor that all replicas have alike, for use on their own rows. Its gradient is their mean."""
-        return statistics.averaging_gradient(tensor, self.replicas, self.expect_backward())
+        return statistics.averaging_gradient(tensor, self.replicas, self.expect_backward("a backbone's input"))
 
-    def expect_backward(self, tensor: torch.Tensor | None = None) -> Callable[[], None]:
-        """Note an exchange that backward will reverse, if the tensor has a gradient. Returns what to call after that."""
+    def expect_backward(self, place: str, *, has_gradient: bool = True) -> Around:
+        """Note an exchange that backward will reverse, and return what must surround it there."""
         is_recomputed = torch._C._current_graph_task_id() >= 0
-        self._num_waiting += (tensor is None or tensor.requires_grad) and not is_recomputed
-        return self._note_backward
+        self._num_waiting += has_gradient and not is_recomputed
+        return functools.partial(self._in_backward, place)
 
-    def _note_backward(self) -> None:
+    @contextmanager
+    def _in_backward(self, place: str) -> Iterator[None]:
+        consistency.compare(f"the backward pass of {place}", None)
+        yield
         self._num_waiting -= 1
 
     def are_waiting(self) -> bool:
@@ -69,3 +79,9 @@ class Exchanges:
         """Let go of their graphs."""
         self.pooled = []
         self._num_waiting = 0
+
+
+@contextmanager
+def _announced(link: Link) -> Iterator[None]:
+    link.announce(STATISTICS)
+    yield

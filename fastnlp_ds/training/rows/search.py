@@ -1,9 +1,11 @@
 """Finding the backbones: the outermost modules that give each row the same outputs, whichever rows are beside it."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,10 +13,11 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.consistency import DifferentPlaces
 from fastnlp_ds.hf.models import transformers_models
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import map_tensors, tensors_in
-from fastnlp_ds.training.rows import statistics
+from fastnlp_ds.training.rows import packed, statistics
 from fastnlp_ds.training.rows.backbones import Backbones, Plan, Plans, form_of
 from fastnlp_ds.training.rows.meeting import Exchanges, PathsDiffer
 from fastnlp_ds.training.trial.batches import TrialBatch
@@ -51,12 +54,16 @@ class Search:
         self._calls = Counter[str]()
         self._is_trying = False
 
-    def find(self, batch: TrialBatch) -> Found:
-        """Find the backbones, and check that the batch's loss is the same with them. Collective."""
+    def find(self, batch: TrialBatch, earlier: Plans) -> Found:
+        """Find the backbones, and check that the batch's loss is the same with them. Collective.
+
+        `earlier` plans stay for the calls that this batch does not make.
+        """
         plain = self._trial.run(self._script, batch, self._reach)
         candidates = {} if plain.found.differentiates_weights else self._candidates(plain)
         self._trial.run(self._script, batch, self._reach, within=lambda: self._trying(candidates))
-        plans = {key: plan for key, plan in self._plans.items() if plan and self._calls[key[0]] <= _MOST_CALLS}
+        kept = {key: plan for key, plan in earlier.items() if key[0] in candidates}
+        plans = {key: plan for key, plan in (kept | self._plans).items() if plan and self._calls[key[0]] <= _MOST_CALLS}
         outer = {f"{name}." if name else "" for name, _ in plans}
         plans = {key: plan for key, plan in plans.items() if not any(key[0].startswith(o) and key[0] for o in outer)}
         found = self._checked(plans, batch, plain) if plans else None
@@ -85,7 +92,12 @@ class Search:
 
     def _try(self, name: str, module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a module, and first try it on some of its rows. If that fails, the modules within it are tried."""
-        if self._is_trying or (form := form_of((args, kwargs))) is None:
+        if self._is_trying:
+            return forward(*args, **kwargs)
+        return packed.by_rows(functools.partial(self._try_rows, name, module), forward, args, kwargs)
+
+    def _try_rows(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if (form := form_of((args, kwargs))) is None:
             return forward(*args, **kwargs)
         self._calls[name] += 1
         key = name, form
@@ -128,19 +140,21 @@ class Search:
 
         whole = run(0, size)
         parts = []
-        for start, length in ((0, 1), (1, size - 1)):
+        for start, stop in pairwise(
+            sorted({0, 1, size - 1, size})
+        ):  # a trial's longest row is first, and its shortest last
             replay.begin_part()
-            parts.append(run(start, length))
+            parts.append(run(start, stop - start))
         forms = {form_of(each, allows_cache=torch.is_grad_enabled()) for each in (whole, *parts)}
         plain = {repr(map_tensors(each, lambda _: 0)) for each in (whole, *parts) if not _has_cache(each)}  # type: ignore[arg-type,return-value]
         if None in forms or len(forms) > 1 or len(plain) > 1 or not replay.adds_up():
             return None
         outputs: list[tuple[int, int] | None] = []
-        for big, one, rest in zip(*map(tensors_in, (whole, *parts)), strict=True):
+        for big, one, *rest in zip(*map(tensors_in, (whole, *parts)), strict=True):
             dim = next((dim for dim in range(big.ndim) if big.shape[dim] == size * one.shape[dim] > 0), None)
-            if dim is not None and self._is_near(torch.cat([one, rest], dim), big):
+            if dim is not None and self._is_near(torch.cat([one, *rest], dim), big):
                 outputs.append((dim, one.shape[dim]))
-            elif torch.equal(one, big) and torch.equal(rest, big) and (big.ndim or statistics.experts(module)):
+            elif all(torch.equal(part, big) for part in (one, *rest)) and (big.ndim or statistics.experts(module)):
                 outputs.append(None)
             else:
                 return None
@@ -165,21 +179,13 @@ class Search:
             assert self._trial.sandbox is not None
             self._trial.sandbox.on_use = lambda tensors: used.update(gathered.keys() & map(id, tensors))
             backbones.on_gather = lambda key, number, whole: gathered.update({id(whole): (key, number, whole)})
-            try:
-                with backbones.running(), self._trial.pooling(backbones.pool):
-                    yield
-            except PathsDiffer as error:
-                raise RuntimeError from error
-            except Exception:
-                with suppress(PathsDiffer):
-                    exchanges.meet("an error")
-                raise
-            try:
-                exchanges.meet("the end")
-            except PathsDiffer as error:
-                raise RuntimeError from error
+            with backbones.running(), self._trial.pooling(backbones.pool):
+                yield
 
-        run = self._trial.run(self._script, batch, self._reach, within=by_rows)
+        try:
+            run = self._trial.run(self._script, batch, self._reach, within=by_rows)
+        except (PathsDiffer, DifferentPlaces):  # which all ranks raise
+            return None
         is_other = bool(run.error) or abs(run.loss - plain.loss) > self._tolerance * (abs(plain.loss) + 0.1)
         if collectives.maximum([is_other]) == [1]:
             return None
@@ -188,6 +194,8 @@ class Search:
             key: replace(
                 plan, unread=frozenset(n for n, rows in enumerate(plan.outputs) if rows and (key, n) not in read)
             )
+            if key in self._plans
+            else plan
             for key, plan in backbones.plans.items()
         }
         num_bytes = sum(whole.nbytes for key, number, whole in gathered.values() if (key, number) in read)

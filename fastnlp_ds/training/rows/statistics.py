@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from fastnlp_ds.nn import MoE
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.spread import relinked
 from fastnlp_ds.tensors import uncompiled
+from fastnlp_ds.training.rows.exchange import Around
 from fastnlp_ds.training.unrounded import plain
 
 Pool = Callable[[nn.Module, torch.Tensor], torch.Tensor]
@@ -87,25 +88,24 @@ def _update_running(
     layer.running_var.lerp_(variance.to(layer.running_var.dtype), rate)
 
 
-def stacked(own: torch.Tensor, replicas: Peers, *, counts: bool, on_backward: Callable[[], None]) -> torch.Tensor:
+def stacked(own: torch.Tensor, replicas: Peers, around: Around, *, counts: bool) -> torch.Tensor:
     """Every replica's vector, with zeros for one that does not count. Collective, and so is its backward."""
     own = own[None] if counts else own[None].masked_fill(own.new_ones((), dtype=torch.bool), 0)
     padded = nn.functional.pad(own, (0, 0, replicas.rank, replicas.size - replicas.rank - 1))
-    return summed(padded, replicas, on_backward)
+    return summed(padded, replicas, around)
 
 
-def summed(own: torch.Tensor, replicas: Peers, on_backward: Callable[[], None] = lambda: None) -> torch.Tensor:
+def summed(own: torch.Tensor, replicas: Peers, around: Around = nullcontext) -> torch.Tensor:
     """The sum over the replicas. Collective, and so is its backward."""
-    return _Sum.apply(own, replicas, on_backward)  # type: ignore[no-untyped-call,no-any-return]
+    return _Sum.apply(own, replicas, around)  # type: ignore[no-untyped-call,no-any-return]
 
 
-def averaging_gradient(tensor: torch.Tensor, replicas: Peers, on_backward: Callable[[], None]) -> torch.Tensor:
+def averaging_gradient(tensor: torch.Tensor, replicas: Peers, around: Around) -> torch.Tensor:
     """The same values, whose gradient is the mean of all replicas'. Its backward is collective."""
 
     def average(gradient: torch.Tensor) -> torch.Tensor:
-        mean = summed(gradient, replicas) / replicas.size
-        on_backward()
-        return mean
+        with around():
+            return summed(gradient, replicas) / replicas.size
 
     alias = tensor.view_as(tensor)
     alias.register_hook(average)  # type: ignore[no-untyped-call]
@@ -114,18 +114,17 @@ def averaging_gradient(tensor: torch.Tensor, replicas: Peers, on_backward: Calla
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: torch.Tensor, replicas: Peers, on_backward: Callable[[], None]) -> torch.Tensor:
+    def forward(ctx: Any, own: torch.Tensor, replicas: Peers, around: Around) -> torch.Tensor:
         ctx.replicas = replicas
-        ctx.on_backward = on_backward
+        ctx.around = around
         total = own.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=replicas.group)
         return total
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        total = summed(gradient, ctx.replicas)
-        ctx.on_backward()
-        return total, None, None
+        with ctx.around():
+            return summed(gradient, ctx.replicas), None, None
 
 
 class Replay:

@@ -1,7 +1,7 @@
 """One run of a trial: from a batch to its loss, on every rank alike, unseen by the engine, and leaving nothing behind."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.authorship import have_users_hook
+from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.devices import randomness
-from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.failure import interception
 from fastnlp_ds.hf.trial import rounds_coarsely
 from fastnlp_ds.nn.spread import SpreadLayer
@@ -25,7 +25,7 @@ from fastnlp_ds.training.trial import fixed_draws
 from fastnlp_ds.training.trial.batches import TrialBatch
 from fastnlp_ds.training.trial.gradients import Outputs, Sketch
 from fastnlp_ds.training.trial.sandbox import Findings, LossFound, Sandbox
-from fastnlp_ds.training.trial.snapshot import Snapshot
+from fastnlp_ds.training.trial.snapshot import Change, Snapshot
 from fastnlp_ds.training.trial.writes import KeepingWeights
 from fastnlp_ds.zero.forward import Call
 
@@ -54,6 +54,9 @@ class Script(Protocol):
     def in_order(self, shares: list[list[Any]]) -> list[Any]:
         """All ranks' samples, in the order of one process."""
 
+    def deals_batches(self) -> bool:
+        """Whether the replicas take turns at whole batches, and do not share out each one."""
+
     def narrowed(self, reach: Reach) -> Reach:
         """Without the parts of which the script has none."""
 
@@ -78,6 +81,7 @@ class Run:
     places: dict[Place, bool] = field(default_factory=dict)
     shapes: Any = None
     path: list[str] = field(default_factory=list)  # the layers that it has called
+    called: set[nn.Module] = field(default_factory=set)  # all the modules
     state: list[Any] = field(default_factory=list)  # what the step has stored
     random: randomness.RandomState = field(default_factory=dict)  # as it was left
 
@@ -89,8 +93,10 @@ class Trial:
         self._runtime = runtime
         self._names = {module: name for name, module in runtime.model.named_modules()}
         self._parents: dict[nn.Module, set[nn.Module]] = {}
-        self._making_loss: set[nn.Module] = set()  # the modules that return a scalar, and those around them
-        self.stateful: set[nn.Module] = set()  # those that store or show something besides their outputs, likewise
+        self._opened: set[nn.Module] = (
+            set()
+        )  # the modules that return a scalar or store anything, and those around them
+        self.stateful: set[nn.Module] = set()  # those that store something of their rows, likewise
         self.layers: dict[nn.Module, str] = {}
         self.open_modules: list[nn.Module] = []  # the others, down to the layers
         self.is_coarse = rounds_coarsely([runtime.precision.dtype, runtime.precision.autocast], runtime.device)
@@ -114,10 +120,6 @@ class Trial:
         for module in self._names:
             for child in module.children():
                 self._parents[child].add(module)
-        for module in self._names:
-            if have_users_hook([module]):
-                for parent in self._parents[module]:
-                    self._mark(parent, self.stateful)
         self._find_layers()
         self.forget_whole()
 
@@ -138,7 +140,7 @@ class Trial:
         waiting = [self._runtime.model]
         while waiting:
             module = waiting.pop()
-            is_open = module in self._making_loss or module in self.stateful or module is self._runtime.model
+            is_open = module in self._opened or module is self._runtime.model
             is_list = type(module).forward is nn.Module.forward
             if isinstance(module, SpreadLayer) or not (is_open or is_list or next(module.parameters(), None) is None):
                 self.layers[module] = self._names[module]
@@ -175,7 +177,7 @@ class Trial:
     ) -> Run:
         """Run a batch, perhaps `after` another, and sketch its terms' gradients if the trial `compares` it. Collective."""
         runtime = self._runtime
-        roots = [*self._names, *script.owners(dataclasses.replace(reach, collate=True))]
+        roots = [*self._names, *users_hooks(self._names), *script.owners(dataclasses.replace(reach, collate=True))]
         snapshot = Snapshot(roots)
         with torch._C.DisableTorchFunction():
             shapes = {getattr(p, "ds_shape", p.shape) for p in runtime.model.parameters()}
@@ -186,21 +188,22 @@ class Trial:
             stack.enter_context(snapshot.undoing())
             stack.enter_context(self._isolated(sandbox, compares=compares))
             fixed_draws.switch_off_dropout(self._names)
-            unchanged = Snapshot([*self._names, *script.owners(reach)])
+            unchanged = Snapshot([*self._names, *users_hooks(self._names), *script.owners(reach)])
             sandbox.snapshots.append(unchanged)
             loss = None
             try:
                 with within():
                     for each in filter(None, (after, batch)):
                         loss = self._loss_of(script, each, reach, weights)
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, consistency.DifferentPlaces):
                 raise
             except Exception as error:
                 run.error = f"{type(error).__name__}: {error}"
             self._note_state(unchanged, weights, learns=batch.num_samples > 1)
             if loss is not None and not run.error and not sandbox.found.calls_backward:
                 self._note_loss(loss, compares=compares and not run.is_stated)
-        run.error = next(filter(None, collectives.gather(run.error)), None)
+        errors = consistency.compare("the end of a trial's run", run.error or "").differing
+        run.error = next(filter(None, errors), run.error)
         return run
 
     @contextmanager
@@ -209,8 +212,11 @@ class Trial:
         pooling = [*statistics.batch_norms(runtime.model), *statistics.experts(runtime.model)]
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
+            stack.callback(_remove_new_hooks, self._names, users_hooks(self._names))
             stack.enter_context(randomness.preserved(runtime.device))
             stack.enter_context(torch.enable_grad())
+            for parameter in runtime.model.parameters():
+                stack.callback(parameter.requires_grad_, parameter.requires_grad)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(overrides.attribute(self, "sandbox", sandbox))
             stack.enter_context(runtime.zero.on_trial(set(self.open_modules)))
@@ -262,7 +268,11 @@ class Trial:
         sandbox = self.sandbox
         assert sandbox is not None
         is_layer = module in self.layers and not self._in_layer
+        if compares and not (self._in_layer or is_layer or self.outputs.is_part) and module not in self.open_modules:
+            for parent in self._parents[module]:  # the step reaches into what was taken for a layer
+                self._mark(parent, self._opened)
         with ExitStack() as stack:
+            self._run.called.add(module)
             sandbox.modules.append(module)
             stack.callback(sandbox.modules.pop)
             if isinstance(module, SpreadLayer):
@@ -275,7 +285,7 @@ class Trial:
         with torch._C.DisableTorchFunction():
             has_scalar = any(tensor.requires_grad and tensor.numel() == 1 for tensor in tensors_in(outputs))
             if has_scalar and compares and not self.outputs.is_part and not sandbox.is_trusting:
-                self._mark(module, self._making_loss)
+                self._mark(module, self._opened)
             if is_layer and compares:
                 return map_tensors(outputs, lambda tensor: self.outputs.cut(self.layers[module], tensor))
         return outputs
@@ -288,11 +298,25 @@ class Trial:
         self._has_moved = False
         if not self.outputs.is_part and learns:
             for change in changes:
-                if isinstance(change.root, nn.Module) and change.root in self._names:
-                    self._mark(change.root, self.stateful)
+                self._note_change(change)
             layers = self.layers
             self._find_layers()
             self._has_moved = layers != self.layers
+
+    def _note_change(self, change: Change) -> None:
+        if isinstance(change.root, nn.Module):
+            modules = [change.root]
+        else:  # a hook stands outside its module's forward
+            hooked = [module for module in self._names if any(hook is change.root for hook in users_hooks([module]))]
+            modules = [parent for module in hooked for parent in self._parents[module]]
+        stored = [tensor for tensor in tensors_in(change.value) if tensor.is_floating_point()]
+        has_rows = any(
+            change.in_place or t.requires_grad or t.shape[:1] == (self._run.batch.num_samples,) for t in stored
+        )
+        for module in modules:
+            self._mark(module, self._opened)
+            if has_rows:
+                self._mark(module, self.stateful)
 
     def _note_loss(self, loss: torch.Tensor, *, compares: bool) -> None:
         run = self._run
@@ -309,6 +333,15 @@ class Trial:
             except _NothingSaved:
                 run.found.mixing.setdefault("the loss reads a value from inside a layer", [])
         run.terms = [dataclasses.replace(term, node=None, ends=()) for term in terms]
+
+
+def _remove_new_hooks(modules: Iterable[nn.Module], known: list[Any]) -> None:
+    """The attribute by which a step knows that it has added them is undone too."""
+    for module in modules:
+        added = [hook for hook in users_hooks([module]) if hook not in known]
+        for table in (module._forward_pre_hooks, module._forward_hooks) if added else ():
+            for key in [key for key, hook in table.items() if hook in added]:
+                del table[key]
 
 
 def _alone(_: nn.Module, own: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastnlp_ds.authorship import OURS
-from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.accelerator import CPU, PACKAGES
 from fastnlp_ds.tensors import is_raw
 from fastnlp_ds.training.draws import DRAWS, is_one_decision
 from fastnlp_ds.training.trial import fixed_draws
@@ -22,7 +22,7 @@ from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, tensors_among
 
 _ORDERING = {"topk": 2, "sort": 1, "argsort": 1, "kthvalue": 2, "median": 1, "quantile": 2}  # where `dim` is
 _SELECTING = {"__getitem__", "select", "all", "max", "min", "amax", "amin", "argmax", "argmin"}
-_PASSING_ON = {"torch", "torch_npu", "typing_extensions", "wrapt", *sys.stdlib_module_names}  # a call to a group
+_PASSING_ON = {"torch", *PACKAGES, "typing_extensions", "wrapt", *sys.stdlib_module_names}  # a call to a group
 _READING = {"item", "tolist", "__int__", "__float__", "__bool__"}
 _COMPARING = {name for kind in ("gt", "ge", "lt", "le", "eq", "ne") for name in (kind, f"__{kind}__")}
 

@@ -15,8 +15,9 @@ import torch
 from torch import nn
 
 from fastnlp_ds.authorship import is_users
+from fastnlp_ds.hf.trial import LAZY_HOOKS
 
-_NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link"} - {"training", "_buffers"}
+_NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link", LAZY_HOOKS} - {"training", "_buffers"}
 _PLAIN = (bool, int, float, str, type(None))
 _DEEPEST = 5
 _MOST_ITEMS = 1000  # a longer container is data or a log. Only what is added to it is undone
@@ -34,6 +35,7 @@ class Change:
 
     root: Any
     value: Any
+    in_place: bool = False
 
 
 class Snapshot:
@@ -131,7 +133,7 @@ class Snapshot:
     def changes(self) -> list[Change]:
         """All that has been stored since, in a fixed order."""
         with torch._C.DisableTorchFunction():
-            found = [Change(root, tensor.detach().clone()) for root, tensor, *_ in self._written.values()]
+            found = [Change(root, tensor.detach().clone(), True) for root, tensor, *_ in self._written.values()]
         for root, table, items, is_complete in self._tables:
             keys = [key for key in table if key not in _NOT_STATE] if is_complete else sorted(items)
             found += [Change(root, table[key]) for key in keys if table.get(key, items) is not items.get(key, items)]

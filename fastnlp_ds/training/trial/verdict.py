@@ -76,7 +76,6 @@ class Examination:
 
     def verdict(self, known: Proof, everything: Callable[[int], list[Any] | None], *, thorough: bool) -> Verdict:
         """Collective. A `thorough` trial takes all the samples that fit, and another only a few."""
-        self._trial.begin()
         first = self._run(self._batch(self._shares[0][:1]))
         self._note_size(first)
         verdict = _by_first_look(first)

@@ -62,6 +62,7 @@ class Gathering:
         self._model = model
         self._pass: str | None = None
         self._is_recorded = False  # whether autograd was on as the pass began
+        self.is_on_trial = False
         self._for_forward: list[Any] = []
         self._announce: Callable[[nn.Parameter], None] = lambda _: None
         self.edits: dict[nn.Parameter, torch.Tensor] = {}  # the checksums of weights that were edited while whole
@@ -147,6 +148,7 @@ class Gathering:
         if not (parameter.ds_persist and parameter.ds_status is ZeroParamStatus.AVAILABLE):
             self._announce(parameter)
         is_recorded = self._is_recorded or torch.is_grad_enabled()  # a use under no_grad hides any later one
+        is_recorded &= not self.is_on_trial
         self._hold([parameter], _STEP if is_recorded else _FORWARD)
         self._for_forward += [] if is_recorded else [parameter]
         return True
@@ -181,11 +183,20 @@ class Gathering:
             yield
 
     @contextmanager
-    def without_backward(self, kept: Container[nn.Module]) -> Iterator[None]:
-        """Gather module by module, unseen by DeepSpeed's hooks. Only the `kept` modules' weights stay for backward."""
+    def on_trial(self, kept: Container[nn.Module]) -> Iterator[None]:
+        """Gather module by module, unseen by DeepSpeed's hooks. Only the `kept` modules' weights stay for backward.
+
+        Afterwards the same weights are whole as before, since DeepSpeed's record of a pass depends on that.
+        """
+        reason = object()
+        present = [p for p in self._names if p.ds_status is not ZeroParamStatus.NOT_AVAILABLE]
         with ExitStack() as stack:
+            for parameter in present:
+                set.add(parameter.ds_active_sub_modules, reason)
+                stack.callback(parameter.ds_active_sub_modules.discard, reason)
             stack.enter_context(_without_hooks(self.hooks))
             stack.enter_context(self.running("forward"))
+            stack.enter_context(overrides.attribute(self, "is_on_trial", True))
             for module in self._model.modules():
                 if own := list(module.parameters(recurse=z3_leaf_module(module) and module not in kept)):
                     block = overrides.around_forward(module, self._run_holding, own)

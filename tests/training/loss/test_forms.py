@@ -6,21 +6,21 @@ import pytest
 import torch
 from torch.nn import functional
 
+from tests.support.sentences import (
+    Model,
+    Script,
+    assert_like_alone,
+    by_hand,
+    clamped,
+    dice,
+    in_batch,
+    samples,
+    several,
+    summed,
+    switched_on,
+    tokens,
+)
 from tests.support.toy import STAGES
-from tests.training.loss.script import Model, Script, assert_like_alone
-
-
-def tokens(model, p):
-    return functional.cross_entropy(p.scores.flatten(0, 1), p.tags.flatten())
-
-
-def samples(model, p):
-    return functional.cross_entropy(p.classes, p.label)
-
-
-def by_hand(model, p):
-    is_real = p.words > 0
-    return (-p.scores.log_softmax(2)[..., 0] * is_real).sum() / is_real.sum()
 
 
 def by_hand_with_no_tag(model, p):
@@ -41,22 +41,8 @@ def smoothed(model, p):
     )
 
 
-def summed(model, p):
-    return 0.1 * p.of_tokens.sum()
-
-
-def several(model, p):
-    loss = tokens(model, p)
-    loss += 0.5 * samples(model, p)
-    return 1 + loss - 0.02 * p.of_rows.sum() + 0.01 * sum(w.square().sum() for w in model.tagger.parameters())
-
-
 def stacked(model, p):
     return torch.stack([by_hand(model, p), class_weights(model, p)]).mean()
-
-
-def clamped(model, p):
-    return p.of_tokens.sum() / p.has_tag.sum().clamp(min=1)
 
 
 def clamped_high(model, p):
@@ -92,27 +78,12 @@ def tied_in(model, p):
     return samples(model, p) + 0 * p.scores.sum()
 
 
-def in_batch(model, p):
-    return functional.cross_entropy(
-        p.hidden[:, 0].float() @ p.hidden[:, 1].float().T / 5, torch.arange(len(p.words), device=p.words.device)
-    )
-
-
-def dice(model, p):
-    found = p.scores[..., 0].sigmoid() * (p.words > 0)
-    return 1 - 2 * (found * (p.tags == 0)).sum() / (found.sum() + (p.tags == 0).sum())
-
-
 def over_padding(model, p):
     return p.of_tokens.mean()
 
 
 def ramp(model, p):
     return samples(model, p) + 0.2 * max(model.num_steps - 2, 0) * in_batch(model, p)
-
-
-def switched_on(model, p):
-    return samples(model, p) + in_batch(model, p) if model.num_steps > 2 else samples(model, p)
 
 
 def replaced(model, p):
@@ -172,7 +143,17 @@ BY_WEIGHTS = [
     several,
     stacked,
 ]
-BY_WEIGHTS += [clamped, clamped_high, clamped_in_python, by_reciprocal, if_any, head_if_any, loop_over_rows, tied_in, normalised]
+BY_WEIGHTS += [
+    clamped,
+    clamped_high,
+    clamped_in_python,
+    by_reciprocal,
+    if_any,
+    head_if_any,
+    loop_over_rows,
+    tied_in,
+    normalised,
+]
 BY_ROWS = [in_batch, dice, over_padding, ramp, switched_on, replaced, hardest, flooded, by_class, above_a_count]
 BY_ROWS += [plus_one, neighbours, adversarial, gradient_penalty]
 FORMS = [*BY_WEIGHTS, *BY_ROWS]
@@ -181,6 +162,16 @@ FORMS = [*BY_WEIGHTS, *BY_ROWS]
 @pytest.mark.parametrize(("num_ranks", "few_rows"), [(2, True), (3, False)])
 @pytest.mark.parametrize("strategy", STAGES)
 @pytest.mark.parametrize("loss", FORMS)
+@pytest.mark.core(
+    ("loss", "strategy", "num_ranks"),
+    [
+        (several, STAGE_0, 2),
+        (clamped, STAGE_1, 3),
+        (switched_on, STAGE_2, 2),
+        (hardest, STAGE_3, 2),
+        (if_any, STAGE_3, 2),
+    ],
+)
 def test_a_form_of_loss(ranks, loss, strategy, num_ranks, few_rows):
     script = Script(
         model=partial(Model, loss), strategy=strategy, few_rows=few_rows, num_samples=29 if num_ranks == 3 else 25

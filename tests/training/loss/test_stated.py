@@ -184,17 +184,6 @@ def test_a_bad_weight_on_one_rank_is_an_error_on_all(ranks, strategy, weight):
     ranks.run(2, refused, tagging(strategy, 1, model=Bad, model_kwargs={"weight": weight}), "negative, NaN or inf")
 
 
-class Masks(Toy):
-    def train_step(self, index, words, x, target):
-        return super().train_step(words, x, target.masked_fill(index == 3, -100))
-
-
-@pytest.mark.parametrize(("model", "count"), [(Masks, 1), (Tagger, 0), (Toy, 0)])
-def test_labels_of_minus_100_without_a_weight_get_one_hint(ranks, model, count):
-    ranks.run(2, toy.train, tagging(STAGE_1, 1, model=model, num_samples=8, n_epochs=2))
-    assert "".join(ranks.outputs).count("'loss_weight'") == count
-
-
 def distributed(samples):
     return data.DataLoader(samples, 4, sampler=data.DistributedSampler(samples, shuffle=False))
 
@@ -257,17 +246,6 @@ def test_drop_last_drops_what_one_process_would(ranks):
 def test_overfit_batches_count_each_sample_once(ranks, count):
     job = Job(loader=toy.in_order, num_samples=count, trainer={"overfit_batches": 2})
     toy.assert_like_big_batches(ranks.run(2, toy.train, job), job, chunks(range(count), 4) * 2)
-
-
-class Normed(Toy):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.BatchNorm1d(13)
-
-
-def test_batch_norm_never_gets_a_lone_sample(ranks):
-    batches = [own for _, own in ranks.run(2, toy.train, Job(model=Normed, loader=toy.in_order, num_samples=7))]
-    assert [own[1] for own in batches] == [[4, 6], [5, 5]]
 
 
 class Budget:

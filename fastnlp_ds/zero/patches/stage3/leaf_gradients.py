@@ -39,8 +39,10 @@ class _Anchor:
             self._node = None
             self._reduce(module, None, None)
 
-        if self._node is None and torch.is_grad_enabled():
-            self._node = next(module.parameters()).new_zeros((), requires_grad=True).clone()
+        first: Any = next(module.parameters())
+        is_on_trial = hasattr(first, "ds_gathering") and first.ds_gathering.is_on_trial  # which has no backward pass
+        if self._node is None and torch.is_grad_enabled() and not is_on_trial:
+            self._node = first.new_zeros((), requires_grad=True).clone()
             self._node.register_hook(reached)
 
     def tie(self, module: nn.Module, inputs: Any, output: Any) -> Any:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from fastNLP import Callback, Trainer
 from torch import nn
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
@@ -86,11 +87,53 @@ class Pass:
     @property
     def of_tokens(self):
         """Each token's loss, and 0 where it has no tag."""
-        return nn.functional.cross_entropy(self.scores.transpose(1, 2), self.tags, reduction="none")
+        return functional.cross_entropy(self.scores.transpose(1, 2), self.tags, reduction="none")
 
     @property
     def of_rows(self):
-        return nn.functional.cross_entropy(self.classes, self.label, reduction="none")
+        return functional.cross_entropy(self.classes, self.label, reduction="none")
+
+
+def tokens(model, p):
+    return functional.cross_entropy(p.scores.flatten(0, 1), p.tags.flatten())
+
+
+def samples(model, p):
+    return functional.cross_entropy(p.classes, p.label)
+
+
+def by_hand(model, p):
+    is_real = p.words > 0
+    return (-p.scores.log_softmax(2)[..., 0] * is_real).sum() / is_real.sum()
+
+
+def summed(model, p):
+    return 0.1 * p.of_tokens.sum()
+
+
+def several(model, p):
+    loss = tokens(model, p)
+    loss += 0.5 * samples(model, p)
+    return 1 + loss - 0.02 * p.of_rows.sum() + 0.01 * sum(w.square().sum() for w in model.tagger.parameters())
+
+
+def clamped(model, p):
+    return p.of_tokens.sum() / p.has_tag.sum().clamp(min=1)
+
+
+def in_batch(model, p):
+    return functional.cross_entropy(
+        p.hidden[:, 0].float() @ p.hidden[:, 1].float().T / 5, torch.arange(len(p.words), device=p.words.device)
+    )
+
+
+def dice(model, p):
+    found = p.scores[..., 0].sigmoid() * (p.words > 0)
+    return 1 - 2 * (found * (p.tags == 0)).sum() / (found.sum() + (p.tags == 0).sum())
+
+
+def switched_on(model, p):
+    return samples(model, p) + in_batch(model, p) if model.num_steps > 2 else samples(model, p)
 
 
 def in_order(samples, batch_size):
