@@ -4,6 +4,7 @@ import inspect
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from fastNLP import Trainer
@@ -125,6 +126,12 @@ class TrainerMixin(UserEventsMixin):
         with self.__means.announcing(outputs):
             self.__script.before_backward(super().on_before_backward, outputs)
             self.__step.note_outputs(outputs)
+
+    def on_after_backward(self) -> None:
+        self.__script.recorded("on_after_backward", super().on_after_backward)
+
+    def on_before_optimizers_step(self, optimizers: Any) -> None:
+        self.__script.recorded("on_before_optimizers_step", partial(super().on_before_optimizers_step, optimizers))
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Once an accumulation, a TorchGradClipCallback calls `Step.clip`, and then `driver.step` calls `Step.run`."""

@@ -175,7 +175,7 @@ class _Owner(overrides.Forward):
                 messages.warn_once("sequence_parallel does not split a pass with use_cache=True, a cache or a prefix.")
             return self.__wrapped__(*args, **kwargs)
         inside = (inner for layer in layers for inner in layer.modules() if inner is not layer)
-        is_hooked_inside, is_hooked = group.maximum(users_hooks(inside), users_hooks(layers))
+        is_hooked_inside, is_hooked = group.maximum(bool(users_hooks(inside)), bool(users_hooks(layers)))
         if is_hooked_inside and self.last:  # the first pass is the trial
             messages.warn_once("sequence_parallel does not split a pass while a hook looks inside one of the layers.")
             return self.__wrapped__(*args, **kwargs)

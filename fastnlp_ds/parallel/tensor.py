@@ -85,7 +85,7 @@ class _Model(overrides.Forward):
             )
         own = consistency.digest([len(hooks) for _, hooks in tables])
         inside = [inner for region in self._regions for inner in region.children()]
-        is_hooked, highest, lowest = group.maximum(users_hooks(inside), own, -own)
+        is_hooked, highest, lowest = group.maximum(bool(users_hooks(inside)), own, -own)
         if is_hooked:
             raise ValueError(
                 "With tensor_parallel, a forward hook inside attention or an MLP would see only one rank's columns. "

@@ -216,7 +216,9 @@ def on_ranks(script):
     trainer.run()
     exact = trainer._TrainerMixin__script.loss
     way = f"{exact.ways.way.name}: {exact.ways.why}" if exact else ""
-    return Result(state_of(trainer.model), losses, way, getattr(trainer.model, "num_steps", None))
+    with trainer.driver.weights():
+        state = state_of(trainer.model)
+    return Result(state, losses, way, getattr(trainer.model, "num_steps", None))
 
 
 class _Losses(Callback):

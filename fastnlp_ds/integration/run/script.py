@@ -190,6 +190,14 @@ class TrainerScript:
         if getattr(field_of(outputs, "loss"), "grad_fn", None) is not node:
             loss.wider = replace(loss.wider, on_before_backward=True)
 
+    def recorded(self, event: str, announce: Callable[[], None]) -> None:
+        """Call an event in which a callback of the user's may make a further pass, calling the model itself."""
+        record = self._step.loss and self._step.loss.passes.record
+        if record and self._runtime.access.is_watched(event):
+            record.watch(lambda _: announce(), None, notes_places=False)
+        else:
+            announce()
+
     @contextmanager
     def in_train_step(self) -> Iterator[None]:
         """Surround `train_step`. An `output_mapping` may compute the loss, so it is recorded too."""

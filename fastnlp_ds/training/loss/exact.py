@@ -21,7 +21,7 @@ from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.passes import Passes
 from fastnlp_ds.training.loss.rounds import Round
 from fastnlp_ds.training.loss.shapes import EDITED, Report, groups_in
-from fastnlp_ds.training.loss.terms import COMPILED, Group, Term, grouped, terms_of
+from fastnlp_ds.training.loss.terms import COMPILED, Group, Term, as_known, grouped, terms_of
 from fastnlp_ds.training.loss.ways import Ways
 from fastnlp_ds.training.rows.memory import KEEP_APART
 from fastnlp_ds.training.trial.runs import Reach, Script
@@ -58,7 +58,7 @@ class ExactLoss:
         self._batch = MicroBatch()
         self._described = kinds.Batch(0)
         self._widths: Any = None
-        self._first_terms: list[tuple[Term, Kind]] | None = None  # of the micro-batch's first backward pass
+        self._is_first = True  # whether the micro-batch has had no backward pass
         self._is_causal = kinds.has_causal(runtime.model)
 
     @property
@@ -92,7 +92,7 @@ class ExactLoss:
     def begin_batch(self, batch: MicroBatch) -> None:
         """Begin the passes of a micro-batch."""
         self._batch = batch
-        self._first_terms = None
+        self._is_first = True
         self.wider = Reach()
         is_recorded = self.ways.way in (Way.WEIGHTS, Way.UNKNOWN) and not batch.is_whole
         is_apart = self.goes_by_rows and not batch.is_whole  # as it is of another task than some other replica's
@@ -113,7 +113,7 @@ class ExactLoss:
 
     def check(self, loss: torch.Tensor) -> None:
         """Have a new graph tried before the user's callbacks see its loss, as the batch may begin again. Collective."""
-        if self.passes.record and self._first_terms is None:
+        if self.passes.record and self._is_first:
             with self._runtime.access.paused("the weighing of a loss"), self.passes.unwatched():
                 self._agree(terms_of(loss), is_final=False)
 
@@ -128,12 +128,10 @@ class ExactLoss:
             return None
         with record.forgetting():
             agreed = self._agree(terms_of(loss), is_final=True)
+        self._is_first = False
         if agreed is None:
-            self._first_terms = self._first_terms or []
             return None
         parts, reports, are_equal = agreed
-        if self._first_terms is None:
-            self._first_terms = [(term, part.kind) for part in parts for term in part.terms]
         runtime = self._runtime
         on_card = any(report.on_card for report in reports)
         sums = factors.totals(parts, batch.count, runtime.job, runtime.group.size, are_equal=are_equal, on_card=on_card)
@@ -141,7 +139,7 @@ class ExactLoss:
 
     def end_batch(self) -> None:
         """Let go of the micro-batch's graphs."""
-        self._first_terms = None
+        self._is_first = True
         self.passes.begin(MicroBatch(), None, pools=False)
 
     def _agree(self, terms: list[Term], *, is_final: bool) -> tuple[list[Part], list[Report], bool] | None:
@@ -149,6 +147,7 @@ class ExactLoss:
         assert self.passes.record is not None
         ways = self.ways
         is_tried = False
+        terms = [as_known(term, ways.proof.kinds) for term in terms]
         while True:
             groups = grouped([term for term in terms if not term.is_idle], ways.proof.pooled)
             is_new = not all(ways.proof.kinds.get(group) for group in groups)
@@ -191,7 +190,7 @@ class ExactLoss:
             frozenset(name for key, _ in groups_in(each.features) for name in key.layers) | each.idle
             for each in reports
         }
-        return len(reached) > 1 and self._num_replicas > 1 and self._first_terms is None and self.can_begin_again
+        return len(reached) > 1 and self._num_replicas > 1 and self._is_first and self.can_begin_again
 
     def _take_rows(self, why: str) -> None:
         round = self.round_of(self._batch)
@@ -213,13 +212,6 @@ class ExactLoss:
         known = self.ways.proof.kinds
         unknown = {group: terms for group, terms in groups.items() if not known.get(group)}
         guesses = {group: kinds.guess(terms, self._described, self._accumulation) for group, terms in unknown.items()}
-        first = self._first_terms or []
-        again = [term for terms in groups.values() for term in terms]
-        is_repeated = (
-            sorted(term.key.node for term, _ in first) == sorted(term.key.node for term in again) and len(first) == 1
-        )
-        if is_repeated:  # a second pass, which has called the model itself
-            guesses = dict.fromkeys(guesses, first[0][1])
         followed = {group: terms for group, terms in groups.items() if known.get(group, [])[:1] != [Kind.INVERSE]}
         features = shape_of(self.passes.record.places, groups)
         features |= {
@@ -237,7 +229,7 @@ class ExactLoss:
             mixing={
                 group
                 for group, terms in unknown.items()
-                if not is_repeated and any(t.mixes or (t.bends_scalars and t.key.layers) for t in terms)
+                if any(t.mixes or (t.bends_scalars and t.key.layers) for t in terms)
             },
         )
 
@@ -276,7 +268,7 @@ class ExactLoss:
         """
         ways = self.ways
         round = self.round_of(self._batch)
-        is_first = self._first_terms is None
+        is_first = self._is_first
         if (COMPILED, 0) in wanted:
             ways.proof.kinds.setdefault((COMPILED, 0), [])
         verdict = Verdict(Way.UNKNOWN)
@@ -291,7 +283,7 @@ class ExactLoss:
                     ways.reach = reach
                     ways.adopt(verdict, round)
                     ways.seen.forget(
-                        set() if verdict.proof.is_complete else {each for each in wanted if each[1] is True}
+                        set() if verdict.is_complete else {each for each in wanted if each[1] is not False}
                     )
                     break
         else:
@@ -316,7 +308,7 @@ class ExactLoss:
         return list(dict.fromkeys(map(self._script.narrowed, reaches)))
 
     def _begin_again(self) -> None:
-        if self._first_terms is None and self.can_begin_again:
+        if self._is_first and self.can_begin_again:
             raise BeginAgain
         raise RuntimeError(
             f"The loss has stopped splitting over ranks: {self.ways.why}. That needs the whole batch, and this one cannot "
@@ -339,5 +331,5 @@ def _shows(verdict: Verdict, wanted: set[Any]) -> bool:
     """Whether a trial has had the terms, and has reached the places with a gradient, that the ranks have."""
     shown = set().union(*verdict.shapes)
     keys = {group[0] for group, own in verdict.proof.kinds.items() if own}
-    places = [each for each in wanted if each != EDITED and each[1] is True]
+    places = [] if (COMPILED, 0) in wanted else [each for each in wanted if each != EDITED and each[1] is True]
     return all(group[0] in keys for group in groups_in(wanted - {EDITED})) and shown.issuperset(places)

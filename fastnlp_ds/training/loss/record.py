@@ -3,10 +3,13 @@
 The model's layers are not watched, so this costs a few calls for each pass.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import islice
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,8 +23,8 @@ from fastnlp_ds.training.trial.snapshot import Snapshot
 from fastnlp_ds.training.trial.writes import written_by
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, tensors_among
 
-Place = tuple[str, int, int]
-"""A function's name, its first line, and an instruction in it. It is the same on every rank."""
+Place = tuple[Any, ...]
+"""A function's name, its first line, and an expression in it. It is the same on every rank."""
 
 _NOT_THE_SCRIPT = ("torch.", f"{OURS}.", "deepspeed.", "fastNLP.core.", "contextlib")
 _DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
@@ -191,5 +194,12 @@ def _frames_of_script() -> Iterator[Place]:
             return
         if not module.startswith(_NOT_THE_SCRIPT):
             is_innermost = False
-            yield frame.f_code.co_name, frame.f_code.co_firstlineno, frame.f_lasti
+            yield _place_of(frame.f_code, frame.f_lasti)
         frame = frame.f_back
+
+
+@functools.lru_cache(maxsize=4096)
+def _place_of(code: CodeType, offset: int) -> Place:
+    """From Python 3.11 on, the instruction that makes a call changes as the code warms up. Its position does not."""
+    positions = getattr(code, "co_positions", None)
+    return code.co_name, code.co_firstlineno, next(islice(positions(), offset // 2, None)) if positions else offset

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -140,6 +140,17 @@ def grouped(terms: Iterable[Term], pooled: Container[Key]) -> dict[Group, list[T
         groups.setdefault((term.key, None if term.key in pooled else numbers[term.key]), []).append(term)
         numbers[term.key] += 1
     return groups
+
+
+def as_known(term: Term, known: Collection[Group]) -> Term:
+    """A term with the key that it has in `train_step`, where a callback has called that method itself."""
+    own = term.key
+    if own.stack is None or (own, 0) in known or (own, None) in known:
+        return term
+    for key, _ in known:
+        if key.stack and key == own._replace(stack=own.stack[: len(key.stack)]):
+            return replace(term, key=key)
+    return term
 
 
 def _inputs(node: Any) -> list[tuple[Any, tuple[int, ...]]]:

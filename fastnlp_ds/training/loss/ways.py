@@ -79,7 +79,7 @@ class Ways:
         self._is_open = verdict.proof.is_open
         if verdict.way is Way.WEIGHTS:
             self.proof = verdict.proof
-            if verdict.proof.is_complete:
+            if verdict.is_complete:
                 self.seen.add(verdict.shapes, is_uneven=verdict.is_uneven)
             self._show(f"by weights, {_described([own[0] for own in self.proof.kinds.values() if own])}")
         elif verdict.way is Way.STATED:

@@ -11,6 +11,7 @@ from fastnlp_ds.data.sharding.samples import pickled
 from fastnlp_ds.tensors import map_tensors, tensors_in
 
 Collate = Callable[[list[Any]], Any]
+_MOST_REPEATS = 3
 
 
 class TrialBatch:
@@ -60,7 +61,7 @@ def _are_equal(one: torch.Tensor, another: torch.Tensor) -> bool:
 def whole_and_parts(collate: Collate, shares: list[list[Any]], num_rows: int) -> tuple[TrialBatch, list[TrialBatch]]:
     """At most `num_rows` of the replicas' samples, and at least two, with a part for each replica.
 
-    One more part repeats a single sample. That shows a loss which counts distinct labels, or pairs equal ones.
+    Further parts each repeat a single sample. That shows a loss which counts distinct labels, or pairs equal ones.
     """
     if len(shares) == 1:
         half = len(shares[0]) // 3
@@ -73,7 +74,8 @@ def whole_and_parts(collate: Collate, shares: list[list[Any]], num_rows: int) ->
     ]:
         kept[number] += 1
     parts = [share[:count] for share, count in zip(shares, kept, strict=True) if count]
-    parts.append([min((sample for part in parts for sample in part), key=_size)])
+    by_size = sorted((sample for part in parts for sample in part), key=_size, reverse=True)
+    parts += [[sample] for sample in by_size[-max(min(num_rows - len(by_size), _MOST_REPEATS), 1) :]]
     whole = TrialBatch(collate, [sample for part in parts for sample in part])
     firsts = accumulate(map(len, parts), initial=0)
     return whole, [_Part(collate, part, whole, first) for part, first in zip(parts, firsts, strict=False)]

@@ -22,7 +22,8 @@ class Proof:
     pooled: set[Key] = field(default_factory=set)
     problem: str | None = None
     is_open: bool = False  # whether other samples may yet show that it does
-    is_complete: bool = True  # whether the latest trial has had two samples, and a gradient in every term
+    shown: set[Group] = field(default_factory=set)  # those with a gradient in two parts or more, in the latest trial
+    tried: set[Group] = field(default_factory=set)  # all that it had, but for penalties on the weights
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,10 @@ def prove(whole: Run, parts: list[Run], known: Proof, *, is_coarse: bool, are_ma
         possible = earlier or kinds.candidates(big.terms, big.batch, pooled=is_pooled)
         tolerance = (0.05 if is_coarse else 1e-4) * (1 if are_matched or not earlier else 5 if is_coarse else 100)
         size = _size(big)
+        if group[0].layers:
+            proof.tried.add(group)
+        if sum(_size(own) > 0 for own in small) > 1:
+            proof.shown.add(group)
         if not is_pooled and big.terms[0].bends_scalars and not _is_constant(big, small, tolerance):
             return Proof(problem="a term is no linear function of sums over the batch")
         if not 0 < size < math.inf:
@@ -57,7 +62,6 @@ def prove(whole: Run, parts: list[Run], known: Proof, *, is_coarse: bool, are_ma
             if size == 0 and any(_size(own) > 0 for own in small):
                 return Proof(problem="a term has a gradient in a part of a batch, and none in the whole")
             proof.kinds[group] = earlier or [Kind.SAMPLES]
-            proof.is_complete &= not any(term.key.layers for term in big.terms)
             continue
         exactness = 0.01 if is_coarse else 1e-4
         proof.kinds[group] = [

@@ -117,6 +117,8 @@ class Sandbox(TorchFunctionMode):
             ]
             if math.prod(given[0].shape[: (dim or 0) % given[0].ndim]) == 1:
                 self._mixes(f"the step calls {name} along the batch")
+        elif name == "roll" and [*args[2:], kwargs.get("dims")][0] in (0, None, (0,), [0]):
+            self._mixes("the step calls roll along the batch")
         elif name == "randperm":
             self._mixes("the step shuffles")
         elif given and given[0] in self._totals:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fastnlp_ds.data.sharding.samples import CannotJoin
+from fastnlp_ds import overrides
+from fastnlp_ds.data.sharding.samples import CannotJoin, Row
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in
@@ -46,6 +47,7 @@ class Verdict:
     why: str = ""
     proof: Proof = field(default_factory=Proof)
     shapes: list[set[Any]] = field(default_factory=list)  # of the whole's graph, and of each part's
+    is_complete: bool = False  # whether it has had two samples, and has tested every term
     is_uneven: bool = False  # whether the parts were padded differently
     shared_generators: set[str] | None = None
     has_decisions: bool = False
@@ -86,9 +88,27 @@ class Examination:
             is_doubtful = verdict.proof.is_open or (verdict.proof.problem and self._trial.is_coarse)
             if is_doubtful and num_rows < min(self._most_rows, 1 + sum(map(len, self._shares))):
                 verdict = collectives.share(self._compare(known, self._most_rows, everything))
+            verdict = self._confirmed(verdict, num_rows, everything)
         if not first.error:
             verdict = collectives.share(self._with_draws(verdict, first))
         return verdict
+
+    def _confirmed(self, verdict: Verdict, num_rows: int, everything: Callable[[int], list[Any] | None]) -> Verdict:
+        """A term that only one part has would pass as any kind, so each share is also tried beside itself."""
+        shares = self._shares
+        weak = verdict.proof.tried - verdict.proof.shown
+        for share in shares:
+            if verdict.way is not Way.WEIGHTS or not weak:
+                break
+            with overrides.attribute(self, "_shares", [share, share]):
+                again = collectives.share(self._compare(verdict.proof, num_rows, everything))
+            if again.way is Way.ROWS and not again.proof.is_open:
+                return again
+            if again.way is Way.WEIGHTS:
+                weak -= again.proof.shown
+                verdict = replace(verdict, proof=again.proof)
+        has_two = sum(map(len, shares)) > 1 or self._runtime.group.replicas.size == 1
+        return replace(verdict, is_complete=has_two and not weak)
 
     def _note_size(self, one_row: Run) -> None:
         job = self._runtime.job
@@ -98,12 +118,12 @@ class Examination:
         self._most_rows, self._cheap_rows = (-n for n in collectives.maximum([-fitting, -min(cheap, fitting)]))
 
     def _join_or_keep_one_share(self) -> None:
+        firsts = [share[0] for share in self._shares]
         try:
-            self._batch([share[0] for share in self._shares]).make()
+            if any(isinstance(sample, Row) for sample in firsts):
+                self._script.collate(firsts)
         except CannotJoin:
             self._shares = self._shares[:1]
-        except Exception:  # the run will report it
-            return
 
     def _compare(self, known: Proof, num_rows: int, everything: Callable[[int], list[Any] | None]) -> Verdict:
         trial = self._trial
@@ -139,7 +159,6 @@ class Examination:
             batch, part_batches[-1], whole, parts[-1]
         ):
             return Verdict(Way.ROWS, why)
-        proof.is_complete &= batch.num_samples > 2 or self._runtime.group.replicas.size == 1
         shapes = [shape_of(run.places, grouped(run.terms, proof.pooled)) for run in (whole, *parts)]
         return Verdict(Way.WEIGHTS, "", proof, shapes, len({run.shapes for run in parts}) > 1)
 

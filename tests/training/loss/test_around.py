@@ -131,7 +131,7 @@ def a_task_for_each_batch(samples, batch_size):
 @pytest.mark.parametrize("loss", [small, spread_out])
 def test_batches_of_different_tasks_count_as_under_accumulation(ranks, loss):
     script = Script(model=partial(TwoTasks, loss), loader=a_task_for_each_batch, num_samples=24)
-    expected = sentences.alone(replace(script, trainer={"accumulation_steps": 2}), 1)
+    expected = sentences.alone(replace(script, loader=sentences.in_order, trainer={"accumulation_steps": 2}), 1)
     assert_close(ranks.run(2, on_ranks, script)[1].state, expected.state)
 
 
@@ -267,9 +267,6 @@ def editing(mixes):
 @pytest.mark.parametrize(("mixes", "way"), [(False, "WEIGHTS"), (True, "ROWS")])
 def test_a_callback_that_edits_the_batch(ranks, mixes, way):
     assert_like_alone(ranks, 2, script_of(several, callbacks=partial(editing, mixes)), way)
-
-
-EVENTS = []
 
 
 class Listening(Callback):

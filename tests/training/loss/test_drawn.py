@@ -57,8 +57,8 @@ REDUCTIONS = {
 }
 COEFFICIENTS = {
     "constant": lambda model, p, term: 0.7 * term,
-    "negative": lambda model, p, term: 1 - term / 5,
-    "ramping": lambda model, p, term: max(model.num_steps - 2, 0) / 5 * term,
+    "negative": lambda model, p, term: 1 - term / 50,
+    "ramping": lambda model, p, term: min(max(model.num_steps - 2, 0) / 5, 0.7) * term,
     "on odd steps": lambda model, p, term: term if model.num_steps % 2 else 0,
     "late": lambda model, p, term: term if model.num_steps > 5 else 0,
     "if a class is there": lambda model, p, term: term if (p.label == 1).any() else 0,

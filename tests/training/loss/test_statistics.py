@@ -41,7 +41,7 @@ def stated_tokens(model, p):
 
 
 def tags_if_any(model, p):
-    return tokens(model, p) if p.has_tag.any() else 0 * model.classifier.bias.sum()
+    return tokens(model, p) if p.has_tag.any() else 0 * model.tagger.bias.sum()
 
 
 NORMED = [(samples, "rows", "WEIGHTS"), (tokens, "tokens", "WEIGHTS"), (stated_tokens, "rows", "STATED")]
