@@ -43,9 +43,9 @@ class Draws:
                 yield
         self.has_decisions &= decisions.count > 0
 
-    def join(self) -> None:
-        """Put the generators of all ranks into one state. Collective."""
-        seed = collectives.maximum([randomness.next_seed()])[0]
+    def join(self, seed: int | None = None) -> None:
+        """Put the generators of all ranks into one state. Collective, unless they have a `seed` in common."""
+        seed = collectives.maximum([randomness.next_seed()])[0] if seed is None else seed
         randomness.seed_from(seed)
         torch.manual_seed(seed)
 

@@ -13,6 +13,7 @@ from fastNLP.core.utils import match_and_substitute_params
 from fastnlp_ds import overrides
 from fastnlp_ds.authorship import is_users, is_users_callback
 from fastnlp_ds.data.sharding import samples
+from fastnlp_ds.devices import randomness
 from fastnlp_ds.integration.user_events import EVENTS
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.loss.exact import BeginAgain, ExactLoss
@@ -147,10 +148,12 @@ class TrainerScript:
         """All replicas' batches as one, unless they are of different tasks."""
         assert self.loss is not None
         with self._runtime.access.paused("the fetching of a batch"):
-            shares = self.loss.round_of(own).all_shares()
+            round = self.loss.round_of(own)
+            round.seed = randomness.next_seed()
+            shares = round.all_shares()
             if shares and self.loss.ways.tasks.differ(shares, self.loss.ways.reach):
                 return None
-            self._step.draws.join()
+            self._step.draws.join(round.seed)
         try:
             if shares is None:
                 raise samples.CannotJoin("their samples cannot be had")
@@ -158,7 +161,7 @@ class TrainerScript:
         except samples.CannotJoin as error:
             raise ValueError(cannot_join(self.loss.ways.why, str(error))) from None
         count = sum(map(len, shares))
-        return batch, MicroBatch(count=count, size=count, is_whole=True, of_rank=own)
+        return batch, MicroBatch(count=count, size=count, is_whole=True, of_rank=own, seed=round.seed + 1)
 
     @contextmanager
     def beginning_batch(self, batch: Any) -> Iterator[None]:

@@ -21,6 +21,7 @@ class MicroBatch:
     samples: Load = lambda: None
     is_whole: bool = False  # whether it holds the samples of all replicas
     of_rank: "MicroBatch | None" = None  # and then this rank's own, from which it was made
+    seed: int | None = None  # and what all ranks seed its first pass with
     stated: Weight | None = None  # the loss_weight of its latest forward pass, until its first backward pass
     agreed: Weight | None = None  # what its round weighs, if the ranks have worked that out
     counted: bool = False

@@ -60,12 +60,13 @@ class Passes:
         self.keeps_weights = False
         with self._pooled(), keeping:
             if self._batch.is_whole:
-                self._draws.join()
+                self._draws.join(self._batch.seed)
+                self._batch.seed = None
                 outputs = self.backbones.forward(call, batch)
             else:
                 with self._draws.apart() if self._has_replicas else nullcontext():
                     outputs = self.record.watch(call, batch) if self.record else call(batch)
-        if self._batch.is_whole or (self._pooling and any(map(statistics.uses_batch, self._norms))):
+        if self._pooling and any(map(statistics.uses_batch, self._norms)):
             self.exchanges.meet("the end of train_step")
         return outputs
 

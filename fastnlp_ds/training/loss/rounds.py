@@ -19,6 +19,7 @@ class Round:
         self._batch = batch
         self._own_count = batch.count if group.leads else 0
         self._in_order = in_order
+        self.seed = 0  # `all_shares` replaces it with rank 0's
 
     @functools.cached_property
     def counts(self) -> list[int]:
@@ -45,5 +46,6 @@ class Round:
 
     def all_shares(self) -> list[list[Any]] | None:
         """Every rank's samples, unless they cannot be had."""
-        stored = collectives.gather(self._own)
-        return None if None in stored else [pickle.loads(each or b"") for each in stored]
+        stored, seeds = zip(*collectives.gather((self._own, self.seed)), strict=True)
+        self.seed = seeds[0]
+        return None if None in stored else [pickle.loads(each) for each in stored]

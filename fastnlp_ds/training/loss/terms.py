@@ -78,6 +78,7 @@ class Term:
     key: Key
     slope: Slope
     count: Weight | None = None
+    size: int = 0  # the number of elements that it reduces
     value: torch.Tensor | None = None
     slope_of_value: Slope = Slope()
     constants: tuple[tuple[Any, Slope], ...] = ()  # that are added on its way to the loss, and no earlier term's
@@ -215,6 +216,7 @@ def _described(term: Term) -> Term:
         term,
         key=Key(name, term.key.stack, tuple(sorted(layers))),
         count=count,
+        size=math.prod(shapes[0]) if shapes else 0,
         ends=ends,
         mixes=mixes,
         is_opaque=isinstance(node, BackwardCFunction),

@@ -128,6 +128,10 @@ def _factors(kind: Kind, big: _Found, small: Sequence[_Found], is_pooled: bool, 
         return []
     if is_pooled:
         return factors
+    # A part that lacks the term must have had nothing to add. Its gradient may be 0 by chance, so a count has to show it.
+    is_covered = all(own.terms for own in small) or big.terms[0].size == sum(t.size for own in small for t in own.terms)
+    if kind not in BY_GRAPH and not is_covered:
+        return []
 
     def element_weight(found: _Found) -> float:
         term = found.terms[0]

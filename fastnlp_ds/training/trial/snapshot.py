@@ -64,13 +64,12 @@ class Snapshot:
             self._note_function(root, value, depth)
         elif hasattr(value, "__dict__"):
             self._note_table(root, vars(value), depth)
-            for kind, functions in _users_classes(value.__class__):
+            for kind in _users_classes(value.__class__):
                 self._note_class(root, kind, depth)
-                self._note_all(root, functions, depth)
 
     def _note_function(self, root: Any, function: types.FunctionType, depth: int) -> None:
-        names = _names_in(function.__code__) & function.__globals__.keys() if is_users(function) else set()
-        self._note_table(root, function.__globals__, depth, names)
+        if names := _globals_of(function):
+            self._note_table(root, function.__globals__, depth, names & function.__globals__.keys())
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
                 self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
@@ -79,9 +78,10 @@ class Snapshot:
     def _note_class(self, root: Any, kind: type, depth: int) -> None:
         if id(kind) not in self._seen:
             self._seen.add(id(kind))
-            data = {name: v for name, v in vars(kind).items() if not (name.startswith("__") or hasattr(v, "__get__"))}
+            names, functions = _state_of_class(kind)
+            data = {name: vars(kind)[name] for name in names}
             self._undo += [functools.partial(_set_if_changed, kind, name, value) for name, value in data.items()]
-            self._note_all(root, data.values(), depth)
+            self._note_all(root, [*data.values(), *functions], depth)
 
     def _note_table(self, root: Any, table: Any, depth: int, keys: Iterable[Any] | None = None) -> None:
         if keys is None and len(table) > _MOST_ITEMS:
@@ -196,10 +196,24 @@ def _set_if_changed(kind: type, name: str, value: Any) -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _users_classes(kind: type) -> list[tuple[type, list[Any]]]:
-    """The user's among a class and its bases, each with its functions."""
-    own = filter(is_users, kind.__mro__)
-    return [(base, [v for v in vars(base).values() if isinstance(v, types.FunctionType)]) for base in own]
+def _users_classes(kind: type) -> list[type]:
+    return list(filter(is_users, kind.__mro__))
+
+
+@functools.lru_cache(maxsize=256)
+def _state_of_class(kind: type) -> tuple[list[str], list[Any]]:
+    """The names of a class's own variables, and those of its functions that use global or enclosed ones."""
+    own = {name: value for name, value in vars(kind).items() if name == "__call__" or not name.startswith("__")}
+    functions = [value for value in own.values() if isinstance(value, types.FunctionType)]
+    with_state = [f for f in functions if _globals_of(f) or set(f.__code__.co_freevars) - {"__class__"}]
+    return [name for name, value in own.items() if not hasattr(value, "__get__")], with_state
+
+
+def _globals_of(function: types.FunctionType) -> set[str]:
+    """The global variables and functions that a function of the user's names."""
+    known = function.__globals__
+    names = _names_in(function.__code__) & known.keys() if is_users(function) else ()
+    return {name for name in names if not isinstance(known[name], types.ModuleType | type)}
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,11 +13,11 @@ from tests.support.toy import STAGES
 
 VALUES = {
     "entropy": lambda p: -p.scores.log_softmax(2).gather(2, p.words[..., None] % 5)[..., 0],
-    "square": lambda p: (p.scores[..., 1] - p.words / 23).square(),
+    "square": lambda p: (p.scores[..., 1].tanh() - p.words / 23).square(),
     "hinge": lambda p: (p.scores[..., 2] - p.scores[..., 3] + 0.2).relu(),
     "with the row's class": lambda p: (p.scores[..., 0] * p.classes[:, :1]).sigmoid(),
-    "centred over the batch": lambda p: (p.scores[..., 0] - p.classes[:, 0].mean().detach()).square(),
-    "with the next row": lambda p: (p.scores[..., 0] - p.classes[:, :1].roll(1, 0)).square(),
+    "centred over the batch": lambda p: (p.scores[..., 0] - p.classes[:, 0].mean().detach()).tanh().square(),
+    "with the next row": lambda p: (p.scores[..., 0] - p.classes[:, :1].roll(1, 0)).tanh().square(),
 }
 MASKS = {
     "real": lambda p: p.words > 0,
