@@ -41,17 +41,23 @@ class _Part(TrialBatch):
         again = tensors_in(self._whole.make())
         if len(wholes) != len(tensors_in(batch)) or all(map(_are_equal, wholes, again)):
             return batch
-        sources = iter(wholes)
-        return map_tensors(batch, lambda own: self._from_whole(own, next(sources)))
+        owns = tensors_in(batch)
+        sides = [
+            [self._from_whole(*pair, at_end=at_end) for pair in zip(owns, wholes, strict=True)]
+            for at_end in (False, True)
+        ]
+        cuts = iter(
+            max(sides, key=lambda side: sum(int((cut == own).sum()) for cut, own in zip(side, owns, strict=True)))
+        )
+        return map_tensors(batch, lambda _: next(cuts))
 
-    def _from_whole(self, own: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    def _from_whole(self, own: torch.Tensor, whole: torch.Tensor, *, at_end: bool) -> torch.Tensor:
+        """The whole's rows, cut to this part's width. They are `at_end` if the padding is on the left."""
         has_rows = own.ndim == whole.ndim > 0 and (len(own), len(whole)) == (self.num_samples, self._whole.num_samples)
         if not has_rows or any(size > most for size, most in zip(own.shape, whole.shape, strict=True)):
             return own
         rows = whole[self._first : self._first + len(own)]
-        padded_right = rows[tuple(slice(size) for size in own.shape)]
-        padded_left = rows[tuple(slice(-size, None) for size in own.shape)]
-        return max(padded_right, padded_left, key=lambda cut: int((cut == own).sum())).clone()
+        return rows[tuple(slice(-size, None) if at_end else slice(size) for size in own.shape)].clone()
 
 
 def _are_equal(one: torch.Tensor, another: torch.Tensor) -> bool:
