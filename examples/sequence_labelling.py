@@ -29,8 +29,7 @@ class Tagger(nn.Module):
 
     def train_step(self, ids, mask, starts, target, seq_len):
         real = seq_len_to_mask(seq_len).bool()
-        loss = nn.functional.cross_entropy(self.scores(ids, mask, starts)[real], target[real])
-        return {"loss": loss, "loss_weight": real.sum()}
+        return {"loss": nn.functional.cross_entropy(self.scores(ids, mask, starts)[real], target[real])}
 
     def evaluate_step(self, ids, mask, starts):
         return {"pred": self.scores(ids, mask, starts).argmax(-1)}

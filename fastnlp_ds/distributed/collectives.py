@@ -45,11 +45,6 @@ def _group() -> Any:
     return None if job is None or job.mesh.size == 1 or alone() else job.mesh.side
 
 
-def rank() -> int:
-    """This rank's number."""
-    return dist.get_rank()
-
-
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order."""
     if (group := _group()) is None:

@@ -229,8 +229,8 @@ class DeepSpeedDriver(SavingDriver):
         with called_by_trainer():
             if self.running_evaluation:
                 return self.running_evaluation.forward(call, batch)
-            if runtime.step and runtime.step.loss and runtime.is_on_trial:
-                return runtime.step.loss.trial.forward(call, batch)
+            if runtime.trial:
+                return runtime.trial.forward(call, batch)
             if runtime.step and torch.is_grad_enabled():
                 return runtime.step.forward(call, batch, of_model_itself=fn is runtime.model)
             return forward_pass(runtime, call, batch)

@@ -4,7 +4,6 @@ import inspect
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 from fastNLP import Trainer
@@ -15,10 +14,10 @@ from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.distributed.calls import Part, same_call
 from fastnlp_ds.integration import checks
 from fastnlp_ds.integration.builtin import adapters, savers
+from fastnlp_ds.integration.run.exact_batches import ExactBatches
 from fastnlp_ds.integration.run.feed import Feed
 from fastnlp_ds.integration.run.length import RunLength
 from fastnlp_ds.integration.run.progress import Progress
-from fastnlp_ds.integration.run.script import TrainerScript
 from fastnlp_ds.integration.user_events import UserEvents, UserEventsMixin
 from fastnlp_ds.reporting.display import Display
 from fastnlp_ds.reporting.ending import Ending
@@ -54,8 +53,8 @@ class TrainerMixin(UserEventsMixin):
         self.__savers = savers.adapt(self, runtime)
         adapters.adapt(self, runtime, driver.stated_arguments.callbacks)
         self.__preemptions = [c for c in self.callback_manager.all_callbacks if isinstance(c, PreemptionCallback)]
-        self.__script = TrainerScript(self, runtime)
-        self.__feed = Feed(self, runtime, self.__script)
+        self.__batches = ExactBatches(self, runtime)
+        self.__feed = Feed(self, runtime, self.__batches)
         rows = checks.describe_data(self.dataloader, driver.data_fingerprint)
         self.__progress = Progress(self, runtime, self.__feed, rows, self.__preemptions)
         self.__length = RunLength(self, runtime, self.__feed)
@@ -110,12 +109,12 @@ class TrainerMixin(UserEventsMixin):
 
     def on_train_batch_begin(self, batch: Any, *args: Any, **kwargs: Any) -> None:
         self.__feed.weigh_current_batch()
-        with self.__script.beginning_batch(batch):
+        with self.__batches.beginning_batch(batch):
             super().on_train_batch_begin(batch, *args, **kwargs)
 
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """fastNLP calls `driver.model_call`, and that `Step.forward`."""
-        with self.__script.in_train_step():
+        with self.__batches.in_train_step():
             return self._user_events.call("train_step", super().train_step, *args, **kwargs)
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
@@ -124,14 +123,14 @@ class TrainerMixin(UserEventsMixin):
 
     def on_before_backward(self, outputs: Any) -> None:
         with self.__means.announcing(outputs):
-            self.__script.before_backward(super().on_before_backward, outputs)
+            self.__batches.before_backward(super().on_before_backward, outputs)
             self.__step.note_outputs(outputs)
 
     def on_after_backward(self) -> None:
-        self.__script.recorded("on_after_backward", super().on_after_backward)
+        self.__batches.recorded("on_after_backward", super().on_after_backward)
 
     def on_before_optimizers_step(self, optimizers: Any) -> None:
-        self.__script.recorded("on_before_optimizers_step", partial(super().on_before_optimizers_step, optimizers))
+        self.__batches.recorded("on_before_optimizers_step", super().on_before_optimizers_step, optimizers)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Once an accumulation, a TorchGradClipCallback calls `Step.clip`, and then `driver.step` calls `Step.run`."""

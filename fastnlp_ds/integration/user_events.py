@@ -42,7 +42,7 @@ class UserEvents:
             name in self._stock_steps
             or (self._is_running and is_unwatched)
             or collectives.alone()
-            or self._runtime.is_on_trial
+            or self._runtime.trial
         ):
             return method(*args, **kwargs)
         with ExitStack() as stack:

@@ -50,7 +50,7 @@ class BatchGroup:
     def agree(self, inputs: Any) -> None:
         """Raise unless all have these inputs, and take the leader's random state, so that dropout is the same."""
         reports: list[Any] = [None] * self.size
-        own = _digest(inputs), randomness.capture(self._device) if self.leads else None
+        own = digest_of(inputs), randomness.capture(self._device) if self.leads else None
         dist.all_gather_object(reports, own, self._side)
         if any(digest != own[0] for digest, _ in reports):
             raise ValueError(
@@ -77,8 +77,8 @@ class BatchGroup:
             _running.reset(token)
 
 
-def _digest(inputs: Any) -> Any:
-    """A tensor that needs a gradient was computed, and cards need not round it alike."""
+def digest_of(inputs: Any) -> Any:
+    """What shows whether ranks have the same inputs. It leaves out computed tensors, which cards may round apart."""
     tensors = tensors_in(inputs)
     sums = [checksum(tensor) for tensor in tensors if tensor.numel() and not (tensor.requires_grad or tensor.is_sparse)]
     plain = repr([leaf for leaf in tree_leaves(inputs) if isinstance(leaf, numbers.Number | str)])

@@ -80,15 +80,15 @@ class Means:
             self._weights = {}
         with torch._C.DisableTorchFunction():
             weight = self._read_later(batch.weight)
+            of_loss = weight if share is None or batch.agreed is None else self._read_later(batch.agreed)
             scalars = dict(_scalars(next(iter(announced), {}), batch.size))
-            if share is not None and batch.agreed is not None:
+            if share is not None:
                 scalars["loss"] = share * self._trainer.accumulation_steps
             elif "loss" not in scalars:
                 scalars["loss"] = loss.detach().float().sum() * self._trainer.accumulation_steps
             for key, value in scalars.items():
                 if (is_new := key not in self._weights) or key == "loss":
-                    is_rounds = key == "loss" and share is not None and batch.agreed is not None
-                    self._weights.setdefault(key, self._read_later(batch.agreed) if is_rounds else weight)
+                    self._weights.setdefault(key, of_loss if key == "loss" else weight)
                     self._unread.append((key, self._read_later(value), self._weights[key], is_new))
         while len(self._unread) > _MOST_UNREAD:
             self._read(*self._unread.popleft())

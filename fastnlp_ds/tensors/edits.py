@@ -1,9 +1,12 @@
 """Noticing edits to a tensor, and getting past the classes that do so."""
 
+from typing import Any
+
 import torch
 from torch.utils._contextlib import context_decorator
 
 from fastnlp_ds.overrides import F
+from fastnlp_ds.tensors.containers import tensors_in
 
 raw = torch._C.DisableTorchFunctionSubclass
 """A block in which a parameter is whatever tensor DeepSpeed has left in it: nothing is gathered, refused or noted."""
@@ -44,3 +47,9 @@ def checksum(tensor: torch.Tensor) -> torch.Tensor:
 
 def _weights(count: int, device: torch.device) -> torch.Tensor:
     return torch.arange(1, count + 1, dtype=torch.float32, device=device).sin_()
+
+
+def identity_of(value: Any) -> list[tuple[Any, ...]]:
+    """What changes when any tensor within a batch is replaced or edited. It holds their memory, lest that be reused."""
+    tensors = [tensor for tensor in tensors_in(value) if tensor.layout is torch.strided and not tensor.is_inference()]
+    return [(tensor.untyped_storage(), tensor.data_ptr(), tensor.shape, tensor._version) for tensor in tensors]

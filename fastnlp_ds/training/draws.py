@@ -38,9 +38,9 @@ class Draws:
         """A block in which this replica draws its own numbers."""
         seed = randomness.next_seed()
         decisions = _SharedDecisions(seed, self._device)
-        with randomness.reseeded(self._device, (seed, self._replica), but=self.shared):
-            with decisions if self.has_decisions else nullcontext():
-                yield
+        reseeded = randomness.reseeded(self._device, (seed, self._replica), but=self.shared)
+        with reseeded, decisions if self.has_decisions else nullcontext():
+            yield
         self.has_decisions &= decisions.count > 0
 
     def join(self, seed: int | None = None) -> None:

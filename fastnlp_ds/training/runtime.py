@@ -25,6 +25,7 @@ from fastnlp_ds.training.full_tensors.user_code import Access, aliases_of
 from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.setup.splitting import Split
 from fastnlp_ds.training.step import Step
+from fastnlp_ds.training.trial.runs import Trial
 from fastnlp_ds.zero import build, copies
 from fastnlp_ds.zero.engine import Zero
 from fastnlp_ds.zero.forward import Call
@@ -116,9 +117,10 @@ class Runtime:
         return self.step is not None and self.step.pending
 
     @property
-    def is_on_trial(self) -> bool:
-        """Whether the code that is running is a trial of the loss."""
-        return self.step is not None and self.step.loss is not None and self.step.loss.is_on_trial
+    def trial(self) -> Trial | None:
+        """The trial of the loss, while the code that is running is one's."""
+        trial = self.step and self.step.loss and self.step.loss.trial
+        return trial if trial and trial.sandbox else None
 
     @property
     def is_updating(self) -> bool:
@@ -187,7 +189,7 @@ class Runtime:
 
     def share_batch(self, batch: Any, *, in_step: bool) -> Any:
         """The batch of this rank's group, as its leader has collated it. `in_step` says that all ranks are here."""
-        if self.group.size == 1 or collectives.alone() or self.access.in_user_code or self.is_on_trial:
+        if self.group.size == 1 or collectives.alone() or self.access.in_user_code or self.trial:
             return batch
         with self.access.paused("the fetching of a batch" if in_step else None):
             return self.group.share(batch)

@@ -155,7 +155,7 @@ class Step:
         Returns this rank's part of the round's loss, if the ranks have weighed its terms.
         """
         runtime = self._runtime
-        if runtime.is_on_trial:
+        if runtime.trial:
             raise LossFound(loss)
         batch = self.batch
         with self._access.paused("a backward pass", [Kind.GRADIENT]), self._unwatched(), ExitStack() as stack:
@@ -218,7 +218,7 @@ class Step:
 
     def run(self, lr_kwargs: Any = None) -> None:
         """Take one optimizer step, if there are gradients. Collective."""
-        if self._runtime.is_on_trial:
+        if self._runtime.trial:
             return
         access = self._access
         may_be_read = access.in_user_code
@@ -312,7 +312,7 @@ class Step:
 
     def zero_grad(self, parameters: list[nn.Parameter] | None = None, *, set_to_none: bool) -> None:
         """Drop these gradients, or all. Collective."""
-        if self._runtime.is_on_trial:
+        if self._runtime.trial:
             return
         with self._access.paused("zero_grad", [Kind.GRADIENT]):
             self.gradients.discard(parameters)

@@ -57,7 +57,7 @@ def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> 
     concerned = [runtime for runtime in runtimes if runtime in holders or owner is runtime.zero.inner]
     if not concerned:
         return original(*args, **kwargs)  # type: ignore[no-any-return]
-    if any(runtime.is_on_trial for runtime in concerned):
+    if any(runtime.trial for runtime in concerned):
         return None
     for runtime in concerned:
         runtime.step.left_out.difference_update(own)

@@ -214,7 +214,7 @@ def on_ranks(script):
 
     trainer.on_train_batch_end = note_loss
     trainer.run()
-    exact = trainer._TrainerMixin__script.loss
+    exact = trainer._TrainerMixin__batches.loss
     way = f"{exact.ways.way.name}: {exact.ways.why}" if exact else ""
     with trainer.driver.weights():
         state = state_of(trainer.model)
@@ -245,9 +245,7 @@ def assert_like_alone(ranks, num_ranks, script, way=None, *, tolerance=1e-5, num
     assert max((expected.state[name] - first[name]).abs().max() for name in first) > 5 * tolerance
     results = ranks.run(num_ranks, on_ranks, script)
     for result in results:
-        torch.testing.assert_close(
-            result.state, expected.state, atol=tolerance, rtol=0, msg=lambda m: f"{result.way}\n{m}"
-        )
+        toy.assert_close(result.state, expected.state, tolerance)
         assert result.num_steps == expected.num_steps
         assert way is None or result.way.startswith(way), result.way
         for shown, wanted in zip(result.losses, expected.losses, strict=True) if losses else ():

@@ -73,7 +73,7 @@ def rows_of(batch: Any, count: int) -> bytes | None:
 
     def row(at: int) -> Row:
         def cut(values: list[Any]) -> Any:
-            is_sequence = isinstance(values[0], list) or getattr(values[0], "ndim", 0)
+            is_sequence = isinstance(values[0], list) or getattr(values[0], "ndim", 0) > 0
             if is_sequence and len(values[0]) != count:
                 raise CannotJoin
             return values[0][at : at + 1] if is_sequence else values[0]

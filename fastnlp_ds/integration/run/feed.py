@@ -1,7 +1,6 @@
 """Giving a Trainer's loop its batches, in step with the other ranks, whenever each rank's data ends."""
 
 import copy
-import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
@@ -11,12 +10,12 @@ from typing import Any
 from fastNLP.core.controllers.utils.utils import _TruncatedDataLoader
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.data.sharding import loaders, position, samples
+from fastnlp_ds.data.sharding import loaders, position
 from fastnlp_ds.data.sharding.reading import Batches, Fetched, Reader, Start
 from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
-from fastnlp_ds.integration.run.script import TrainerScript
+from fastnlp_ds.integration.run.exact_batches import ExactBatches
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.runtime import Runtime
@@ -27,9 +26,9 @@ _MOST_READ_AHEAD = 16  # by a loop of the user's
 class Feed:
     """Stands in for the dataloader in the loop. A rank that has run out repeats a batch, which weighs nothing."""
 
-    def __init__(self, trainer: Any, runtime: Runtime, script: TrainerScript) -> None:
+    def __init__(self, trainer: Any, runtime: Runtime, exact: ExactBatches) -> None:
         self._trainer = trainer
-        self._script = script
+        self._exact = exact
         self._runtime = runtime
         self._step = runtime.require_step()
         self._loader: Any = None  # of the pass under way
@@ -57,12 +56,12 @@ class Feed:
         """A block in which the Trainer's loop is given this in place of its dataloader."""
         loop = self._trainer.train_batch_loop
         run = loop.run
-        self._script.note_batch_step()
+        self._exact.script.begin_run()
 
         def run_epoch(trainer: Any, loader: Any) -> None:
             self._loader = loader
             try:
-                with self._script.in_epoch(position.bare(loader)):
+                with self._exact.in_epoch(position.bare(loader)):
                     run(trainer, self)
             finally:
                 self._step.begin_batch(None)
@@ -79,9 +78,7 @@ class Feed:
         return getattr(vars(self).get("_loader"), name)
 
     def _batch_indices(self) -> Any:
-        return (
-            self._script.indices if self._batch.is_whole else self._reader and self._reader.loader.get_batch_indices()
-        )
+        return self._exact.indices if self._batch.is_whole else self._reader and self._reader.loader.get_batch_indices()
 
     def __iter__(self) -> Iterator[Any]:
         trainer = self._trainer
@@ -100,7 +97,7 @@ class Feed:
             accumulation=accumulation,
             pending=done % accumulation,
             stop=limit,
-            may_mix_rounds=lambda: self._script.loss is None or self._script.loss.adds_up_over_rounds,
+            may_mix_rounds=lambda: self._exact.loss is None or self._exact.loss.adds_up_over_rounds,
         )
         start = position.take_start(self._loader, start)
         self.place = start.place or self.place
@@ -146,10 +143,7 @@ class Feed:
             spare = _own_copy(batch) if number + 1 < num_certain else None
             self.place = fetched.place or self.place
             had_own = fetched.count > 0
-            load = functools.partial(_samples_of, _own_copy(batch), fetched)
-            batch, own = self._script.begin_round(
-                batch, MicroBatch(count=fetched.count, size=fetched.size, samples=load)
-            )
+            batch, own = self._exact.begin_round(batch, _own_copy(batch), fetched)
             self._recent.append((number, own))
             self._weigh(own)
             yield batch
@@ -187,11 +181,6 @@ class Feed:
     def _weigh(self, batch: MicroBatch) -> None:
         self._batch = batch
         self._step.begin_batch(copy.copy(batch))
-
-
-def _samples_of(batch: Any, fetched: Fetched) -> bytes | None:
-    """A batch's pickled samples, or else its rows."""
-    return (fetched.samples and fetched.samples()) or samples.rows_of(batch, fetched.size)
 
 
 def _own_copy(batch: Any) -> Any:

@@ -28,7 +28,7 @@ class Part:
 
 @dataclass
 class Weighing:
-    """How one backward pass is weighed. The mean of the ranks' `shown` values, each by its weight, is the round's loss."""
+    """How one backward pass is weighed. The mean of the ranks' `shown` values is the round's loss."""
 
     num_samples: float  # of the round
     count: Weight | None = None  # that the round's loss is a mean over, if it is one mean
@@ -47,7 +47,7 @@ def host_numbers(parts: Sequence[Part], num_samples: int) -> list[float]:
 def totals(
     parts: Sequence[Part], num_samples: int, job: Job, copies: int, *, are_equal: bool, on_card: bool
 ) -> tuple[float, list[Weight]]:
-    """The round's samples, and each term's count. `copies` ranks have each batch. Collective, and no card is awaited."""
+    """The round's samples, and each term's count. `copies` ranks have each batch. Collective, but awaits no card."""
     own = host_numbers(parts, num_samples)
     samples, *sums = (n / copies for n in ([job.mesh.size * n for n in own] if are_equal else collectives.total(own)))
     if not on_card:

@@ -1,10 +1,11 @@
 """What a term is a mean over, and the factor that makes a rank's term its share of the big batch's."""
 
 import enum
-import math
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,7 +42,8 @@ class Batch:
     is_causal: bool = False
 
 
-class Amount(NamedTuple):
+@dataclass(frozen=True)
+class Amount:
     """What a rank's term has been divided by, and what it adds to the big batch's divisor. Only a clamp parts them."""
 
     divisor: Weight
@@ -108,9 +110,14 @@ def amount(kind: Kind, terms: Sequence[Term], batch: Batch, *, pooled: bool) -> 
     slope = first.slope
     if kind is Kind.INVERSE:
         own += [1 / never_zero(factor) for factor in slope.multipliers]
-    divisor = abs(math.prod([*own, *slope.divisors], start=1.0))
+    divisor = _size_of([*own, *slope.divisors])
     is_plain = all(count is other for count, other in zip(slope.counts, slope.divisors, strict=True))
-    return Amount(divisor, divisor if is_plain else abs(math.prod([*own, *slope.counts], start=1.0)))
+    return Amount(divisor, divisor if is_plain else _size_of([*own, *slope.counts]))
+
+
+def _size_of(factors: list[Weight]) -> Weight:
+    """Their product, without its sign."""
+    return operator.abs(functools.reduce(operator.mul, factors)) if factors else 1.0  # type: ignore[return-value]
 
 
 def never_zero(factor: Weight) -> Weight:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fastnlp_ds.distributed import collectives
-from fastnlp_ds.tensors import without_mode
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.parallel.batch_group import digest_of
+from fastnlp_ds.tensors import identity_of, without_mode
 from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.record import Record
@@ -39,7 +40,8 @@ class Passes:
         self._experts = statistics.experts(runtime.model) if self._has_replicas else []
         self._pooling: list[nn.Module] = []
         self.has_norms = bool(self._norms)
-        self.keeps_weights = False  # for one pass, as the step has made its edits of weights before it began again
+        self._keeps_weights = False
+        self._delivered: Any = None
 
     def begin(self, batch: MicroBatch, layers: dict[nn.Module, str] | None, *, pools: bool) -> None:
         """Begin a micro-batch. Its loss is recorded, outside the `layers`, unless it has stated its weight."""
@@ -50,16 +52,30 @@ class Passes:
         self._pooling = [*self._norms, *(() if is_stated else self._experts)] if pools else []
         self.exchanges.forget()
 
+    def note_delivery(self, batch: Any) -> None:
+        """Note the batch as the loop has got it, before any callback."""
+        self._delivered = identity_of(batch) if self._batch.is_whole else None
+
+    def keep_weights(self) -> None:
+        """Leave out the next pass's own edits of weights, since it has made them before its batch began again."""
+        self._keeps_weights = True
+
+    def end(self) -> None:
+        """Let go of the micro-batch's graphs."""
+        self.snapshots.clear()
+        self.exchanges.forget()
+        self._delivered = None
+
     def use_backbones(self, plans: Plans) -> None:
         """Run these from now on, where a batch is whole."""
         self.backbones = Backbones(self._model, plans, self.exchanges, self._draws.apart)
 
     def forward(self, call: Call, batch: Any) -> Any:
         """Run `train_step`."""
-        keeping = KeepingWeights() if self.keeps_weights else nullcontext()
-        self.keeps_weights = False
+        keeping = KeepingWeights() if self._keeps_weights else nullcontext()
+        self._keeps_weights = False
         with self._pooled(), keeping:
-            if self._batch.is_whole:
+            if self._batch.is_whole and self._is_same_everywhere(batch):
                 self._draws.join(self._batch.seed)
                 self._batch.seed = None
                 outputs = self.backbones.forward(call, batch)
@@ -69,6 +85,10 @@ class Passes:
         if self._pooling and any(map(statistics.uses_batch, self._norms)):
             self.exchanges.meet("the end of train_step")
         return outputs
+
+    def _is_same_everywhere(self, batch: Any) -> bool:
+        """A callback may have made a batch of its own, from data or a generator that other ranks do not share."""
+        return identity_of(batch) == self._delivered or not consistency.compare("a pass", digest_of(batch)).differing
 
     @contextmanager
     def backward(self) -> Iterator[None]:
@@ -97,7 +117,7 @@ class Passes:
             snapshot.keep(tensor)
 
     def tied_to_pools(self, loss: torch.Tensor, *, may_differ: bool) -> torch.Tensor:
-        """The loss, made to reach each pooled statistic that any rank's reaches, lest it miss an exchange. Collective."""
+        """The loss, tied to each pooled statistic that any rank's reaches, lest it miss an exchange. Collective."""
         pooled = self.exchanges.pooled
         if not pooled or not may_differ:
             return loss

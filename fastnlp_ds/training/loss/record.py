@@ -6,7 +6,7 @@ The model's layers are not watched, so this costs a few calls for each pass.
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType
@@ -167,14 +167,10 @@ class Record(TorchFunctionMode):
         else:
             self._counts.pop(id(result), None)
 
-    @contextmanager
-    def forgetting(self) -> Iterator[None]:
-        """A backward pass, after which the places start anew."""
-        try:
-            yield
-        finally:
-            self.places = {}
-            self._counts = {}
+    def clear(self) -> None:
+        """Start anew after a backward pass."""
+        self.places = {}
+        self._counts = {}
 
 
 def _constant_added(name: str, args: Any) -> Any:

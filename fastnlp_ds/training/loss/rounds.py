@@ -5,6 +5,8 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch.distributed as dist
+
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
@@ -19,7 +21,6 @@ class Round:
         self._batch = batch
         self._own_count = batch.count if group.leads else 0
         self._in_order = in_order
-        self.seed = 0  # `all_shares` replaces it with rank 0's
 
     @functools.cached_property
     def counts(self) -> list[int]:
@@ -33,7 +34,7 @@ class Round:
     def shares(self, preferred: Sequence[int] = ()) -> list[list[Any]]:
         """The samples of a few ranks, or none if they cannot be had."""
         ranks = [rank for rank in dict.fromkeys([*preferred, *range(len(self.counts))]) if self.counts[rank]]
-        own_rank = collectives.rank()
+        own_rank = dist.get_rank()
         stored = [collectives.share(self._own if rank == own_rank else None, rank) for rank in ranks[:_MOST_SHARES]]
         return [pickle.loads(each) for each in stored if each is not None]
 
@@ -46,6 +47,5 @@ class Round:
 
     def all_shares(self) -> list[list[Any]] | None:
         """Every rank's samples, unless they cannot be had."""
-        stored, seeds = zip(*collectives.gather((self._own, self.seed)), strict=True)
-        self.seed = seeds[0]
-        return None if None in stored else [pickle.loads(each) for each in stored]
+        stored = collectives.gather(self._own)
+        return None if None in stored else [pickle.loads(each or b"") for each in stored]

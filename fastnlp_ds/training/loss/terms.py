@@ -17,7 +17,7 @@ from fastnlp_ds.training.loss.weights import Weight
 
 _MEAN = 1  # torch's number for that reduction
 _PASSING = ("ToCopy", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "Alias", "NanToNum", "Expand")
-_PASSING += ("PreBackwardFunction", "PostBackwardFunction")
+_STAGE_3_HOOKS = ("PreBackwardFunction", "PostBackwardFunction")
 _MIXING = ("TopkBackward", "SortBackward", "CdistBackward", "EuclideanDistBackward", "RollBackward")
 
 
@@ -83,9 +83,14 @@ class Term:
     slope_of_value: Slope = Slope()
     constants: tuple[tuple[Any, Slope], ...] = ()  # that are added on its way to the loss, and no earlier term's
     ends: tuple[Any, ...] = ()  # the nodes of the layers' outputs and of the weights that it reads
-    mixes: bool = False  # whether its graph looks as if it mixed rows
+    mixes: bool = False  # whether its graph sorts, or multiplies two matrices that are no weights
     is_opaque: bool = False  # whether it is fused or compiled, so that its graph shows no divisor
     bends_scalars: bool = False  # whether it is a function of other reductions that is not linear, such as their ratio
+
+    @property
+    def looks_mixed(self) -> bool:
+        """Whether its graph suggests that it does not split."""
+        return self.mixes or (self.bends_scalars and bool(self.key.layers))
 
     @property
     def is_idle(self) -> bool:
@@ -168,7 +173,7 @@ def _linear_inputs(term: Term) -> list[Term] | None:
     slope = term.slope
     is_first = bool(edges) and edges[0][0] is not None
     is_alone = sum(earlier is not None for earlier, _ in edges) == 1
-    if name.startswith(_PASSING) and is_alone:
+    if name.startswith(_PASSING + _STAGE_3_HOOKS) and is_alone:
         slopes = [slope] * len(edges)
     elif name.startswith("NegBackward"):
         slopes = [slope.times(-1)]

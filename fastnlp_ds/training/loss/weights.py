@@ -42,7 +42,7 @@ class LossWeights:
         self._total: Callable[[], float] = lambda: 1.0
 
     def agreed_factor(self, weight: Weight, *, counts: bool) -> Weight:
-        """As `factor`, for a weight that all ranks have alike. It needs no exchange, and a weight of 0 skips no step."""
+        """As `factor`, for a weight that all ranks have alike. It needs no exchange, and 0 skips no step."""
         if self._own[1]:
             self._exchange()
         self._shared = True

@@ -70,13 +70,13 @@ def all_rows(own: torch.Tensor, cut: Cut) -> torch.Tensor:
     sent = (
         rows.contiguous() if len(rows) == most else torch.cat([rows, rows.new_zeros(most - len(rows), *rows.shape[1:])])
     )
-    arrived = sent.new_empty((most * len(sizes), *rows.shape[1:]))
+    arrived: torch.Tensor = sent.new_empty((most * len(sizes), *rows.shape[1:]))
     if sent.numel():
         as_bytes = [tensor.view(-1).view(torch.uint8) for tensor in (arrived, sent)]
         dist.all_gather(list(as_bytes[0].chunk(len(sizes))), as_bytes[1], group=cut.replicas.group)
     if min(sizes) < most:
         arrived = torch.cat([part[:size] for part, size in zip(arrived.split(most), sizes, strict=True)])
-    return arrived.movedim(0, cut.dim).contiguous() if cut.dim else arrived
+    return arrived.movedim(0, cut.dim).contiguous()
 
 
 class _Take(torch.autograd.Function):

@@ -42,7 +42,7 @@ class Exchanges:
     def pool(self, layer: nn.Module, own: torch.Tensor, *, counts: bool) -> torch.Tensor:
         """All replicas' statistics for a layer. This one's are zeros unless it `counts`. Collective."""
         if isinstance(layer, MoE) and layer._link:  # whose own exchanges keep the ranks in step
-            around = functools.partial(_announced, layer._link)
+            around: Around = functools.partial(_announced, layer._link)
         else:
             self.meet(place := f"the batch norm {self._names.get(layer)}")
             around = self.expect_backward(place, has_gradient=own.requires_grad)

@@ -71,7 +71,9 @@ class Search:
 
     def _candidates(self, plain: Run) -> dict[str, nn.Module]:
         model = self._runtime.model
-        excluded = {module for modules in plain.found.mixing.values() for module in modules} | self._trial.stateful
+        excluded = {
+            module for modules in plain.found.mixing.values() for module in modules
+        } | self._trial.layers.stateful
         closed = [module for module in model.modules() if isinstance(module, SpreadLayer)]
         if self._runtime.split.size > 1:  # within them a rank has only its part of a row
             closed += [each.base_model for each in transformers_models(model)]

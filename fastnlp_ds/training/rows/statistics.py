@@ -73,8 +73,10 @@ def _normalise(
     scale = (variance + layer.eps).rsqrt()
     scale = scale if layer.weight is None else scale * layer.weight
     shape = (-1, *[1] * (input.ndim - 2))
-    output = (wide - mean.view(shape)) * scale.view(shape)
-    return (output if layer.bias is None else output + layer.bias.view(shape)).to(input.dtype)
+    output: torch.Tensor = (wide - mean.view(shape)) * scale.view(shape)
+    if layer.bias is not None:
+        output = output + layer.bias.view(shape)
+    return output.to(input.dtype)
 
 
 def _update_running(
@@ -108,7 +110,7 @@ def averaging_gradient(tensor: torch.Tensor, replicas: Peers, around: Around) ->
             return summed(gradient, replicas) / replicas.size
 
     alias = tensor.view_as(tensor)
-    alias.register_hook(average)  # type: ignore[no-untyped-call]
+    alias.register_hook(average)
     return alias
 
 

@@ -38,10 +38,10 @@ def fixed(name: str, drawn: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> 
         low, high = [0, *bounds][-2:]
         values = (low + uniform * (high - low)).floor()
     elif name == "uniform_":
-        low, high = [*numbers, *[kwargs.get("from", 0.0), kwargs.get("to", 1.0)][len(numbers) :]]
+        low, high = numbers + [kwargs.get("from", 0.0), kwargs.get("to", 1.0)][len(numbers) :]
         values = low + uniform * (high - low)
     elif name == "normal_":
-        mean, deviation = [*numbers, *[kwargs.get("mean", 0.0), kwargs.get("std", 1.0)][len(numbers) :]]
+        mean, deviation = numbers + [kwargs.get("mean", 0.0), kwargs.get("std", 1.0)][len(numbers) :]
         values = mean + deviation * (uniform - 0.5) * 12**0.5
     else:
         values = (uniform - 0.5) * 12**0.5 if name.startswith("randn") else uniform

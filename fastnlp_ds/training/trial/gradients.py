@@ -3,6 +3,7 @@
 They do not depend on how the rows are laid out or padded, and no gradient of ZeRO's is touched.
 """
 
+import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ Sketch = dict[str, AtLayer]
 
 
 class Outputs:
-    """Cuts the graph at the layers' outputs. Where a part's differ from the whole's by rounding, it gets the whole's."""
+    """Cuts the graph at the layers' outputs. A part gets the whole's where they differ by rounding."""
 
     def __init__(self, weights: Mapping[str, torch.Tensor], is_coarse: bool) -> None:
         self._weights = {weight: name for name, weight in weights.items()}
@@ -95,7 +96,7 @@ class Outputs:
                 if gradient is not None and name is not None and gradient.layout is torch.strided:
                     found = self._at_layer(name, _finite(values), plain(gradient).float())
                     before = sketch.get(name, AtLayer(torch.zeros(()), 0.0, 0))
-                    sketch[name] = AtLayer(*(one + other for one, other in zip(before, found, strict=True)))
+                    sketch[name] = AtLayer(*map(operator.add, before, found))
             return sketch
 
     def _device_of(self, cuts: list[Any], weights: list[Any]) -> torch.device:

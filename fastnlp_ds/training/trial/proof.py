@@ -121,14 +121,14 @@ def _is_constant(big: _Found, small: Sequence[_Found], tolerance: float) -> bool
 def _factors(kind: Kind, big: _Found, small: Sequence[_Found], is_pooled: bool, exactness: float) -> list[float]:
     """The parts' factors under a kind, or none if the counts in the graphs rule that out."""
     amounts = [kinds.amount(kind, own.terms, own.batch, pooled=is_pooled) for own in (big, *small)]
-    whole, *parts = (kinds.Amount(float(divisor), float(count)) for divisor, count in amounts)
+    whole, *parts = (kinds.Amount(float(each.divisor), float(each.count)) for each in amounts)
     total = sum(part.count for part in parts)
     factors = [float(kinds.share(kind, part, total)) for part in parts]
     if kind in BY_GRAPH and not math.isclose(whole.count, total, rel_tol=exactness):
         return []
     if is_pooled:
         return factors
-    # A part that lacks the term must have had nothing to add. Its gradient may be 0 by chance, so a count has to show it.
+    # A part that lacks the term must have had nothing to add. A count has to show that: a gradient may be 0 by chance.
     is_covered = all(own.terms for own in small) or big.terms[0].size == sum(t.size for own in small for t in own.terms)
     if kind not in BY_GRAPH and not is_covered:
         return []

@@ -56,7 +56,7 @@ class Sandbox(TorchFunctionMode):
     :param distortion: multiplies each sum or mean that the step compares or reads, to show if it branches on one.
     """
 
-    def __init__(self, snapshot: Snapshot, weight_shapes: set[torch.Size], distortion: float = 1) -> None:
+    def __init__(self, weight_shapes: set[torch.Size], distortion: float = 1) -> None:
         super().__init__()
         self.found = Findings()
         self.modules: list[nn.Module] = []
@@ -64,7 +64,7 @@ class Sandbox(TorchFunctionMode):
         self.is_trusting = False  # within a layer of ours
         self.is_measuring = True
         self.on_use: Callable[[list[torch.Tensor]], None] = lambda _: None
-        self.snapshots = [snapshot]
+        self.snapshots: list[Snapshot] = []  # which are told before a tensor is changed
         self._weight_shapes = weight_shapes
         self._distortion = distortion
         self._totals = WeakIdKeyDictionary()

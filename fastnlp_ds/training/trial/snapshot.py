@@ -1,4 +1,4 @@
-"""Noting the state that a step may change, to put it back: attributes, containers, tensors and a function's variables."""
+"""Noting the state that a step may change, to put it back: attributes, containers, tensors and variables."""
 
 import contextlib
 import copy
@@ -173,7 +173,7 @@ class Snapshot:
         finally:
             self.restore()
             for _, tensor, _, _, version in self._written.values():
-                torch._C._autograd._unsafe_set_version_counter([tensor], [version])
+                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
     @contextlib.contextmanager
     def going_back(self) -> Iterator[None]:

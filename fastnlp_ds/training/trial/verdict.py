@@ -15,6 +15,7 @@ from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.loss.kinds import Kind
+from fastnlp_ds.training.loss.shapes import Feature, features_of
 from fastnlp_ds.training.loss.terms import grouped
 from fastnlp_ds.training.trial.batches import TrialBatch, whole_and_parts
 from fastnlp_ds.training.trial.proof import Proof, prove
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 FEWEST_ROWS = 4
 CHEAP_BYTES = 2**26  # a trial takes more rows while they make no more than this in tensors
 _COPIES_OF_LARGEST = 8  # that a run holds at once, as of the logits
+STATES_ITS_WEIGHT = "it states its loss_weight"
 OTHER_LAYERS = "the layers that it uses depend on the batch, and stage 3 needs the same on all ranks"
 _DISTORTIONS = (1e3, 1e-3)
 
@@ -46,16 +48,11 @@ class Verdict:
     way: Way
     why: str = ""
     proof: Proof = field(default_factory=Proof)
-    shapes: list[set[Any]] = field(default_factory=list)  # of the whole's graph, and of each part's
+    features: list[set[Feature]] = field(default_factory=list)  # of the whole's graph, and of each part's
     is_complete: bool = False  # whether it has had two samples, and has tested every term
     is_uneven: bool = False  # whether the parts were padded differently
     shared_generators: set[str] | None = None
     has_decisions: bool = False
-
-
-def shape_of(run_places: dict[Any, bool], groups: Any) -> set[Any]:
-    """All that tells a pass's graph from another's: the places that it has reached, and its groups of terms."""
-    return {*run_places.items(), *groups}
 
 
 class Examination:
@@ -154,13 +151,15 @@ class Examination:
         )
         if proof.problem:
             return Verdict(Way.ROWS, proof.problem, proof)
-        trial.forget_whole()
+        trial.clear()
         if why := self._branches_on_totals(batch, whole, proof) or self._keeps_state(
             batch, part_batches[-1], whole, parts[-1]
         ):
             return Verdict(Way.ROWS, why)
-        shapes = [shape_of(run.places, grouped(run.terms, proof.pooled)) for run in (whole, *parts)]
-        return Verdict(Way.WEIGHTS, "", proof, shapes, len({run.shapes for run in parts}) > 1)
+        features = [
+            features_of(run.places, grouped(run.terms, proof.pooled), run.batch.num_samples) for run in (whole, *parts)
+        ]
+        return Verdict(Way.WEIGHTS, "", proof, features, is_uneven=len({run.widths for run in parts}) > 1)
 
     def _after_error(self, error: str, everything: Callable[[int], list[Any] | None]) -> Verdict:
         """The step may only take some sizes, as when a queue's length must be a multiple of the batch's."""
@@ -220,7 +219,7 @@ def _by_first_look(run: Run) -> Verdict | None:
     flags = run.is_stated, run.found.calls_distributed, run.found.calls_backward
     is_stated, calls_distributed, calls_backward = collectives.maximum(flags)
     if is_stated or calls_distributed:
-        return Verdict(Way.STATED, "it states its loss_weight" if is_stated else "it calls torch.distributed itself")
+        return Verdict(Way.STATED, STATES_ITS_WEIGHT if is_stated else "it calls torch.distributed itself")
     if calls_backward:
         raise ValueError(
             "train_step calls backward() itself, so its gradients cannot be weighed and averaged over the ranks. Add "

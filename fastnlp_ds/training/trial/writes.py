@@ -47,7 +47,7 @@ class KeepingWeights(TorchFunctionMode):
             self.left_out += [tensor.detach().float().sum() for tensor in given]
             return None if name in ("data", "__setitem__") else kwargs.get("out", args[0])
         result = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor) and args and self._is_weight(args[0]):
-            if name in ("data", "detach") or result._is_view():
-                self._aliases[result] = True
+        is_of_weight = isinstance(result, torch.Tensor) and bool(args) and self._is_weight(args[0])
+        if is_of_weight and (name in ("data", "detach") or result._is_view()):
+            self._aliases[result] = True
         return result

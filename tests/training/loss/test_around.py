@@ -1,4 +1,4 @@
-"""The loss stays exact with all that stands around `train_step`: loaders, callbacks, precision, options and a resume."""
+"""The loss stays exact with what stands around `train_step`: loaders, callbacks, precision, options and a resume."""
 
 from dataclasses import replace
 from functools import partial
@@ -257,7 +257,7 @@ class Editing(Callback):
 
     def on_train_batch_begin(self, trainer, batch, indices):
         batch["tags"] = batch["tags"].masked_fill(batch["words"] > 15, -100)
-        batch["label"] = batch["label"].roll(int(self.mixes))
+        batch["label"] = batch["label"][torch.arange(len(batch["label"])) - self.mixes]
 
 
 def editing(mixes):

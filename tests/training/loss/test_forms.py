@@ -20,7 +20,7 @@ from tests.support.sentences import (
     switched_on,
     tokens,
 )
-from tests.support.toy import STAGES
+from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES
 
 
 def by_hand_with_no_tag(model, p):
