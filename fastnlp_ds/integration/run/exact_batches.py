@@ -33,6 +33,7 @@ class ExactBatches:
         self._step = runtime.require_step()
         self.script = TrainerScript(trainer, runtime)
         self.indices: Any = None  # of the latest whole batch
+        self._before_fetch: Snapshot | None = None
         self.loss: ExactLoss | None = None
         if runtime.group.replicas.size > 1 or trainer.accumulation_steps > 1:
             self.loss = ExactLoss(runtime, self.script, self._step.draws, trainer.accumulation_steps)
@@ -48,6 +49,10 @@ class ExactBatches:
                 run_batch = functools.partial(self._run_batch, self.loss)
                 stack.enter_context(overrides.own_attribute(loop, "batch_step_fn", run_batch))
             yield
+
+    def before_fetch(self) -> None:
+        """Note the collate function's state. If the whole batch is collated, that is to count as the only call."""
+        self._before_fetch = Snapshot(self.script.collating()) if self.loss and not self.loss.ways.is_settled else None
 
     def begin_round(self, batch: Any, kept: Any, fetched: Fetched) -> tuple[Any, MicroBatch]:
         """This rank's batch, or all replicas' if the loss needs that. `kept` is a copy to stay unedited. Collective."""
@@ -73,6 +78,8 @@ class ExactBatches:
                 raise ValueError(cannot_join(ways.why, "their samples cannot be had"))
             if ways.tasks.differ(shares, ways.reach):
                 return None
+            if self._before_fetch:
+                self._before_fetch.restore()
             stored = collectives.share(self._collated(shares) if self._runtime.mesh.rank == 0 else None)
         if not isinstance(stored, bytes):
             raise ValueError(cannot_join(ways.why, stored or "the result cannot be pickled"))

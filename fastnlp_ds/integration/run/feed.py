@@ -126,6 +126,7 @@ class Feed:
             if self._stops_at is not None and before + number >= self._stops_at:
                 self.stopped = True
                 return
+            self._exact.before_fetch()
             item = next(batches, None)
             if item is None and number < num_certain and (number == first or had_own):
                 messages.alert(

@@ -43,6 +43,7 @@ class Note:
     stack: tuple[Place, ...] | None = None  # of the call that made a reduction
     count: torch.Tensor | None = None  # of a division: its divisor, before that was kept from being 0
     constant: Any = None  # of an addition: what it has added that needs no gradient
+    is_late: bool = False  # whether code after `train_step` has made it of a scalar and a tensor without a gradient
     layer: str | None = None  # the name of the layer whose output it is
 
 
@@ -140,15 +141,20 @@ class Record(TorchFunctionMode):
     ) -> None:
         frames = _frames_of_script()
         place = next(frames, None)
+        call = place
         if place is not None and self._notes_places:
+            if name.strip("_") in ("mul", "rmul") and any(isinstance(arg, int | float) and not arg for arg in args):
+                place = (*place, "times 0")  # so that it is new when a coefficient ramps up
             self.places[place] = result.requires_grad or self.places.get(place, False)
         if result.grad_fn is not None and result.numel() == 1:
             note = _noted(result)
             note.count = note.count if count is None else count
             note.constant = _constant_added(name, args)
-            if place is not None and note.stack is None and not result.ndim and any(tensor.ndim for tensor in given):
+            note.is_late = not self._notes_places and sum(not tensor.requires_grad for tensor in given) == 1
+            reduces = any(tensor.ndim for tensor in given) or "loss" in name
+            if call is not None and note.stack is None and not result.ndim and reduces:
                 note.value = result.detach()
-                note.stack = (place, *frames)
+                note.stack = (call, *frames)
         elif not result.ndim:
             self._follow_count(name, result, args, given)
 

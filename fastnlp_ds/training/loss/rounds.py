@@ -11,7 +11,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 
-_MOST_SHARES = 3  # in a trial
+_MOST_SHARES = 8  # in a trial
 
 
 class Round:

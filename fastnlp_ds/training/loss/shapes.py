@@ -22,7 +22,12 @@ def features_of(places: Mapping[Place, bool], groups: Mapping[Group, list[Term]]
     """A pass's features. A place comes with whether its result needs a gradient."""
     pooled = [group for group in groups if group[1] is None]
     skipping = [("a loop skips rows", group) for group in pooled if len(groups[group]) % max(num_samples, 1)]
-    return {*places.items(), *groups, *skipping}
+    by_rows = [
+        ("divided by the rows", group)
+        for group, terms in groups.items()
+        if num_samples > 1 and num_samples in terms[0].slope.known_divisors
+    ]
+    return {*places.items(), *groups, *skipping, *by_rows}
 
 
 def groups_in(features: Iterable[Feature]) -> list[Group]:

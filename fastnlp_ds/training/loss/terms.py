@@ -27,6 +27,7 @@ class Key(NamedTuple):
     node: str
     stack: tuple[Place, ...] | None = None  # None if no watched code made it
     layers: tuple[str, ...] = ()  # the nearest whose outputs it reads
+    is_rescaled: bool = False  # by a computed number, after `train_step`
 
 
 COMPILED = Key("a compiled loss")
@@ -62,6 +63,15 @@ class Slope:
         """What a term of this value adds to the loss."""
         value = functools.reduce(operator.mul, self.multipliers, value)
         return functools.reduce(operator.truediv, self.divisors, value)
+
+    @property
+    def known_divisors(self) -> list[float]:
+        """Those that the script has given as Python's numbers."""
+        return [
+            divisor
+            for divisor, count in zip(self.divisors, self.counts, strict=True)
+            if isinstance(divisor, float) and divisor is count
+        ]
 
     @property
     def known_multiplier(self) -> float:
@@ -119,8 +129,10 @@ def terms_of(loss: torch.Tensor) -> list[Term]:
         while waiting:
             term = waiting.pop()
             if (note := note_of(term.node)) and note.value is not None:
-                key = Key("", note.stack or term.key.stack)
+                key = term.key._replace(stack=note.stack or term.key.stack)
                 term = replace(term, key=key, value=note.value, slope_of_value=term.slope)
+            if note and note.is_late and note.stack is None:
+                term = replace(term, key=term.key._replace(is_rescaled=True))
             if note and note.constant is not None:
                 term = replace(term, constants=(*term.constants, (note.constant, term.slope)))
             if (inputs := None if note and note.layer else _linear_inputs(term)) is not None:
@@ -219,13 +231,13 @@ def _described(term: Term) -> Term:
     shapes = [] if node in ends else [shape for _, shape in _inputs(node)]
     return replace(
         term,
-        key=Key(name, term.key.stack, tuple(sorted(layers))),
+        key=term.key._replace(node=name, layers=tuple(sorted(layers))),
         count=count,
         size=math.prod(shapes[0]) if shapes else 0,
         ends=ends,
         mixes=mixes,
         is_opaque=isinstance(node, BackwardCFunction),
-        bends_scalars=bool(shapes) and not any(shapes),
+        bends_scalars=bool(shapes) and not any(shapes) and not hasattr(node, "_saved_reduction"),
     )
 
 

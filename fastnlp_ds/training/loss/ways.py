@@ -79,7 +79,7 @@ class Ways:
 
     def review(self, round: Round) -> None:
         """Run the trial that is due before a round. The way by rows is only left if it was taken for lack of proof."""
-        verdict = self.examine(round, self.reach)
+        verdict = self.examine(round, self.reach, thorough=self.way is Way.UNKNOWN)
         if verdict.way is Way.UNKNOWN:
             return
         if self.way is Way.ROWS and not (self._is_open and verdict.way is Way.WEIGHTS):

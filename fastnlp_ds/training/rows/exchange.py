@@ -84,7 +84,7 @@ class _Take(torch.autograd.Function):
     def forward(ctx: Any, whole: torch.Tensor, cut: Cut, around: Around) -> torch.Tensor:
         ctx.cut = cut
         ctx.around = around
-        return whole.split(cut.sizes, cut.dim)[cut.replicas.rank].clone()
+        return torch.split(whole, cut.sizes, cut.dim)[cut.replicas.rank].clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ class AtLayer(NamedTuple):
     sums: torch.Tensor
     square: float
     length: int
+    is_blank: bool = False  # whether the outputs are all 0, which hides what the layer was given
 
 
 Sketch = dict[str, AtLayer]
@@ -107,7 +108,12 @@ class Outputs:
             self._scales[name] = float((values * gradient).norm() / gradient.norm().clamp(min=1e-30)) or 1.0
         angles = values / self._scales[name]
         sums = [(gradient * torch.cos(rate * angles + phase)).sum() for rate, phase in ((0.5, 1), (1, 2), (2, 4))]
-        return AtLayer(torch.stack(sums).cpu().double(), float(gradient.norm()) ** 2, len(torch.atleast_1d(values)))
+        return AtLayer(
+            torch.stack(sums).cpu().double(),
+            float(gradient.norm()) ** 2,
+            len(torch.atleast_1d(values)),
+            not values.any(),
+        )
 
 
 def _finite(values: torch.Tensor) -> torch.Tensor:

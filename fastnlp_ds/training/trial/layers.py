@@ -1,5 +1,6 @@
 """Telling a model's *layers*, which only give outputs, from the modules that compute the loss or keep state."""
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -64,7 +65,7 @@ class Layers:
         has_rows = any(change.in_place or tensor.requires_grad or tensor.shape[:1] == (num_rows,) for tensor in stored)
         for module in modules:
             self._mark(module, self._opened)
-            if has_rows:
+            if has_rows or isinstance(change.value, np.ndarray):
                 self._mark(module, self.stateful)
 
     def _mark(self, module: nn.Module, marked: set[nn.Module]) -> None:

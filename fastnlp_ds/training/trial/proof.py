@@ -56,6 +56,8 @@ def prove(whole: Run, parts: list[Run], known: Proof, *, is_coarse: bool, are_ma
             proof.shown.add(group)
         if not is_pooled and big.terms[0].bends_scalars and not _is_constant(big, small, tolerance):
             return Proof(problem="a term is no linear function of sums over the batch")
+        if not earlier and any(own.is_blank for sketch in big.sketches for own in sketch.values()):
+            return Proof(problem="a layer's outputs have all been 0 so far", is_open=True)
         if not 0 < size < math.inf:
             if not earlier and any(term.key.layers for term in big.terms):
                 return Proof(problem="a term has had no gradient so far", is_open=True)

@@ -27,6 +27,7 @@ from fastnlp_ds.training.trial.gradients import Outputs, Sketch
 from fastnlp_ds.training.trial.layers import Layers
 from fastnlp_ds.training.trial.sandbox import Findings, LossFound, Sandbox
 from fastnlp_ds.training.trial.snapshot import Change, Snapshot
+from fastnlp_ds.training.trial.state import may_be_read_later
 from fastnlp_ds.training.trial.writes import KeepingWeights
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.forward import Call
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
 _SEED = (1,)
+_MOST_ITEMS = 2**22  # of a container or an array that a trial puts back
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +89,7 @@ class Run:
     path: list[str] = field(default_factory=list)  # the layers that it has called
     called: set[nn.Module] = field(default_factory=set)  # all the modules
     state: list[Any] = field(default_factory=list)  # what the step has stored
+    lasting: list[Any] = field(default_factory=list)  # those of its values that are no mere log
     random: randomness.RandomState = field(default_factory=dict)  # as it was left
 
 
@@ -98,7 +101,6 @@ class Trial:
         self.layers = Layers(runtime.model)
         self.is_coarse = rounds_coarsely([runtime.precision.dtype, runtime.precision.autocast], runtime.device)
         self.sandbox: Sandbox | None = None  # while a run lasts
-        self._in_layer = False
         self._pool: statistics.Pool = _alone
         with randomness.reseeded(runtime.device, _SEED, but=()):
             self.first_random = randomness.capture(None)  # with which every run begins
@@ -141,14 +143,14 @@ class Trial:
         modules = self.layers.modules
         layers = self.layers.names
         roots = [*modules, *users_hooks(modules), *script.owners(reach)]
-        before = Snapshot([*roots, *script.collating()])
+        before = Snapshot([*roots, *script.collating()], most_items=_MOST_ITEMS)
         sandbox = Sandbox({shape_of(weight) for weight in self._runtime.model.parameters()}, distortion)
         run = self._run = Run(kinds.Batch(batch.num_samples), sandbox.found)
         weights = KeepingWeights()
         loss = None
         with before.undoing(), self._isolated(sandbox, compares=compares):
             fixed_draws.switch_off_dropout(modules)
-            unchanged = Snapshot(roots)
+            unchanged = Snapshot(roots, most_items=_MOST_ITEMS)
             sandbox.snapshots += [before, unchanged]
             try:
                 with within():
@@ -227,9 +229,9 @@ class Trial:
     def _run_module(self, module: nn.Module, compares: bool, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         sandbox = self.sandbox
         assert sandbox is not None
-        layer = None if self._in_layer else self.layers.names.get(module)
+        layer = None if sandbox.in_layer else self.layers.names.get(module)
         is_whole = compares and not self.outputs.is_part
-        if is_whole and not self._in_layer:
+        if is_whole and not sandbox.in_layer:
             self.layers.note_call(module)
         self._run.called.add(module)
         with ExitStack() as stack:
@@ -239,7 +241,7 @@ class Trial:
                 stack.enter_context(overrides.attribute(sandbox, "is_trusting", True))
             if layer is not None:
                 self._run.path.append(layer)
-                stack.enter_context(overrides.attribute(self, "_in_layer", True))
+                stack.enter_context(overrides.attribute(sandbox, "in_layer", True))
                 stack.enter_context(_saving_nothing())
             outputs = forward(*args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -253,6 +255,7 @@ class Trial:
         assert self.sandbox is not None
         run = self._run
         run.state = [*(change.value for change in changes), *edits_of_weights]
+        run.lasting = [*(change.value for change in changes if may_be_read_later(change)), *edits_of_weights]
         self.sandbox.on_use(tensors_in(run.state))
         if run.batch.num_samples > 1 and not self.outputs.is_part:
             for change in changes:

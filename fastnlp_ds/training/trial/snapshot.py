@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import functools
+import itertools
+import pickle
 import random
 import types
 from collections import deque
@@ -13,14 +15,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from fastnlp_ds.authorship import is_users
 from fastnlp_ds.hf.trial import LAZY_HOOKS
 
 _NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link", LAZY_HOOKS} - {"training", "_buffers"}
 _PLAIN = (bool, int, float, str, type(None))
+_ITERATORS: Any = (types.GeneratorType, type(iter([])), type(iter(range(0))), map, zip, _BaseDataLoaderIter)
 _DEEPEST = 5
-_MOST_ITEMS = 1000  # a longer container is data or a log. Only what is added to it is undone
+_MOST_ITEMS = 1000  # a longer container is not looked into
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -31,9 +35,10 @@ _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] 
 
 @dataclass(frozen=True)
 class Change:
-    """A value that has been stored since a snapshot, and the root that holds it."""
+    """A value that has been stored since a snapshot, and the root that holds it in the attribute `name`."""
 
     root: Any
+    name: Any
     value: Any
     in_place: bool = False
 
@@ -41,108 +46,132 @@ class Change:
 class Snapshot:
     """The state of some objects, and of the user's objects that they hold. A module's children are roots of their own.
 
+    Of a list of more than `most_items`, only additions are undone, and nothing of another container that long.
+    An `owner` is a root with the name of the attribute through which it holds something.
     A tensor's values are only copied by `before_write`, which whoever watches the step calls.
     """
 
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], most_items: int = _MOST_ITEMS) -> None:
+        self._most_items = most_items
+        self._arrays: list[tuple[Any, Callable[[], Any], Any]] = []  # owner, what reads it, and what that gave
         self._roots = list(roots)
         self._seen: set[int] = set()
-        self._tables: list[tuple[Any, Any, dict[Any, Any], bool]] = []  # root, table, its items, whether those are all
-        self._lists: list[tuple[Any, Any, list[Any] | int]] = []  # root, list, its items or only their number
+        self._tables: list[tuple[Any, Any, dict[Any, Any], bool]] = []  # owner, table, its items, whether those are all
+        self._lists: list[tuple[Any, Any, list[Any] | int]] = []  # owner, list, its items or only their number
         self._undo: list[Callable[[], Any]] = []
         self._tensors: list[tuple[Any, torch.Tensor]] = []
         self._written: dict[int, tuple[Any, torch.Tensor, torch.Tensor, torch.Tensor, int]] = {}
         for root in self._roots:
-            self._note_object(root, root, 0)
+            self._note_object((root, None), root, 0)
 
-    def _note_object(self, root: Any, value: Any, depth: int) -> None:
+    def _note_object(self, owner: Any, value: Any, depth: int) -> None:
         if isinstance(value, functools.partial):
-            self._note_all(root, [value.func, *value.args, *value.keywords.values()], depth)
+            self._note_all(owner, [value.func, *value.args, *value.keywords.values()], depth)
         elif isinstance(value, types.MethodType):
-            self._note_all(root, [value.__func__, value.__self__], depth)
+            self._note_all(owner, [value.__func__, value.__self__], depth)
         elif isinstance(value, types.FunctionType):
-            self._note_function(root, value, depth)
+            self._note_function(owner, value, depth)
         elif hasattr(value, "__dict__"):
-            self._note_table(root, vars(value), depth)
+            self._note_table(owner, vars(value), depth)
             for kind in _users_classes(value.__class__):
-                self._note_class(root, kind, depth)
+                self._note_class(owner, kind, depth)
 
-    def _note_function(self, root: Any, function: types.FunctionType, depth: int) -> None:
+    def _note_function(self, owner: Any, function: types.FunctionType, depth: int) -> None:
         if names := _globals_of(function):
-            self._note_table(root, function.__globals__, depth, names & function.__globals__.keys())
+            self._note_table(owner, function.__globals__, depth, names & function.__globals__.keys())
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
                 self._undo.append(functools.partial(setattr, cell, "cell_contents", cell.cell_contents))
-                self._note(root, cell.cell_contents, depth + 1)
+                self._note(owner, cell.cell_contents, depth + 1)
 
-    def _note_class(self, root: Any, kind: type, depth: int) -> None:
+    def _note_class(self, owner: Any, kind: type, depth: int) -> None:
         if id(kind) not in self._seen:
             self._seen.add(id(kind))
             names, functions = _state_of_class(kind)
             data = {name: vars(kind)[name] for name in names}
             self._undo += [functools.partial(_set_if_changed, kind, name, value) for name, value in data.items()]
-            self._note_all(root, [*data.values(), *functions], depth)
+            self._note_all(owner, [*data.values(), *functions], depth)
 
-    def _note_table(self, root: Any, table: Any, depth: int, keys: Iterable[Any] | None = None) -> None:
-        if keys is None and len(table) > _MOST_ITEMS:
+    def _note_table(self, owner: Any, table: Any, depth: int, keys: Iterable[Any] | None = None) -> None:
+        if keys is None and len(table) > self._most_items:
             return
         items = {key: table[key] for key in (table if keys is None else keys) if key not in _NOT_STATE}
-        self._tables.append((root, table, items, keys is None))
-        self._note_all(root, items.values(), depth)
+        self._tables.append((owner, table, items, keys is None))
+        for key, value in items.items() if len(items) <= _MOST_ITEMS else ():
+            if type(value).__module__ == "itertools" or isinstance(value, _ITERATORS):
+                items[key] = table[key] = itertools.tee(value, 1)[0]  # which can be copied, to go back to this item
+                self._undo.append(functools.partial(_set_copy, table, key, copy.copy(table[key])))
+            elif type(value) not in _PLAIN:
+                self._note((owner[0], owner[1] or key), value, depth + 1)
 
-    def _note_all(self, root: Any, values: Iterable[Any], depth: int) -> None:
+    def _note_all(self, owner: Any, values: Iterable[Any], depth: int) -> None:
         for value in values:
             if type(value) not in _PLAIN:
-                self._note(root, value, depth + 1)
+                self._note(owner, value, depth + 1)
 
-    def _note(self, root: Any, value: Any, depth: int) -> None:
+    def _note(self, owner: Any, value: Any, depth: int) -> None:
         if depth > _DEEPEST or id(value) in self._seen or isinstance(value, nn.Module | nn.Parameter | type):
             return
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
-            self._tensors.append((root, value))
+            self._tensors.append((owner, value))
         elif isinstance(value, dict):
-            self._note_table(root, value, depth)
+            self._note_table(owner, value, depth)
         elif isinstance(value, list | deque):
-            is_short = len(value) <= _MOST_ITEMS
-            self._lists.append((root, value, list(value) if is_short or isinstance(value, deque) else len(value)))
-            self._note_all(root, value if is_short else (), depth)
-        elif isinstance(value, set) and len(value) <= _MOST_ITEMS:
+            is_short = len(value) <= self._most_items
+            self._lists.append((owner, value, list(value) if is_short or isinstance(value, deque) else len(value)))
+            self._note_all(owner, value if len(value) <= _MOST_ITEMS else (), depth)
+        elif isinstance(value, set) and len(value) <= self._most_items:
             self._undo += [value.clear, functools.partial(value.update, copy.copy(value))]
-        elif isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS and value.flags.writeable:
-            self._undo.append(functools.partial(np.copyto, value, value.copy()))
+        elif isinstance(value, np.ndarray) and value.size <= self._most_items and value.flags.writeable:
+            self._arrays.append((owner, value.copy, before := value.copy()))
+            self._undo.append(functools.partial(np.copyto, value, before))
         elif type(value) in _GENERATORS:
             get_state, set_state = _GENERATORS[type(value)]
+            read = functools.partial(_as_array, get_state, value)
+            self._arrays.append((owner, read, read()))
             self._undo.append(functools.partial(set_state, value, get_state(value)))
         elif isinstance(value, types.SimpleNamespace | functools.partial | types.MethodType) or is_users(value):
-            self._note_object(root, value, depth)
+            self._note_object(owner, value, depth)
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Copy the state that shares this tensor's memory, as it is about to be changed."""
         with torch._C.DisableTorchFunction():
             address = _address(tensor)
-            for root, own in self._tensors:
+            for owner, own in self._tensors:
                 if id(own) not in self._written and (own is tensor or (address and _address(own) == address)):
-                    self._written[id(own)] = root, own, own.data, own.data.clone(), own._version
+                    self._written[id(own)] = owner, own, own.data, own.data.clone(), own._version
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Copy a tensor that is about to be changed, even if no root holds it."""
         if id(tensor) not in self._written:
-            self._written[id(tensor)] = None, tensor, tensor.data, tensor.data.clone(), tensor._version
+            self._written[id(tensor)] = (None, None), tensor, tensor.data, tensor.data.clone(), tensor._version
 
     def changes(self) -> list[Change]:
         """All that has been stored since, in a fixed order."""
         with torch._C.DisableTorchFunction():
-            found = [Change(root, tensor.detach().clone(), True) for root, tensor, *_ in self._written.values()]
-        for root, table, items, is_complete in self._tables:
+            found = [
+                Change(owner[0], owner[1], tensor.detach().clone(), True)
+                for owner, tensor, *_ in self._written.values()
+            ]
+        found += [
+            Change(owner[0], owner[1], now, True)
+            for owner, read, old in self._arrays
+            if (now := read()).tobytes() != old.tobytes()
+        ]
+        for owner, table, items, is_complete in self._tables:
             keys = [key for key in table if key not in _NOT_STATE] if is_complete else sorted(items)
-            found += [Change(root, table[key]) for key in keys if table.get(key, items) is not items.get(key, items)]
-        for root, values, before in self._lists:
+            found += [
+                Change(owner[0], owner[1] or key, table[key])
+                for key in keys
+                if table.get(key, items) is not items.get(key, items)
+            ]
+        for owner, values, before in self._lists:
             if isinstance(before, int):
-                found += [Change(root, value) for value in values[before:]]
+                found += [Change(owner[0], owner[1], value) for value in values[before:]]
             else:
                 known = set(map(id, before))
-                found += [Change(root, value) for value in values if id(value) not in known]
+                found += [Change(owner[0], owner[1], value) for value in values if id(value) not in known]
         return found
 
     def restore(self) -> None:
@@ -184,6 +213,15 @@ class Snapshot:
         with present.undoing():
             self.restore()
             yield
+
+
+def _set_copy(table: Any, key: Any, value: Any) -> None:
+    table[key] = copy.copy(value)
+
+
+def _as_array(get_state: Callable[[Any], Any], generator: Any) -> Any:
+    state = get_state(generator)
+    return np.frombuffer(state.numpy() if torch.is_tensor(state) else pickle.dumps(state), np.uint8)
 
 
 def _address(tensor: torch.Tensor) -> int:

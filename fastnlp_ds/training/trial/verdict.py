@@ -2,30 +2,29 @@
 
 import enum
 import math
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from fastnlp_ds import overrides
 from fastnlp_ds.data.sharding.samples import CannotJoin, Row
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.loss.kinds import Kind
 from fastnlp_ds.training.loss.shapes import Feature, features_of
 from fastnlp_ds.training.loss.terms import grouped
+from fastnlp_ds.training.trial import mixing
 from fastnlp_ds.training.trial.batches import TrialBatch, whole_and_parts
 from fastnlp_ds.training.trial.proof import Proof, prove
 from fastnlp_ds.training.trial.runs import Reach, Run, Script, Trial
+from fastnlp_ds.training.trial.state import differ
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
 FEWEST_ROWS = 4
 CHEAP_BYTES = 2**26  # a trial takes more rows while they make no more than this in tensors
+_SMALL_BYTES = 2**28
 _COPIES_OF_LARGEST = 8  # that a run holds at once, as of the logits
 STATES_ITS_WEIGHT = "it states its loss_weight"
 OTHER_LAYERS = "the layers that it uses depend on the batch, and stage 3 needs the same on all ranks"
@@ -112,6 +111,9 @@ class Examination:
         fitting = job.accelerator.free_bytes(len(job.placement.devices)) // 2
         fitting //= max(_COPIES_OF_LARGEST * one_row.found.largest_bytes, 1)
         cheap = max(FEWEST_ROWS, CHEAP_BYTES // max(one_row.found.num_bytes, 1))
+        # Nor is a trial to raise the run's peak, of which a real batch's tensors are a measure.
+        usual = max(len(self._shares[0]) * one_row.found.num_bytes, _SMALL_BYTES)
+        fitting = min(fitting, max(usual // max(_COPIES_OF_LARGEST * one_row.found.largest_bytes, 1), FEWEST_ROWS))
         self._most_rows, self._cheap_rows = (-n for n in collectives.maximum([-fitting, -min(cheap, fitting)]))
 
     def _join_or_keep_one_share(self) -> None:
@@ -142,6 +144,8 @@ class Examination:
             next((why for part in parts for why in part.found.mixing if not part.sketches), None)
         ):
             return Verdict(Way.ROWS, why)
+        if collectives.share(mixing.pairs_rows(whole.found.operations, [part.found.operations for part in parts])):
+            return Verdict(Way.ROWS, "the step pairs each row with the others")
         if why := self._leaves_path([whole, *parts]):
             return Verdict(Way.ROWS, why)
         if not collectives.share(trial.replay.adds_up()):
@@ -192,14 +196,17 @@ class Examination:
         return OTHER_LAYERS if collectives.share(self._runtime.zero.lockstep is not None and len(paths) > 1) else None
 
     def _keeps_state(self, batch: TrialBatch, part: TrialBatch, whole: Run, of_part: Run) -> str | None:
-        """State that differs with the batch matters if the next loss reads it, or if it piles up vectors."""
-        if not collectives.share(_differ(whole.state, of_part.state)):
+        """State that differs with the batch matters if the next loss reads it, or if it piles up and is no mere log."""
+        if not collectives.share(differ(whole.state, of_part.state)):
             return None
         one, another = (self._run(batch, after=earlier) for earlier in (batch, part))
         feeds = bool(one.error or another.error) or not math.isclose(one.loss, another.loss, rel_tol=1e-6, abs_tol=1e-9)
         feeds = feeds and not (math.isnan(one.loss) and math.isnan(another.loss))
-        vectors = [[t for t in tensors_in(run.state) if t.is_floating_point() and t.ndim > 1] for run in (one, another)]
-        return "the step keeps state from its batch" if collectives.share(feeds or _differ(*vectors)) else None
+        return (
+            "the step keeps state from its batch"
+            if collectives.share(feeds or differ(one.lasting, another.lasting))
+            else None
+        )
 
     def _with_draws(self, verdict: Verdict, one_row: Run) -> Verdict:
         """Find the generators from which the step draws equally much for one row and for two."""
@@ -227,12 +234,3 @@ def _by_first_look(run: Run) -> Verdict | None:
             "both in a batch_step_fn or a callback, with trainer.train_step(batch) and trainer.backward(outputs)."
         )
     return None
-
-
-def _differ(one: Any, another: Any) -> bool:
-    """Whether two runs have stored different values."""
-    if isinstance(one, torch.Tensor) and isinstance(another, torch.Tensor):
-        return one.shape != another.shape or not torch.equal(one.detach().nan_to_num(), another.detach().nan_to_num())
-    if isinstance(one, list | tuple) and isinstance(another, list | tuple):
-        return len(one) != len(another) or any(map(_differ, one, another))
-    return not (isinstance(one, numbers.Number | str | None) and one == another) and one is not another
