@@ -59,6 +59,9 @@ class TrainerScript:
         collate = getattr(samples.source_of(self.loader), "collate_fn", None)
         return [collate, getattr(collate, "__wrapped__", None)]
 
+    def callback_classes(self) -> list[type]:
+        return [type(callback) for callback in self._trainer.callback_manager.all_callbacks]
+
     def owners(self, reach: Reach) -> list[Any]:
         trainer = self._trainer
         found = [mapping for mapping in (trainer.input_mapping, trainer.output_mapping) if callable(mapping)]

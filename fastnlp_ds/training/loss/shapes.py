@@ -22,11 +22,8 @@ def features_of(places: Mapping[Place, bool], groups: Mapping[Group, list[Term]]
     """A pass's features. A place comes with whether its result needs a gradient."""
     pooled = [group for group in groups if group[1] is None]
     skipping = [("a loop skips rows", group) for group in pooled if len(groups[group]) % max(num_samples, 1)]
-    by_rows = [
-        ("divided by the rows", group)
-        for group, terms in groups.items()
-        if num_samples > 1 and num_samples in terms[0].slope.known_divisors
-    ]
+    divided = {group: terms[0].slope.known_divisors for group, terms in groups.items() if num_samples > 1}
+    by_rows = [("is divided by the rows", (group, num_samples in own)) for group, own in divided.items()]
     return {*places.items(), *groups, *skipping, *by_rows}
 
 

@@ -69,6 +69,9 @@ class Script(Protocol):
     def collating(self) -> list[Any]:
         """The functions whose state collating may change."""
 
+    def callback_classes(self) -> list[type]:
+        """Those of the Trainer's callbacks."""
+
     def owners(self, reach: Reach) -> list[Any]:
         """The objects and functions, besides the model, whose state a run may change."""
 
@@ -90,6 +93,7 @@ class Run:
     called: set[nn.Module] = field(default_factory=set)  # all the modules
     state: list[Any] = field(default_factory=list)  # what the step has stored
     lasting: list[Any] = field(default_factory=list)  # those of its values that are no mere log
+    written: list[Any] = field(default_factory=list)  # and those of them that it has written in place
     random: randomness.RandomState = field(default_factory=dict)  # as it was left
 
 
@@ -160,7 +164,7 @@ class Trial:
                 raise
             except Exception as error:
                 run.error = f"{type(error).__name__}: {error}"
-            self._note_state(unchanged.changes(), weights.left_out)
+            self._note_state(unchanged.changes(), weights.left_out, script.callback_classes())
             if loss is not None and not run.error and not run.found.calls_backward:
                 is_needless = run.is_stated or run.found.calls_distributed or layers != self.layers.names
                 self._note_loss(loss, sketches=compares and not is_needless)
@@ -251,11 +255,13 @@ class Trial:
                 return map_tensors(outputs, lambda tensor: self.outputs.cut(layer, tensor))
         return outputs
 
-    def _note_state(self, changes: list[Change], edits_of_weights: list[torch.Tensor]) -> None:
+    def _note_state(self, changes: list[Change], edits_of_weights: list[torch.Tensor], readers: list[type]) -> None:
         assert self.sandbox is not None
         run = self._run
         run.state = [*(change.value for change in changes), *edits_of_weights]
-        run.lasting = [*(change.value for change in changes if may_be_read_later(change)), *edits_of_weights]
+        lasting = [change for change in changes if may_be_read_later(change, readers)]
+        run.lasting = [change.value for change in lasting]
+        run.written = [*(change.value for change in lasting if change.in_place), *edits_of_weights]
         self.sandbox.on_use(tensors_in(run.state))
         if run.batch.num_samples > 1 and not self.outputs.is_part:
             for change in changes:

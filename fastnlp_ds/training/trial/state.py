@@ -4,6 +4,7 @@ import dis
 import functools
 import numbers
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.trial.snapshot import Change
 
 
-def may_be_read_later(change: Change) -> bool:
-    """Whether a later loss may read it. A log is a few numbers, which the model's code names in one line alone."""
+def may_be_read_later(change: Change, readers: Iterable[type]) -> bool:
+    """Whether a later loss may read it. A log is a few numbers, which one line of the model names, and no `readers`."""
     tensors = tensors_in(change.value)
     if any(tensor.is_floating_point() and tensor.ndim > 1 for tensor in tensors):
         return True
@@ -24,7 +25,8 @@ def may_be_read_later(change: Change) -> bool:
         return False
     is_array = isinstance(change.value, np.ndarray) or any(tensor.numel() > 1 for tensor in tensors)
     is_buffer = isinstance(change.root, nn.Module) and change.name == "_buffers"
-    return is_array or is_buffer or _num_lines_reading(change.root.__class__, change.name) > 1
+    kinds: list[Any] = [type(change.root), *readers]
+    return is_array or is_buffer or sum(_num_lines_reading(kind, change.name) for kind in kinds) > 1
 
 
 @functools.lru_cache(maxsize=256)

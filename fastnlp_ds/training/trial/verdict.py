@@ -28,6 +28,7 @@ _SMALL_BYTES = 2**28
 _COPIES_OF_LARGEST = 8  # that a run holds at once, as of the logits
 STATES_ITS_WEIGHT = "it states its loss_weight"
 OTHER_LAYERS = "the layers that it uses depend on the batch, and stage 3 needs the same on all ranks"
+_KEEPS_STATE = "the step keeps state from its batch"
 _DISTORTIONS = (1e3, 1e-3)
 
 
@@ -199,14 +200,12 @@ class Examination:
         """State that differs with the batch matters if the next loss reads it, or if it piles up and is no mere log."""
         if not collectives.share(differ(whole.state, of_part.state)):
             return None
+        if collectives.share(differ(whole.written, of_part.written)):
+            return _KEEPS_STATE
         one, another = (self._run(batch, after=earlier) for earlier in (batch, part))
         feeds = bool(one.error or another.error) or not math.isclose(one.loss, another.loss, rel_tol=1e-6, abs_tol=1e-9)
         feeds = feeds and not (math.isnan(one.loss) and math.isnan(another.loss))
-        return (
-            "the step keeps state from its batch"
-            if collectives.share(feeds or differ(one.lasting, another.lasting))
-            else None
-        )
+        return _KEEPS_STATE if collectives.share(feeds or differ(one.lasting, another.lasting)) else None
 
     def _with_draws(self, verdict: Verdict, one_row: Run) -> Verdict:
         """Find the generators from which the step draws equally much for one row and for two."""

@@ -121,6 +121,43 @@ def neighbours(model, p):
     return (p.classes - p.classes.roll(1, 0)).square().mean() * 0.1 + samples(model, p)
 
 
+def ramp_within_rows(model, p):
+    pairs = (p.classes @ p.classes.T).logsumexp(1)
+    return (p.of_rows + 0.1 * max(model.num_steps - 4, 0) * pairs).mean()
+
+
+def forgetting(model, p):
+    """Co-teaching: from the fifth step on, the rows with the largest loss are left out."""
+    order = p.of_rows.detach().numpy().argsort()
+    return p.of_rows[order[: max(len(order) - (model.num_steps > 4), 1)]].mean()
+
+
+def without_outliers(model, p):
+    losses = p.of_tokens[p.words > 0]
+    return (losses * (losses <= losses.mean() + 2.5 * losses.std())).mean()
+
+
+def first_rows(model, p):
+    return p.classes[:5].square().mean()
+
+
+def from_a_size(model, p):
+    return samples(model, p) * (2 if len(p.words) > 4 else 1)
+
+
+def with_another_divisor(model, p):
+    return p.of_rows.sum() / (len(p.words) if model.num_steps < 3 else 4)
+
+
+def hooked(model, p):
+    p.hidden.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return samples(model, p)
+
+
+def squeezed(model, p):
+    return functional.mse_loss(p.classes[:, :1].squeeze(), p.label.float().squeeze())
+
+
 def adversarial(model, p):
     (gradient,) = torch.autograd.grad(samples(model, p), p.hidden, retain_graph=True)
     return functional.cross_entropy(model.classifier((p.hidden + gradient / gradient.norm())[:, 0]), p.label)
@@ -156,6 +193,8 @@ BY_WEIGHTS += [
 ]
 BY_ROWS = [in_batch, dice, over_padding, ramp, switched_on, replaced, hardest, flooded, by_class, above_a_count]
 BY_ROWS += [plus_one, neighbours, adversarial, gradient_penalty]
+BY_ROWS += [ramp_within_rows, forgetting, without_outliers, first_rows, from_a_size, with_another_divisor, hooked]
+BY_WEIGHTS += [squeezed]
 FORMS = [*BY_WEIGHTS, *BY_ROWS]
 
 

@@ -1,7 +1,9 @@
 """Batch normalisation has the statistics of the big batch, and a step's own state those of one process."""
 
+import itertools
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -108,6 +110,12 @@ def over_a_running_mean(model, p):
     return samples(model, p) / model.running
 
 
+def counting_classes(model, p):
+    """The counts are first read after a warm-up."""
+    model.counts = getattr(model, "counts", 1) + torch.bincount(p.label, minlength=3)
+    return functional.cross_entropy(p.classes + (model.counts.log() if model.num_steps > 4 else 0), p.label)
+
+
 def with_a_log(model, p):
     loss = tokens(model, p)
     model.last_scores = p.scores.detach()
@@ -115,9 +123,29 @@ def with_a_log(model, p):
     return loss
 
 
-@pytest.mark.parametrize(("loss", "way"), [(over_a_running_mean, "ROWS"), (with_a_log, "WEIGHTS")])
-def test_state_needs_the_whole_batch_only_if_the_loss_reads_it(ranks, loss, way):
+@pytest.mark.parametrize(
+    ("loss", "way"), [(over_a_running_mean, "ROWS"), (counting_classes, "ROWS"), (with_a_log, "WEIGHTS")]
+)
+def test_state_needs_the_whole_batch_unless_it_is_a_log(ranks, loss, way):
     assert_like_alone(ranks, 2, Script(model=partial(Model, loss), strategy=STAGE_0), way)
+
+
+class Remembering(Model):
+    """It has a step counter that is an iterator, a long array, and a generator of its own."""
+
+    def __init__(self):
+        super().__init__(None)
+        self.steps, self.seen, self.generator = itertools.count(1), np.ones(2000), np.random.default_rng(0)
+
+    def train_step(self, words, label, index):
+        self.seen[index] += 1
+        weights = torch.from_numpy(self.generator.random(len(words)) / self.seen[index]).float()
+        losses = functional.cross_entropy(self.classifier(self.encoder(words)[:, 0]), label, reduction="none")
+        return {"loss": (losses * weights).mean() * next(self.steps) / 4}
+
+
+def test_iterators_arrays_and_generators_of_the_models_own(ranks):
+    assert_like_alone(ranks, 2, Script(model=Remembering), "ROWS")
 
 
 CALLS = {"in a global": 0}
