@@ -14,6 +14,7 @@ from tests.support import reference, toy
 from tests.support.pool import reusable
 
 NUM_TAGS = 5
+STAGES_AND_RANKS = [(strategy, num_ranks) for strategy in toy.STAGES for num_ranks in (2, 3)]
 
 
 def sentences(count, seed=0):

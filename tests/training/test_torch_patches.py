@@ -192,7 +192,7 @@ class Centred(Toy):
 
     def train_step(self, words, x, target):
         self.centre.lerp_(x.mean(0), 0.1)
-        return super().train_step(words, x, target)
+        return super().train_step(words, x, target) | {"loss_weight": len(x)}  # or it would get the whole batch
 
 
 def use_the_model_as_if_whole(folder):

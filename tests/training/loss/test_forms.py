@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from tests.support.sentences import (
+    STAGES_AND_RANKS,
     Model,
     Script,
     assert_like_alone,
@@ -20,7 +21,7 @@ from tests.support.sentences import (
     switched_on,
     tokens,
 )
-from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES
+from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3
 
 
 def by_hand_with_no_tag(model, p):
@@ -198,8 +199,7 @@ BY_WEIGHTS += [squeezed]
 FORMS = [*BY_WEIGHTS, *BY_ROWS]
 
 
-@pytest.mark.parametrize(("num_ranks", "few_rows"), [(2, True), (3, False)])
-@pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.parametrize(("strategy", "num_ranks"), STAGES_AND_RANKS)
 @pytest.mark.parametrize("loss", FORMS)
 @pytest.mark.core(
     ("loss", "strategy", "num_ranks"),
@@ -211,9 +211,9 @@ FORMS = [*BY_WEIGHTS, *BY_ROWS]
         (if_any, STAGE_3, 2),
     ],
 )
-def test_a_form_of_loss(ranks, loss, strategy, num_ranks, few_rows):
+def test_a_form_of_loss(ranks, loss, strategy, num_ranks):
     script = Script(
-        model=partial(Model, loss), strategy=strategy, few_rows=few_rows, num_samples=29 if num_ranks == 3 else 25
+        model=partial(Model, loss), strategy=strategy, few_rows=num_ranks == 2, num_samples=29 if num_ranks == 3 else 25
     )
     by_weights = loss in BY_WEIGHTS and not (strategy == STAGE_3 and loss in (if_any, head_if_any))
     assert_like_alone(ranks, num_ranks, script, "WEIGHTS" if by_weights else "ROWS")

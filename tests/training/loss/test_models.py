@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-from tests.support.sentences import NUM_TAGS, Encoder, Script, assert_like_alone, padded
-from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES
+from tests.support.sentences import NUM_TAGS, STAGES_AND_RANKS, Encoder, Script, assert_like_alone, padded
+from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3
 
 SIZES = {"vocab_size": 23, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
 
@@ -179,8 +179,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("num_ranks", [2, 3])
-@pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.parametrize(("strategy", "num_ranks"), STAGES_AND_RANKS)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.core(
     ("name", "strategy", "num_ranks"),

@@ -10,7 +10,16 @@ from torch import nn
 from torch.nn import functional
 
 from tests.support.pool import reusable
-from tests.support.sentences import Encoder, Model, Script, assert_like_alone, in_batch, samples, tokens
+from tests.support.sentences import (
+    STAGES_AND_RANKS,
+    Encoder,
+    Model,
+    Script,
+    assert_like_alone,
+    in_batch,
+    samples,
+    tokens,
+)
 from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES
 
 
@@ -55,8 +64,7 @@ NORMED += [
 ]
 
 
-@pytest.mark.parametrize("num_ranks", [2, 3])
-@pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.parametrize(("strategy", "num_ranks"), STAGES_AND_RANKS)
 @pytest.mark.parametrize(("loss", "over", "way"), NORMED)
 @pytest.mark.core(
     ("loss", "over", "strategy", "num_ranks"), [(samples, "rows", STAGE_2, 3), (in_batch, "rows", STAGE_1, 2)]
