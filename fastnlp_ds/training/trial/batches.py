@@ -11,7 +11,6 @@ from fastnlp_ds.data.sharding.samples import pickled
 from fastnlp_ds.tensors import map_tensors, tensors_in
 
 Collate = Callable[[list[Any]], Any]
-_MOST_REPEATS = 3
 
 
 class TrialBatch:
@@ -64,7 +63,9 @@ def _are_equal(one: torch.Tensor, another: torch.Tensor) -> bool:
     return one.layout is not torch.strided or torch.equal(one.nan_to_num(), another.nan_to_num())
 
 
-def whole_and_parts(collate: Collate, shares: list[list[Any]], num_rows: int) -> tuple[TrialBatch, list[TrialBatch]]:
+def whole_and_parts(
+    collate: Collate, shares: list[list[Any]], num_rows: int, most_repeats: int
+) -> tuple[TrialBatch, list[TrialBatch]]:
     """At most `num_rows` of the replicas' samples, and at least two, with a part for each replica.
 
     Further parts each repeat a single sample. That shows a loss which counts distinct labels, or pairs equal ones.
@@ -81,7 +82,7 @@ def whole_and_parts(collate: Collate, shares: list[list[Any]], num_rows: int) ->
         kept[number] += 1
     parts = [share[:count] for share, count in zip(shares, kept, strict=True) if count]
     by_size = sorted((sample for part in parts for sample in part), key=_size, reverse=True)
-    parts += [[sample] for sample in by_size[-max(min(num_rows - len(by_size), _MOST_REPEATS), 1) :]]
+    parts += [[sample] for sample in by_size[-max(min(num_rows - len(by_size), most_repeats), 1) :]]
     whole = TrialBatch(collate, [sample for part in parts for sample in part])
     firsts = accumulate(map(len, parts), initial=0)
     return whole, [_Part(collate, part, whole, first) for part, first in zip(parts, firsts, strict=False)]

@@ -65,6 +65,7 @@ class Examination:
         self._reach = reach
         self._shares = shares
         self._most_rows = self._cheap_rows = FEWEST_ROWS
+        self._most_repeats = 1  # of single samples, each as a part of its own
         self.working: TrialBatch | None = None  # a batch of several rows that the script can run
 
     def _batch(self, samples: list[Any]) -> TrialBatch:
@@ -77,6 +78,7 @@ class Examination:
         """Collective. A `thorough` trial takes all the samples that fit, and another only a few."""
         first = self._run(self._batch(self._shares[0][:1]))
         self._note_size(first)
+        self._most_repeats = 3 if thorough else 1
         verdict = _by_first_look(first)
         if verdict is None:
             self._join_or_keep_one_share()
@@ -129,7 +131,7 @@ class Examination:
         trial = self._trial
         if num_rows < 2:
             return Verdict(Way.UNKNOWN, "two samples at once would not fit in memory")
-        batch, part_batches = whole_and_parts(self._script.collate, self._shares, num_rows)
+        batch, part_batches = whole_and_parts(self._script.collate, self._shares, num_rows, self._most_repeats)
         whole = trial.run_whole(self._script, batch, self._reach)
         if verdict := _by_first_look(whole):
             return verdict

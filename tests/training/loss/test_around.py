@@ -257,7 +257,7 @@ class Editing(Callback):
 
     def on_train_batch_begin(self, trainer, batch, indices):
         batch["tags"] = batch["tags"].masked_fill(batch["words"] > 15, -100)
-        batch["label"] = batch["label"][torch.arange(len(batch["label"])) - self.mixes]
+        batch["label"] = batch["label"][torch.arange(len(batch["label"])) - int(self.mixes)]
 
 
 def editing(mixes):
