@@ -5,15 +5,16 @@ are left as the script has seeded them, so a callback draws the same on every ra
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.tensors import without_mode
 
 DRAWS = {"rand", "randn", "randint", "bernoulli", "multinomial", "normal", "randperm"}
 DRAWS |= {"rand_like", "randn_like", "randint_like", "uniform_", "normal_", "bernoulli_", "random_"}
@@ -48,6 +49,12 @@ class Draws:
         seed = collectives.maximum([randomness.next_seed()])[0] if seed is None else seed
         randomness.seed_from(seed)
         torch.manual_seed(seed)
+
+
+def unwatched() -> AbstractContextManager[None]:
+    """A block in which decisions are not looked for. A compiled graph would be made anew when the looking ends."""
+    modes = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, _SharedDecisions)]
+    return without_mode(modes[-1]) if modes else nullcontext()
 
 
 class _SharedDecisions(TorchFunctionMode):

@@ -17,6 +17,7 @@ from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.hf.caches import check_caches, without_caches
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import SavedTensor, raw, uncompiled
+from fastnlp_ds.training import draws
 from fastnlp_ds.training.setup.activation_checkpointing import repeated_layers
 from fastnlp_ds.zero.stage3.gathering import stop_watching_parameters
 
@@ -88,6 +89,7 @@ class _Compiled(overrides.Forward):
         ):
             return self.__wrapped__(*args, **kwargs)
         with ExitStack() as stack:
+            stack.enter_context(draws.unwatched())
             # Or sizes that are equal by chance would count as one.
             stack.enter_context(shapes.patch(use_duck_shape=False))  # type: ignore[attr-defined]
             # Blocks share their graphs, and one may have a hook that another lacks.
