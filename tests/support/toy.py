@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import fastnlp_ds
+from fastnlp_ds.nn import MoE
 from tests.support import reference
 from tests.support.pool import reusable
 
@@ -242,15 +243,16 @@ def plain(
     before_step=None,
     after_step=None,
     model=None,
-    apart=False,
+    apart=None,
 ):
     """For a job whose callbacks or loop need our driver: fastNLP's own, with these hooks, and one batch for a step.
 
-    The ranks' batches are joined, unless the model states a `loss_weight` to keep them `apart`.
+    The ranks' batches run `apart`, and so round as on the ranks. An MoE's balance loss needs them joined.
     """
     model = model or job.new_model()
     optimizer, data = job.optimizer(model), samples(job.num_samples)
     count = accumulation or job.trainer.get("accumulation_steps", 1)
+    apart = not any(isinstance(module, MoE) for module in model.modules()) if apart is None else apart
     rounds = [each if apart else [sum(each, [])] for each in zip(*batches_by_rank, strict=True)]  # noqa: RUF017
     micro = [[collate(data, indices) for indices in batches] for batches in rounds]
     steps = [

@@ -40,7 +40,7 @@ def test_ranks_may_use_different_heads(ranks, strategy, accumulation):
     job = Job(
         strategy=strategy, model=MultiTask, options={"config": config}, trainer={"accumulation_steps": accumulation}
     )
-    assert_like_plain(ranks.run(3, toy.train, job), job, apart=True)
+    assert_like_plain(ranks.run(3, toy.train, job), job)
 
 
 def train_into_divergence(job):
@@ -73,7 +73,7 @@ def test_stage_3_follows_a_path_that_all_ranks_change_together(ranks):
     results, calls = ranks.run(2, toy.train, job), iter(range(24))
 
     def loss(model, batch):
-        model.same_for = next(calls)
+        model.same_for = next(calls) // 2
         return toy.toy_loss(model, batch)
 
     assert_like_plain(results, job, loss=loss)
@@ -82,7 +82,7 @@ def test_stage_3_follows_a_path_that_all_ranks_change_together(ranks):
 def test_stage_3_follows_different_heads_inside_a_leaf_module(ranks):
     config = {"zero_optimization": {"leaf_module": {"classes": ["Heads"]}}}
     job = Job(strategy=STAGE_3, model=MultiTask, options={"config": config})
-    assert_like_plain(ranks.run(2, toy.train, job), job, apart=True)
+    assert_like_plain(ranks.run(2, toy.train, job), job)
 
 
 class Recomputed(Toy):

@@ -65,7 +65,12 @@ class Mixing:
             return "the step chooses rows by values that it has read"
         if name == "__getitem__" and _cuts_off_rows(*args) and result.requires_grad:
             return "the step takes a fixed number of rows or tokens"
-        is_spread = result.numel() > 1 and any(tensor.ndim for tensor in given) and not name.startswith(_NEW_LIKE)
+        is_spread = (
+            (result.requires_grad or name in _COMPARING)
+            and result.numel() > 1
+            and any(tensor.ndim for tensor in given)
+            and not name.startswith(_NEW_LIKE)
+        )
         return (
             "a row's values depend on a sum or a mean over the batch"
             if is_spread and any(map(self.is_total, given))

@@ -27,7 +27,7 @@ class Drawing(Encoder):
     def forward(self, words):
         hidden = super().forward(words)
         for name, draw in SOURCES.items():
-            DRAWN.setdefault(name, []).append(draw(hidden[:, 0]).tolist())
+            DRAWN.setdefault(name, []).append(repr(draw(hidden[:, 0])))
         return hidden
 
 
