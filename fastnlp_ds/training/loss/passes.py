@@ -30,6 +30,7 @@ class Passes:
     def __init__(self, runtime: "Runtime", draws: Draws) -> None:
         self._draws = draws
         self._model = runtime.model
+        self._is_in_lockstep = runtime.zero.lockstep is not None  # which compares the ranks' paths by itself
         self._has_replicas = runtime.group.replicas.size > 1
         self.exchanges = Exchanges(runtime.model, runtime.group.replicas)
         self.backbones = Backbones(runtime.model, {}, self.exchanges)
@@ -82,7 +83,7 @@ class Passes:
             else:
                 with self._draws.apart() if self._has_replicas else nullcontext():
                     outputs = self.record.watch(call, batch) if self.record else call(batch)
-        if self._pooling and any(map(statistics.uses_batch, self._norms)):
+        if self._pooling and not self._is_in_lockstep and any(map(statistics.uses_batch, self._norms)):
             self.exchanges.meet("the end of train_step")
         return outputs
 

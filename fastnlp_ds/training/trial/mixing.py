@@ -21,7 +21,7 @@ class Mixing:
     def __init__(self) -> None:
         self._totals = WeakIdKeyDictionary()
         self._has_read_values = False  # whether the host has got numbers of single rows or tokens
-        self.squares: list[int] = []  # the sizes of the square matrices that the code around the layers has made
+        self.squares: dict[str, set[int]] = {}  # the sides of the square matrices that each operation has made
 
     def is_total(self, value: Any) -> bool:
         """Whether this is such a tensor."""
@@ -60,7 +60,7 @@ class Mixing:
         if not isinstance(result, torch.Tensor):
             return None
         if result.ndim == 2 and result.shape[0] == result.shape[1]:
-            self.squares.append(len(result))
+            self.squares.setdefault(name, set()).add(len(result))
         if self._has_read_values and result.requires_grad and name in ("__getitem__", "index_select", "stack", "add"):
             return "the step chooses rows by values that it has read"
         if name == "__getitem__" and _cuts_off_rows(*args) and result.requires_grad:
@@ -80,12 +80,13 @@ class Mixing:
 
 def pairs_rows(whole: Mixing, parts: Sequence[Mixing]) -> bool:
     """Whether a run makes a square matrix whose side grows with the batch, as of each row against each."""
-    if any(len(part.squares) == 0 for part in parts):
-        return False
-    sums = {0}
-    for part in parts:
-        sums = {total + side for total in sums for side in set(part.squares)}
-    return len(parts) > 1 and any(side in sums and all(side > max(p.squares) for p in parts) for side in whole.squares)
+    for name, sides in whole.squares.items():
+        sums = {0}
+        for part in parts:
+            sums = {total + side for total in sums for side in part.squares.get(name, ())}
+        if len(parts) > 1 and any(all(side > max(part.squares[name]) for part in parts) for side in sides & sums):
+            return True
+    return False
 
 
 def _argument(args: Any, at: int, default: Any) -> Any:

@@ -187,7 +187,6 @@ BY_WEIGHTS += [
     clamped_in_python,
     by_reciprocal,
     if_any,
-    head_if_any,
     loop_over_rows,
     tied_in,
     normalised,
@@ -196,6 +195,7 @@ BY_ROWS = [in_batch, dice, over_padding, ramp, switched_on, replaced, hardest, f
 BY_ROWS += [plus_one, neighbours, adversarial, gradient_penalty]
 BY_ROWS += [ramp_within_rows, forgetting, without_outliers, first_rows, from_a_size, with_another_divisor, hooked]
 BY_WEIGHTS += [squeezed]
+BY_ROWS += [head_if_any]
 FORMS = [*BY_WEIGHTS, *BY_ROWS]
 
 
@@ -215,5 +215,5 @@ def test_a_form_of_loss(ranks, loss, strategy, num_ranks):
     script = Script(
         model=partial(Model, loss), strategy=strategy, few_rows=num_ranks == 2, num_samples=29 if num_ranks == 3 else 25
     )
-    by_weights = loss in BY_WEIGHTS and not (strategy == STAGE_3 and loss in (if_any, head_if_any))
+    by_weights = loss in BY_WEIGHTS and not (strategy == STAGE_3 and loss is if_any)
     assert_like_alone(ranks, num_ranks, script, "WEIGHTS" if by_weights else "ROWS")

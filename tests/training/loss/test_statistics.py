@@ -60,7 +60,6 @@ NORMED += [
     (tokens, "padding", "ROWS"),
     (in_batch, "rows", "ROWS"),
     (samples, "some rows", "ROWS"),
-    (tags_if_any, "rows", None),
 ]
 
 
@@ -79,6 +78,12 @@ def test_batch_norm(ranks, loss, over, way, strategy, num_ranks):
         learning_rate=0.03,
     )
     assert_like_alone(ranks, num_ranks, script, way, tolerance=3e-5 if num_ranks == 3 else 1e-5)
+
+
+@pytest.mark.slow
+def test_a_rank_whose_loss_does_not_reach_the_batch_norm_still_takes_part_in_its_backward(ranks):
+    script = Script(model=partial(normed, tags_if_any, "rows"), strategy=STAGE_2, num_samples=29, learning_rate=0.03)
+    assert_like_alone(ranks, 2, script, "WEIGHTS")
 
 
 class Momentum(nn.Module):
