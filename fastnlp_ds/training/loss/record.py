@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from fastnlp_ds import overrides
 from fastnlp_ds.authorship import OURS
 from fastnlp_ds.tensors import is_raw, tensors_in, without_mode
+from fastnlp_ds.training.trial.mixing import COMPARING
 from fastnlp_ds.training.trial.snapshot import Snapshot
 from fastnlp_ds.training.trial.writes import written_by
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, tensors_among
@@ -30,7 +31,6 @@ _NOT_THE_SCRIPT = ("torch.", f"{OURS}.", "deepspeed.", "fastNLP.core.", "context
 _DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
 _FLOORING = {"clamp", "clamp_", "clamp_min", "clamp_min_", "clip", "maximum", "max", "where"}
 _CONVERTING = {"float", "double", "half", "bfloat16", "long", "int", "to", "type", "type_as", "detach", "clone"}
-_COMPARING = {"gt", "ge", "lt", "le", "eq", "ne", "__gt__", "__ge__", "__lt__", "__le__", "__eq__", "__ne__"}
 _SIGNS = {"add": (1, 1), "radd": (1, 1), "iadd": (1, 1), "sub": (1, -1), "isub": (1, -1), "rsub": (-1, 1)}
 _READING = {"item", "tolist", "__int__", "__float__", "__bool__"}
 
@@ -164,7 +164,7 @@ class Record(TorchFunctionMode):
         is_tiny_addition = name in ("add", "__add__", "__radd__") and number is not None and abs(number) < 1e-4
         if name in ("sum", "count_nonzero") and not sources:
             self._counts[id(result)] = result, result
-        elif sources and (name in _FLOORING or name in _CONVERTING or name in _COMPARING or is_tiny_addition):
+        elif sources and (name in _FLOORING or name in _CONVERTING or name in COMPARING or is_tiny_addition):
             self._counts[id(result)] = result, sources[0]
         elif sources and name in ("mul", "__mul__", "__rmul__") and number is not None:
             self._counts[id(result)] = result, sources[0] * number

@@ -67,7 +67,7 @@ class Search:
         outer = {f"{name}." if name else "" for name, _ in plans}
         plans = {key: plan for key, plan in plans.items() if not any(key[0].startswith(o) and key[0] for o in outer)}
         found = self._checked(plans, batch, plain) if plans else None
-        return found or Found({}, 0, _bytes_of(plain) / batch.num_samples)
+        return found or Found({}, 0, plain.found.kept_bytes / batch.num_samples)
 
     def _candidates(self, plain: Run) -> dict[str, nn.Module]:
         model = self._runtime.model
@@ -201,14 +201,10 @@ class Search:
             for key, plan in backbones.plans.items()
         }
         num_bytes = sum(whole.nbytes for key, number, whole in gathered.values() if (key, number) in read)
-        return Found(plans, num_bytes / batch.num_samples, _bytes_of(run) / batch.num_samples)
+        return Found(plans, num_bytes / batch.num_samples, run.found.kept_bytes / batch.num_samples)
 
     def _unmeasured(self) -> Any:
         return overrides.attribute(self._trial.sandbox, "is_measuring", False)
-
-
-def _bytes_of(run: Run) -> int:
-    return run.found.kept_bytes
 
 
 def _has_cache(outputs: Any) -> bool:

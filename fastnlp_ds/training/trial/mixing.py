@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 _ORDERING = {"topk": 2, "sort": 1, "argsort": 1, "kthvalue": 2, "median": 1, "quantile": 2}  # where `dim` is
 _SELECTING = {"__getitem__", "select", "all", "max", "min", "amax", "amin", "argmax", "argmin"}
 _READING = {"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__bool__"}
-_COMPARING = {name for kind in ("gt", "ge", "lt", "le", "eq", "ne") for name in (kind, f"__{kind}__")}
+COMPARING = {name for kind in ("gt", "ge", "lt", "le", "eq", "ne") for name in (kind, f"__{kind}__")}
 _NEW_LIKE = ("new_", "zeros_like", "ones_like", "to", "type_as")
 
 
@@ -29,7 +29,7 @@ class Mixing:
 
     def reads_total(self, name: str, given: Sequence[torch.Tensor]) -> bool:
         """Whether an operation compares a total, or gives it to the host."""
-        return (name in _READING or name in _COMPARING) and any(map(self.is_total, given))
+        return (name in _READING or name in COMPARING) and any(map(self.is_total, given))
 
     def before(self, name: str, args: Any, kwargs: dict[str, Any], given: Sequence[torch.Tensor]) -> str | None:
         """Why an operation mixes rows, wherever it is, if it does."""
@@ -54,7 +54,7 @@ class Mixing:
         if in_layer:
             return None
         values = [tensor for tensor in given if tensor.is_floating_point() and not self.is_total(tensor)]
-        is_comparison = name in _COMPARING and len(values) == 2 and not any(tensor.ndim for tensor in values)
+        is_comparison = name in COMPARING and len(values) == 2 and not any(tensor.ndim for tensor in values)
         is_long = bool(values) and values[0].numel() > 1
         self._has_read_values |= is_comparison or (name in _READING and is_long)
         if not isinstance(result, torch.Tensor):
@@ -66,7 +66,7 @@ class Mixing:
         if name == "__getitem__" and _cuts_off_rows(*args) and result.requires_grad:
             return "the step takes a fixed number of rows or tokens"
         is_spread = (
-            (result.requires_grad or name in _COMPARING)
+            (result.requires_grad or name in COMPARING)
             and result.numel() > 1
             and any(tensor.ndim for tensor in given)
             and not name.startswith(_NEW_LIKE)
