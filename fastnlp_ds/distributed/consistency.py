@@ -1,5 +1,6 @@
 """The check that all ranks agree. While they do, it costs one all-reduce of a few integers."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import xxhash
@@ -28,6 +29,8 @@ class Whereabouts(NamedTuple):
 
 class DifferentPlaces(RuntimeError):
     """The ranks have made different calls."""
+
+    topics: Collection[str] = ()  # of the checks that they are at, where those are known
 
 
 class WaitsElsewhere(DifferentPlaces):
@@ -60,11 +63,14 @@ def compare(topic: str, value: Any, *counts: int) -> Comparison:
     message = [0, digests[0], -digests[0], *claim, *counts]  # a meeting has a request in the first place
     found = collectives.maximum(message + [0] * (MESSAGE_LENGTH - len(message)))[1:]
     if found[0] != -found[1]:
-        raise at_different_places(collectives.gather(Whereabouts(topic)))
+        places = collectives.gather(Whereabouts(topic))
+        error = at_different_places(places)
+        error.topics = {place.topic for place in places}
+        raise error
     return Comparison(collectives.gather(value) if found[2] > -found[3] else [], found[4 : 4 + len(counts)])
 
 
-def at_different_places(places: list[Whereabouts]) -> RuntimeError:
+def at_different_places(places: list[Whereabouts]) -> DifferentPlaces:
     """The error for ranks that are at these places."""
     one = next((place for place in places if place.is_call), places[0])
     another = next((place for place in places if not place.is_with(one)), one)
@@ -80,7 +86,7 @@ def at_different_places(places: list[Whereabouts]) -> RuntimeError:
     )
 
 
-def not_on_every_rank(call: str, whereas: str) -> RuntimeError:
+def not_on_every_rank(call: str, whereas: str) -> DifferentPlaces:
     """The error for a call that only some ranks have made, and that the others cannot help with."""
     return DifferentPlaces(
         f"One rank is at {call} while {whereas}. Here every rank must make that call. Check that every rank makes the "

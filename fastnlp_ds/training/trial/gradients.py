@@ -90,7 +90,7 @@ class Outputs:
             gradients = torch.autograd.grad(
                 GradientEdge(term.node, term.output), inputs, one, retain_graph=True, allow_unused=True
             )
-            places = [torch.arange(w.numel(), device=w.device).remainder(997).view(w.shape) for w in weights]
+            places = [1 + torch.arange(w.numel(), device=w.device).remainder(997).view(w.shape) for w in weights]
             ends = [*(self._leaves[node] for node in cuts), *zip(map(self._weights.get, weights), places, strict=True)]
             sketch: Sketch = {}
             for (name, values), gradient in zip(ends, gradients, strict=True):

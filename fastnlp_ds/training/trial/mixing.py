@@ -12,7 +12,7 @@ _ORDERING = {"topk": 2, "sort": 1, "argsort": 1, "kthvalue": 2, "median": 1, "qu
 _SELECTING = {"__getitem__", "select", "all", "max", "min", "amax", "amin", "argmax", "argmin"}
 _READING = {"item", "tolist", "numpy", "__array__", "__int__", "__float__", "__bool__"}
 COMPARING = {name for kind in ("gt", "ge", "lt", "le", "eq", "ne") for name in (kind, f"__{kind}__")}
-_NEW_LIKE = ("new_", "zeros_like", "ones_like", "to", "type_as")
+_TAKING_A_TYPE = {"zeros_like", "ones_like", "to", "type_as"}
 
 
 class Mixing:
@@ -69,7 +69,7 @@ class Mixing:
             (result.requires_grad or name in COMPARING)
             and result.numel() > 1
             and any(tensor.ndim for tensor in given)
-            and not name.startswith(_NEW_LIKE)
+            and not (name in _TAKING_A_TYPE or name.startswith("new_"))
         )
         return (
             "a row's values depend on a sum or a mean over the batch"

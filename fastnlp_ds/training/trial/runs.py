@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
 _SEED = (1,)
+_END = "the end of a trial's run"
 _MOST_ITEMS = 2**22  # of a container or an array that a trial puts back
 
 
@@ -160,16 +161,19 @@ class Trial:
                 with within():
                     for each in filter(None, (after, batch)):
                         loss = self._loss_of(script, each, reach, weights)
-            except (torch.OutOfMemoryError, consistency.DifferentPlaces):
+            except torch.OutOfMemoryError:
                 raise
+            except consistency.DifferentPlaces as error:
+                if _END not in error.topics:
+                    raise
+                loss = None
             except Exception as error:
                 run.error = f"{type(error).__name__}: {error}"
             self._note_state(unchanged.changes(), weights.left_out, script.callback_classes())
             if loss is not None and not run.error and not run.found.calls_backward:
                 is_needless = run.is_stated or run.found.calls_distributed or layers != self.layers.names
                 self._note_loss(loss, sketches=compares and not is_needless)
-        errors = consistency.compare("the end of a trial's run", run.error or "").differing
-        run.error = next(filter(None, errors), run.error)
+        run.error = _error_of_any_rank(run.error)
         return run
 
     @contextmanager
@@ -283,6 +287,16 @@ class Trial:
             run.found.mixing.setdefault("the loss reads a value from inside a layer", [])
         else:
             run.terms = [dataclasses.replace(term, node=None, ends=()) for term in terms]
+
+
+def _error_of_any_rank(own: str | None) -> str | None:
+    """A rank that has failed alone may find the others within their run, as at stage 3. That ends theirs too."""
+    try:
+        errors = consistency.compare(_END, own or "").differing
+    except consistency.DifferentPlaces as error:
+        own = own or str(error)
+        errors = consistency.compare(_END, own).differing
+    return next(filter(None, errors), own)
 
 
 def _remove_new_hooks(modules: Iterable[nn.Module], known: list[Any]) -> None:

@@ -22,7 +22,14 @@ class Leaf(nn.Module):
         return {"output": output} if as_dict else output
 
 
-class WithLeaf(Toy):
+class Apart(Toy):
+    """It states its weight, so each rank keeps to its own batch and takes its own path."""
+
+    def train_step(self, words, x, target):
+        return super().train_step(words, x, target) | {"loss_weight": len(x)}
+
+
+class WithLeaf(Apart):
     def __init__(self, call):
         super().__init__()
         self.call, self.leaf = call, Leaf()
@@ -82,7 +89,7 @@ def test_a_recomputation_leaves_the_weights_that_backward_is_using(ranks):
     toy.assert_like_plain(ranks.run(2, toy.train, job), job)
 
 
-class WithRNN(Toy):
+class WithRNN(Apart):
     """Its sequences' lengths differ between the ranks, and its small weights stay gathered for the penalty."""
 
     def __init__(self):
