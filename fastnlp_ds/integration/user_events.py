@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from fastNLP import Trainer
+from fastNLP import FitlogCallback, Trainer
 from fastNLP.core.controllers.loops import TrainBatchLoop
 from fastNLP.core.controllers.utils.utils import TrainerEventTrigger
 
@@ -57,6 +57,8 @@ class UserEvents:
         if len(manager.all_callbacks) != self._num_callbacks:
             self._num_callbacks = len(manager.all_callbacks)
             self._access.watch(name for name, own in manager.callback_fns.items() if any(map(is_users_callback, own)))
+            if any(isinstance(each, FitlogCallback) and each.log_loss_every > 0 for each in manager.all_callbacks):
+                self._access.watch(["on_before_backward"])  # where it must find the big batch's loss
 
     @contextmanager
     def running(self) -> Iterator[None]:

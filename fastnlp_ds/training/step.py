@@ -124,6 +124,8 @@ class Step:
         runtime = self._runtime
         with self._unwatched():
             outputs = forward_pass(runtime, functools.partial(self._train_step, call), batch)
+            if self.loss:
+                self.loss.end_forward()
         if not self._is_fed:
             self.begin_batch(None)
         if not self.batch.counted:
@@ -160,7 +162,7 @@ class Step:
         batch = self.batch
         with self._access.paused("a backward pass", [Kind.GRADIENT]), self._unwatched(), ExitStack() as stack:
             self._reducer.check()
-            loss = plain(loss).float()
+            loss = plain(torch.as_tensor(loss)).float()  # a batch without labels may give a plain 0
             weighing = self.loss.weigh(loss) if self.loss else None
             has_exchanges = self.loss is not None and self.loss.passes.exchanges.are_waiting()
             if self._reducer.during_backward or runtime.layers or runtime.group.size > 1 or has_exchanges:

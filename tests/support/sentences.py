@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
+import pytest
 import torch
 from fastNLP import Callback, Trainer
 from torch import nn
@@ -137,8 +139,15 @@ def switched_on(model, p):
     return samples(model, p) + in_batch(model, p) if model.num_steps > 2 else samples(model, p)
 
 
+BOTH_WAYS = [(several, "WEIGHTS"), (in_batch, "ROWS")]
+
+
 def in_order(samples, batch_size):
     return DataLoader(samples, batch_size, collate_fn=padded)
+
+
+def padded_apart(samples, batch_size):
+    return DataLoader([padded(each) for each in toy.chunks(samples, batch_size)], None)
 
 
 def no_callbacks():
@@ -187,6 +196,10 @@ class Script:
         )
 
 
+def script_of(loss, **settings):
+    return Script(model=partial(Model, loss), **settings)
+
+
 @dataclass
 class Result:
     state: dict
@@ -220,6 +233,13 @@ def on_ranks(script):
     with trainer.driver.weights():
         state = state_of(trainer.model)
     return Result(state, losses, way, getattr(trainer.model, "num_steps", None))
+
+
+@reusable
+def refusal(script):
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        script.new_trainer().run()
+    return str(caught.value)
 
 
 class _Losses(Callback):

@@ -17,7 +17,7 @@ from fastnlp_ds.tensors import identity_of
 from fastnlp_ds.training.loss.exact import ExactLoss
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.news import BeginAgain
-from fastnlp_ds.training.loss.stated_weights import field_of
+from fastnlp_ds.training.loss.stated_weights import field_of, set_field
 from fastnlp_ds.training.loss.ways import cannot_join
 from fastnlp_ds.training.rows.meeting import PathsDiffer
 from fastnlp_ds.training.runtime import Runtime
@@ -125,12 +125,12 @@ class ExactBatches:
             yield
 
     def before_backward(self, announce: Callable[[Any], None], outputs: Any) -> None:
-        """Call `on_before_backward`, and note whether a callback of the user's changes the loss."""
+        """Call `on_before_backward`, with the big batch's loss, and note whether a callback changes it."""
         loss = self._step.loss if self._runtime.access.is_watched(BEFORE_BACKWARD) else None
-        before = getattr(field_of(outputs, "loss"), "grad_fn", None) if loss else None
-        if loss and before is not None:
+        if loss and (own := field_of(outputs, "loss")) is not None:
             self._step.note_outputs(outputs)
-            loss.check(field_of(outputs, "loss"))
+            set_field(outputs, "loss", loss.for_callbacks(own))
+        before = getattr(field_of(outputs, "loss"), "grad_fn", None) if loss else None
         self.recorded(BEFORE_BACKWARD, announce, outputs)
         if loss and getattr(field_of(outputs, "loss"), "grad_fn", None) is not before:
             loss.news.note_edit(BEFORE_BACKWARD)

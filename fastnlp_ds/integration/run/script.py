@@ -92,6 +92,7 @@ class TrainerScript:
 
         def before_backward(outputs: Any) -> None:
             if reach.on_before_backward:
+                trial.show_whole_loss(outputs)
                 trial.record.watch(functools.partial(self.announce, BEFORE_BACKWARD), outputs, notes_places=False)
             trial.note_outputs(outputs)
 

@@ -4,6 +4,8 @@
 loss's graph, has it tried if its shape is new, and works out each term's factor. By rows, nothing is left to weigh.
 """
 
+import functools
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +13,14 @@ import torch
 
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.training.draws import Draws
-from fastnlp_ds.training.loss import factors, kinds, shapes
+from fastnlp_ds.training.loss import factors, kinds, shapes, values
 from fastnlp_ds.training.loss.factors import Part, RoundWeights, Weighing
+from fastnlp_ds.training.loss.failures import Failures
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.news import News
 from fastnlp_ds.training.loss.passes import Passes
 from fastnlp_ds.training.loss.shapes import Report, groups_in
-from fastnlp_ds.training.loss.terms import Group, Term, as_known, grouped, terms_of
+from fastnlp_ds.training.loss.terms import Group, Term, as_known, grouped, own_value, terms_of
 from fastnlp_ds.training.loss.ways import Ways
 from fastnlp_ds.training.trial.runs import Script
 from fastnlp_ds.training.trial.verdict import STATES_ITS_WEIGHT, Verdict, Way
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
 
 _IS_NEW = 1
 _IS_STATED = 2  # the larger flag wins
+_HAS_FAILED = 3
+_WEIGHING = "the weighing of a loss"
 
 
 class ExactLoss:
@@ -40,6 +45,7 @@ class ExactLoss:
         self.ways = Ways(runtime, script, self.passes, draws)
         self.trial = self.ways.trial
         self.news = News(runtime, script, self.ways, self.passes)
+        self._failures = Failures(runtime, self.passes)
         self.round_weights = RoundWeights()
         self._num_rounds = 0
         self._batch = MicroBatch()
@@ -73,33 +79,61 @@ class ExactLoss:
         if self.passes.record:
             self._described = kinds.Batch(self._batch.count, kinds.labels_in(batch), self._is_causal)
             self._widths = None if self.ways.seen.is_uneven else kinds.widths_of(batch)
+            if self.news.can_begin_again and self._runtime.group.replicas.size > 1:
+                call = functools.partial(self._failures.holding_back, call)
         return self.passes.forward(call, batch)
 
-    def check(self, loss: torch.Tensor) -> None:
-        """Have a new graph tried before callbacks see its loss, since the batch may begin again. Collective."""
-        if self.passes.record and self.news.is_first_pass:
-            with self._runtime.access.paused("the weighing of a loss"), self.passes.unwatched():
-                self._agree(terms_of(loss))
+    def end_forward(self) -> None:
+        """Raise an error that `train_step` has had, unless the big batch has none and the ranks begin again with it."""
+        error = self._failures.error
+        if error is None:
+            return
+        self._failures.error = None
+        runtime = self._runtime
+        with runtime.access.paused(_WEIGHING), runtime.supervisor.exchanging("a forward pass"):
+            with suppress(consistency.DifferentPlaces):
+                consistency.compare(_WEIGHING, None, _HAS_FAILED)
+                self.news.try_failure(is_own=True)
+            raise error
+
+    def for_callbacks(self, loss: Any) -> Any:
+        """A loss with the big batch's value. A new graph is tried first, as the batch may begin again. Collective."""
+        runtime = self._runtime
+        if self.passes.record is None:
+            return loss
+        with runtime.access.paused(_WEIGHING), self.passes.unwatched():
+            weighing = self._weighing(torch.as_tensor(loss))
+            if weighing is None or runtime.group.replicas.size == 1:
+                return loss
+            value = values.mean_over_ranks(torch.as_tensor(weighing.shown), runtime.job)
+            return values.stand_in(torch.as_tensor(loss), value)
 
     def weigh(self, loss: torch.Tensor) -> Weighing | None:
         """A backward pass's factors, or None if the batch counts by its own word. Collective, but awaits no card."""
         batch = self._batch
-        runtime = self._runtime
         if batch.is_whole:
             if batch.stated is not None and not self.ways.have_paths_differed:
                 self.ways.adopt(Verdict(Way.STATED, STATES_ITS_WEIGHT), self.ways.round_of(batch))
             return Weighing(batch.count, shown=loss.detach())
         if self.passes.record is None:
             return None
-        agreed = self._agree(terms_of(loss))
+        weighing = self._weighing(loss)
+        if self.news.is_first_pass:
+            self._failures.usual_layer_calls = self.passes.record.num_layer_calls
         self.passes.record.clear()
         self.news.note_backward()
-        if agreed is None:
+        return weighing
+
+    def _weighing(self, loss: torch.Tensor) -> Weighing | None:
+        batch = self._batch
+        runtime = self._runtime
+        terms = terms_of(loss)
+        if (agreed := self._agree(terms)) is None:
             return None
         parts, reports, are_equal = agreed
         on_card = any(report.on_card for report in reports)
         sums = factors.totals(parts, batch.count, runtime.job, runtime.group.size, are_equal=are_equal, on_card=on_card)
-        weighing = factors.weigh(loss, parts, batch.count, sums, runtime.group.replicas.size)
+        weighing = factors.weigh(own_value(loss, terms), parts, batch.count, sums, runtime.group.replicas.size)
         return replace(weighing, may_differ=len(reports) > 1)
 
     def _agree(self, terms: list[Term]) -> tuple[list[Part], list[Report], bool] | None:
@@ -118,8 +152,11 @@ class ExactLoss:
             is_new = self._batch.count > 0 and not (is_known and (is_tried or report.features <= ways.seen.features))
             own_flag = _IS_STATED if self._batch.stated is not None else _IS_NEW * is_new
             counts = consistency.digest(factors.host_numbers(parts, self._batch.count))
-            found = consistency.compare("the weighing of a loss", report, own_flag, counts, -counts)
+            found = consistency.compare(_WEIGHING, report, own_flag, counts, -counts)
             flag, most, least = found.maxima
+            if flag == _HAS_FAILED:
+                self.news.try_failure(is_own=False)
+                continue
             if not (flag or found.differing):
                 return parts, [report], most == -least
 

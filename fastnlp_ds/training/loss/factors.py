@@ -11,10 +11,10 @@ import torch.distributed as dist
 
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.training.loss import kinds
+from fastnlp_ds.training.loss import kinds, values
 from fastnlp_ds.training.loss.kinds import Amount, Kind
 from fastnlp_ds.training.loss.terms import Term
-from fastnlp_ds.training.loss.weights import Weight, is_one
+from fastnlp_ds.training.loss.weights import Weight, is_one, times
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,9 @@ def totals(
 
 
 def weigh(
-    loss: torch.Tensor, parts: Sequence[Part], own_samples: int, sums: tuple[float, list[Weight]], num_replicas: int
+    value: torch.Tensor, parts: Sequence[Part], own_samples: int, sums: tuple[float, list[Weight]], num_replicas: int
 ) -> Weighing:
-    """Work out the factors from the round's `sums`. ZeRO's mean over the replicas is made up for."""
+    """Work out the factors for a loss of this `value`, from the round's `sums`. They make up for ZeRO's mean."""
     num_samples, counts = sums
     weighing = Weighing(num_samples, is_sum=bool(parts) and all(part.kind is Kind.SUM for part in parts))
     if len(parts) == 1 and not weighing.is_sum:
@@ -70,28 +70,8 @@ def weigh(
     for part, total in zip(parts, counts, strict=True):
         factor = kinds.share(part.kind, part.amount, total) * num_replicas
         weighing.factors += [(term, factor) for term in part.terms]
-    with torch._C.DisableTorchFunction():
-        weighing.shown = _shown(loss.detach().float().sum(), weighing.factors, own_samples / num_samples * num_replicas)
+    weighing.shown = values.part_of_round(value, weighing.factors, own_samples / num_samples * num_replicas)
     return weighing
-
-
-def _shown(loss: torch.Tensor, factors: list[tuple[Term, Weight]], by_samples: float) -> Weight:
-    """This rank's part of the big batch's loss. What no term accounts for, such as a constant, counts by samples."""
-    if all(is_one(factor) for _, factor in factors) and by_samples == 1:
-        return loss
-    known = [(value, factor) for term, factor in factors if (value := term.share_of_loss) is not None]
-    others = [factor for term, factor in factors if term.key.stack is None and term.value is None]
-    rest = loss - sum(value for value, _ in known)
-    constant = sum(slope.applied_to(value) for term, _ in factors for value, slope in term.constants)
-    rest = _times(rest, others[0]) if others else _times(torch.where(rest.isfinite(), rest, constant), by_samples)
-    return sum((_times(value, factor) for value, factor in known), rest)
-
-
-def _times(value: torch.Tensor, factor: Weight) -> torch.Tensor:
-    """A factor of 0 also takes out the NaN of a mean over nothing."""
-    if isinstance(factor, torch.Tensor):
-        return torch.where(factor > 0, value * factor, 0.0).to(value.dtype)
-    return value * factor if factor else torch.zeros_like(value)
 
 
 @contextmanager
@@ -108,7 +88,7 @@ def applied(factors: Sequence[tuple[Term, Weight]]) -> Iterator[None]:
 
 
 def _scaled(factors: Mapping[int, Weight], gradients: tuple[torch.Tensor | None, ...]) -> tuple[Any, ...]:
-    return tuple(_times(g, factors[at]) if g is not None and at in factors else g for at, g in enumerate(gradients))
+    return tuple(times(g, factors[at]) if g is not None and at in factors else g for at, g in enumerate(gradients))
 
 
 class RoundWeights:

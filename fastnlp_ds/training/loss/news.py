@@ -70,7 +70,8 @@ class News:
         return snapshot.going_back() if (snapshot := self.snapshot_for(reach)) else nullcontext()
 
     @property
-    def _can_begin_again(self) -> bool:
+    def can_begin_again(self) -> bool:
+        """Whether the micro-batch can."""
         return self.is_first_pass and self.is_caught
 
     def are_of_different_tasks(self, reports: list[Report]) -> bool:
@@ -84,7 +85,7 @@ class News:
     def take(self, reports: list[Report]) -> bool:
         """Have whatever is new in the ranks' graphs tried, and give every term a kind. Returns whether anything was."""
         ways = self._ways
-        if self._runtime.zero.lockstep and len({report.layers for report in reports}) > 1 and self._can_begin_again:
+        if self._runtime.zero.lockstep and len({report.layers for report in reports}) > 1 and self.can_begin_again:
             with self._going_back(ways.reach):
                 ways.go_by_rows(ways.round_of(self._batch), OTHER_LAYERS)
             raise BeginAgain
@@ -102,6 +103,20 @@ class News:
             if not ways.proof.kinds.get(group) and (group[1] is None) == (group[0] in ways.proof.pooled):
                 ways.proof.kinds[group] = [kind]
         return bool(new or partial or guesses)
+
+    def try_failure(self, *, is_own: bool) -> None:
+        """Begin again by rows if a trial shows that a rank's error does not befall the big batch. Collective."""
+        ways = self._ways
+        round = ways.round_of(self._batch)
+        failed = [rank for rank, has_failed in enumerate(collectives.gather(is_own)) if has_failed]
+        others = [rank for rank in range(self._runtime.mesh.size) if rank not in failed]
+        reach = self._reaches()[0]
+        with self._going_back(reach):
+            verdict = ways.examine(round, reach, [failed[0], *others], thorough=True)
+            if verdict.way is not Way.ROWS:
+                return
+            ways.adopt(verdict, round, reach)
+        raise BeginAgain
 
     def _try(self, wanted: set[Feature], ranks: list[int], *, looks_mixed: bool) -> None:
         """Run trials on those ranks' batches, with more and more of the script, until one has what is `wanted`."""
@@ -121,10 +136,10 @@ class News:
                 ways.adopt(verdict, round, reach)
             if not verdict.is_complete:
                 ways.seen.forget({feature for feature in wanted if feature[1] is not False})
-            if ways.goes_by_rows or (is_stale and self._can_begin_again):
+            if ways.goes_by_rows or (is_stale and self.can_begin_again):
                 self._begin_again()
             return
-        if verdict.way is Way.WEIGHTS and self._can_begin_again:
+        if verdict.way is Way.WEIGHTS and self.can_begin_again:
             with self._going_back(reach):
                 ways.adopt(Verdict(Way.ROWS, "a trial does not take the path that the step has taken"), round, reach)
             if ways.goes_by_rows:
@@ -143,7 +158,7 @@ class News:
         return list(dict.fromkeys(map(self._script.narrowed, [least, step, replace(step, on_train_batch_begin=True)])))
 
     def _begin_again(self) -> None:
-        if self._can_begin_again:
+        if self.can_begin_again:
             raise BeginAgain
         raise RuntimeError(
             f"The loss has stopped splitting over ranks: {self._ways.why}. That needs the whole batch, and this one "

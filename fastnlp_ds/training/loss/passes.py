@@ -53,6 +53,11 @@ class Passes:
         self._pooling = [*self._norms, *(() if is_stated else self._experts)] if pools else []
         self.exchanges.forget()
 
+    @property
+    def is_pooling(self) -> bool:
+        """Whether any layer exchanges statistics in this micro-batch."""
+        return bool(self._pooling)
+
     def note_delivery(self, batch: Any) -> None:
         """Note the batch as the loop has got it, before any callback."""
         self._delivered = identity_of(batch) if self._batch.is_whole else None

@@ -44,6 +44,7 @@ class Note:
     count: torch.Tensor | None = None  # of a division: its divisor, before that was kept from being 0
     constant: Any = None  # of an addition: what it has added that needs no gradient
     is_late: bool = False  # whether code after `train_step` has made it of a scalar and a tensor without a gradient
+    offset: torch.Tensor | None = None  # of a loss that shows the big batch's value: its own, less that
     layer: str | None = None  # the name of the layer whose output it is
 
 
@@ -52,7 +53,8 @@ def note_of(node: Any) -> Note | None:
     return node.metadata.get(OURS)  # type: ignore[no-any-return]
 
 
-def _noted(tensor: torch.Tensor) -> Note:
+def noted(tensor: torch.Tensor) -> Note:
+    """The note on a tensor's node, which is given one if it has none."""
     return tensor.grad_fn.metadata.setdefault(OURS, Note())  # type: ignore[union-attr,no-any-return]
 
 
@@ -66,6 +68,7 @@ class Record(TorchFunctionMode):
     def __init__(self, layers: Mapping[nn.Module, str], snapshots: Sequence[Snapshot] = ()) -> None:
         super().__init__()
         self.places: dict[Place, bool] = {}  # whether the result there needs a gradient
+        self.num_layer_calls = 0
         self._layers = layers
         self._snapshots = snapshots
         self._counts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # a scalar, and the count that it comes from
@@ -90,7 +93,8 @@ class Record(TorchFunctionMode):
             outputs = forward(*args, **kwargs)
             for tensor in tensors_in(outputs):
                 if tensor.grad_fn is not None:
-                    _noted(tensor).layer = name
+                    noted(tensor).layer = name
+        self.num_layer_calls += 1
         return outputs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,7 +116,7 @@ class Record(TorchFunctionMode):
     def _note_inputs(self, name: str, given: list[torch.Tensor], written: list[torch.Tensor]) -> None:
         for tensor in given:
             if not tensor.ndim and tensor.grad_fn is not None and note_of(tensor.grad_fn) is None:
-                _noted(tensor).value = tensor.detach()
+                noted(tensor).value = tensor.detach()
         for tensor in written:
             for snapshot in self._snapshots:
                 snapshot.before_write(tensor)
@@ -147,7 +151,7 @@ class Record(TorchFunctionMode):
                 place = (*place, "times 0")  # so that it is new when a coefficient ramps up
             self.places[place] = result.requires_grad or self.places.get(place, False)
         if result.grad_fn is not None and result.numel() == 1:
-            note = _noted(result)
+            note = noted(result)
             note.count = note.count if count is None else count
             note.constant = _constant_added(name, args)
             note.is_late = not self._notes_places and sum(not tensor.requires_grad for tensor in given) == 1

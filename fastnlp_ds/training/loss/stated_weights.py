@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -17,6 +17,14 @@ from fastnlp_ds.training.loss.weights import Weight
 def field_of(outputs: Any, name: str) -> Any:
     """One of a pass's outputs, or None."""
     return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
+
+
+def set_field(outputs: Any, name: str, value: Any) -> None:
+    """Replace one of a pass's outputs, in a dict or a dataclass."""
+    if isinstance(outputs, MutableMapping):
+        outputs[name] = value
+    else:
+        object.__setattr__(outputs, name, value)
 
 
 def stated_weight(outputs: Any) -> Weight | None:

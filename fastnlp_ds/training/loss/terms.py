@@ -92,6 +92,7 @@ class Term:
     value: torch.Tensor | None = None
     slope_of_value: Slope = Slope()
     constants: tuple[tuple[Any, Slope], ...] = ()  # that are added on its way to the loss, and no earlier term's
+    offsets: tuple[torch.Tensor, ...] = ()  # likewise, those by which a stand-in has changed the loss's value
     ends: tuple[Any, ...] = ()  # the nodes of the layers' outputs and of the weights that it reads
     mixes: bool = False  # whether its graph sorts, or multiplies two matrices that are no weights
     is_opaque: bool = False  # whether it is fused or compiled, so that its graph shows no divisor
@@ -135,19 +136,26 @@ def terms_of(loss: torch.Tensor) -> list[Term]:
                 term = replace(term, key=term.key._replace(is_rescaled=True))
             if note and note.constant is not None:
                 term = replace(term, constants=(*term.constants, (note.constant, term.slope)))
+            if note and note.offset is not None:
+                term = replace(term, offsets=(*term.offsets, term.slope.applied_to(note.offset)))
             if (inputs := None if note and note.layer else _linear_inputs(term)) is not None:
-                waiting += reversed([*inputs[:1], *(replace(each, constants=()) for each in inputs[1:])])
+                waiting += reversed([*inputs[:1], *(replace(each, constants=(), offsets=()) for each in inputs[1:])])
                 continue
             if id(term.value) in valued:  # one call has made several terms, as with label smoothing
                 term = replace(term, value=None)
             valued.add(id(term.value))
             found.append(_described(term))
-        return [as_one_term(loss)] if any(term.key.node.startswith("Compiled") for term in found) else found
+        if not any(term.key.node.startswith("Compiled") for term in found):
+            return found
+        offsets = tuple(offset for term in found for offset in term.offsets)
+        value = own_value(loss, found)
+        return [Term(loss.grad_fn, loss.output_nr, COMPILED, Slope(), value=value, offsets=offsets, is_opaque=True)]
 
 
-def as_one_term(loss: torch.Tensor) -> Term:
-    """A whole loss as one term, of which nothing is known."""
-    return Term(loss.grad_fn, loss.output_nr, COMPILED, Slope(), value=loss.detach(), is_opaque=True)
+def own_value(loss: torch.Tensor, terms: Iterable[Term]) -> torch.Tensor:
+    """What a loss is for this rank's batch, even if it was computed from a stand-in."""
+    with torch._C.DisableTorchFunction():
+        return sum((offset for term in terms for offset in term.offsets), loss.detach().float().sum())
 
 
 def grouped(terms: Iterable[Term], pooled: Container[Key]) -> dict[Group, list[Term]]:

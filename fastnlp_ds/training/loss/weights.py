@@ -118,6 +118,13 @@ class LossWeights:
             self._total = job.accelerator.read_later(self._all[0])
 
 
+def times(value: torch.Tensor, factor: Weight) -> torch.Tensor:
+    """Multiply. A factor of 0 also takes out the NaN of a mean over nothing."""
+    if isinstance(factor, torch.Tensor):
+        return torch.where(factor > 0, value * factor, 0.0).to(value.dtype)
+    return value * factor if factor else torch.zeros_like(value)
+
+
 def is_one(factor: Weight) -> bool:
     """Whether the host knows that multiplying by this changes nothing."""
     return not isinstance(factor, torch.Tensor) and factor == 1

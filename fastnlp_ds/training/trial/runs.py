@@ -17,9 +17,9 @@ from fastnlp_ds.distributed.failure import interception
 from fastnlp_ds.hf.trial import rounds_coarsely
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import map_tensors, tensors_in
-from fastnlp_ds.training.loss import kinds, stated_weights
+from fastnlp_ds.training.loss import kinds, stated_weights, values
 from fastnlp_ds.training.loss.record import Place, Record
-from fastnlp_ds.training.loss.terms import Term, terms_of
+from fastnlp_ds.training.loss.terms import Term, own_value, terms_of
 from fastnlp_ds.training.rows import statistics
 from fastnlp_ds.training.trial import fixed_draws
 from fastnlp_ds.training.trial.batches import TrialBatch
@@ -116,6 +116,7 @@ class Trial:
         self.replay = statistics.Replay()
         self.outputs = Outputs(dict(self._runtime.model.named_parameters()), self.is_coarse)
         self.record = Record({})
+        self._whole_loss: torch.Tensor | None = None
         self._run = Run(kinds.Batch(0), Findings())
 
     def run_whole(self, script: Script, batch: TrialBatch, reach: Reach) -> Run:
@@ -234,6 +235,17 @@ class Trial:
         self._run.is_stated |= stated_weights.field_of(outputs, "loss_weight") is not None
         self.sandbox.on_use(tensors_in(outputs))
 
+    def show_whole_loss(self, outputs: Any) -> None:
+        """Give a part's loss the value of the whole's, as callbacks find it in a real pass."""
+        loss = stated_weights.field_of(outputs, "loss")
+        if not isinstance(loss, torch.Tensor) or self._runtime.group.replicas.size == 1:
+            return
+        if self.outputs.is_part and self._whole_loss is not None:
+            stated_weights.set_field(outputs, "loss", values.stand_in(loss, self._whole_loss))
+        else:
+            with torch._C.DisableTorchFunction():
+                self._whole_loss = loss.detach().clone()
+
     def _run_module(self, module: nn.Module, compares: bool, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         sandbox = self.sandbox
         assert sandbox is not None
@@ -277,10 +289,11 @@ class Trial:
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
             run.error = "the loss is no scalar that needs a gradient"
             return
-        run.loss = float(loss.detach())
+        terms = terms_of(loss)
+        run.loss = float(own_value(loss, terms))
         run.places = self.record.places
         try:
-            terms = [term for term in terms_of(loss) if not term.is_idle]
+            terms = [term for term in terms if not term.is_idle]
             with self._runtime.precision.rounding():
                 run.sketches = [self.outputs.sketch(term) for term in terms] if sketches else []
         except _NothingSaved:

@@ -81,9 +81,10 @@ def test_batch_norm(ranks, loss, over, way, strategy, num_ranks):
 
 
 @pytest.mark.slow
-def test_a_rank_whose_loss_does_not_reach_the_batch_norm_still_takes_part_in_its_backward(ranks):
-    script = Script(model=partial(normed, tags_if_any, "rows"), strategy=STAGE_2, num_samples=29, learning_rate=0.03)
-    assert_like_alone(ranks, 2, script, "WEIGHTS")
+@pytest.mark.parametrize(("strategy", "way"), [(STAGE_2, "WEIGHTS"), (STAGE_3, "ROWS")])
+def test_a_rank_whose_loss_does_not_reach_the_batch_norm_still_takes_part_in_its_backward(ranks, strategy, way):
+    script = Script(model=partial(normed, tags_if_any, "rows"), strategy=strategy, num_samples=29, learning_rate=0.03)
+    assert_like_alone(ranks, 2, script, way)
 
 
 class Momentum(nn.Module):
