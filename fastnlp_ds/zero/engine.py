@@ -67,7 +67,7 @@ class Zero:
         self.lockstep = None
         if isinstance(sharding, ParameterSharding) and job.mesh.size > 1:
             self.lockstep = Lockstep(sharding.zero, sharding.hooks, engine.module, job)
-            sharding.gathering.report_to(self.lockstep.note_gathering)
+            sharding.gathering.announce = self.lockstep.note_gathering
         self.reducer = self.stage.reducer(sharding, self.model, gate) if inner else None
         held = inner.user.by_parameter() if inner else {}
         self.unstepped = [] if adopted else [p for p in self.model.parameters() if p not in held]  # in no optimizer

@@ -14,7 +14,14 @@ from fastnlp_ds.distributed.launch import launch
 from fastnlp_ds.distributed.launch.placement import Placement
 from fastnlp_ds.zero.parameters import on_plain_tensors
 from fastnlp_ds.zero.patches import cpu_collectives, shared_memory, world_group
-from fastnlp_ds.zero.patches.stage3 import dataclass_outputs, global_linear, local_rank, lost_edits, new_parameters
+from fastnlp_ds.zero.patches.stage3 import (
+    dataclass_outputs,
+    global_linear,
+    local_rank,
+    lost_edits,
+    new_parameters,
+    unchecked_paths,
+)
 from fastnlp_ds.zero.stage3.gathering import leave_gathering_to_callbacks
 
 
@@ -39,6 +46,7 @@ def _patch_process() -> None:
     global_linear.limit_own_linear()
     lost_edits.keep_edits()
     new_parameters.pass_over_new_parameters()
+    unchecked_paths.announce_named_weights()
     leave_gathering_to_callbacks()
     for owner, name in (
         (Init, "_partition"),

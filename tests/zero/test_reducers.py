@@ -1,6 +1,7 @@
 """Ranks whose batches take different paths through the model."""
 
 import pytest
+import torch
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -58,6 +59,20 @@ def test_stage_3_refuses_different_heads_before_it_steps(ranks, same_for):
     outcomes = [outcome.value for outcome in ranks.attempt(2, train_into_divergence, job, timeout=30)]
     assert any("different paths" in message and "the forward of 'head.options." in message for message, _ in outcomes)
     assert all(same_for <= num_steps < 12 for _, num_steps in outcomes)
+
+
+class Penalised(Toy):
+    def train_step(self, words, x, target):
+        loss = super().train_step(words, x, target)["loss"]
+        return {"loss": loss + self.head.bias.sum() if torch.distributed.get_rank() else loss, "loss_weight": 1}
+
+
+@pytest.mark.slow
+def test_stage_3_refuses_a_weight_that_one_rank_reads_outside_its_module(ranks):
+    zero = {"stage3_param_persistence_threshold": 0}
+    job = Job(strategy=STAGE_3, model=Penalised, options={"config": {"zero_optimization": zero}})
+    for message, _ in ranks.run(2, train_into_divergence, job, timeout=30):
+        assert "different paths" in message
 
 
 class Scheduled(MultiTask):

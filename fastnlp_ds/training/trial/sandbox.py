@@ -35,6 +35,7 @@ class Findings:
 
     mixing: dict[str, list[nn.Module]] = field(default_factory=dict)  # why, and in which modules
     operations: Mixing = field(default_factory=Mixing)
+    weights_read: set[int] = field(default_factory=set)  # the ids of those that it has used outside the layers
     calls_backward: bool = False
     differentiates_weights: bool = False
     calls_distributed: bool = False
@@ -84,6 +85,8 @@ class Sandbox(TorchFunctionMode):
 
         given = tensors_among((args, kwargs))
         self.on_use(given)
+        if not self.in_layer:
+            self.found.weights_read.update(id(tensor) for tensor in given if isinstance(tensor, nn.Parameter))
         for tensor in written_by(name, args, kwargs):
             for snapshot in self.snapshots:
                 snapshot.before_write(tensor)

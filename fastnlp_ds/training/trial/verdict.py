@@ -195,7 +195,7 @@ class Examination:
 
     def _leaves_path(self, runs: list[Run]) -> str | None:
         """As when a head only runs if the batch has labels for it."""
-        paths = {tuple(run.path) for run in runs if not run.error}
+        paths = {(*run.path, frozenset(run.found.weights_read)) for run in runs if not run.error}
         return OTHER_LAYERS if collectives.share(self._runtime.zero.lockstep is not None and len(paths) > 1) else None
 
     def _keeps_state(self, batch: TrialBatch, part: TrialBatch, whole: Run, of_part: Run) -> str | None:

@@ -64,7 +64,7 @@ class Gathering:
         self._is_recorded = False  # whether autograd was on as the pass began
         self.is_on_trial = False
         self._for_forward: list[Any] = []
-        self._announce: Callable[[nn.Parameter], None] = lambda _: None
+        self.announce: Callable[[nn.Parameter], None] = lambda _: None  # is told of each gathering within a pass
         self.edits: dict[nn.Parameter, torch.Tensor] = {}  # the checksums of weights that were edited while whole
         self.is_whole = False
         for parameter in self._names:
@@ -74,10 +74,6 @@ class Gathering:
             vars(parameter).pop("item", None)  # DeepSpeed's gathers, also on one rank alone
             with raw():
                 parameters.mark_unedited(parameter)
-
-    def report_to(self, announce: Callable[[nn.Parameter], None]) -> None:
-        """Call `announce` before each gathering within a pass."""
-        self._announce = announce
 
     def take_over_hooks(self) -> None:
         """Put this object in front of DeepSpeed's hooks, and of whatever else has wrapped them."""
@@ -146,7 +142,7 @@ class Gathering:
         if self._pass is None:
             return False
         if not (parameter.ds_persist and parameter.ds_status is ZeroParamStatus.AVAILABLE):
-            self._announce(parameter)
+            self.announce(parameter)
         is_recorded = self._is_recorded or torch.is_grad_enabled()  # a use under no_grad hides any later one
         is_recorded &= not self.is_on_trial
         self._hold([parameter], _STEP if is_recorded else _FORWARD)
@@ -156,7 +152,7 @@ class Gathering:
     def hold_all_until_step(self) -> None:
         """Keep every weight whole, for a graph that is run backward more than once."""
         if _ALL_FOR_STEP not in self._first.ds_active_sub_modules:
-            self._announce(self._first)
+            self.announce(self._first)
             self._hold(self._names, _ALL_FOR_STEP)
 
     @contextmanager
@@ -204,7 +200,7 @@ class Gathering:
             yield
 
     def _run_holding(self, wanted: list[nn.Parameter], forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._announce(wanted[0])
+        self.announce(wanted[0])
         with self.holding(wanted):
             return forward(*args, **kwargs)
 

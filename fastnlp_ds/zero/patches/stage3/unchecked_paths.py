@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from deepspeed.runtime.zero import parameter_offload
 from torch import nn
 
 from fastnlp_ds import overrides
@@ -17,6 +18,16 @@ from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.job import Job
 
 _END = 0
+
+
+def announce_named_weights() -> None:
+    """DeepSpeed also gathers a weight as soon as a pass names it outside its module. Have that checked too."""
+
+    def announce(_: nn.Module, parameter: nn.Parameter) -> None:
+        if gathering := vars(parameter).get("ds_gathering"):
+            gathering.announce(parameter)
+
+    overrides.call_before(parameter_offload, "register_external_parameter", announce)
 
 
 class Lockstep:
