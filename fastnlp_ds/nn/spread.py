@@ -16,7 +16,7 @@ WHOLE_FIX = "Use trainer.save_model, or do this under `with trainer.driver.weigh
 STATISTICS = torch.int64
 """What a layer announces, in place of a dtype, for the backward exchange of its pooled statistics."""
 
-Pool = Callable[[torch.Tensor], torch.Tensor]
+StackStatistics = Callable[[torch.Tensor], torch.Tensor]
 """Takes a vector of statistics that ends in a count, and stacks those of all replicas. A repeat's is all zeros."""
 
 
@@ -29,7 +29,7 @@ class Link:
     announce: Callable[[torch.dtype | None], None]
     reads_whole: Callable[[], bool]  # whether the code that is running sees the layer's weights whole
     edit_gradient: Callable[[torch.Tensor], torch.Tensor] | None = None  # before this rank's is sent to the others
-    pool: Pool | None = None  # in a pass whose statistics are those of all replicas' batches
+    pool: StackStatistics | None = None  # in a pass whose statistics are those of all replicas' batches
 
     def read_whole(self, weight: torch.Tensor) -> torch.Tensor | None:
         """A weight as the user's code would read it, if that is whole. A layer's own reads get this rank's part."""

@@ -1,8 +1,9 @@
 """Helpers for autograd's and torch.compile's graphs."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
@@ -48,3 +49,14 @@ def _replace_modes(old: list[TorchFunctionMode], new: list[TorchFunctionMode]) -
         _pop_mode()
     for mode in new:
         _push_mode(mode)
+
+
+def nodes_behind(roots: Iterable[torch.Tensor]) -> dict[Any, None]:
+    """The nodes that a backward pass from these tensors would run, as an ordered set."""
+    found: dict[Any, None] = {}
+    waiting: list[Any] = [root.grad_fn for root in roots]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found

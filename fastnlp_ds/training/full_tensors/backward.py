@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from fastnlp_ds.tensors import nodes_behind
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.layout import layout_of
@@ -76,14 +77,6 @@ def run(access: "Access", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _reached_by(roots: list[torch.Tensor]) -> list[Any]:
     """The runtimes whose parameters would get a gradient."""
-    waiting = [root.grad_fn for root in roots if isinstance(root, torch.Tensor) and root.grad_fn]
-    seen = set[Any](waiting)
-    found = dict[Any, None]()
-    while waiting:
-        node = waiting.pop()
-        if type(node).__name__ == "AccumulateGrad" and (runtime := runtime_of(node.variable)):  # type: ignore[attr-defined]
-            found[runtime] = None
-        following = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= following
-        waiting += following
-    return list(found)
+    nodes = nodes_behind(root for root in roots if isinstance(root, torch.Tensor))
+    weights = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+    return list(dict.fromkeys(filter(None, map(runtime_of, weights))))

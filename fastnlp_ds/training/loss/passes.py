@@ -9,7 +9,7 @@ from torch import nn
 
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.parallel.batch_group import digest_of
-from fastnlp_ds.tensors import identity_of, without_mode
+from fastnlp_ds.tensors import identity_of, nodes_behind, without_mode
 from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.record import Record
@@ -127,19 +127,9 @@ class Passes:
         pooled = self.exchanges.pooled
         if not pooled or not may_differ:
             return loss
-        reached = _nodes_behind(loss)
+        reached = nodes_behind([loss])
         wanted = collectives.maximum([each.grad_fn in reached for each in pooled])
         missed = [
             each for each, is_wanted in zip(pooled, wanted, strict=True) if is_wanted and each.grad_fn not in reached
         ]
         return sum((each[:0].sum() for each in missed), loss)
-
-
-def _nodes_behind(loss: torch.Tensor) -> set[Any]:
-    found = set[Any]()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return found
