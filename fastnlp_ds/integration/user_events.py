@@ -21,6 +21,11 @@ _ALWAYS = ("on_train_end", "on_save_checkpoint", "on_load_checkpoint")  # the fi
 _STEPS = ("train_step", "backward", "step", "zero_grad")
 
 
+def has_own(trainer_class: type, name: str) -> bool:
+    """Whether a subclass of the Trainer overrides a method."""
+    return getattr(trainer_class, name) is not getattr(Trainer, name)
+
+
 class UserEvents:
     """Decides which of a Trainer's events and steps run as the user's code. The others cost nothing."""
 
@@ -30,7 +35,8 @@ class UserEvents:
         self._access = runtime.access
         self._is_running = False
         self._num_callbacks = 0
-        self._stock_steps = {name for name in _STEPS if getattr(type(trainer), name) is getattr(Trainer, name)}
+        self._stock_steps = {name for name in _STEPS if not has_own(type(trainer), name)}
+        self._own_events = [name for name in EVENTS if has_own(type(trainer), name)]
         if callable(trainer.output_mapping) and runtime.sharding.shards_weights:  # it may add a penalty
             self._stock_steps.discard("train_step")
 
@@ -71,6 +77,7 @@ class UserEvents:
             stack.enter_context(access.paused("the start of a run", EVERYTHING))
             access.begin_run(is_outermost=is_outermost)
             self._num_callbacks = 0
+            access.watch(self._own_events)
             self._look_for_callbacks()
             access.meet("the start of a run")
             apart = itertools.filterfalse(runtime.sharding.is_in_flat_buffer, runtime.model.parameters())

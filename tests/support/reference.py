@@ -19,11 +19,11 @@ class Recorded:
         return (next(self._batches) for _ in range(self._count))
 
 
-def run(model, optimizers, loader, callbacks, *, set_grad_to_none=None, **arguments):
+def run(model, optimizers, loader, callbacks, *, set_grad_to_none=None, trainer_class=Trainer, **arguments):
     """The driver is named, since a process that is a rank would otherwise get DDP."""
     driver = TorchSingleDriver(model, None, torch_kwargs={"set_grad_to_none": set_grad_to_none})
     quiet = {"progress_bar": None, "use_dist_sampler": False, "device": None}
-    Trainer(model, loader, optimizers, driver=driver, callbacks=callbacks, **quiet, **arguments).run()
+    trainer_class(model, loader, optimizers, driver=driver, callbacks=callbacks, **quiet, **arguments).run()
 
 
 class _MeanLoss(nn.Module):

@@ -160,6 +160,7 @@ class Script:
     strategy: str = toy.STAGE_2
     options: dict = field(default_factory=dict)
     trainer: dict = field(default_factory=dict)
+    trainer_class: type = Trainer
     loader: Callable = in_order
     callbacks: Callable = no_callbacks
     num_samples: int = 25
@@ -183,7 +184,7 @@ class Script:
         if self.options.get("precision") == "fp16":
             toy.simulate_fp16()
         model = self.new_model()
-        return Trainer(
+        return self.trainer_class(
             model,
             self.loader(sentences(self.num_samples), self.batch_size),
             self.optimizer(model),
@@ -254,7 +255,7 @@ def alone(script, num_replicas):
     model = script.new_model()
     loader = script.loader(sentences(script.num_samples), script.batch_size * num_replicas)
     seen = _Losses()
-    arguments = {"n_epochs": script.n_epochs} | script.trainer
+    arguments = {"n_epochs": script.n_epochs, "trainer_class": script.trainer_class} | script.trainer
     reference.run(model, script.optimizer(model), loader, [*script.callbacks(), seen], **arguments)
     return Result(state_of(model), seen.losses, num_steps=getattr(model, "num_steps", None))
 

@@ -13,7 +13,7 @@ from fastNLP.core.utils import match_and_substitute_params
 from fastnlp_ds import overrides
 from fastnlp_ds.authorship import is_users, is_users_callback
 from fastnlp_ds.data.sharding import samples
-from fastnlp_ds.integration.user_events import EVENTS
+from fastnlp_ds.integration.user_events import EVENTS, has_own
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.trial.runs import Reach
 
@@ -29,12 +29,14 @@ class TrainerScript:
         self._runtime = runtime
         self.loader: Any = None
         self.batch_step: Callable[[Any, Any], None] = TrainBatchLoop.batch_step_fn
-        self.own_batch_step: Any = None  # the user's function within that, if there is one
+        self.own_batch_step: Any = None  # the user's code within that: a function, or a subclass's `backward`
 
     def begin_run(self) -> None:
         """Note the user's `batch_step_fn`, before anything wraps it."""
         own = getattr(self._trainer.train_batch_loop, "batch_step_fn", None)
-        self.own_batch_step = None if own is TrainBatchLoop.batch_step_fn else own
+        kind = self._trainer._class_before_mixin
+        own_backward = kind.backward if has_own(kind, "backward") else None
+        self.own_batch_step = own_backward if own in (None, TrainBatchLoop.batch_step_fn) else own
 
     def begin_epoch(self, loader: Any) -> None:
         """Note the epoch's loader, and the function that the loop calls for each batch."""
@@ -77,9 +79,15 @@ class TrainerScript:
         return list(filter(is_users_callback, self._trainer.callback_manager.callback_fns.get(event, ())))
 
     def announce(self, event: str, *args: Any) -> None:
-        """Tell an event to the user's callbacks alone."""
-        for callback in self._callbacks(event):
-            callback(self._trainer, *args)
+        """Tell an event to the user's code alone: a subclass of the Trainer, and callbacks."""
+        trainer = self._trainer
+
+        def call_callbacks(*given: Any) -> None:
+            for callback in self._callbacks(event):
+                callback(*given)
+
+        with overrides.own_attribute(trainer.callback_manager, event, call_callbacks):
+            getattr(trainer._class_before_mixin, event)(trainer, *args)
 
     def prepared(self, batch: Any) -> Any:
         """A loader's batch, mapped and moved as the loop does it."""

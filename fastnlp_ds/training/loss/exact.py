@@ -29,8 +29,9 @@ from fastnlp_ds.zero.forward import Call
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
+# What a rank has to say of its pass. All ranks follow the largest flag.
 _IS_NEW = 1
-_IS_STATED = 2  # the larger flag wins
+_IS_STATED = 2
 _HAS_FAILED = 3
 _WEIGHING = "the weighing of a loss"
 
@@ -84,7 +85,10 @@ class ExactLoss:
         return self.passes.forward(call, batch)
 
     def end_forward(self) -> None:
-        """Raise an error that `train_step` has had, unless the big batch has none and the ranks begin again with it."""
+        """Raise an error that `train_step` has had, unless the big batch has none and the ranks begin again with it.
+
+        The other ranks hear of it in `_agree`. If they have gone elsewhere, the error is raised all the same.
+        """
         error = self._failures.error
         if error is None:
             return
@@ -102,11 +106,12 @@ class ExactLoss:
         if self.passes.record is None:
             return loss
         with runtime.access.paused(_WEIGHING), self.passes.unwatched():
-            weighing = self._weighing(torch.as_tensor(loss))
+            own = torch.as_tensor(loss)
+            weighing = self._weighing(own)
             if weighing is None or runtime.group.replicas.size == 1:
                 return loss
             value = values.mean_over_ranks(torch.as_tensor(weighing.shown), runtime.job)
-            return values.stand_in(torch.as_tensor(loss), value)
+            return values.stand_in(own, value)
 
     def weigh(self, loss: torch.Tensor) -> Weighing | None:
         """A backward pass's factors, or None if the batch counts by its own word. Collective, but awaits no card."""
@@ -142,7 +147,7 @@ class ExactLoss:
         Returns this rank's part of each rank's terms, the reports that differ, and whether the counts are all equal.
         """
         ways = self.ways
-        terms = [as_known(term, ways.proof.kinds) for term in terms]
+        terms = [as_known(term, ways.proof.kinds, is_first_pass=self.news.is_first_pass) for term in terms]
         is_tried = False
         while ways.way in (Way.WEIGHTS, Way.UNKNOWN):
             groups = grouped([term for term in terms if not term.is_idle], ways.proof.pooled)

@@ -39,9 +39,10 @@ class Failures:
         """Whether they can end their passes without this rank. If layers exchange data, it must have run them all."""
         runtime = self._runtime
         record = self._passes.record
-        if record is None or not record.num_layer_calls:
+        if record is None:
             return False
         if not (runtime.zero.lockstep or runtime.layers or runtime.group.size > 1 or self._passes.is_pooling):
             return True
         codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-        return record.num_layer_calls == self.usual_layer_calls and nn.Module._call_impl.__code__ not in codes
+        is_within_module = nn.Module._call_impl.__code__ in codes
+        return 0 < record.num_layer_calls == self.usual_layer_calls and not is_within_module

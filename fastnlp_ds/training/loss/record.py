@@ -3,7 +3,9 @@
 The model's layers are not watched, so this costs a few calls for each pass.
 """
 
+import enum
 import functools
+import numbers
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -27,12 +29,22 @@ from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, tensors_among
 Place = tuple[Any, ...]
 """A function's name, its first line, and an expression in it. It is the same on every rank."""
 
-_NOT_THE_SCRIPT = ("torch.", f"{OURS}.", "deepspeed.", "fastNLP.core.", "contextlib")
+_PASSING_ON = ("torch.", f"{OURS}.")  # an operation, to the next mode
+_NOT_THE_SCRIPT = (*_PASSING_ON, "deepspeed.", "fastNLP.core.", "contextlib")
 _DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
+_SCALING = {*_DIVIDING, "mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"}
 _FLOORING = {"clamp", "clamp_", "clamp_min", "clamp_min_", "clip", "maximum", "max", "where"}
 _CONVERTING = {"float", "double", "half", "bfloat16", "long", "int", "to", "type", "type_as", "detach", "clone"}
 _SIGNS = {"add": (1, 1), "radd": (1, 1), "iadd": (1, 1), "sub": (1, -1), "isub": (1, -1), "rsub": (-1, 1)}
 _READING = {"item", "tolist", "__int__", "__float__", "__bool__"}
+
+
+class Rescaled(enum.IntEnum):
+    """By what a scalar has been scaled after `train_step`, in code that a trial only runs if the loss needs it."""
+
+    NO = 0
+    BY_NUMBER = 1
+    BY_TENSOR = 2
 
 
 @dataclass
@@ -43,7 +55,7 @@ class Note:
     stack: tuple[Place, ...] | None = None  # of the call that made a reduction
     count: torch.Tensor | None = None  # of a division: its divisor, before that was kept from being 0
     constant: Any = None  # of an addition: what it has added that needs no gradient
-    is_late: bool = False  # whether code after `train_step` has made it of a scalar and a tensor without a gradient
+    rescaled: Rescaled = Rescaled.NO
     offset: torch.Tensor | None = None  # of a loss that shows the big batch's value: its own, less that
     layer: str | None = None  # the name of the layer whose output it is
 
@@ -154,7 +166,7 @@ class Record(TorchFunctionMode):
             note = noted(result)
             note.count = note.count if count is None else count
             note.constant = _constant_added(name, args)
-            note.is_late = not self._notes_places and sum(not tensor.requires_grad for tensor in given) == 1
+            note.rescaled = Rescaled.NO if self._notes_places else _rescaled(name, args, given)
             reduces = any(tensor.ndim for tensor in given) or "loss" in name
             if call is not None and note.stack is None and not result.ndim and reduces:
                 note.value = result.detach()
@@ -188,6 +200,18 @@ def _constant_added(name: str, args: Any) -> Any:
         return None
     pairs = zip(args, _SIGNS[name.strip("_")], strict=True)
     return next((sign * arg for arg, sign in pairs if not getattr(arg, "requires_grad", False)), None)
+
+
+def _rescaled(name: str, args: Any, given: list[torch.Tensor]) -> Rescaled:
+    """The Trainer's own division by `accumulation_steps` does not count."""
+    if sum(not tensor.requires_grad for tensor in given) == 1:
+        return Rescaled.BY_TENSOR
+    if name not in _SCALING or not any(isinstance(arg, numbers.Number) for arg in args):
+        return Rescaled.NO
+    frame: Any = sys._getframe(1)
+    while (caller := frame.f_globals.get("__name__", "")).startswith(_PASSING_ON):
+        frame = frame.f_back
+    return Rescaled.NO if caller.startswith(_NOT_THE_SCRIPT) else Rescaled.BY_NUMBER
 
 
 def _frames_of_script() -> Iterator[Place]:

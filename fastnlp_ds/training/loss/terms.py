@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.autograd.function import BackwardCFunction
 
 from fastnlp_ds.devices.accelerator import CPU
-from fastnlp_ds.training.loss.record import Place, note_of
+from fastnlp_ds.training.loss.record import Place, Rescaled, note_of
 from fastnlp_ds.training.loss.weights import Weight
 
 _MEAN = 1  # torch's number for that reduction
@@ -27,7 +28,7 @@ class Key(NamedTuple):
     node: str
     stack: tuple[Place, ...] | None = None  # None if no watched code made it
     layers: tuple[str, ...] = ()  # the nearest whose outputs it reads
-    is_rescaled: bool = False  # by a computed number, after `train_step`
+    rescaled: Rescaled = Rescaled.NO
 
 
 COMPILED = Key("a compiled loss")
@@ -105,7 +106,9 @@ class Term:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it is `0 * x.sum()`, which only ties something into the graph."""
+        """Whether it only makes the loss need a gradient, as `0 * x.sum()` and `zeros((), requires_grad=True)` do."""
+        if (leaf := getattr(self.node, "variable", None)) is not None:
+            return not isinstance(leaf, nn.Parameter)
         return self.key.node.startswith("Sum") and self.slope.known_multiplier == 0
 
     @property
@@ -132,8 +135,8 @@ def terms_of(loss: torch.Tensor) -> list[Term]:
             if (note := note_of(term.node)) and note.value is not None:
                 key = term.key._replace(stack=note.stack or term.key.stack)
                 term = replace(term, key=key, value=note.value, slope_of_value=term.slope)
-            if note and note.is_late and note.stack is None:
-                term = replace(term, key=term.key._replace(is_rescaled=True))
+            if note and note.rescaled > term.key.rescaled and note.stack is None:
+                term = replace(term, key=term.key._replace(rescaled=note.rescaled))
             if note and note.constant is not None:
                 term = replace(term, constants=(*term.constants, (note.constant, term.slope)))
             if note and note.offset is not None:
@@ -168,14 +171,20 @@ def grouped(terms: Iterable[Term], pooled: Container[Key]) -> dict[Group, list[T
     return groups
 
 
-def as_known(term: Term, known: Collection[Group]) -> Term:
-    """A term with the key that it has in `train_step`, where a callback has called that method itself."""
-    own = term.key
-    if own.stack is None or (own, 0) in known or (own, None) in known:
-        return term
-    for key, _ in known:
-        if key.stack and key == own._replace(stack=own.stack[: len(key.stack)]):
-            return replace(term, key=key)
+def as_known(term: Term, known: Collection[Group], *, is_first_pass: bool) -> Term:
+    """A term with the key that it has in `train_step`, where a callback has called that method itself.
+
+    No trial reaches a later pass, so a number that scales the term there is taken for a coefficient.
+    """
+    keys = [term.key]
+    if term.key.rescaled is Rescaled.BY_NUMBER and not is_first_pass:
+        keys.append(term.key._replace(rescaled=Rescaled.NO))
+    for own in keys:
+        if (own, 0) in known or (own, None) in known:
+            return term if own is term.key else replace(term, key=own)
+        for key, _ in known:
+            if own.stack and key.stack and key == own._replace(stack=own.stack[: len(key.stack)]):
+                return replace(term, key=key)
     return term
 
 

@@ -32,8 +32,8 @@ def mean_over_ranks(part: torch.Tensor, job: Job) -> torch.Tensor:
 
 
 def stand_in(loss: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """A tensor with the gradient of a rank's loss, and another value."""
-    if loss.grad_fn is None:
+    """A tensor with the gradient of a rank's loss, and another value. A loss that needs no gradient is kept."""
+    if not loss.requires_grad:
         return loss
     with torch._C.DisableTorchFunction():
         result = loss.clone()

@@ -104,7 +104,7 @@ class LossWeights:
         job = self._job
         on_card = isinstance(total, torch.Tensor)
         digest = consistency.digest((None if on_card else total, count))
-        flags = consistency.compare("the weighing of a loss", None, on_card, digest, -digest)
+        flags = consistency.compare("the adding up of the batches' weights", None, on_card, digest, -digest)
         any_on_card, highest, lowest = flags.maxima
         numbers = [0.0 if any_on_card else float(total), count]
         summed, all_count = [job.mesh.size * n for n in numbers] if highest == -lowest else collectives.total(numbers)

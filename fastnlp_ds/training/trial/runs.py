@@ -236,15 +236,14 @@ class Trial:
         self.sandbox.on_use(tensors_in(outputs))
 
     def show_whole_loss(self, outputs: Any) -> None:
-        """Give a part's loss the value of the whole's, as callbacks find it in a real pass."""
+        """Put a stand-in with the whole batch's value in the loss's place, as callbacks get in a real pass."""
         loss = stated_weights.field_of(outputs, "loss")
         if not isinstance(loss, torch.Tensor) or self._runtime.group.replicas.size == 1:
             return
-        if self.outputs.is_part and self._whole_loss is not None:
-            stated_weights.set_field(outputs, "loss", values.stand_in(loss, self._whole_loss))
-        else:
+        if not self.outputs.is_part or self._whole_loss is None:
             with torch._C.DisableTorchFunction():
                 self._whole_loss = loss.detach().clone()
+        stated_weights.set_field(outputs, "loss", values.stand_in(loss, self._whole_loss))
 
     def _run_module(self, module: nn.Module, compares: bool, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         sandbox = self.sandbox
@@ -306,7 +305,7 @@ def _error_of_any_rank(own: str | None) -> str | None:
     """A rank that has failed alone may find the others within their run, as at stage 3. That ends theirs too."""
     try:
         errors = consistency.compare(_END, own or "").differing
-    except consistency.DifferentPlaces as error:
+    except consistency.DifferentPlaces as error:  # they have had it too, in `Trial.run`, and are coming here
         own = own or str(error)
         errors = consistency.compare(_END, own).differing
     return next(filter(None, errors), own)

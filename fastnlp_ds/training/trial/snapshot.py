@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from fastNLP import Filter
 from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -23,6 +24,7 @@ from fastnlp_ds.hf.trial import LAZY_HOOKS
 _NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link", LAZY_HOOKS} - {"training", "_buffers"}
 _PLAIN = (bool, int, float, str, type(None))
 _ITERATORS: Any = (types.GeneratorType, type(iter([])), type(iter(range(0))), map, zip, _BaseDataLoaderIter)
+_OPEN = (types.SimpleNamespace, functools.partial, types.MethodType, Filter)  # like the user's own objects
 _DEEPEST = 5
 _MOST_ITEMS = 1000  # a longer container is not looked into
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -131,7 +133,7 @@ class Snapshot:
             read = functools.partial(_as_array, get_state, value)
             self._arrays.append((owner, read, read()))
             self._undo.append(functools.partial(set_state, value, get_state(value)))
-        elif isinstance(value, types.SimpleNamespace | functools.partial | types.MethodType) or is_users(value):
+        elif isinstance(value, _OPEN) or is_users(value):
             self._note_object(owner, value, depth)
 
     def before_write(self, tensor: torch.Tensor) -> None:

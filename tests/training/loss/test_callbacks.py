@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from fastNLP import Callback, FitlogCallback
+from fastNLP import Callback, Filter, FitlogCallback, Trainer
 from fastNLP.core.callbacks import fitlog_callback
 
 from tests.support import sentences
@@ -21,6 +21,7 @@ from tests.support.sentences import (
     samples,
     script_of,
     several,
+    summed,
     switched_on,
     tokens,
 )
@@ -31,7 +32,7 @@ class Adversary(Callback):
     """FGM: a second pass, with the embeddings moved along their gradient."""
 
     def __init__(self, directly=False):
-        self.directly, self.seen = directly, []
+        self.directly = directly
 
     def on_train_batch_begin(self, trainer, batch, indices):
         self.batch = batch
@@ -43,7 +44,7 @@ class Adversary(Callback):
         if self.directly:
             trainer.model.train_step(*(self.batch[key] for key in ("words", "tags", "label")))["loss"].backward()
         else:
-            trainer.driver.backward(trainer.train_step(self.batch)["loss"])
+            trainer.driver.backward(0.5 * trainer.train_step(self.batch)["loss"])
         weight.data.copy_(before)
 
 
@@ -62,7 +63,8 @@ def test_a_second_pass_in_a_callback(ranks, loss, strategy, directly):
 
 
 def with_pass(model, p):
-    return {"loss": samples(model, p), "scores": p.scores, "tags": p.tags, "classes": p.classes}
+    loss = samples(model, p)
+    return {"loss": loss, "part": loss, "scores": p.scores, "tags": p.tags, "classes": p.classes}
 
 
 def without_loss(model, p):
@@ -201,14 +203,95 @@ def floored(loss, outputs):
     return (loss - 1).abs() + 1
 
 
+def by_another_output(loss, outputs):
+    return loss * (0.5 if outputs["part"].item() > 1.05 else 2)
+
+
+def by_its_rows(loss, outputs):
+    return loss * len(outputs["tags"]) / 6
+
+
 def rescaling(edit):
     return [Rescaling(edit)]
 
 
-@pytest.mark.parametrize("edit", [by_its_value, beside_a_term, floored])
-@pytest.mark.core("edit", [beside_a_term])
-def test_a_callback_that_computes_with_the_value_of_the_loss(ranks, edit):
-    assert_like_alone(ranks, 2, script_of(with_pass, callbacks=partial(rescaling, edit)))
+@pytest.mark.parametrize(
+    ("edit", "way"),
+    [
+        (by_its_value, "WEIGHTS"),
+        (beside_a_term, "WEIGHTS"),
+        (floored, "ROWS"),
+        (by_another_output, "ROWS"),
+        (by_its_rows, "WEIGHTS"),
+    ],
+)
+@pytest.mark.core("edit", [beside_a_term, by_its_rows])
+def test_a_callback_that_computes_with_the_loss(ranks, edit, way):
+    assert_like_alone(ranks, 2, script_of(with_pass, callbacks=partial(rescaling, edit)), way)
+
+
+def zero_without_tags(model, p):
+    return tokens(model, p) if p.has_tag.any() else torch.zeros((), device=p.tags.device, requires_grad=True)
+
+
+class Normalising(Callback):
+    mean = 1.0
+
+    def on_before_backward(self, trainer, outputs):
+        self.mean = (self.mean + outputs["loss"].item()) / 2
+        outputs["loss"] = outputs["loss"] / self.mean
+
+
+def normalising():
+    return [Normalising()]
+
+
+@pytest.mark.slow
+def test_a_rank_without_labels_reads_the_big_batchs_loss_too(ranks):
+    assert_like_alone(ranks, 2, script_of(zero_without_tags, callbacks=normalising, num_samples=24), "WEIGHTS")
+
+
+class EveryThird(Callback):
+    @Filter(every=3)
+    def on_before_backward(self, trainer, outputs):
+        outputs["loss"] = outputs["loss"] + over_tags(outputs)
+
+
+def every_third():
+    EveryThird.on_before_backward.__fastNLP_filter__.num_called = 0
+    return [EveryThird()]
+
+
+def test_a_filter_counts_no_trial(ranks):
+    assert_like_alone(ranks, 2, script_of(with_pass, callbacks=every_third), "WEIGHTS")
+
+
+class InEvent(Trainer):
+    def on_before_backward(self, outputs):
+        outputs["loss"] = by_its_value(by_its_rows(outputs["loss"], outputs), outputs)
+        super().on_before_backward(outputs)
+
+
+class InBackward(Trainer):
+    def backward(self, outputs):
+        super().backward({"loss": by_another_output(outputs["loss"], outputs)})
+
+
+def dividing_step(trainer, batch):
+    trainer.backward({"loss": trainer.train_step(batch)["loss"] * 10 / len(batch["tags"])})
+    trainer.step()
+    trainer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"trainer_class": InEvent}, {"trainer_class": InBackward}, {"trainer": {"batch_step_fn": dividing_step}}],
+    ids=["event", "backward", "batch_step_fn"],
+)
+@pytest.mark.slow
+def test_a_subclass_or_a_step_that_scales_the_loss(ranks, settings):
+    loss = summed if "trainer" in settings else with_pass
+    assert_like_alone(ranks, 2, script_of(loss, strategy=STAGE_3, **settings))
 
 
 def goes_backward(model, p):

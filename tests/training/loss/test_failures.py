@@ -1,11 +1,13 @@
 """A step that fails only on a rank's batch goes by rows, and any other error is shown as it is."""
 
+from functools import partial
+
 import pytest
 import torch
 from fastNLP import Callback
 from torch.nn import functional
 
-from tests.support.sentences import assert_like_alone, in_order, on_ranks, script_of, tokens
+from tests.support.sentences import Model, Script, assert_like_alone, in_order, on_ranks, script_of, tokens
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3
 
 
@@ -47,6 +49,17 @@ def reading():
 def test_a_step_that_needs_a_label(ranks, loss, strategy):
     script = script_of(loss, strategy=strategy, loader=untagged_once, callbacks=reading, n_epochs=1)
     assert_like_alone(ranks, 2, script, "ROWS")
+
+
+class Checking(Model):
+    def train_step(self, words, tags, label):
+        assert (tags >= 0).any()
+        return super().train_step(words, tags, label)
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_before_its_first_layer(ranks):
+    assert_like_alone(ranks, 2, Script(model=partial(Checking, tokens), loader=untagged_once, n_epochs=1), "ROWS")
 
 
 def with_a_bad_tag(samples, batch_size):
