@@ -105,6 +105,7 @@ def with_noise(dataset):
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.core("seed", range(3))
 def test_random_augmentation_is_the_same_data(seed):
     rows, chance = rows_of(seed), random.Random(seed)
     on_two_ranks(lambda rank: Augmented(rows, None, 0.3))

@@ -9,6 +9,7 @@ from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.loss.kinds import Kind
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.passes import Passes
+from fastnlp_ds.training.loss.record import Rescaled
 from fastnlp_ds.training.loss.rounds import Round
 from fastnlp_ds.training.loss.shapes import Seen
 from fastnlp_ds.training.rows import memory
@@ -96,7 +97,7 @@ class Ways:
             self.proof = verdict.proof
             if verdict.is_complete:
                 self.seen.add(verdict.features, is_uneven=verdict.is_uneven)
-            self._show(f"by weights, {_described([own[0] for own in self.proof.kinds.values() if own])}")
+            self._show(f"by weights, {_described(self.proof)}")
         elif verdict.way is Way.STATED:
             self._show(f"as the step computes it, since {verdict.why}")
         elif self._runtime.group.replicas.size == 1:
@@ -149,7 +150,10 @@ def cannot_join(why: str, obstacle: str) -> str:
     )
 
 
-def _described(kinds: list[Kind]) -> str:
+def _described(proof: Proof) -> str:
+    """A term that is rescaled after `train_step` is known both before and after that, and counts once."""
+    found = {(key._replace(rescaled=Rescaled.NO), at): own[0] for (key, at), own in proof.kinds.items() if own}
+    kinds = list(found.values())
     if len(kinds) == 1:
         return f"since it is one {'sum' if kinds[0] is Kind.SUM else 'mean'}"
     return f"since each of its {len(kinds)} terms is a sum or a mean"

@@ -13,6 +13,8 @@ from fastnlp_ds.zero.parameters import name_of, tensors_among
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _WRITING = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _KEEPING_VALUES = {"requires_grad_", "share_memory_"}
+_GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+_SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -27,7 +29,7 @@ def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
 
 
 class KeepingWeights(TorchFunctionMode):
-    """Leaves out a step's own edits of weights, such as a momentum encoder's. `left_out` gets a sum of each."""
+    """Leaves out a step's edits of weights, as of a momentum encoder, and of their gradients. `left_out` sums each."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,12 +44,13 @@ class KeepingWeights(TorchFunctionMode):
         if torch.compiler.is_compiling() or is_raw():  # in which DeepSpeed gathers and frees weights
             return func(*args, **kwargs)
         name = name_of(func)
-        if any(map(self._is_weight, written_by(name, args, kwargs))):
+        is_assignment = func == _SET_GRAD
+        if any(map(self._is_weight, args[:1] if is_assignment else written_by(name, args, kwargs))):
             given = [tensor for tensor in tensors_among((args, kwargs)) if not self._is_weight(tensor)]
             self.left_out += [tensor.detach().float().sum() for tensor in given]
-            return None if name in ("data", "__setitem__") else kwargs.get("out", args[0])
+            return None if is_assignment or name in ("data", "__setitem__") else kwargs.get("out", args[0])
         result = func(*args, **kwargs)
         is_of_weight = isinstance(result, torch.Tensor) and bool(args) and self._is_weight(args[0])
-        if is_of_weight and (name in ("data", "detach") or result._is_view()):
+        if is_of_weight and (name in ("data", "detach") or func == _GET_GRAD or result._is_view()):
             self._aliases[result] = True
         return result
