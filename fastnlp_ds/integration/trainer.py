@@ -115,7 +115,9 @@ class TrainerMixin(UserEventsMixin):
     def train_step(self, *args: Any, **kwargs: Any) -> Any:
         """fastNLP calls `driver.model_call`, and that `Step.forward`."""
         with self.__batches.in_train_step():
-            return self._user_events.call("train_step", super().train_step, *args, **kwargs)
+            outputs = self._user_events.call("train_step", super().train_step, *args, **kwargs)
+        self.__batches.after_train_step(outputs)
+        return outputs
 
     def backward(self, *args: Any, **kwargs: Any) -> Any:
         """fastNLP calls `on_before_backward`, and then `driver.backward`, and that `Step.backward`."""

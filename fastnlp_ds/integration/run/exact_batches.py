@@ -34,6 +34,7 @@ class ExactBatches:
         self.script = TrainerScript(trainer, runtime)
         self.indices: Any = None  # of the latest whole batch
         self._before_fetch: Snapshot | None = None
+        self._returned: Any = None  # the node of the loss that `train_step` has given a step of the user's
         self.loss: ExactLoss | None = None
         if runtime.group.replicas.size > 1 or trainer.accumulation_steps > 1:
             self.loss = ExactLoss(runtime, self.script, self._step.draws, trainer.accumulation_steps)
@@ -124,15 +125,23 @@ class ExactBatches:
                 stack.enter_context(overrides.attribute(self._trainer, "output_mapping", watched))
             yield
 
+    def after_train_step(self, outputs: Any) -> None:
+        """Note its loss, to tell if a step of the user's goes backward from another."""
+        if self.script.own_batch_step and not self._runtime.trial:
+            self._returned = _node_of_loss(outputs)
+
     def before_backward(self, announce: Callable[[Any], None], outputs: Any) -> None:
-        """Call `on_before_backward`, with the big batch's loss, and note whether a callback changes it."""
+        """Call `on_before_backward`, with the big batch's loss, and note whether the user's code changes it."""
+        if self._step.loss and self.script.own_batch_step and _node_of_loss(outputs) is not self._returned:
+            self._step.loss.news.note_edit("batch_step")
+        self._returned = None
         loss = self._step.loss if self._runtime.access.is_watched(BEFORE_BACKWARD) else None
         if loss and (own := field_of(outputs, "loss")) is not None:
             self._step.note_outputs(outputs)
             set_field(outputs, "loss", loss.for_callbacks(own))
-        before = getattr(field_of(outputs, "loss"), "grad_fn", None) if loss else None
+        before = _node_of_loss(outputs) if loss else None
         self.recorded(BEFORE_BACKWARD, announce, outputs)
-        if loss and getattr(field_of(outputs, "loss"), "grad_fn", None) is not before:
+        if loss and _node_of_loss(outputs) is not before:
             loss.news.note_edit(BEFORE_BACKWARD)
 
     def recorded(self, event: str, announce: Callable[..., None], *args: Any) -> None:
@@ -181,6 +190,10 @@ class ExactBatches:
             if whole and ways.reach.on_train_batch_begin:
                 self.script.announce(BEGIN, batch, self.indices)
         return batch
+
+
+def _node_of_loss(outputs: Any) -> Any:
+    return getattr(field_of(outputs, "loss"), "grad_fn", None)
 
 
 def _put_into(batch: Any, whole: Any) -> Any:

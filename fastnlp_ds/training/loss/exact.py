@@ -188,7 +188,7 @@ class ExactLoss:
         unknown = {group: own for group, own in groups.items() if not known.get(group)}
         features = shapes.features_of(self.passes.record.places, groups, self._batch.count)
         return Report(
-            features=features | ({shapes.EDITED} if self.news.edits.on_train_batch_begin else set()),
+            features=features | {("has edited the batch or the loss", code) for code in self.news.edits},
             multipliers=shapes.multipliers_of(groups, known),
             widths=self._widths,
             is_repeat=not self._batch.count,

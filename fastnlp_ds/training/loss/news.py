@@ -1,7 +1,7 @@
 """Trying a graph that a pass has just shown to be new, and beginning its micro-batch again if the way changes."""
 
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from fastnlp_ds import messages
@@ -36,21 +36,22 @@ class News:
         self._batch = MicroBatch()
         self.is_caught = False  # whether the code that is running will catch `BeginAgain`
         self.is_first_pass = True
-        self.edits = Reach()  # the events in which a callback has changed the batch or the loss
+        self.edits: set[str] = set()  # the code that has changed the batch or the loss, by its name in `Reach`
 
     def begin(self, batch: MicroBatch) -> None:
         """Begin a micro-batch."""
         self._batch = batch
         self.is_first_pass = True
-        self.edits = Reach()
+        self.edits = set()
 
     def note_backward(self) -> None:
         """Note a backward pass, after which the micro-batch cannot begin again."""
         self.is_first_pass = False
 
-    def note_edit(self, event: str) -> None:
-        """Note that a callback has changed the batch or the loss in an event."""
-        self.edits = replace(self.edits, **{event: True})
+    def note_edit(self, code: str) -> None:
+        """Note that the user's code has changed the batch or the loss, in a pass that a trial can reach."""
+        if self.is_first_pass:
+            self.edits.add(code)
 
     def take_snapshot(self, *, before_event: bool) -> None:
         """Note the script's state, before or after `on_train_batch_begin`."""
@@ -152,9 +153,11 @@ class News:
         known = self._ways.reach
         if not self.is_first_pass:
             return [known]
-        edits_batch, edits_loss = collectives.maximum([self.edits.on_train_batch_begin, self.edits.on_before_backward])
-        least = replace(known, on_train_batch_begin=known.on_train_batch_begin or bool(edits_batch))
-        step = replace(least, batch_step=True, on_before_backward=known.on_before_backward or bool(edits_loss))
+        is_known = asdict(known)
+        found = collectives.maximum([is_known[code] or code in self.edits for code in is_known])
+        least = Reach(**{code: bool(is_needed) for code, is_needed in zip(is_known, found, strict=True)})
+        least = replace(least, batch_step=least.batch_step or least.on_before_backward)
+        step = replace(least, batch_step=True)
         return list(dict.fromkeys(map(self._script.narrowed, [least, step, replace(step, on_train_batch_begin=True)])))
 
     def _begin_again(self) -> None:

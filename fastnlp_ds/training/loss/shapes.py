@@ -13,7 +13,6 @@ from fastnlp_ds.training.loss.terms import Group, Key, Term
 Feature = tuple[Any, Any]
 """One of the things that tell a graph from another: a group of terms, a place that was reached, or a remark."""
 
-EDITED: Feature = "a callback has edited", "the batch"
 _UNEVEN: Feature = "the ranks pad differently", "their batches"
 _digest = functools.lru_cache(maxsize=4096)(consistency.digest)
 

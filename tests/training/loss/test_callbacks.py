@@ -13,6 +13,7 @@ from tests.support import sentences
 from tests.support.pool import reusable
 from tests.support.sentences import (
     assert_like_alone,
+    by_hand,
     clamped,
     in_batch,
     on_ranks,
@@ -228,6 +229,31 @@ def rescaling(edit):
 @pytest.mark.core("edit", [beside_a_term, by_its_rows])
 def test_a_callback_that_computes_with_the_loss(ranks, edit, way):
     assert_like_alone(ranks, 2, script_of(with_pass, callbacks=partial(rescaling, edit)), way)
+
+
+def with_terms(model, p):
+    first, second = samples(model, p), by_hand(model, p) - 0.5
+    return {"loss": first + second, "terms": (first, second)}
+
+
+def the_larger(loss, outputs):
+    return max(outputs["terms"])
+
+
+def choosing_step(trainer, batch):
+    trainer.backward({"loss": max(trainer.train_step(batch)["terms"])})
+    trainer.step()
+    trainer.zero_grad()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"callbacks": partial(rescaling, the_larger)}, {"trainer": {"batch_step_fn": choosing_step}}],
+    ids=["callback", "batch_step_fn"],
+)
+@pytest.mark.slow
+def test_a_choice_between_terms_after_train_step(ranks, settings):
+    assert_like_alone(ranks, 2, script_of(with_terms, **settings), "ROWS")
 
 
 def zero_without_tags(model, p):
