@@ -13,8 +13,6 @@ from fastnlp_ds.zero.parameters import name_of, tensors_among
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 _WRITING = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _KEEPING_VALUES = {"requires_grad_", "share_memory_"}
-_GET_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
-_SET_GRAD = torch.Tensor.grad.__set__  # type: ignore[union-attr]
 
 
 def written_by(name: str, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -44,13 +42,13 @@ class KeepingWeights(TorchFunctionMode):
         if torch.compiler.is_compiling() or is_raw():  # in which DeepSpeed gathers and frees weights
             return func(*args, **kwargs)
         name = name_of(func)
-        is_assignment = func == _SET_GRAD
-        if any(map(self._is_weight, args[:1] if is_assignment else written_by(name, args, kwargs))):
+        sets_grad = name == "grad" and len(args) == 2
+        if any(map(self._is_weight, args[:1] if sets_grad else written_by(name, args, kwargs))):
             given = [tensor for tensor in tensors_among((args, kwargs)) if not self._is_weight(tensor)]
             self.left_out += [tensor.detach().float().sum() for tensor in given]
-            return None if is_assignment or name in ("data", "__setitem__") else kwargs.get("out", args[0])
+            return None if name in ("data", "grad", "__setitem__") else kwargs.get("out", args[0])
         result = func(*args, **kwargs)
         is_of_weight = isinstance(result, torch.Tensor) and bool(args) and self._is_weight(args[0])
-        if is_of_weight and (name in ("data", "detach") or func == _GET_GRAD or result._is_view()):
+        if is_of_weight and (name in ("data", "grad", "detach") or result._is_view()):
             self._aliases[result] = True
         return result

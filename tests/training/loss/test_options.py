@@ -5,14 +5,10 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from fastNLP import CheckpointCallback
 from torch import nn
 from torch.nn import functional
 
-from fastnlp_ds import latest_checkpoint
 from tests.support import sentences
-from tests.support.pool import reusable
-from tests.support.resuming import StopAfter, Stopped
 from tests.support.sentences import (
     BOTH_WAYS,
     Model,
@@ -25,6 +21,7 @@ from tests.support.sentences import (
     script_of,
     several,
 )
+from tests.support.spread import resume
 from tests.support.toy import STAGE_1, STAGE_3, assert_close
 
 
@@ -124,19 +121,8 @@ def test_ranks_that_split_a_batch(cpu_ranks, loss, way, option, strategy):
     assert_like_alone(cpu_ranks, 4, script, way, num_replicas=2)
 
 
-@reusable
-def resumed(script, folder, stop):
-    saver = [CheckpointCallback(folder, save_object="trainer", every_n_batches=stop)] if stop else []
-    trainer = script.new_trainer(*saver, StopAfter(stop))
-    try:
-        trainer.run(resume_from=folder and latest_checkpoint(folder))
-    except Stopped:
-        return None
-    return sentences.state_of(trainer.model)
-
-
 @pytest.mark.parametrize("loss", [several, in_batch])
 def test_a_resume_with_dropout_changes_no_digit(ranks, tmp_path, loss):
     script = Script(model=partial(Model, loss, dropout=0.3))
-    ranks.run(2, resumed, script, tmp_path, 3)
-    assert_close(ranks.run(2, resumed, script, tmp_path, None), ranks.run(2, resumed, script, None, None), 0)
+    ranks.run(2, resume, script, tmp_path, 3)
+    assert_close(ranks.run(2, resume, script, tmp_path, None), ranks.run(2, resume, script, None, None), 0)
