@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import optimizer_attributes
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.discovery import NUMBERING, fallbacks_of
@@ -14,8 +15,11 @@ from fastnlp_ds.checkpoint.format import codec, manifest, verification
 from fastnlp_ds.checkpoint.format.tensors import Store, Stored
 from fastnlp_ds.checkpoint.format.upgrade import upgrade
 from fastnlp_ds.checkpoint.history import History
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.optimizer.traits import has_known_step
 
 
 class Verified:
@@ -140,9 +144,10 @@ class Opened:
         if (kind := self.manifest["run"]["optimizer"]) != optimizer.name:
             raise CheckpointError(f"{self.folder} holds the state of {kind}, not of {optimizer.name}. {fix}")
         state = self._optimizer_state()
-        if state["lacking"]:
+        unknown = {type(each).__name__ for each in optimizer if not has_known_step(each)}
+        for name in unknown.intersection(state["lacking"]):
             raise CheckpointError(
-                f"{state['lacking'][0]} keeps some of its state outside `optimizer.state`, and {self.folder} lacks "
+                f"{name} keeps some of its state outside `optimizer.state`, and {self.folder} lacks "
                 f"that. Use trainer.load_model to take the weights alone. Nothing was loaded."
             )
         if state["freezing"] and self._runtime.freezing.fits(state["freezing"]):
@@ -179,13 +184,19 @@ class Opened:
         if (freezing := saved["freezing"]) and not new_run:
             runtime.freezing.resume(freezing)
             self._contents = Contents(runtime)
-        state = {p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in runtime.sharding.pieces}
+        trained = [member for holder in runtime.sharding.pieces for member in layout_of(holder).members]
+        state = {p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in trained}
         self._contents.load(self.weights(), state, keep_edits=keep_edits)
         runtime.step.gradients.set_to_none()
+        device = CPU if runtime.engine.zero_offload_optimizer() else runtime.device
+        for optimizer, attributes in zip(runtime.optimizer, saved["attributes"], strict=False):
+            optimizer_attributes.unpack(optimizer, attributes, names, device)
         if new_run:
             return
         with_gradient = set(saved["with_gradient"])
-        runtime.step.gradients.note_present(parameter for parameter in state if names[parameter] in with_gradient)
+        runtime.step.gradients.note_present(
+            parameter for parameter in runtime.sharding.pieces if names[parameter] in with_gradient
+        )
         groups = runtime.optimizer.param_groups
         if len(groups) != len(saved["groups"]) or not (
             freezing or self._group_names() == [g["names"] for g in saved["groups"]]

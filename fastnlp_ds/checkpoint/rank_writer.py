@@ -9,14 +9,18 @@ import torch
 import xxhash
 
 from fastnlp_ds import messages
+from fastnlp_ds.checkpoint import optimizer_attributes
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.format import codec
 from fastnlp_ds.checkpoint.format.tensors import DTYPE_NAMES, Lazy, safetensors_chunks
+from fastnlp_ds.distributed import consistency
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.layout import Layout, layout_of
 from fastnlp_ds.zero.optimizer.block_state import split_state
-from fastnlp_ds.zero.optimizer.traits import keeps_state_elsewhere, shared_state
+from fastnlp_ds.zero.optimizer.state_view import mark_of
+from fastnlp_ds.zero.optimizer.traits import Needs, shared_state
 
 _IMPLEMENTATION_KEYS = ("params", "param_names", "fused", "foreach", "capturable")
 _FROZEN_FILE_BYTES = 2**26  # so that a change to a few frozen weights leaves the others' files as they were
@@ -41,10 +45,23 @@ class RankWriter:
         self._data = data
         self._rank = runtime.mesh.rank
         self._sharding = runtime.sharding
+        if runtime.step:
+            whole_states.store_edits(runtime.zero)
         self._scalars = runtime.state.scalars()
+        self._attributes = [optimizer_attributes.pack(each, contents.names) for each in runtime.optimizer or ()]
+        self._lacking = self._with_attributes_apart()
         self._queue: dict[str, Lazy] = {}
         self._loads = [0] * runtime.mesh.size
         self._counts = {"": 0, "frozen-": 0}
+
+    def _with_attributes_apart(self) -> list[str]:
+        """The classes of the optimizers whose attributes differ between the ranks. Rank 0's alone are saved."""
+        needs = self._runtime.optimizer.needs.items() if self._runtime.optimizer else ()
+        return [
+            type(optimizer).__name__
+            for (optimizer, need), own in zip(needs, self._attributes, strict=True)
+            if need is Needs.WHOLE_TENSORS and consistency.compare("a save", mark_of(own)).differing
+        ]
 
     def num_bytes(self) -> int:
         """About how much it holds of the model and the optimizer's state."""
@@ -82,6 +99,8 @@ class RankWriter:
         runtime = self._runtime
         names = self._contents.names
         is_sharded = not self._sharding.replicated
+        inner = runtime.zero.inner
+        replicated = {p for p, each in inner.user.by_parameter().items() if each in inner.replicated} if inner else ()
         scalars: dict[str, Any] = {}
         after_block = self._flush if is_sharded else lambda: None  # a shard goes to its file while it is in memory
         for piece, master, tensors, is_flat in runtime.state.trained_pieces(after_block):
@@ -92,7 +111,8 @@ class RankWriter:
             if is_sharded or self._is_my_turn(layout):
                 name = names[piece.parameter]
                 self._add_part(f"model/{name}", layout, weight, is_shard=is_sharded)
-                for kind, tensor in tensors.items():
+                is_copy = is_sharded and layout.replicas.rank > 0 and piece.parameter in replicated
+                for kind, tensor in () if is_copy else tensors.items():
                     self._add_part(f"optimizer/{kind}/{name}", layout, tensor, is_shard=is_flat)
         if runtime.optimizer is None or runtime.step is None:
             return None
@@ -104,15 +124,18 @@ class RankWriter:
             for group, parameters in zip(runtime.optimizer.param_groups, runtime.trained_groups(), strict=True)
         ]
         present = {member for p in runtime.reached if p in self._sharding.pieces for member in layout_of(p).members}
-        lacking = [type(each).__name__ for each in runtime.optimizer if keeps_state_elsewhere(each)]
-        if lacking:
-            messages.warn_once(f"A run cannot resume from its checkpoints: {lacking[0]} keeps state outside `.state`.")
+        for name in self._lacking:
+            messages.warn_once(
+                f"A run cannot resume from its checkpoints: {name} keeps state outside `.state`, and each rank has a "
+                f"part of that. Take out its `mixes_parameters = False`."
+            )
         return {"groups": groups, "scalars": scalars, "engine": runtime.zero.counters()} | {
             "with_gradient": sorted(names[parameter] for parameter in present),
             "numbers": runtime.optimizer.numbers(),
             "shared": [shared_state(each) for each in runtime.optimizer],
             "freezing": runtime.freezing.state(),
-            "lacking": lacking,
+            "attributes": self._attributes,
+            "lacking": self._lacking,
         }
 
     def _write_frozen(self) -> None:

@@ -15,7 +15,7 @@ from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.moe import MoE
 from fastnlp_ds.nn.spread import relinked
 from fastnlp_ds.zero.attributes import shape_of
-from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers, check_together
+from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.parallel.experts import ExpertLayout, deepspeeds_own, gather_as_one
 from fastnlp_ds.zero.stages import Stage
 
@@ -46,9 +46,6 @@ def check(model: nn.Module, optimizer: Optimizers | None, stage: Stage, world_si
                 f"ZeRO stage 3 cannot hold experts that are spread over ranks, as those of {path} are. Use strategy "
                 f"'deepspeed_stage_2', or leave expert_parallel_size out, and stage 3 partitions them itself."
             )
-        if size > 1 and optimizer:
-            user = set(map(optimizer.by_parameter().get, layer.experts.parameters()))
-            check_together(optimizer, f"The experts of {path} are on several. Pass expert_parallel_size=1.", user)
         if size > 1 and (problem := _why_not_spread(model, layer, group_of)):
             raise ValueError(
                 f"The experts of {path} cannot be spread over ranks: {problem}. Change that, or pass "

@@ -225,6 +225,12 @@ class TableLayout(Layout):
     def set_weight(self, whole: torch.Tensor) -> None:
         self._fill(self.rows, InMemory(whole))
 
+    def whole_state(self) -> dict[str, Any]:
+        """A copy of the optimizer's state for all rows, on the CPU. Collective."""
+        scalars, tensors = split_state(self.state)
+        wholes = {key: rows.gather(own, self.shape[0], self.peers) for key, own in tensors.items()}
+        return {**map_tensors(scalars, lambda scalar: scalar.to(CPU, copy=True)), **wholes}
+
     def saved_place(self) -> dict[str, Any]:
         return {"first_row": self.peers.rank, "row_step": self.peers.size}
 

@@ -13,10 +13,11 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel.layers import SpreadLayers
 from fastnlp_ds.training.loss.weights import LossWeights, Weight
+from fastnlp_ds.training.optimizers.outside import OutsideGradients
 from fastnlp_ds.zero.build import keep_for_next_engine
 from fastnlp_ds.zero.engine import Zero
 from fastnlp_ds.zero.layout import Layout, OwnPart, layout_of
-from fastnlp_ds.zero.optimizer.block_state import Sliceable
+from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
 
 Parameters = Iterable[torch.Tensor] | None
 """None stands for all that are trained."""
@@ -30,6 +31,8 @@ class Gradients:
         self.present: set[torch.Tensor] = set()  # the parameters whose `.grad` was not None after the last step
         self._inherited: dict[Layout, Sliceable] = {}  # what an earlier engine had accumulated
         self._inherited_factor: Weight = 1.0
+        self._piles_up = False  # whether the last step's gradients are still there for the next to add to
+        self.outside = OutsideGradients(job)
         self.attach(zero, reached=set())
         collective = self._reducer.during_backward or bool(layers)
         self.weights = LossWeights(job, self.scale, collective=collective, narrow=zero.scales_loss)
@@ -47,6 +50,11 @@ class Gradients:
         self.tables = [table for table in self._layers.tables if table.is_trained]  # which the engine does not see
 
     @property
+    def have_piled_up(self) -> bool:
+        """Whether the last step has left any that count in the next."""
+        return self._piles_up and bool(self._stepped)
+
+    @property
     def pending(self) -> bool:
         """Whether any wait for a step, in this engine or inherited from the one that it replaced."""
         return self._reducer.pending or bool(self._inherited)
@@ -55,14 +63,28 @@ class Gradients:
         """Note that these parameters have a `.grad` of zero, so that an optimizer steps them."""
         self.present.update(parameters)
 
-    def keep_stepped(self, gradients: dict[torch.Tensor, torch.Tensor]) -> None:
-        """Show these pieces as the gradients until the next backward pass or `zero_grad`, as PyTorch would."""
+    def keep_stepped(self, gradients: dict[torch.Tensor, torch.Tensor], *, piles_up: bool) -> None:
+        """Show these pieces as the gradients until the next backward pass or `zero_grad`, as PyTorch would.
+
+        :param piles_up: whether those that no `zero_grad` drops also count in the next step.
+        """
         self._stepped = gradients
+        self._piles_up = piles_up
+
+    def take_up_stepped(self) -> None:
+        """Begin the next step's gradients from those that have piled up, if any have."""
+        stepped = self._stepped if self._piles_up else {}
+        self.keep_stepped({}, piles_up=False)
+        for parameter, layout in self._layouts.items() if stepped else ():
+            if parameter in stepped:  # in a buffer that the next pass may fill
+                self._inherited[layout] = InMemory(stepped[parameter].clone(), layout.piece.start)
+                self._inherited_factor = 1.0
+                self._reducer.reached.add(parameter)
 
     def _make_buffers(self) -> None:
         """Run a backward pass that reaches no parameter, unless any has run. Only a pass makes the engine's buffers."""
         if not self._reducer.pending:
-            self._stepped = {}
+            self.take_up_stepped()
             with torch.enable_grad():
                 self._zero.backward(torch.zeros((), device=self._zero.device, requires_grad=True).clone())
 
@@ -75,6 +97,8 @@ class Gradients:
         self._reducer.finish()
         while self._inherited:
             layout, source = self._inherited.popitem()
+            if not layout.is_in_engine:  # a table has kept its own
+                continue
             gradient, scale = layout.gradient()
             values = layout.own_source(source).read(layout.piece.start, layout.piece.stop)
             gradient.add_(values.view(gradient.shape).to(gradient.device), alpha=scale * float(self._inherited_factor))
@@ -94,6 +118,7 @@ class Gradients:
             self._inherited_factor = self._inherited_factor * factor
         for table in self.tables:
             table.scale(factor)
+        self.outside.scale(factor)
 
     def unscale(self) -> None:
         """Take out a loss scale that the engine does not know of. Only the update may follow."""
@@ -202,6 +227,9 @@ class Gradients:
     def discard(self, parameters: Parameters = None) -> None:
         """Set gradients to zero. If that is all of them, no step is pending any more."""
         wanted = set(self._layouts if parameters is None else parameters)
+        for table in self.tables if self._piles_up else ():
+            if table.parameter in wanted:
+                table.forget_gradient()
         self._stepped = {p: values for p, values in self._stepped.items() if p not in wanted}
         if self.pending and self._zero.sharding.trains_any(wanted):
             for layout in self._finished(wanted):
@@ -218,6 +246,7 @@ class Gradients:
     def set_aside(self) -> None:
         """Copy what has accumulated, for an engine that is about to replace this one."""
         copies = {}
+        self.take_up_stepped()
         if self.pending:
             for layout in self._finished(self._layouts):
                 if layout.is_in_engine:

@@ -18,10 +18,11 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
-from fastnlp_ds.training import partial_copies, state_dicts, torch_patches
+from fastnlp_ds.training import partial_copies, torch_patches
 from fastnlp_ds.training.freezing import Freezing
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.training.full_tensors.user_code import Access, aliases_of
+from fastnlp_ds.training.optimizers import methods, state
 from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.setup.splitting import Split
 from fastnlp_ds.training.step import Step
@@ -61,8 +62,8 @@ class Runtime:
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
         self.step = Step(self) if zero.inner else None
         self._on_release = [self.precision.mark_buffers(self.model), *partial_copies.guard_experts(self.model, layers)]
-        self._on_release += state_dicts.hook_optimizers(self)
-        self._unguard_optimizers = state_dicts.guard_optimizers(self)
+        self._on_release += state.show_whole(self)
+        self._unguard_optimizers = methods.take_over(self)
         self.freezing = Freezing(self)
         self.released = False
         self.fault: str | None = None  # why the model can no longer be trained or saved

@@ -28,8 +28,11 @@ from fastnlp_ds.training.loss.weights import Weight, is_one
 from fastnlp_ds.training.step_checks import StepChecks, refuse_differences, settings_of
 from fastnlp_ds.training.trial.sandbox import LossFound
 from fastnlp_ds.training.unrounded import plain
+from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.forward import Call
-from fastnlp_ds.zero.optimizer.inner_optimizer import KeptGradients, Update
+from fastnlp_ds.zero.optimizer import replicated
+from fastnlp_ds.zero.optimizer.inner_optimizer import KeptGradients, Steps, Update
+from fastnlp_ds.zero.optimizer.state_view import showing_own_state
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -66,10 +69,11 @@ class Step:
         self.loss: ExactLoss | None = None  # while a Trainer's loop runs, unless a step is a single batch
         self.updating = False  # it stays True if an update is interrupted
         self.left_out: set[torch.Tensor] = set()  # in no optimizer, so that in PyTorch gradients have piled up on them
-        self._is_fed = False  # whether a Trainer says where each micro-batch begins
+        self.is_fed = False  # whether a Trainer says where each micro-batch begins
         self._trainer_state: Any = None
         self._max_norm = 0.0
         self._set_grad_to_none = False
+        self.latest: tuple[torch.Tensor, Weighing | None] | None = None  # the last backward pass's loss
         self._attach()
 
     def _attach(self) -> None:
@@ -85,7 +89,9 @@ class Step:
         """Carry the accumulated gradients over a block in which the runtime gets a new engine. Collective."""
         self.gradients.set_aside()
         reached = self._reducer.reached
-        yield
+        whole_states.store_edits(self._zero)
+        with showing_own_state(self.optimizer):
+            yield
         self._attach()
         self.gradients.attach(self._zero, reached=reached)
 
@@ -113,7 +119,9 @@ class Step:
     def begin_batch(self, batch: MicroBatch | None) -> None:
         """Weigh the next backward passes as this micro-batch. With None, each forward pass begins one that weighs 1."""
         self.batch = batch or MicroBatch()
-        self._is_fed = batch is not None
+        self.is_fed = batch is not None
+        if batch is None or self.loss or self._zero.scales_loss or self._runtime.mesh.size > 1:
+            self.gradients.outside.search_if_due(self.batch_number() + 1 if batch else None)
         if self.loss:
             self.loss.begin_batch(self.batch)
         if not self.pending:
@@ -122,15 +130,15 @@ class Step:
     def forward(self, call: Call, batch: Any, *, of_model_itself: bool) -> Any:
         """Run `train_step`, and take the micro-batch's weight from its outputs, unless it has had a backward pass."""
         runtime = self._runtime
-        with self._unwatched():
+        with self.unwatched():
             outputs = forward_pass(runtime, functools.partial(self._train_step, call), batch)
             if self.loss:
                 self.loss.end_forward()
-        if not self._is_fed:
+        if not self.is_fed:
             self.begin_batch(None)
         if not self.batch.counted:
             weight = stated_weights.stated_weight(outputs)
-            if weight is None and of_model_itself and not self._is_fed:
+            if weight is None and of_model_itself and not self.is_fed:
                 weight = stated_weights.transformers_weight(runtime.model, batch, outputs)
             self.batch.state_weight(weight)
         return outputs
@@ -143,7 +151,8 @@ class Step:
         with self.draws.apart() if self._runtime.group.replicas.size > 1 else nullcontext():
             return call(batch)
 
-    def _unwatched(self) -> AbstractContextManager[None]:
+    def unwatched(self) -> AbstractContextManager[None]:
+        """A block of the driver's, within code of the script's whose loss is being recorded."""
         return self.loss.passes.unwatched() if self.loss else nullcontext()
 
     def note_outputs(self, outputs: Any) -> None:
@@ -160,14 +169,15 @@ class Step:
         if runtime.trial:
             raise LossFound(loss)
         batch = self.batch
-        with self._access.paused("a backward pass", [Kind.GRADIENT]), self._unwatched(), ExitStack() as stack:
+        outside = self.gradients.outside
+        with self._access.paused("a backward pass", [Kind.GRADIENT]), self.unwatched(), ExitStack() as stack:
             self._reducer.check()
             loss = plain(torch.as_tensor(loss)).float()  # a batch without labels may give a plain 0
             weighing = self.loss.weigh(loss) if self.loss else None
             has_exchanges = self.loss is not None and self.loss.passes.exchanges.are_waiting()
             if self._reducer.during_backward or runtime.layers or runtime.group.size > 1 or has_exchanges:
                 stack.enter_context(runtime.supervisor.exchanging("a backward pass"))
-            self.gradients.keep_stepped({})
+            self.gradients.take_up_stepped()
             self.left_out.update(parameter for parameter in self._zero.unstepped if parameter.requires_grad)
 
             if self.loss:
@@ -179,11 +189,18 @@ class Step:
             else:
                 factor = self._weigh_own(loss, stack, together=has_exchanges)
             reached_before = set() if batch.count else set(self._reducer.reached)
-            with runtime.precision.rounding():
+            with runtime.precision.rounding(), outside.collecting():
                 self._zero.backward(loss if is_one(factor) else loss * factor, retain_graph=retain_graph)
             if not batch.count:  # it only repeats another rank's, and one process would not have run it
                 self._reducer.set_reached(reached_before)
+            if outside.is_in_use or (weighing and weighing.may_differ):
+                self.gradients.weights.settle()
+                outside.publish(loss, self._zero.gradient_scale)
+            self.latest = loss.detach(), weighing
         return weighing.shown if weighing else None
+
+    def _weighable(self) -> list[torch.Tensor]:
+        return [*self._trained, *self.gradients.outside.candidates]
 
     def _weigh_round(self, weighing: Weighing, stack: ExitStack) -> Weight:
         """Give each term its factor, and return the round's, which is the same on all ranks."""
@@ -193,7 +210,7 @@ class Step:
         if counts or batch.agreed is None:
             batch.agreed = self.loss.round_weights.next(weighing, is_first=not self.pending)
         stack.enter_context(factors.applied(weighing.factors))
-        stack.enter_context(zeroed_if_weightless(batch.count, self._trained, self._runtime.layers))
+        stack.enter_context(zeroed_if_weightless(batch.count, self._weighable(), self._runtime.layers))
         return self.gradients.weights.agreed_factor(batch.agreed, counts=counts)
 
     def _weigh_own(self, loss: torch.Tensor, stack: ExitStack, *, together: bool) -> Weight:
@@ -203,38 +220,53 @@ class Step:
             is_weighty = (weight > 0).float() if isinstance(weight, torch.Tensor) else float(weight > 0)
             stack.enter_context(factors.applied([(term, is_weighty) for term in terms_of(loss)]))
         else:
-            stack.enter_context(zeroed_if_weightless(weight, self._trained, self._runtime.layers))
+            stack.enter_context(zeroed_if_weightless(weight, self._weighable(), self._runtime.layers))
         return self.gradients.weights.factor(weight, counts=self.batch.count_once(), together=together)
 
     # Once for each accumulation
 
-    def clip(self, limit: float, parameters: Parameters, *, by_norm: bool, replaces_config: bool) -> None:
-        """Clip in a callback's turn, ahead of `run`. If that `replaces_config`, `run` no longer clips. Collective."""
-        if replaces_config:
-            self._max_norm = 0.0
+    def clip(self, limit: float, parameters: Parameters, *, by_norm: bool) -> None:
+        """Clip in a callback's turn, ahead of `run`. Collective."""
         with self._access.paused("the clipping of gradients", [Kind.GRADIENT]):
+            if self.gradients.have_piled_up:
+                self.gradients.take_up_stepped()
             if self.pending and by_norm:
                 self.gradients.clip_norm(limit, parameters)
             elif self.pending:
                 self.gradients.clip_value(limit, parameters)
 
     def run(self, lr_kwargs: Any = None) -> None:
-        """Take one optimizer step, if there are gradients. Collective."""
+        """Step all the optimizers, if there are gradients, and clear those. Collective."""
+        self._run({optimizer: optimizer.step for optimizer in self.optimizer}, lr_kwargs, piles_up=False)
+
+    def run_own(self, steps: Steps) -> None:
+        """Take steps that the script calls itself. As in PyTorch, the gradients stay until `zero_grad`. Collective."""
+        if collectives.alone() and self._runtime.mesh.size > 1:
+            raise consistency.not_on_every_rank("optimizer.step()", "the others are not")
+        self._run(steps, None, piles_up=True)
+
+    def _run(self, steps: Steps, lr_kwargs: Any, *, piles_up: bool) -> None:
         if self._runtime.trial:
             return
         access = self._access
-        may_be_read = access.in_user_code
-        with access.paused("an optimizer step", EVERYTHING), self._unwatched(), raw():
+        may_be_read = piles_up or access.in_user_code or any(map(access.is_watched, _AFTER_STEP))
+        with access.paused("an optimizer step", EVERYTHING), self.unwatched(), raw():
+            if self.gradients.have_piled_up:
+                self.gradients.take_up_stepped()
             if self.pending:
-                kept: KeptGradients | None = {} if may_be_read or any(map(access.is_watched, _AFTER_STEP)) else None
+                kept: KeptGradients | None = {} if may_be_read else None
                 with self._zero.without_unstepped():
                     active = self._agree()
-                    overflow = self._finish_gradients()
-                    applied = self._update(active, overflow, kept, lr_kwargs)
-                self._clear(active, kept)
+                    applied = self._update(steps, active, kept, lr_kwargs)
+                self._clear(active, kept, piles_up=piles_up and applied)
                 if not self._zero.scales_loss:
                     self._checks.count_skips(self._zero.engine.global_steps, applied=applied)
             access.wholes.forget_draws()
+
+    def settle(self) -> bool:
+        """Weigh, average and clip the gradients ahead of a step, and return whether they are finite. Collective."""
+        with self._access.paused("the end of a closure", [Kind.GRADIENT]), self.unwatched(), raw():
+            return not (self.pending and self._finish_gradients(must_check=True))
 
     def _agree(self) -> set[nn.Parameter]:
         """Check that all ranks take the same step, follow any edits, and return the parameters that have a gradient."""
@@ -249,7 +281,8 @@ class Step:
         is_even = 0 < min(counts) == most and len(reducer.reached) >= len(counts)
         edited = set(state.edited())
         own = self.batch_number(), settings_of(self.optimizer)
-        differing, (any_edited, any_uneven) = consistency.compare("an optimizer step", own, bool(edited), not is_even)
+        flags = bool(edited), not is_even, whole_states.has_edits(self._zero)
+        differing, (any_edited, any_uneven, any_new_state) = consistency.compare("an optimizer step", own, *flags)
         if differing:
             refuse_differences(*zip(*differing, strict=True))
         for table in self.gradients.tables:
@@ -257,6 +290,8 @@ class Step:
         if any_edited:
             state.check_edits()
             state.follow_edits()
+        if any_new_state:
+            whole_states.store_edits(self._zero)
         if not any_uneven:
             return set(self._trained)
 
@@ -267,45 +302,64 @@ class Step:
         self._checks.warn_of_frozen({p for p in active if not (p.requires_grad or p in reducer.reached)})
         return active
 
-    def _finish_gradients(self) -> bool:
-        """Weigh, average and clip them. Returns whether they are not finite, if the engine would not notice that."""
+    def _finish_gradients(self, *, must_check: bool) -> bool:
+        """Weigh, average and clip them. Returns whether they are not finite, if it `must_check` that."""
         self.gradients.finish()
         self.gradients.spread_overflow()
         if self._max_norm:
             self.gradients.clip_norm(self._max_norm)
-        overflow = not self._zero.checks_overflow and not math.isfinite(self.gradients.norm())
-        self.gradients.unscale()
-        return overflow
+        return must_check and not math.isfinite(self.gradients.norm())
 
-    def _update(self, active: set[nn.Parameter], overflow: bool, kept: KeptGradients | None, lr_kwargs: Any) -> bool:
-        """Step the optimizers: in the engine, and then on the rows of any tables. Returns False after an overflow."""
+    def _update(self, steps: Steps, active: set[nn.Parameter], kept: KeptGradients | None, lr_kwargs: Any) -> bool:
+        """Step the optimizers: whole, in the engine, and on the rows of tables. Returns False after an overflow."""
+        zero = self._zero
+        assert zero.inner is not None
+        whole = [optimizer for optimizer in zero.inner.replicated if optimizer in steps]
+        overflow = self._finish_gradients(must_check=bool(whole) or not zero.checks_overflow)
         should_skip = self.gradients.weights.should_skip_step
-        settings = {table: table.settings() for table in self.gradients.tables}  # before a schedule moves on
+        held = self.optimizer.by_parameter() if self.gradients.tables else {}
+        tables = [table for table in self.gradients.tables if held[table.parameter] in steps]
+        settings = {table: table.settings() for table in tables}  # before a schedule moves on
         self.updating = True
-        update = Update(active=active, overflow=overflow, should_skip=should_skip, kept=kept)
-        applied = self._zero.update(update, lr_kwargs)
+        for optimizer in whole:
+            if not (overflow or should_skip()):
+                replicated.step(zero, optimizer, steps[optimizer], active)
+        self.gradients.unscale()
+        update = Update(
+            steps={optimizer: call for optimizer, call in steps.items() if optimizer not in whole},
+            active=active,
+            overflow=overflow and not zero.checks_overflow,
+            should_skip=should_skip,
+            advances_schedule=not steps or next(iter(self.optimizer)) in steps,
+            kept=kept,
+        )
+        applied = zero.update(update, lr_kwargs)
         for table in self.gradients.tables:
-            if applied and table.parameter in active and not should_skip():
+            if applied and table in settings and table.parameter in active and not should_skip():
                 table.step(settings[table])
             if kept is not None:
                 kept[table.parameter] = table.dense_gradient()
-            table.forget_gradient()
-        self._zero.state.clear_edits()
+        zero.state.clear_edits()
         self.updating = False
         return applied
 
-    def _clear(self, active: set[nn.Parameter], kept: KeptGradients | None) -> None:
+    def _clear(self, active: set[nn.Parameter], kept: KeptGradients | None, *, piles_up: bool) -> None:
         """Leave the gradients as PyTorch would have them now, and begin a new accumulation."""
         gradients = self.gradients
         present = set(gradients.present) if gradients.weights.should_skip_step() else active
         self._reducer.reset()
+        gradients.outside.end_step()
+        for table in () if piles_up else gradients.tables:
+            table.forget_gradient()
         gradients.set_to_none()
         if not self._set_grad_to_none:
             gradients.note_present(present)
         if kept is not None:  # an overflow has left none
             pieces = self._zero.sharding.pieces
             nan = torch.full((), math.nan)
-            gradients.keep_stepped({p: kept.get(p, nan.expand(pieces[p].stop - pieces[p].start)) for p in active})
+            stepped: dict[torch.Tensor, torch.Tensor]
+            stepped = {p: kept.get(p, nan.expand(pieces[p].stop - pieces[p].start)) for p in active}
+            gradients.keep_stepped(stepped, piles_up=piles_up)
         try:
             gradients.weights.check()
         finally:

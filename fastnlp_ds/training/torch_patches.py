@@ -72,6 +72,8 @@ def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> 
 def _refuse_own_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     for runtime in _between_steps():
         if optimizer in runtime.optimizer:
+            if runtime.step and runtime.access.in_user_code:
+                continue
             raise RuntimeError(DIRECT_STEP if runtime.step else _TRAINER_GONE)
         sharding = runtime.sharding
         held = (p for group in optimizer.param_groups for p in group["params"])

@@ -203,7 +203,6 @@ def adopt(engine: Any, job: Job) -> tuple[Zero, Config]:
     if optimizer is not None:
         optimizer = optimizer if wrapper is optimizer else wrapper.optimizer  # ZeRO swaps Adagrad for a new instance
         user = Optimizers([optimizer])
-        user_optimizer.check_together(user, nvme.OBSTACLE if getattr(wrapper, "swap_optimizer", False) else None)
         inner = InnerOptimizer(user, [Group({"params": g["params"]}, g) for g in optimizer.param_groups], {})
         _replace_optimizer(engine, inner)
         if "gradient_clipping" not in stated:

@@ -11,11 +11,12 @@ from fastnlp_ds import overrides
 from fastnlp_ds.config.presets import Config
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.tensors import on_raw, raw
-from fastnlp_ds.zero import attributes, retirement
+from fastnlp_ds.tensors import map_tensors, moved, on_raw, raw
+from fastnlp_ds.zero import attributes, retirement, whole_states
 from fastnlp_ds.zero.forward import Call, call_through, user_model
 from fastnlp_ds.zero.layout import Layout, layout_of
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer, Update
+from fastnlp_ds.zero.optimizer.state_view import own_state, showing_own_state, views_of
 from fastnlp_ds.zero.patches import autograd_grad
 from fastnlp_ds.zero.patches.gradient_order import Gate
 from fastnlp_ds.zero.patches.stage3.unchecked_paths import Lockstep
@@ -125,7 +126,12 @@ class Zero:
         """
         assert self.inner is not None
         try:
-            with self.inner.stepping(update), overrides.attribute(self.engine, "enable_backward_allreduce", False):
+            with ExitStack() as stack:
+                stack.enter_context(showing_own_state(self.inner.spread))
+                stack.enter_context(self.inner.stepping(update))
+                stack.enter_context(overrides.attribute(self.engine, "enable_backward_allreduce", False))
+                if not update.advances_schedule:
+                    stack.enter_context(overrides.attribute(self.engine, "lr_scheduler", None))
                 self._step(lr_kwargs)
         finally:
             self.engine._running_engine_step = False
@@ -203,7 +209,13 @@ class Zero:
         """Give back an ordinary model with the trained fp32 weights, and an ordinary optimizer. Collective."""
         wholes = self.state.whole_weights(lambda parameter: layout_of(parameter).is_in_engine)
         weights = {parameter: whole.to(CPU, copy=True) for parameter, whole in wholes}
-        states = self.state.whole_optimizer_state() if self.optimizers and keep_optimizer_state else {}
+        states = {}
+        if self.optimizers and keep_optimizer_state:
+            found = whole_states.gather(self, lambda parameter: layout_of(parameter).is_in_engine)
+            states = {parameter: map_tensors(state, lambda t: t.to(CPU, copy=True)) for parameter, state in found}
+            states |= {parameter: moved(state, CPU) for parameter, state in whole_states.take_edits(self).items()}
+        for view in views_of(self.optimizers or ()):
+            view.remove()
         self.shut_down()
         for parameter, values in weights.items():
             parameter.data = values.float() if values.is_floating_point() else values
@@ -228,7 +240,7 @@ class Zero:
             self.sharding.gathering.hooks.destroy()
         for parameter, optimizer in self._held().items():
             if parameter in self.sharding.pieces:
-                optimizer.state.pop(parameter, None)
+                own_state(optimizer).pop(parameter, None)
 
     def _unhook(self) -> None:
         if self.reducer:

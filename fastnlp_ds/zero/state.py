@@ -9,10 +9,11 @@ from torch import nn
 
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.tensors import checksum, map_tensors, moved, on_raw
+from fastnlp_ds.tensors import checksum, moved, on_raw
 from fastnlp_ds.zero.attributes import RESIZED, shape_of
 from fastnlp_ds.zero.layout import is_16_bit, layout_of, merge_master_weights
 from fastnlp_ds.zero.optimizer.block_state import InMemory, SavedState, Sliceable, split_state
+from fastnlp_ds.zero.optimizer.state_view import own_state, views_of
 from fastnlp_ds.zero.sharding import MasterBlock, Piece
 
 if TYPE_CHECKING:
@@ -93,13 +94,6 @@ class EngineState:
         return before
 
     @on_raw
-    def write_optimizer_state(self, optimizer: torch.optim.Optimizer, state: SavedState) -> None:
-        """Replace one optimizer's state. No other rank takes part."""
-        for block in (each.block for each in self._inner.states.values() if each.user is optimizer):
-            with self.opened(block, write=self._sharding.on_disk(block)):
-                self._inner.write_state(block, state)
-
-    @on_raw
     def write(
         self, weights: Mapping[nn.Parameter, Sliceable], state: SavedState | None = None, *, keep_edits: bool = False
     ) -> None:
@@ -125,6 +119,9 @@ class EngineState:
                     layout.forget_extra_digits()
                     shape = shape_of(parameter)
                     sharding.set_live(parameter, source.read(0, shape.numel()).view(shape))
+        if state is not None:
+            for view in views_of(self._zero.optimizers or ()):
+                view.expire()
         self.clear_edits()
 
     @on_raw
@@ -143,7 +140,7 @@ class EngineState:
                     values = block.master.detach() if sharding.replicated else piece.of(block.master)
                     if piece.parameter in edited and values.numel() and not sharding.is_resized(piece.parameter):
                         values = merge_master_weights(values.detach(), sharding.live(piece).view(values.shape))
-                    yield piece, values, split_state(state.user.state.get(piece.parameter, {}))[1], state.is_flat
+                    yield piece, values, split_state(own_state(state.user).get(piece.parameter, {}))[1], state.is_flat
                 after_block()
 
     def scalars(self) -> dict[nn.Parameter, tuple[dict[str, Any], dict[str, torch.dtype]]]:
@@ -154,7 +151,7 @@ class EngineState:
         numbers = {parameter: number for number, parameter in enumerate(self._sharding.pieces)}
         for state in self._inner.states.values():
             for piece in state.pieces:
-                scalars, tensors = split_state(state.user.state.get(piece.parameter, {}))
+                scalars, tensors = split_state(own_state(state.user).get(piece.parameter, {}))
                 own[numbers[piece.parameter]] = moved(scalars, CPU), {key: t.dtype for key, t in tensors.items()}
         if not self._sharding.replicated:
             for theirs in collectives.gather(own):
@@ -190,30 +187,6 @@ class EngineState:
                 if layout.extra_digits is not None:
                     values = merge_master_weights(layout.extra_digits, values)
                 yield from layout.assemble(values, is_shard=sharding.is_sharded(parameter))
-
-    @on_raw
-    def whole_optimizer_state(self) -> dict[nn.Parameter, dict[str, Any]]:
-        """The state as a plain torch optimizer would hold it, on the CPU."""
-        whole = dict[nn.Parameter, Any]()
-        described = self.scalars()
-        for piece, values, tensors, is_flat in self.trained_pieces():
-            if self._sharding.is_resized(piece.parameter):
-                continue
-            layout = layout_of(piece.parameter)
-            members = layout.members
-            scalars, dtypes = described[piece.parameter]
-            whole |= {member: map_tensors(dict(scalars), torch.clone) for member in members}
-            if is_flat or self._sharding.replicated:
-                for key, dtype in dtypes.items():
-                    own = tensors.get(key, values.new_empty(0, dtype=dtype))
-                    for member, entry in layout.assemble(own):
-                        whole[member][key] = entry.to(CPU, copy=True)
-            else:
-                for place, theirs in collectives.gather(
-                    (list(map(id, members)).index(id(piece.parameter)), moved(tensors, CPU))
-                ):
-                    whole[members[place]] |= theirs
-        return whole
 
     @on_raw
     def take_rank_zeros(self, wanted: Iterable[nn.Parameter]) -> None:

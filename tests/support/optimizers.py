@@ -66,17 +66,73 @@ class Positional(torch.optim.Optimizer):
             p.data.add_(self.state[p]["last"])
 
 
-class VectorNorm(torch.optim.SGD):
-    """It mixes its vectors alone."""
-
-    def step(self):
-        torch.nn.utils.clip_grad_norm_([p for g in self.param_groups for p in g["params"] if p.dim() == 1], 0.1)
-        super().step()
-
-
 def without_the_head(model):
     return torch.optim.SGD(model.hidden.parameters(), 0.1)
 
 
 def no_optimizer(model):
     return None
+
+
+class LateMixing(torch.optim.SGD):
+    """It begins to mix its parameters after twenty steps."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        if self.count > 20:
+            torch.nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 0.1)
+        super().step()
+
+
+class Sam(torch.optim.Optimizer):
+    """Sharpness-aware minimisation: it climbs, takes the gradient there, and steps from where it was."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"radius": 0.2})
+        self.base = torch.optim.SGD(self.param_groups, lr=0.1, momentum=0.9)
+        self.param_groups = self.base.param_groups
+
+    @torch.no_grad()
+    def climb(self):
+        reached = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        norm = torch.stack([p.grad.norm() for p in reached]).norm()
+        for p in reached:
+            self.state[p]["before"] = p.data.clone()
+            p.add_(p.grad * self.defaults["radius"] / norm)
+        self.zero_grad()
+
+    @torch.no_grad()
+    def descend(self):
+        for p, state in self.state.items():
+            p.data = state["before"]
+        self.base.step()
+
+    def step(self, closure):
+        self.climb()
+        closure()
+        self.descend()
+
+
+class Polyak(torch.optim.Optimizer):
+    """Its rate follows the loss that the closure returns."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self, closure):
+        loss = closure()
+        reached = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
+        rate = 0.3 * loss.item() / sum(p.grad.square().sum() for p in reached)
+        for p in reached:
+            p.data.sub_(rate * p.grad)
+        return loss
+
+
+class ApartLars(Lars):
+    mixes_parameters = False
+
+
+class ApartPositional(Positional):
+    mixes_parameters = False

@@ -12,12 +12,22 @@ from torch.utils.data import DataLoader
 
 import fastnlp_ds
 from fastnlp_ds.config.optimizers import Lamb
+from fastnlp_ds.zero.optimizer.state_view import own_state
 from tests.support import spread, toy
 from tests.support.models import Change, TwoTasks
-from tests.support.optimizers import GlobalNorm, Lars, Lookahead, Positional, VectorNorm, no_optimizer, without_the_head
+from tests.support.optimizers import (
+    ApartLars,
+    ApartPositional,
+    GlobalNorm,
+    Lars,
+    LateMixing,
+    Lookahead,
+    no_optimizer,
+    without_the_head,
+)
 from tests.support.pool import reusable
 from tests.support.refusals import refused_in_the_run
-from tests.support.resuming import resumed
+from tests.support.resuming import resumed, run_and_record
 from tests.support.toy import NVME, OFFLOAD_2, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, assert_like_script
 
 MUON_TOLERANCE = 2e-3  # it rounds to bf16 inside, which turns a last digit of its input into 2**-8 of its update
@@ -74,7 +84,8 @@ def train_and_count(job):
     for optimizer in optimizers:
         optimizer.register_step_pre_hook(lambda optimizer, *_: steps.append(optimizers.index(optimizer)))
     trainer.run()
-    held = [sum(torch.as_tensor(v).numel() for s in each.state.values() for v in s.values()) for each in optimizers]
+    states = [own_state(optimizer).values() for optimizer in optimizers]
+    held = [sum(torch.as_tensor(v).numel() for state in each for v in state.values()) for each in states]
     return toy.weights_of(trainer.model), recorder.batches, steps, held
 
 
@@ -91,10 +102,12 @@ def test_several_optimizers_take_one_step_each(ranks, strategy, optimizer, callb
 
 
 WHOLE = {
+    "AdamW8bit": lambda ps: pytest.importorskip("bitsandbytes").optim.AdamW8bit(ps, 0.02, eps=1e-3, min_8bit_size=200),
     "torch's Adafactor": lambda ps: torch.optim.Adafactor(ps, lr=0.05),
     "Transformers' Adafactor": lambda ps: transformers.Adafactor(ps, weight_decay=0.1),
     "LAMB": lambda ps: Lamb(ps, lr=0.02, eps=1e-4, weight_decay=0.01),
     "own": Lars,
+    "apart": ApartLars,
     "mixing": lambda ps: GlobalNorm(ps, lr=0.1, momentum=0.5),
     "wrapping": lambda ps: Lookahead(torch.optim.Adam(ps, lr=0.02, eps=1e-4)),
 }
@@ -105,8 +118,8 @@ def named(name, model):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, OFFLOAD_2, STAGE_3])
-@pytest.mark.parametrize("name", list(WHOLE)[:-1])
-@pytest.mark.core(("name", "strategy"), [("own", STAGE_1), ("mixing", OFFLOAD_2)])
+@pytest.mark.parametrize("name", WHOLE)
+@pytest.mark.core(("name", "strategy"), [("apart", STAGE_1), ("wrapping", OFFLOAD_2)])
 def test_an_optimizer_that_needs_whole_tensors_across_a_resume(ranks, tmp_path, name, strategy):
     job = Job(strategy=strategy, optimizer=partial(named, name))
     weights, batches = resumed(ranks, tmp_path, job, STAGE_2)
@@ -116,39 +129,57 @@ def test_an_optimizer_that_needs_whole_tensors_across_a_resume(ranks, tmp_path, 
 @pytest.mark.parametrize("strategy", [STAGE_2, NVME])
 @pytest.mark.core("strategy", [STAGE_2])
 def test_whole_state_is_spread_over_the_ranks(ranks, strategy):
-    job = Job(strategy=strategy, optimizer=partial(named, "own"), n_epochs=1)
+    job = Job(strategy=strategy, optimizer=partial(named, "apart"), n_epochs=1)
     results = ranks.run(2, train_and_count, job)
     assert_like_script(results, job)
     sizes, held = [p.numel() for p in job.new_model().parameters()], [result[3][0] for result in results]
     assert sum(held) == sum(sizes) and max(held) <= max(*sizes, 0.55 * sum(sizes))
 
 
-def wrap_and_save(job, folder):
+@pytest.mark.parametrize(
+    ("strategy", "model"), [(NVME, toy.Toy), (STAGE_0, spread.Unbalanced), (STAGE_2, spread.Unbalanced)]
+)
+@pytest.mark.slow
+def test_a_wrapper_resumes_on_disk_and_with_spread_experts(ranks, tmp_path, strategy, model):
+    job = Job(strategy=strategy, model=model, optimizer=partial(named, "wrapping"), n_epochs=1)
+    batches = toy.joined(ranks.run(2, run_and_record, job, tmp_path, 3))
+    results = ranks.run(2, resume_and_gather, job, tmp_path)
+    toy.assert_close(results[1][0], toy.same_script(job, batches + toy.joined(results)))
+
+
+def resume_and_gather(job, folder):
     recorder = toy.Recorder()
     trainer = job.new_trainer(recorder)
+    trainer.run(resume_from=fastnlp_ds.latest_checkpoint(folder))
+    return spread.whole_weights(trainer), recorder.batches
+
+
+class KeepsApart(ApartLars):
+    def step(self):
+        self.before = {p: p.data.clone() for group in self.param_groups for p in group["params"]}
+        super().step()
+
+
+def save_and_load(folder):
+    trainer = Job(optimizer=lambda model: KeepsApart(model.parameters()), num_samples=4).new_trainer()
     trainer.run()
     trainer.save_checkpoint(folder)
-    with pytest.raises(RuntimeError, match="Lookahead keeps some of its state outside"):
+    with pytest.raises(RuntimeError, match="KeepsApart keeps some of its state outside"):
         trainer.load_checkpoint(folder)
-    with pytest.raises(ValueError, match="one rank must step them all at once. NVMe"):
-        dataclasses.replace(job, strategy=NVME).new_trainer()
-    with pytest.raises(ValueError, match="Pass expert_parallel_size=1"):
-        Job(model=spread.WithExperts, optimizer=job.optimizer).new_trainer()
-    return toy.weights_of(trainer.model), recorder.batches
 
 
-def test_a_wrapper_is_exact_and_what_it_cannot_do_is_refused(ranks, tmp_path):
-    job = Job(strategy=STAGE_3, optimizer=partial(named, "wrapping"))
-    assert_like_script(ranks.run(2, wrap_and_save, job, tmp_path), job)
+@pytest.mark.slow
+def test_state_that_the_ranks_keep_apart_outside_the_state_is_refused(ranks, tmp_path):
+    ranks.run(2, save_and_load, tmp_path)
     assert "cannot resume" in ranks.outputs[0]
 
 
 @pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_whole_tensors_of_spread_experts_in_bf16_and_fp32(ranks, size):
     options = {"model": spread.WithExperts, "model_kwargs": {"expert_parallel_size": 2}, "n_epochs": 1}
-    job = Job(optimizer=partial(named, "own"), **options)
+    job = Job(optimizer=partial(named, "apart"), **options)
     spread.assert_like_plain(ranks.run(size, spread.train, job), job)
-    job = Job(optimizer=partial(named, "own"), options={"precision": "bf16"}, n_epochs=1)
+    job = Job(optimizer=partial(named, "own" if size == 2 else "apart"), options={"precision": "bf16"}, n_epochs=1)
     assert_like_script(ranks.run(size, toy.train, job), job, 2e-2)
 
 
@@ -183,31 +214,13 @@ def test_the_estimate_counts_an_owners_whole_tensors():
     assert muon[STAGE_0] == sgd[STAGE_0] and muon[STAGE_2].device_bytes - sgd[STAGE_2].device_bytes == 8 * 10**9 // 4
 
 
-@reusable
-def take_state_dict(job):
-    recorder = toy.Recorder()
-    trainer = job.new_trainer(recorder)
-    trainer.run()
-    try:
-        return trainer.optimizers.state_dict()["state"], recorder.batches
-    except RuntimeError as error:
-        return str(error)
-
-
-@pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
-def test_a_state_dict_is_whole_or_an_error(ranks, strategy):
-    job = Job(strategy=strategy, optimizer=toy.adamw, n_epochs=1)
-    assert all("Use trainer.save_checkpoint" in message for message in ranks.run(2, take_state_dict, job))
-    ((state, batches),), made = ranks.run(1, take_state_dict, job), []
-    toy.same_script(dataclasses.replace(job, optimizer=lambda m: made.append(toy.adamw(m)) or made[0]), batches)
-    toy.assert_close(state, made[0].state_dict()["state"])
-
-
 @pytest.mark.parametrize("strategy", [STAGE_2, NVME])
 @pytest.mark.core("strategy", [STAGE_2])
 def test_groups_keep_their_places_and_names_and_a_shared_count_is_resumed(ranks, tmp_path, strategy):
     options = {"config": {"zero_optimization": {"sub_group_size": 40}}} if strategy == NVME else {}
-    weights, batches = resumed(ranks, tmp_path, job := Job(strategy=strategy, optimizer=Positional, options=options))
+    weights, batches = resumed(
+        ranks, tmp_path, job := Job(strategy=strategy, optimizer=ApartPositional, options=options)
+    )
     toy.assert_close(weights, toy.same_script(job, batches))
 
 
@@ -218,27 +231,19 @@ def clips_in_a_hook(model, declared=False):
     return optimizer
 
 
-def mixes_vectors(model):
-    return VectorNorm(model.parameters(), 0.1)
+def mixes_late(model):
+    return LateMixing(model.parameters(), 0.1)
 
 
-@pytest.mark.parametrize("optimizer", [partial(clips_in_a_hook, declared=True), mixes_vectors])
-def test_mixing_is_declared_or_found_among_vectors(ranks, optimizer):
-    job = Job(strategy=STAGE_2, optimizer=optimizer, n_epochs=1)
+@pytest.mark.parametrize("optimizer", [partial(clips_in_a_hook, declared=True), mixes_late])
+def test_mixing_is_declared_for_a_known_class_and_assumed_for_any_other(ranks, optimizer):
+    job = Job(strategy=STAGE_2, optimizer=optimizer, n_epochs=4)
     assert_like_script(ranks.run(2, toy.train, job), job)
 
 
-class LooksBack(Callback):
-    def on_train_batch_end(self, trainer):
-        trainer.optimizers.look_back()
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "callback", "message"),
-    [(clips_in_a_hook, Callback(), "mixes_parameters = True"), (Positional, LooksBack(), "outside a step")],
-)
-def test_an_edit_of_one_ranks_part_is_refused(ranks, optimizer, callback, message):
-    ranks.run(2, refused_in_the_run, Job(strategy=STAGE_2, optimizer=optimizer), callback, message)
+def test_a_hooks_edit_of_one_ranks_part_is_refused(ranks):
+    job = Job(strategy=STAGE_2, optimizer=clips_in_a_hook)
+    ranks.run(2, refused_in_the_run, job, Callback(), "mixes_parameters = True")
 
 
 class OnOwnLoss(Callback):

@@ -13,10 +13,10 @@ from fastnlp_ds.config.optimizers import Lamb
 from fastnlp_ds.devices import diagnosis
 from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.zero.optimizer import user_optimizer
-from fastnlp_ds.zero.optimizer.traits import Needs, needs_of
+from fastnlp_ds.zero.optimizer.traits import Needs, needs_of, num_states
 from fastnlp_ds.zero.stage3 import nvme
 from tests.support import toy
-from tests.support.optimizers import GlobalNorm, Lars, Lookahead
+from tests.support.optimizers import ApartLars, GlobalNorm, Lars, Lookahead
 from tests.support.toy import Toy
 
 
@@ -69,7 +69,8 @@ def test_options(options, message):
         ({"optimizer": lambda m: None}, "There is no optimizer"),
         ({"optimizer": lambda m: [toy.sgd(m), toy.sgd(m)]}, "hold a parameter twice"),
         ({"optimizer": lambda m: toy.sgd(Toy())}, "not in the model"),
-        ({"optimizer": lambda m: torch.optim.LBFGS(m.parameters())}, "needs a closure"),
+        ({"optimizer": lambda m: [toy.sgd(m)] * 2}, "lists an optimizer twice"),
+        ({"optimizer": lambda m: torch.optim.SparseAdam(m.parameters())}, "needs sparse gradients"),
         ({"model": lambda: Toy().double()}, "model.float"),
         ({"model": lambda: Toy().requires_grad_(False)}, "is frozen"),
         ({"model": lambda: nn.Embedding(3, 3, sparse=True)}, "sparse=False"),
@@ -100,14 +101,15 @@ def test_fp16_where_the_device_lacks_it(monkeypatch):
     ("kind", "needs"),
     [
         (torch.optim.NAdam, Needs.ELEMENTS),
-        *((kind, Needs.WHOLE_TENSORS) for kind in (torch.optim.Adafactor, torch.optim.Muon, Lamb, Lars)),
-        (GlobalNorm, Needs.ALL_PARAMETERS),
+        *((kind, Needs.WHOLE_TENSORS) for kind in (torch.optim.Adafactor, torch.optim.Muon, Lamb, ApartLars)),
+        (type("OwnRate", (torch.optim.AdamW,), {"rate": lambda self: self.defaults["lr"]}), Needs.WHOLE_TENSORS),
+        *((kind, Needs.ALL_PARAMETERS) for kind in (GlobalNorm, Lars)),
         (lambda parameters: Lookahead(torch.optim.SGD(parameters)), Needs.ALL_PARAMETERS),
     ],
 )
-def test_a_trial_finds_what_an_optimizer_needs_and_leaves_no_trace(kind, needs):
+def test_what_an_optimizer_needs_and_that_measuring_it_leaves_no_trace(kind, needs):
     optimizer, state = kind(matrices(Toy())), torch.get_rng_state()
-    assert needs_of(optimizer) is needs
+    assert needs_of(optimizer) is needs and num_states(optimizer) <= 2
     assert not optimizer.state and not getattr(optimizer, "count", 0) and torch.equal(torch.get_rng_state(), state)
 
 

@@ -21,7 +21,6 @@ from tests.support.callbacks import clip_twice, plain_clip_twice
 from tests.support.models import Tangled
 from tests.support.optimizers import no_optimizer
 from tests.support.pool import reusable
-from tests.support.refusals import refused
 from tests.support.toy import NVME, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job, Toy, assert_like_plain
 
 
@@ -298,19 +297,6 @@ def test_batch_step_fn(ranks, strategy):
     job = Job(strategy=strategy, trainer={"batch_step_fn": two_passes}, n_epochs=1)
     results = ranks.run(2, toy.train, job)
     assert_like_plain(results, job, loss=lambda m, b: toy.toy_loss(m, b) + toy.toy_loss(m, b | {"x": -b["x"]}))
-
-
-def steps_by_itself(trainer, batch):
-    trainer.backward(trainer.train_step(batch))
-    trainer.optimizers.step()
-
-
-@pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2])
-@pytest.mark.core("strategy", [STAGE_2])
-def test_what_zero_would_silently_ignore_is_refused(ranks, strategy):
-    ranks.run(
-        2, refused, Job(strategy=strategy, trainer={"batch_step_fn": steps_by_itself}), "called directly", RuntimeError
-    )
 
 
 def train_with_nan(job):

@@ -10,6 +10,7 @@ import torch
 from fastNLP import Callback, Trainer
 from torch.utils.data import DataLoader
 
+from fastnlp_ds.zero.optimizer.state_view import own_state
 from tests.support import toy
 from tests.support.pool import reusable
 from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
@@ -35,7 +36,8 @@ def train_and_look(job, adopt=False):
     assert trainer.driver.optimizers == [optimizer] and set(optimizer.state) <= set(model.parameters())
     for (group, parameters), now in zip(groups, optimizer.param_groups, strict=True):
         assert group is now and set(parameters) == set(now["params"])
-    steps = {name: float(optimizer.state[p]["step"]) for name, p in model.named_parameters() if optimizer.state.get(p)}
+    state = own_state(optimizer)
+    steps = {name: float(state[p]["step"]) for name, p in model.named_parameters() if state.get(p)}
     return toy.weights_of(model), recorder.batches, stepped, steps
 
 
@@ -53,6 +55,8 @@ def test_each_parameter_is_stepped_as_a_view_and_has_its_own_count(ranks, strate
 
 class Unusual(torch.optim.Optimizer):
     """It counts steps in its groups, assigns its state anew, and moves a tensor from one key to another."""
+
+    mixes_parameters = False
 
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1})
@@ -113,9 +117,7 @@ def train_with_round_trips(job, folder):
 @pytest.mark.core(("strategy", "by_deepspeed"), [(STAGE_0, False), (STAGE_1, True), (STAGE_3, False)])
 def test_a_state_dict_and_deepspeeds_own_checkpoint_lose_no_digit(ranks, tmp_path, strategy, by_deepspeed):
     job = Job(strategy=strategy, optimizer=toy.grouped, options={"precision": "bf16"}, num_samples=12, n_epochs=1)
-    ranks.run(
-        2 if by_deepspeed or strategy == STAGE_0 else 1, train_with_round_trips, job, by_deepspeed and str(tmp_path)
-    )
+    ranks.run(2, train_with_round_trips, job, by_deepspeed and str(tmp_path))
 
 
 def through_the_engine(trainer, batch):

@@ -9,7 +9,7 @@ from typing import Any
 _DEFAULTS: dict[str, Any] = {
     "manifest": {"number": None, "users_files": {}, "adapters": {}},
     "manifest/transformers": {"tied": None, "alone": False, "generation_config": None},
-    "optimizer": {"with_gradient": [], "numbers": [], "shared": [], "freezing": None, "lacking": []},
+    "optimizer": {"with_gradient": [], "numbers": [], "shared": [], "attributes": [], "freezing": None, "lacking": []},
     "optimizer/freezing": {"changes": []},
     "trainer/progress": {
         "epochs_begun": 0,

@@ -85,12 +85,14 @@ def _clip_through_driver(callback: Any, runtime: Runtime, *, in_config: bool) ->
     """The callback clips `.grad`, which ZeRO has freed. Its own hooks still run, so a subclass may wrap them."""
     given = _own_parameters(callback)
     step = runtime.require_step()
+    if in_config:  # or a step would clip again, and also where no event has called the callback
+        step.configure(max_norm=0.0, set_grad_to_none=None)
 
     def clip(collected: Any, limit: float) -> None:
         parameters = given
         if given is None and not set(collected) >= runtime.sharding.pieces.keys():
             parameters = collected
-        step.clip(float(limit), parameters, by_norm=callback.clip_type == "norm", replaces_config=in_config)
+        step.clip(float(limit), parameters, by_norm=callback.clip_type == "norm")
 
     callback.clip_fun = clip
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from fastnlp_ds.tensors import nodes_behind
 from fastnlp_ds.training.full_tensors.sources import runtime_of
+from fastnlp_ds.training.optimizers import outside_loss
 from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.layout import layout_of
 
@@ -50,21 +51,21 @@ def run(access: "Access", func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call one of FUNCTIONS. A backward pass into an engine's parameters is that of the driver."""
     roots = [args[0]] if isinstance(args[0], torch.Tensor) else list(args[0])
     runtimes = _reached_by(roots)
+    given = [kwargs.get(name) for name in ("gradient", "grad_tensors", "inputs")]
+    is_plain = len(roots) == 1 and not kwargs.get("create_graph") and all(x is None or x == () for x in given)
     if not runtimes:
-        return func(*args, **kwargs)
+        candidates = access.runtimes if is_plain and func is not torch.autograd.grad else []
+        runtime = next((runtime for runtime in candidates if outside_loss.is_of_a_batch(runtime, roots[0])), None)
+        if runtime is None or not access.all_go_backward():
+            return func(*args, **kwargs)
+        return outside_loss.backward(runtime, roots[0], retain_graph=bool(kwargs.get("retain_graph")))
     if func is torch.autograd.grad:
         is_collective = not all(runtime.runs_alone for runtime in runtimes)
         with access.paused("torch.autograd.grad" if is_collective else None), ExitStack() as stack:
             for runtime in runtimes:
                 stack.enter_context(runtime.zero.differentiating())
             return func(*args, **kwargs)
-    given = [kwargs.get(name) for name in ("gradient", "grad_tensors", "inputs")]
-    if (
-        len(runtimes) > 1
-        or len(roots) > 1
-        or kwargs.get("create_graph")
-        or any(x is not None and x != () for x in given)
-    ):
+    if len(runtimes) > 1 or not is_plain:
         raise RuntimeError(
             "Under DeepSpeed, backward() takes one loss of one Trainer's model, and no argument but retain_graph. Sum "
             "what you would pass into one loss, or use torch.autograd.grad."

@@ -3,11 +3,13 @@
 import enum
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
+from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.layout import layout_of
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ class Kind(enum.IntEnum):
     WEIGHT = 1
     GRADIENT = 2
     NORM = 3  # of several gradients
+    STATE = 4  # the optimizer's
+    STATES = 5  # of all the parameters of this one's optimizer
 
 
 class Key(NamedTuple):
@@ -81,7 +85,7 @@ class Sources:
         parameter = self._parameters.get(key.number)
         is_same = parameter is not None and vars(parameter).get(_NUMBER) == key.number
         runtime = runtime_of(parameter) if parameter is not None and is_same else None
-        return parameter, runtime if runtime and (runtime.step or key.kind is Kind.WEIGHT) else None
+        return parameter, runtime if runtime and (runtime.step or key.kind is not Kind.GRADIENT) else None
 
     def describe(self, key: Key) -> str:
         """The tensor in words."""
@@ -100,6 +104,15 @@ class Sources:
         if key.kind is Kind.GRADIENT:
             return runtime.step.gradients.whole(parameter)  # type: ignore[no-any-return]
         return runtime.layout(parameter).whole_weight(alone=alone).to(parameter.device)  # type: ignore[no-any-return]
+
+    def read_states(self, key: Key) -> Iterator[tuple[nn.Parameter, dict[str, Any]]]:
+        """Yield the optimizer's whole state for each parameter that the key stands for."""
+        parameter, runtime = self.find(key)
+        wanted = {parameter}
+        if key.kind is Kind.STATES:
+            optimizer = runtime.optimizer.by_parameter()[parameter]
+            wanted = {each for group in optimizer.param_groups for each in group["params"]}
+        return whole_states.gather(runtime.zero, wanted.__contains__)
 
     def write(self, edits: dict[Key, torch.Tensor | None]) -> None:
         """Store tensors that are the same on all ranks. Collective."""

@@ -14,6 +14,7 @@ from torch.overrides import _get_current_function_mode, _pop_mode, _push_mode
 from torch.utils.hooks import RemovableHandle
 
 from fastnlp_ds import overrides
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.calls import Calls
 from fastnlp_ds.distributed.consistency import Whereabouts
@@ -26,7 +27,10 @@ from fastnlp_ds.training import unrounded
 from fastnlp_ds.training.full_tensors.mode import WholeMode
 from fastnlp_ds.training.full_tensors.sources import Key, Kind, Sources, key_of, runtime_of
 from fastnlp_ds.training.full_tensors.whole_tensors import WholeTensors
+from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.optimizer.block_state import split_state
+from fastnlp_ds.zero.optimizer.state_view import States, StateView, views_of
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -117,9 +121,15 @@ class Access:
             _push_mode(self._mode)
         self._is_pushed = True
         self._hooks.append(register_module_forward_pre_hook(self._before_module))
-        if self.wholes and refresh and not self._job.supervisor.broken:
-            with self.meetings.in_session():
-                self.wholes.refresh(self._runtime)
+        if refresh and not self._job.supervisor.broken:
+            if self.wholes:
+                with self.meetings.in_session():
+                    self.wholes.refresh(self._runtime)
+            for view in self._state_views():
+                view.refresh()
+
+    def _state_views(self) -> list[StateView]:
+        return [view for runtime in self.runtimes for view in views_of(runtime.optimizer or ())]
 
     def _leave(self) -> None:
         self.in_user_code = False
@@ -132,6 +142,8 @@ class Access:
         if self.wholes:
             with self.meetings.in_session():
                 self.wholes.drop_idle()
+        for view in self._state_views():
+            view.drop_idle()
 
     @contextmanager
     def paused(self, topic: str | None, changes: Container[Kind] = ()) -> Iterator[None]:
@@ -220,7 +232,10 @@ class Access:
             return own._replace(moment=(own.moment, self.in_user_code, self._num_blocks))
 
         with self.meetings.in_session():
-            has_edits = not self.in_user_code and bool(self.wholes and self.wholes.edited())
+            zeros = [runtime.zero for runtime in self.runtimes if runtime.step]
+            has_edits = not self.in_user_code and (
+                bool(self.wholes and self.wholes.edited()) or any(map(whole_states.has_edits, zeros))
+            )
             flags = self.in_user_code, has_edits, not self._wanted <= self._watched, bool(self.wholes)
             found, places = self.meetings.attend(topic, *flags, place=place and with_moment)
             goes_on, any_edits, has_news, self._any_kept = found
@@ -230,6 +245,8 @@ class Access:
             if any_edits and not goes_on:
                 self.wholes.write_back()
                 self.wholes.drop_idle()
+                for zero in zeros:
+                    whole_states.store_edits(zero)
         return places
 
     def serve_after(self, error: BaseException) -> None:
@@ -282,8 +299,21 @@ class Access:
             norm: float = self.meetings.ask(Key(Kind.NORM, consistency.digest(numbers) % 2**40).request)
         return norm
 
+    def optimizer_states(self, key: Key) -> States:
+        """In the user's code, the whole states that a key stands for. One rank may ask alone."""
+        with overrides.attribute(self, "_calling", key):
+            states: States = self.meetings.ask(key.request)
+        return states
+
+    def _place_state(self, parameter: nn.Parameter, state: dict[str, Any]) -> dict[str, Any]:
+        device = parameter.device if self.wholes.has_room() else CPU
+        return state | {name: tensor.to(device) for name, tensor in split_state(state)[1].items()}
+
     def _answer(self, request: int) -> Any:
         key = Key.of_request(request)
+        if key.kind in (Kind.STATE, Kind.STATES):
+            states = self.sources.read_states(key)
+            return {p: self._place_state(p, state) for p, state in states if self._calling == key}
         if key.kind is Kind.CALL:
             return not collectives.maximum([self._calling != key])[0]
         if key.kind is not Kind.NORM:
@@ -298,6 +328,13 @@ class Access:
         if not torch.is_grad_enabled() or collectives.alone():
             return False
         with overrides.attribute(self, "_calling", key := key_of(Kind.CALL, first)):
+            return bool(self.meetings.ask(key.request))
+
+    def all_go_backward(self) -> bool:
+        """In the user's code, whether all ranks are at a backward pass that reaches no engine."""
+        if collectives.alone():
+            return False
+        with overrides.attribute(self, "_calling", key := Key(Kind.CALL, 2**40 - 1)):
             return bool(self.meetings.ask(key.request))
 
     def _before_module(self, module: nn.Module, args: Any) -> Any:

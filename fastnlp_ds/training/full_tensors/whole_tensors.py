@@ -80,7 +80,7 @@ class WholeTensors:
             if self._unchecked_bytes > _IDLE_BYTES:
                 self.drop_idle()
             values = self._fetch(key)
-            self._held[key] = Whole(values if values is None or not may_move or self._has_room() else values.to(CPU))
+            self._held[key] = Whole(values if values is None or not may_move or self.has_room() else values.to(CPU))
             self._held[key].mark_unedited()
             self._unchecked_bytes += 0 if values is None else values.nbytes
         values = self._held[key].values
@@ -89,7 +89,8 @@ class WholeTensors:
     def _fetch(self, key: Key) -> torch.Tensor | None:
         return self._sources.read(key, alone=True) if self._sources.can_read_alone(key) else self._ask(key.request)
 
-    def _has_room(self) -> bool:
+    def has_room(self) -> bool:
+        """Whether the card can keep more whole tensors."""
         accelerator = self._job.accelerator
         if accelerator.on_cpu or self._unchecked_bytes:  # the card is asked once for each lot
             return accelerator.on_cpu or self._had_room

@@ -11,7 +11,7 @@ from torch import nn
 from fastnlp_ds import messages
 from fastnlp_ds.config.memory import measure
 from fastnlp_ds.config.options import Options
-from fastnlp_ds.config.presets import Config, strategy_of
+from fastnlp_ds.config.presets import Config
 from fastnlp_ds.config.resolve import DTYPES, Hardware, Run, precision_of, reconcile, resolve, stated_stage
 from fastnlp_ds.config.schedule import new_optimizers
 from fastnlp_ds.distributed import collectives, consistency
@@ -70,8 +70,6 @@ def start(
         stage = stage_of(config)
         if optimizer is not None:
             user_optimizer.check(optimizer, model)
-            on_disk = strategy_of(config).offload_optimizer == "nvme"
-            user_optimizer.check_together(optimizer, nvme.OBSTACLE if on_disk else None)
         experts.check(model, optimizer, stage, world_size)
         tables.check(model, optimizer)
         if stage.sharding.shards_weights:

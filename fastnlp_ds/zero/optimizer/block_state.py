@@ -12,6 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.optimizer.state_view import own_state
 from fastnlp_ds.zero.sharding import MasterBlock, Piece
 
 Stepped = dict[nn.Parameter, tuple[torch.Tensor, torch.Tensor | None]]
@@ -67,6 +69,15 @@ class WholeState:
         self._by_master = by_master
         self.pieces = block.pieces  # those of whose state this rank holds some
 
+    @property
+    def _own(self) -> Any:
+        return own_state(self.user)
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """Those of whose state this rank holds some."""
+        return [piece.parameter for piece in self.pieces]
+
     def open(self) -> None:
         """Make the user's state point at the block's tensors, which must be in memory."""
 
@@ -85,20 +96,20 @@ class WholeState:
     def take_from_master(self) -> None:
         """Give the user's optimizer the state that DeepSpeed has loaded, or that it had before."""
         if state := self._by_master[self.block.master]:
-            self.user.state[self.pieces[0].parameter] = state
+            self._own[self.pieces[0].parameter] = state
 
     def write(self, saved: SavedState, *, on_device: bool, forget: Callable[[], None]) -> None:
         """Replace the state. `on_device` says where scalars go. `forget` is called if other tensors will hold it."""
-        for piece in self.pieces:
-            scalars, tensors = saved.get(piece.parameter, ({}, {}))
-            state = self.user.state[piece.parameter] = self._placed(scalars, on_device)
+        for parameter in self.parameters:
+            scalars, tensors = saved.get(parameter, ({}, {}))
+            state = self._own[parameter] = self._placed(scalars, on_device)
             for key, source in tensors.items():
                 values = source.read(0, torch.Size(source.shape).numel()).reshape(source.shape)
                 state[key] = values.to(self.block.master.device, self._dtype_for(values), copy=True)
         self._follow_user()
 
     def _follow_user(self) -> None:
-        self._by_master[self.block.master] = self.user.state.get(self.pieces[0].parameter, {})
+        self._by_master[self.block.master] = self._own.get(self.pieces[0].parameter, {})
 
     def _placed(self, scalars: Mapping[str, Any], on_device: bool) -> dict[str, Any]:
         place = self.block.master.device if on_device else CPU
@@ -106,6 +117,28 @@ class WholeState:
 
     def _dtype_for(self, values: torch.Tensor) -> torch.dtype:
         return self.block.master.dtype if values.is_floating_point() else values.dtype
+
+
+class DetachedState(WholeState):
+    """Whole states of a block's parameters, of which DeepSpeed knows nothing."""
+
+    def take_from_master(self) -> None:
+        if any(torch.is_tensor(value) and value.any() for value in self._by_master[self.block.master].values()):
+            raise ValueError(
+                f"DeepSpeed's engine has run {type(self.user).__name__} on flat slices, and that state cannot be used "
+                f"for whole tensors. Pass the model itself, or an engine that has not stepped."
+            )
+
+    def _follow_user(self) -> None:
+        pass
+
+
+class ReplicatedState(DetachedState):
+    """The state of an optimizer that every rank steps whole, with that of the other ranks' experts."""
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        return [member for piece in self.pieces for member in layout_of(piece.parameter).members]
 
 
 class FlatState(WholeState):
@@ -126,7 +159,7 @@ class FlatState(WholeState):
         flat = self._flat()
         self._values = [part(piece, self.block.master) for piece in self.pieces]
         for piece in self.pieces:
-            state = self.user.state.get(piece.parameter, {})
+            state = self._own.get(piece.parameter, {})
             state.update({key: part(piece, flat[key]) for key in flat.keys() & state.keys()})
 
     def open(self) -> None:
@@ -146,19 +179,19 @@ class FlatState(WholeState):
         for piece, values in zip(self.pieces, self._values, strict=True):
             if piece.parameter in active:
                 stepped[piece.parameter] = values, gradient[piece.offset : piece.offset + len(values)]
-                self.user.state[piece.parameter] = self.user.state.get(piece.parameter) or _NewState(self, piece)
+                self._own[piece.parameter] = self._own.get(piece.parameter) or _NewState(self, piece)
         return stepped
 
     def end_step(self, stepped: Stepped) -> None:
         for piece in self.pieces:
-            if isinstance(state := self.user.state.get(piece.parameter), _NewState):
-                self.user.state[piece.parameter] = dict(state)
+            if isinstance(state := self._own.get(piece.parameter), _NewState):
+                self._own[piece.parameter] = dict(state)
         self._follow_user()
 
     def _follow_user(self) -> None:
         """DeepSpeed's own checkpoints have room for one set of scalars."""
         for piece in self.pieces[:1]:
-            self._by_master[self.block.master].update(split_state(self.user.state.get(piece.parameter, {}))[0])
+            self._by_master[self.block.master].update(split_state(self._own.get(piece.parameter, {}))[0])
 
     def store(self, piece: Piece, key: str, values: torch.Tensor) -> torch.Tensor:
         """Copy a piece's values into the flat tensor of their key, and return their place in it."""
@@ -171,7 +204,7 @@ class FlatState(WholeState):
         scalars, flat = split_state(self._by_master[self.block.master])
         for piece in self.pieces:
             own = {key: value.clone() if torch.is_tensor(value) else value for key, value in scalars.items()}
-            self.user.state[piece.parameter] = own | {key: piece.of(tensor) for key, tensor in flat.items()}
+            self._own[piece.parameter] = own | {key: piece.of(tensor) for key, tensor in flat.items()}
         self._addresses = []
 
     def write(self, saved: SavedState, *, on_device: bool, forget: Callable[[], None]) -> None:
@@ -181,7 +214,7 @@ class FlatState(WholeState):
             forget()
         for piece, (scalars, tensors) in states.items():
             stored = {key: self.store(piece, key, each.read(piece.start, piece.stop)) for key, each in tensors.items()}
-            self.user.state[piece.parameter] = self._placed(scalars, on_device) | stored
+            self._own[piece.parameter] = self._placed(scalars, on_device) | stored
         self._follow_user()
 
 

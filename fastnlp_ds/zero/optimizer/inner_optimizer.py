@@ -18,18 +18,29 @@ from torch.optim import Optimizer
 
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.zero.layout import layout_of
-from fastnlp_ds.zero.optimizer.block_state import FlatState, SavedState, Stepped, WholeState
+from fastnlp_ds.zero.optimizer.block_state import (
+    DetachedState,
+    FlatState,
+    ReplicatedState,
+    SavedState,
+    Stepped,
+    WholeState,
+)
 from fastnlp_ds.zero.optimizer.guards import hooks_only_read
 from fastnlp_ds.zero.optimizer.owned_state import OwnedState, assign_owners
+from fastnlp_ds.zero.optimizer.state_view import own_state
 from fastnlp_ds.zero.optimizer.traits import Needs, settings, shared_state
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.sharding import MasterBlock, Sharding
 
 KeptGradients = dict[nn.Parameter, torch.Tensor]
+Steps = Mapping[Optimizer, Callable[[], Any]]
+"""The optimizers that take a step, each with the call that does it."""
+
 DIRECT_STEP = (
-    "optimizer.step() was called directly, but DeepSpeed holds the gradients, so it would do nothing or let the ranks "
-    "drift apart. Call trainer.backward(outputs) and trainer.step(), or trainer.driver.close() first to go on in "
-    "plain PyTorch."
+    "An optimizer's step was called directly, but DeepSpeed holds the gradients, so it would do nothing or let the "
+    "ranks drift apart. Call `step()` on the Trainer's own optimizer, or step in a callback, or call "
+    "trainer.driver.close() first to go on in plain PyTorch."
 )
 
 
@@ -37,9 +48,11 @@ DIRECT_STEP = (
 class Update:
     """What one optimizer step is to do."""
 
+    steps: Steps
     active: Container[nn.Parameter]  # the parameters that have a gradient
     overflow: bool  # whether the gradients are not finite, where the engine does not check that itself
     should_skip: Callable[[], bool]  # is asked after the engine's check, since that has waited for the card
+    advances_schedule: bool  # the config's, which goes by the first optimizer's steps
     kept: KeptGradients | None  # if given, it gets each piece's gradient
 
 
@@ -87,17 +100,22 @@ class InnerOptimizer(Optimizer):
         users = {block: optimizer_of[id(self._groups[block.group])] for block in sharding.blocks}
         for optimizer, needs in self.user.needs.items():
             held = [p.parameter for block, user in users.items() if user is optimizer for p in block.pieces]
-            if needs is Needs.ALL_PARAMETERS:
-                self.owners |= dict.fromkeys(held, 0)
-            elif needs is Needs.WHOLE_TENSORS:
+            if needs is Needs.WHOLE_TENSORS:
                 assign_owners([parameter for parameter in held if parameter not in self.owners], self.owners)
+        mixing = [optimizer for optimizer, needs in self.user.needs.items() if needs is Needs.ALL_PARAMETERS]
+        is_plain = sharding.replicated and all(layout_of(parameter).is_common for parameter in sharding.parameters)
+        self.replicated = [] if is_plain else mixing  # which are stepped outside the engine
+        self.spread = [] if is_plain else [optimizer for optimizer in self.user if optimizer not in mixing]
         for block, user in users.items():
-            if sharding.replicated or self.user.needs[user] is Needs.ELEMENTS:
+            state: WholeState
+            if user in self.replicated:
+                state = ReplicatedState(block, user, self.state)
+            elif sharding.replicated or self.user.needs[user] is Needs.ELEMENTS:
                 state = (WholeState if sharding.replicated else FlatState)(block, user, self.state)
             else:
                 state = OwnedState(block, user, self.state, sharding, self.owners)
             self.states[block.master] = state
-            self.state[block.master] = user.state.pop(block.master, {})
+            self.state[block.master] = own_state(user).pop(block.master, {})
             state.take_from_master()
 
     @contextmanager
@@ -109,7 +127,7 @@ class InnerOptimizer(Optimizer):
         self._waiting: dict[WholeState, torch.Tensor | None] = {}
         self._before = self._plain_values()
         self._unstepped = set(self.user)
-        self._shared = {optimizer: copy.deepcopy(shared_state(optimizer)) for optimizer in self.user}
+        self._shared = {optimizer: copy.deepcopy(shared_state(optimizer)) for optimizer in update.steps}
         self.updating = True
         try:
             yield
@@ -130,10 +148,10 @@ class InnerOptimizer(Optimizer):
             raise RuntimeError(DIRECT_STEP)
         if self._update.should_skip():
             return
-        self._waiting |= {state: state.block.master.grad for state in arrived}
+        self._waiting |= {state: state.block.master.grad for state in arrived if state.user in self._update.steps}
         is_last = arrived[-1].block is self._sharding.blocks[-1]
         due = list(self._waiting) if is_last else [state for state in arrived if self._sharding.on_disk(state.block)]
-        for optimizer in self.user:
+        for optimizer in self._update.steps:
             states = [state for state in due if state.user is optimizer]
             if states or (is_last and optimizer in self._unstepped):
                 self._step_one(optimizer, states)
@@ -160,10 +178,8 @@ class InnerOptimizer(Optimizer):
             optimizer.state.update(copy.deepcopy(self._shared[optimizer]))
         self._unstepped.discard(optimizer)
         vars(optimizer)["_opt_called"] = True  # what torch's schedulers look for
-        sees_all = replicated or needs is Needs.ALL_PARAMETERS
-        if replicated or not sees_all or self._sharding.engine.global_rank == 0:
-            with _showing(stepped), nullcontext() if sees_all else _limited(optimizer, stepped):
-                optimizer.step()
+        with showing(stepped), nullcontext() if replicated else _limited(optimizer, stepped):
+            self._update.steps[optimizer]()
         for state, count in zip(states, num_kinds, strict=True):
             state.end_step(stepped)
             if self._sharding.on_disk(state.block):
@@ -206,7 +222,7 @@ class InnerOptimizer(Optimizer):
     def write_state(self, block: MasterBlock, saved: SavedState) -> None:
         """Replace the state of a block that is opened for writing."""
         on_device = any(self._groups[block.group].get(key) for key in ("fused", "capturable"))
-        own = {piece.parameter: saved[piece.parameter] for piece in block.pieces if piece.parameter in saved}
+        own = {parameter: saved[parameter] for parameter in self.states[block.master].parameters if parameter in saved}
         own = {
             p: (scalars, {k: layout_of(p).own_source(t) for k, t in tensors.items()})
             for p, (scalars, tensors) in own.items()
@@ -215,7 +231,7 @@ class InnerOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """What DeepSpeed's own checkpoint holds."""
-        if any(isinstance(state, OwnedState) for state in self.states.values()):
+        if any(isinstance(state, DetachedState) for state in self.states.values()):
             raise RuntimeError(
                 "DeepSpeed's own checkpoint would lack this optimizer's state. Use trainer.save_checkpoint."
             )
@@ -237,7 +253,7 @@ class InnerOptimizer(Optimizer):
 
 
 @contextmanager
-def _showing(stepped: Stepped) -> Iterator[None]:
+def showing(stepped: Stepped) -> Iterator[None]:
     """Give the parameters these values and gradients for a block. Values that are assigned anew are copied back."""
     before = [(parameter.data, parameter.grad) for parameter in stepped]
     for parameter, (values, gradient) in stepped.items():

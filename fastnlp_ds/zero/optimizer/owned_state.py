@@ -12,7 +12,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.layout import layout_of
-from fastnlp_ds.zero.optimizer.block_state import Stepped, WholeState
+from fastnlp_ds.zero.optimizer.block_state import DetachedState, Stepped
 from fastnlp_ds.zero.sharding import MasterBlock, Piece, Sharding
 
 _BUCKET_NUMEL = 2**24
@@ -27,7 +27,7 @@ def assign_owners(parameters: list[nn.Parameter], owners: dict[nn.Parameter, int
         load[owners.setdefault(parameter, load.index(min(load)))] += shape_of(parameter).numel()
 
 
-class OwnedState(WholeState):
+class OwnedState(DetachedState):
     """Sends a block's pieces to their parameters' owners for a step, and the new values back. Collective."""
 
     def __init__(
@@ -90,13 +90,3 @@ class OwnedState(WholeState):
         for pieces, held, parts, owned in self._buckets():
             sources = [stepped[parameter][0].view(-1)[at] for parameter, at in parts]
             self._exchange(sources, owned, [piece.of(self.block.master) for piece in pieces], held)
-
-    def take_from_master(self) -> None:
-        if any(torch.is_tensor(value) and value.any() for value in self._by_master[self.block.master].values()):
-            raise ValueError(
-                f"DeepSpeed's engine has run {type(self.user).__name__} on flat slices, and that state cannot be used "
-                f"for whole tensors. Pass the model itself, or an engine that has not stepped."
-            )
-
-    def _follow_user(self) -> None:
-        pass

@@ -1,7 +1,8 @@
-"""Finding out what an optimizer needs: slices or whole tensors, and how much state. Trials run on a copy of it."""
+"""Finding out what an optimizer needs: slices or whole tensors, and how much state."""
 
 import copy
 import enum
+import inspect
 import re
 from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
@@ -11,16 +12,19 @@ import torch
 from torch import nn, optim
 from torch.utils._pytree import tree_leaves
 
-from fastnlp_ds.config.optimizers import UncorrectedAdam
+from fastnlp_ds.config.optimizers import Lamb, UncorrectedAdam
 from fastnlp_ds.devices import randomness
-from fastnlp_ds.zero.attributes import shape_of
+from fastnlp_ds.zero.optimizer.state_view import own_state
 
 ELEMENTWISE = {
     *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
     *(optim.Adagrad, optim.Adadelta, optim.RMSprop, optim.Rprop, optim.ASGD, UncorrectedAdam),
 }
-_DEEPSPEED_ELEMENTWISE = re.compile(r"deepspeed\.ops\..*\.(Fused|DeepSpeedCPU)(Adam|Lion|Adagrad)")
-_TRIAL_STEPS = 12
+_BY_TENSOR = {optim.Adafactor, optim.Muon, Lamb}
+_OTHERS_ELEMENTWISE = re.compile(r"deepspeed\.ops\..*\.(Fused|DeepSpeedCPU)(Adam|Lion|Adagrad)")
+_OTHERS_BY_TENSOR = re.compile(r"transformers\.optimization\.Adafactor|bitsandbytes\.optim\..*")
+_AROUND_THE_STEP = ("state_dict", "load_state_dict", "zero_grad", "add_param_group")
+_TORCHS_ATTRIBUTES = ("state", "param_groups", "defaults")
 
 
 class Needs(enum.Enum):
@@ -32,67 +36,56 @@ class Needs(enum.Enum):
 
 
 def needs_of(optimizer: optim.Optimizer) -> Needs:
-    """Classify an optimizer. One that cannot be tried gets all its parameters, which is exact for any."""
-    kind = type(optimizer)
-    if getattr(optimizer, "mixes_parameters", False):
+    """Classify an optimizer. An unknown one gets all its parameters, since no trial shows that it never mixes them."""
+    mixes = getattr(optimizer, "mixes_parameters", None)
+    by_position = getattr(getattr(optimizer, "mng", None), "index2config", None)  # bitsandbytes' settings
+    if mixes or by_position or wrapped_by(optimizer):
         return Needs.ALL_PARAMETERS
-    if kind in ELEMENTWISE or _DEEPSPEED_ELEMENTWISE.fullmatch(f"{kind.__module__}.{kind.__name__}"):
+    if _is_elementwise(type(optimizer)):
         return Needs.ELEMENTS
-    try:
-        apart = not _held(optimizer) and all(_steps_each_apart(optimizer, *case) for case in _unlike_cases(optimizer))
-    except Exception:
-        apart = False
-    return Needs.WHOLE_TENSORS if apart else Needs.ALL_PARAMETERS
+    return Needs.WHOLE_TENSORS if mixes is False or has_known_step(optimizer) else Needs.ALL_PARAMETERS
 
 
-def _unlike_cases(optimizer: optim.Optimizer) -> list[tuple[dict[str, Any], tuple[int, ...]]]:
-    """A group of each kind, with a small shape for each number of dimensions that it holds."""
-    cases = [(g, (6, 5, 2, 2, 2, 2)[: len(shape_of(p))]) for g in optimizer.param_groups for p in g["params"]]
-    return list({(repr(settings(group) | {"lr": 0}), shape): (group, shape) for group, shape in cases}.values())
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
 
 
-def _steps_each_apart(optimizer: optim.Optimizer, group: dict[str, Any], shape: tuple[int, ...]) -> bool:
-    """Whether a parameter ends the same, to the last digit, alone and among others of far larger or smaller scale."""
-
-    def run(scale: float | None) -> list[Any]:
-        with randomness.seeded(0):
-            own, *others = (nn.Parameter(torch.randn(shape)) for _ in range(4))
-            gradients = torch.randn(_TRIAL_STEPS, 4, *shape)
-        held = [[], [own]] if scale is None else [[others[0]], [others[1], own, others[2]]]
-        rate = {"lr": 0.01} if group.get("lr") is not None and not group["lr"] else {}  # as a warm-up begins
-        trial = clone(optimizer, [settings(group) | rate] * len(held), held)
-        with randomness.seeded(0):
-            for first, *rest in gradients:
-                own.grad = first
-                for other, gradient in zip(others, rest, strict=True):
-                    other.grad = gradient * (scale or 0)
-                trial.step()
-        return [own, *tree_leaves(trial.state[own])]
-
-    alone, *among_others = map(run, (None, 1e-4, 1e6))
-    pairs = [pair for outcome in among_others for pair in zip(alone, outcome, strict=True)]
-    return all(torch.equal(one, other) if torch.is_tensor(one) else one == other for one, other in pairs)
+def _is_elementwise(kind: type) -> bool:
+    return kind in ELEMENTWISE or bool(_OTHERS_ELEMENTWISE.fullmatch(_full_name(kind)))
 
 
-def _held(optimizer: optim.Optimizer) -> list[Any]:
-    """The tensors and other optimizers among its own attributes."""
-    own = [value for key, value in vars(optimizer).items() if key not in ("state", "param_groups", "defaults")]
-    return [leaf for leaf in tree_leaves(own) if isinstance(leaf, torch.Tensor | optim.Optimizer)]
+def _is_known(kind: type) -> bool:
+    return _is_elementwise(kind) or kind in _BY_TENSOR or bool(_OTHERS_BY_TENSOR.fullmatch(_full_name(kind)))
 
 
-def keeps_state_elsewhere(optimizer: optim.Optimizer) -> bool:
-    """Whether some of its state lies outside `optimizer.state`, as Lookahead's slow weights do."""
-    return any(
-        value.state is not optimizer.state
-        if isinstance(value, optim.Optimizer)
-        else not isinstance(value, nn.Parameter)
-        for value in _held(optimizer)
-    )
+def has_known_step(optimizer: optim.Optimizer) -> bool:
+    """Whether it steps as a class that is known to call any closure first, and then update each parameter by itself."""
+    own = type(optimizer)
+    known = next(filter(_is_known, own.__mro__), None)
+    if known is None:
+        return False
+    methods = dict(inspect.getmembers(known, inspect.isfunction))
+    names = [name for name in methods if not name.startswith("__") and name not in _AROUND_THE_STEP]
+    return all(inspect.unwrap(getattr(own, name)) is inspect.unwrap(methods[name]) for name in names)
+
+
+def attributes_of(optimizer: optim.Optimizer) -> dict[str, Any]:
+    """Its attributes, without those in which every optimizer has its settings and state."""
+    return {key: value for key, value in vars(optimizer).items() if key not in _TORCHS_ATTRIBUTES}
+
+
+def wrapped_by(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+    """The optimizers among its attributes, and among theirs."""
+    found = [optimizer]
+    for each in found:
+        leaves = tree_leaves(attributes_of(each))
+        found += dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, optim.Optimizer) and leaf not in found)
+    return found[1:]
 
 
 def shared_state(optimizer: optim.Optimizer) -> dict[Any, Any]:
     """The entries of its state that belong to no parameter, such as a count of steps."""
-    return {key: value for key, value in optimizer.state.items() if not torch.is_tensor(key)}
+    return {key: value for key, value in own_state(optimizer).items() if not torch.is_tensor(key)}
 
 
 def num_states(optimizer: optim.Optimizer) -> int:
@@ -115,7 +108,7 @@ def settings(group: Mapping[str, Any]) -> dict[str, Any]:
 
 def clone(optimizer: optim.Optimizer, options: list[dict[str, Any]], held: list[list[nn.Parameter]]) -> optim.Optimizer:
     """Make an optimizer of the same kind on other groups, without state or hooks."""
-    if _held(optimizer):
+    if any(isinstance(leaf, torch.Tensor | optim.Optimizer) for leaf in tree_leaves(attributes_of(optimizer))):
         raise TypeError("Stepping a copy would change what it holds.")
     other = object.__new__(type(optimizer))
     vars(other).update({key: copy.copy(v) if type(v) in (list, dict, set) else v for key, v in vars(optimizer).items()})

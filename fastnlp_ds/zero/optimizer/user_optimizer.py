@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -16,11 +16,16 @@ from fastnlp_ds.tensors import moved
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.optimizer.traits import ELEMENTWISE, Needs, needs_of, num_states
 
+FUSED_BY_US = "ds_is_fused"  # an attribute of an optimizer
+
 
 class Optimizers:
     """The optimizers of one Trainer, which hold different parameters."""
 
     def __init__(self, members: Iterable[optim.Optimizer]) -> None:
+        members = list(members)
+        if len(set(members)) < len(members):
+            raise ValueError("`optimizers` lists an optimizer twice, which steps it twice. List each once.")
         self.needs: MutableMapping[optim.Optimizer, Needs] = {optimizer: needs_of(optimizer) for optimizer in members}
         self.name = "+".join(type(optimizer).__name__ for optimizer in self)
 
@@ -61,8 +66,8 @@ class Optimizers:
 def check(optimizers: Optimizers, model: nn.Module) -> None:
     """Raise unless an engine can train the model with these optimizers."""
     held = [parameter for group in optimizers.param_groups for parameter in group["params"]]
-    for name in (type(each).__name__ for each in optimizers if isinstance(each, optim.LBFGS | optim.SparseAdam)):
-        raise ValueError(f"DeepSpeed cannot run {name}, which needs a closure or sparse gradients. Use Adam or SGD.")
+    if any(isinstance(optimizer, optim.SparseAdam) for optimizer in optimizers):
+        raise ValueError("DeepSpeed cannot run SparseAdam, which needs sparse gradients. Use Adam or SGD.")
     if sparse := [path for path, module in model.named_modules() if getattr(module, "sparse", None) is True]:
         raise ValueError(f"ZeRO needs dense gradients. Build {messages.some(sparse)} with sparse=False.")
     if capped := [path for path, module in model.named_modules() if _renormalises(module)]:
@@ -73,23 +78,14 @@ def check(optimizers: Optimizers, model: nn.Module) -> None:
     if strangers := set(held) - set(model.parameters()):
         raise ValueError(
             f"The optimizer holds {len(strangers)} parameter(s) that are not in the model. Build it from this model's "
-            f"parameters, and make anything else that trains (a loss with weights, say) a submodule of the model. "
+            f"parameters. Make anything else that trains (a loss with weights, say) a submodule of the model, or step "
+            f"its optimizer in a callback. "
             f"If you have replaced a layer, take its old parameters out."
         )
     if len(set(held)) != len(held):
         raise ValueError("The optimizers hold a parameter twice, which steps it twice. List each, tied or not, once.")
     if not any(parameter.requires_grad for parameter in held):
         raise ValueError("Every parameter of the optimizer is frozen. Set requires_grad=True on those to train.")
-
-
-def check_together(optimizers: Optimizers, obstacle: str | None, among: Container[Any] | None = None) -> None:
-    """Raise if an optimizer must see all its parameters at once, and there is an `obstacle` to that."""
-    for optimizer, needs in optimizers.needs.items():
-        if obstacle and needs is Needs.ALL_PARAMETERS and (among is None or optimizer in among):
-            raise ValueError(
-                f"{type(optimizer).__name__} mixes its parameters, wraps another optimizer or could not be tried on "
-                f"single ones, so one rank must step them all at once. {obstacle}"
-            )
 
 
 def _renormalises(module: nn.Module) -> bool:
@@ -112,6 +108,7 @@ def fuse(optimizer: optim.Optimizer, device: torch.device | str) -> None:
         return
     for group in (optimizer.defaults, *groups):
         group["fused"] = True
+    vars(optimizer)[FUSED_BY_US] = True
 
 
 def has_fused_kernel(optimizer: optim.Optimizer, group: Mapping[str, Any], device: torch.device) -> bool:

@@ -24,7 +24,6 @@ from fastnlp_ds.config.resolve import nvme_sections
 from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.distributed import collectives
 
-OBSTACLE = "NVMe offload steps a few at a time. Use strategy 'deepspeed_stage_3_offload'."
 _OPERATORS = ("pin_memory", "async_io")
 
 

@@ -1,0 +1,151 @@
+"""The gradients of what a script trains outside its model, such as a temperature with an optimizer of its own."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.tensors import checksum, nodes_behind
+from fastnlp_ds.training.full_tensors.sources import runtime_of
+from fastnlp_ds.training.loss.weights import Weight
+from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
+
+
+def _instances(root: type) -> list[Any]:
+    """The living objects of a class. Nothing else tells of a tensor that only a callback or a closure holds."""
+    kinds = [root]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), root)]
+
+
+class OutsideGradients:
+    """Gives such tensors the `.grad` of all ranks' batches after each backward pass.
+
+    They are the parameters, the scalars and the optimizers' tensors that exist before a batch. What is made within one,
+    such as a perturbation of its rows, keeps this rank's gradient.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._candidates = WeakIdKeyDictionary()
+        self._searched_at: int | None = None  # the latest batch for which a search was considered
+        self._known: list[torch.Tensor] = []  # those that have had a gradient, in one order on all ranks
+        self._new: dict[torch.Tensor, torch.Tensor] = {}  # this rank's gradients of the latest pass
+        self._added: dict[torch.Tensor, tuple[torch.Tensor, int]] = {}  # in this step, and the version of `.grad` then
+
+    def search_if_due(self, batch: int | None) -> None:
+        """Find the candidates before an epoch's first batch, and batches 2, 4, 8 and so on. None ends an epoch."""
+        if batch is not None and (self._searched_at is None or (batch != self._searched_at and batch.bit_count() == 1)):
+            self._search()
+        self._searched_at = batch
+
+    def _search(self) -> None:
+        with torch._C.DisableTorchFunction():
+            found = [t for t in _instances(torch.Tensor) if t.requires_grad and t.is_leaf and runtime_of(t) is None]
+            found = [tensor for tensor in found if isinstance(tensor, nn.Parameter) or tensor.numel() == 1]
+        optimizers = _instances(torch.optim.Optimizer)
+        groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
+        found += [tensor for group in groups for tensor in group["params"] if runtime_of(tensor) is None]
+        inners = [optimizer for optimizer in optimizers if isinstance(optimizer, InnerOptimizer)]
+        masters = {master for inner in inners for master in getattr(inner, "states", ())}
+        found = [tensor for tensor in (*found, *self._known) if tensor not in masters and "ds_id" not in vars(tensor)]
+        self._candidates = WeakIdKeyDictionary()
+        self._candidates.update(dict.fromkeys(found))
+
+    @property
+    def candidates(self) -> list[torch.Tensor]:
+        """The tensors that may get such a gradient."""
+        return [tensor for tensor in self._candidates if tensor.requires_grad and runtime_of(tensor) is None]
+
+    def reached_by(self, loss: torch.Tensor) -> list[torch.Tensor]:
+        """The candidates in a loss's graph, in its order."""
+        leaves = (getattr(node, "variable", None) for node in (nodes_behind([loss]) if self._candidates else ()))
+        return [leaf for leaf in leaves if leaf is not None and leaf in self._candidates]
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Surround a backward pass, whose gradients then wait for `publish`."""
+        before = {tensor: tensor.grad for tensor in self.candidates}
+        for tensor in before:
+            tensor.grad = None
+        try:
+            yield
+        finally:
+            self._new = {tensor: tensor.grad for tensor in before if tensor.grad is not None}
+            for tensor, gradient in before.items():
+                tensor.grad = gradient
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether any has had a gradient, on this rank at least."""
+        return bool(self._new or self._known)
+
+    def scale(self, factor: Weight) -> None:
+        """Multiply the gradients of this step, unless the script has used them up."""
+        for gradient in self._new.values():
+            gradient.mul_(torch.as_tensor(factor).to(gradient))
+        for tensor, (added, version) in self._added.items():
+            if tensor.grad is not None and tensor.grad._version == version:
+                change = added * (torch.as_tensor(factor).to(added) - 1)
+                self._added[tensor] = added + change, tensor.grad.add_(change)._version
+
+    def publish(self, loss: torch.Tensor, loss_scale: float) -> None:
+        """Add the mean of the ranks' new gradients to `.grad`. Collective."""
+        known = set(self._known)
+        strangers = [tensor for tensor in self._new if tensor not in known]
+        topic = "the averaging of the gradients of a module outside the model"
+        if consistency.compare(topic, None, bool(strangers)).maxima[0]:
+            order = {tensor: place for place, tensor in enumerate(self.reached_by(loss))}
+            self._admit(sorted(strangers, key=lambda tensor: order.get(tensor, len(order))))
+        has_any = collectives.maximum([tensor in self._new for tensor in self._known]) if self._known else []
+        for tensor, is_reached in zip(self._known, has_any, strict=True):
+            if is_reached:
+                self._add(tensor, self._new.pop(tensor) if tensor in self._new else None, loss_scale)
+
+    def _add(self, tensor: torch.Tensor, own: torch.Tensor | None, loss_scale: float) -> None:
+        job = self._job
+        mean = (torch.zeros_like(tensor) if own is None else own.to_dense()).to(job.device).contiguous()
+        mean = mean / (job.mesh.size * loss_scale)
+        dist.all_reduce(mean, group=job.mesh.world.group)
+        mean = torch.where(mean.isfinite().all(), mean, 0).to(tensor)  # the model's step is skipped too
+        if own is not None and own.is_sparse:
+            mean = mean.to_sparse(own.sparse_dim())
+        earlier, version = self._added.get(tensor, (mean, -1))
+        is_untouched = tensor.grad is not None and tensor.grad._version == version
+        tensor.grad = mean.clone() if tensor.grad is None else tensor.grad.add_(mean)
+        self._added[tensor] = mean + earlier if is_untouched else mean, tensor.grad._version
+
+    def _admit(self, strangers: list[torch.Tensor]) -> None:
+        """Tell which of the ranks' tensors are one: by their values, or if the script set no seed, by their order."""
+        reports = collectives.gather([_describe(tensor) for tensor in strangers])
+        if reports.count(reports[0]) < len(reports):
+            known = set(self._known)
+            own = [(_describe(tensor), tensor) for tensor in self.candidates if tensor not in known]
+            wanted = dict.fromkeys(each for report in reports for each in report)
+            matches = [[tensor for described, tensor in own if described == each] for each in wanted]
+            if all(collectives.gather(all(len(match) == 1 for match in matches))):
+                strangers = [match[0] for match in matches]
+            elif len({tuple(shape for shape, _ in report) for report in reports}) > 1:
+                raise RuntimeError(
+                    "The ranks' losses use different modules outside the model, and these cannot be told apart. Make "
+                    "them submodules of the model."
+                )
+        for tensor in strangers:
+            tensor.data.copy_(collectives.from_rank_zero(tensor.data, self._job.device))
+        self._known += strangers
+
+    def end_step(self) -> None:
+        """Note that a new accumulation begins."""
+        self._added = {}
+
+
+def _describe(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
+    return tuple(tensor.shape), int(checksum(tensor)[0])

@@ -1,0 +1,78 @@
+"""Going backward from a loss that reaches only modules outside the model, as that of a probe does."""
+
+import math
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.tensors import checksum
+from fastnlp_ds.training.loss import factors, kinds
+from fastnlp_ds.training.loss.kinds import Kind
+from fastnlp_ds.training.loss.micro_batch import zeroed_if_weightless
+from fastnlp_ds.training.loss.terms import Term, terms_of
+from fastnlp_ds.training.loss.weights import Weight
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
+
+_TOPIC = "a backward pass outside the model"
+
+
+def is_of_a_batch(runtime: "Runtime", loss: torch.Tensor) -> bool:
+    """Whether a loss may be that of one replica's batch, for such a module."""
+    step = runtime.step
+    if step is None or not step.is_fed or step.batch.is_whole or runtime.group.replicas.size == 1:
+        return False
+    return bool(step.gradients.outside.reached_by(loss))
+
+
+def backward(runtime: "Runtime", loss: torch.Tensor, *, retain_graph: bool) -> None:
+    """Give the modules the gradient of all ranks' batches. Collective."""
+    step = runtime.require_step()
+    outside = step.gradients.outside
+    with runtime.access.paused(_TOPIC), step.unwatched(), ExitStack() as stack:
+        stack.enter_context(factors.applied(_factors(runtime, loss)))
+        stack.enter_context(zeroed_if_weightless(step.batch.count, outside.candidates, runtime.layers))
+        with outside.collecting():
+            torch.autograd.backward(loss, retain_graph=retain_graph)
+        outside.publish(loss, 1.0)
+
+
+def _factors(runtime: "Runtime", loss: torch.Tensor) -> list[tuple[Term, Weight]]:
+    """No trial reaches this loss, so its graph says what each term is a mean over."""
+    step = runtime.require_step()
+    terms = [term for term in terms_of(loss) if not term.is_idle]
+    nodes = [term.key.node for term in terms]
+    differing, (mixes,) = consistency.compare(_TOPIC, nodes, any(term.mixes for term in terms))
+    if differing or mixes:
+        raise RuntimeError(
+            "A loss that reaches only modules outside the model mixes the rows of its batch, or has other terms on "
+            "some ranks. Make those modules submodules of the model, and add it to the loss that train_step returns."
+        )
+    batch = kinds.Batch(step.batch.count)
+    leaves = step.gradients.outside.reached_by(loss)
+    parts = []
+    for term in terms:
+        kind = _kind_of(term, batch, leaves, loss.device)
+        parts.append(factors.Part(kind, [term], kinds.amount(kind, [term], batch, pooled=False)))
+    on_card = collectives.maximum([any(isinstance(part.amount.count, torch.Tensor) for part in parts)]) == [1]
+    sums = factors.totals(parts, batch.num_samples, runtime.job, runtime.group.size, are_equal=False, on_card=on_card)
+    return factors.weigh(loss.detach(), parts, batch.num_samples, sums, runtime.group.replicas.size).factors
+
+
+def _kind_of(term: Term, batch: kinds.Batch, leaves: list[torch.Tensor], device: torch.device) -> Kind:
+    if not term.key.node.startswith("Sum"):
+        return kinds.guess([term], batch, 1)
+    shown = term.node._input_metadata[term.output]
+    one = torch.ones(shown.shape, dtype=shown.dtype, device=getattr(shown, "device", device))
+    edge = GradientEdge(term.node, term.output)
+    gradients = torch.autograd.grad(edge, leaves, one, retain_graph=True, allow_unused=True)
+    sums = [checksum(gradient.to_dense()).tolist() for gradient in gradients if gradient is not None]
+    is_penalty = not consistency.compare(_TOPIC, sums).differing
+    is_mean = math.isclose(term.slope.known_multiplier * batch.num_samples, 1)
+    if all(collectives.gather(is_penalty or is_mean or not batch.num_samples)):
+        return Kind.SAMPLES
+    return Kind.DIVISOR if term.slope.divisors else Kind.SUM
