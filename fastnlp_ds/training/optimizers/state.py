@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from fastnlp_ds import messages
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.calls import Part
 from fastnlp_ds.tensors import map_tensors
@@ -25,7 +26,14 @@ if TYPE_CHECKING:
 def show_whole(runtime: "Runtime") -> list[Callable[[], Any]]:
     """Give the runtime's optimizers views of their state, and hooks. Returns the functions that remove the hooks."""
     handles = []
-    for optimizer in runtime.zero.inner.spread if runtime.zero.inner else ():
+    inner = runtime.zero.inner
+    for optimizer in inner.replicated if inner and runtime.mesh.size > 1 else ():
+        if not (hasattr(optimizer, "mixes_parameters") or wrapped_by(optimizer)):
+            messages.info(
+                f"{type(optimizer).__name__} may mix its parameters, so every rank holds all its state. If it updates "
+                f"each by itself, set `optimizer.mixes_parameters = False` to spread that."
+            )
+    for optimizer in inner.spread if inner else ():
         StateView(optimizer, _Source(runtime))
     for outer in runtime.optimizer or ():
         for optimizer in (outer, *wrapped_by(outer)):
