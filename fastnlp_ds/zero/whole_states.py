@@ -96,8 +96,21 @@ def take_edits(zero: "Zero") -> States:
     """The edits, which all ranks must have alike. Those to a table's state are stored at once. Collective."""
     views = views_of(zero.optimizers or ())
     edits = {parameter: dict(state) for view in views for parameter, state in view.edits().items()}
+    try:
+        _check(zero, edits)
+    except RuntimeError:
+        for view in views:
+            view.forget()
+        raise
     for view in views:
         view.expire()
+    tables = [parameter for parameter in edits if not layout_of(parameter).is_in_engine]
+    for parameter in tables:
+        layout_of(parameter).load({}, {parameter: _to_write(edits.pop(parameter))}, keep_edits=True)
+    return edits
+
+
+def _check(zero: "Zero", edits: States) -> None:
     names = {parameter: name for name, parameter in zero.model.named_parameters()} if edits else {}
     marks = {names[parameter]: mark_of(state) for parameter, state in edits.items()}
     first, *others = consistency.compare("the storing of an optimizer's state", marks).differing or [marks]
@@ -108,10 +121,6 @@ def take_edits(zero: "Zero") -> States:
         )
     for parameter, state in edits.items():
         _check_shapes(zero, parameter, names[parameter], state)
-    tables = [parameter for parameter in edits if not layout_of(parameter).is_in_engine]
-    for parameter in tables:
-        layout_of(parameter).load({}, {parameter: _to_write(edits.pop(parameter))}, keep_edits=True)
-    return edits
 
 
 def _check_shapes(zero: "Zero", parameter: nn.Parameter, name: str, state: dict[str, Any]) -> None:

@@ -19,7 +19,7 @@ def _is_hooked(optimizer: Optimizer) -> bool:
     if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
         return False
     step: Any = optimizer.step
-    while getattr(step, "__func__", None) is not type(optimizer).step:
+    while getattr(step, "__func__", step) is not type(optimizer).step:
         package = getattr(step, "__globals__", {}).get("__name__", "").partition(".")[0]
         if package not in ("torch", OURS):  # a scheduler wraps it too
             return True

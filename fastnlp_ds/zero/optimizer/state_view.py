@@ -130,7 +130,7 @@ class StateView(MutableMapping[Any, Any]):
         view.clear()
         view.update(given)
         self._source = None
-        self._shown = {}
+        self.forget()
         return view
 
     def remove(self) -> None:
@@ -240,6 +240,10 @@ class StateView(MutableMapping[Any, Any]):
         for shown in self._shown.values():
             shown.mark = mark_of(shown.entries)
             shown.is_stale = True
+
+    def forget(self) -> None:
+        """Let go of all that was shown, with its edits."""
+        self._shown = {}
 
     def drop_idle(self) -> None:
         """Free the states that are neither edited nor kept."""
