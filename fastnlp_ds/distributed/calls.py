@@ -78,7 +78,6 @@ class Calls:
         self._kept: object = None
         if job.mesh.size > 1:
             atexit.register(self.stay_for_the_others)
-        if job.mesh.rank:
             gc.callbacks.append(self._drop_if_asked)
 
     def register(self, target: object) -> None:
@@ -88,11 +87,11 @@ class Calls:
             self._targets[number] = target
 
     def keep(self, target: object) -> None:
-        """Keep one object from automatic collections, since rank 0 may need it after this script has dropped it.
+        """Keep one object from automatic collections, since rank 0 may need its engine after the script has dropped it.
 
         A `gc.collect()` frees it as ever.
         """
-        self._kept = target if self._job.mesh.rank else None
+        self._kept = target if self._job.mesh.size > 1 else None
 
     def _drop_if_asked(self, phase: str, _: Any) -> None:
         is_automatic = gc.isenabled() and 0 < gc.get_threshold()[0] < gc.get_count()[0]

@@ -54,6 +54,15 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def gather_on_rank_zero(value: T) -> list[T]:
+    """Every rank's value on rank 0, and none on the others."""
+    if (group := _group()) is None:
+        return [value]
+    values: list[Any] | None = None if group.rank() else [None] * group.size()
+    dist.gather_object(value, values, group=group, group_dst=0)
+    return values or []
+
+
 def share(value: T, source: int = 0) -> T:
     """The value of rank `source`."""
     box = [value]

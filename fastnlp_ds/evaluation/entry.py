@@ -44,7 +44,7 @@ class Breaks:
         self._watch: Callable[[], Callable[[], bool]] | None = None
         self._on_break: Callable[[], None] | None = None
         self._is_due: Callable[[], bool] | None = None  # within an evaluation
-        self._was_cut = False
+        self.was_cut = False  # whether this rank has ended its pass early
 
     @classmethod
     @functools.cache
@@ -60,7 +60,7 @@ class Breaks:
         """
         self._watch = watch
         self._on_break = on_break
-        self._was_cut = False
+        self.was_cut = False
 
     def run(self, evaluate: Callable[[], T]) -> T:
         """Run an evaluation, which may be broken off once."""
@@ -70,37 +70,20 @@ class Breaks:
             with overrides.attribute(self, "_is_due", self._watch()):
                 return evaluate()
         except Interrupted:
-            self._was_cut = False
+            self.was_cut = False
         self._on_break()
         with overrides.attribute(self, "_is_due", lambda: False):
             return evaluate()
 
-    def until_break(self, loader: Any) -> Any:
-        """The loader for one pass, which ends early on this rank when a break is due."""
-        return loader if self._watch is None or collectives.alone() else _CutShort(loader, self._may_go_on)
+    def until_break(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The batches of one pass, which ends early on this rank when a break is due."""
+        return batches if self._watch is None or collectives.alone() else itertools.takewhile(self._may_go_on, batches)
 
     def _may_go_on(self, batch: Any) -> bool:
-        self._was_cut = bool(self._is_due and self._is_due())
-        return not self._was_cut
+        self.was_cut = bool(self._is_due and self._is_due())
+        return not self.was_cut
 
     def leave_if_cut(self) -> None:
         """Raise on all ranks if any has cut its pass short. Collective."""
-        if self._is_due and not collectives.alone() and collectives.maximum([self._was_cut])[0]:
+        if self._is_due and not collectives.alone() and collectives.maximum([self.was_cut])[0]:
             raise Interrupted
-
-
-class _CutShort:
-    """A dataloader whose pass ends at the first batch that fails a test."""
-
-    def __init__(self, loader: Any, may_go_on: Callable[[Any], bool]) -> None:
-        self._loader = loader
-        self._may_go_on = may_go_on
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_loader"], name)
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.takewhile(self._may_go_on, iter(self._loader))

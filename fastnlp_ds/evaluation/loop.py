@@ -42,6 +42,14 @@ def _warn_of_drifting_buffers(runtime: Runtime) -> None:
         )
 
 
+def check_streams(loader: Any) -> None:
+    """Raise if the ranks have split a stream, and read different samples from it. Collective."""
+    if streams.ways_of(loader) > 1:
+        read = collectives.gather(loader.reader.digests)
+        if any(len(set(digests)) > 1 for digests in zip(*read, strict=False)):
+            raise ValueError(loaders.STREAMS_DIFFER)
+
+
 def weights_fit(runtime: Runtime) -> bool:
     """Whether this rank has room for all the weights during an evaluation."""
     limit = runtime.config["zero_optimization"].get("stage3_max_live_parameters")
@@ -100,15 +108,11 @@ class Evaluation:
             return precision.cast_outputs(forward_pass(self._runtime, call, batch))
         return precision.cast_outputs(self._runtime.prepared(call)(batch))
 
-    def finish_pass(self, call: Call, loader: Any) -> None:
+    def wait_for_others(self, call: Call) -> None:
         """Wait for the other ranks' batches. If they keep step, run a busy rank's meanwhile, unseen by any metric."""
         self._runtime.layers.end_pass()
         while self._keep_step and (borrowed := self._next_round(None, busy=False)):
             forward_pass(self._runtime, call, moved(borrowed[0], self._runtime.device))
-        if streams.ways_of(loader) > 1:
-            read = collectives.gather(loader.reader.digests)
-            if any(len(set(digests)) > 1 for digests in zip(*read, strict=False)):
-                raise ValueError(loaders.STREAMS_DIFFER)
 
     def _next_round(self, batch: Any, *, busy: bool) -> list[Any]:
         rank = self._runtime.mesh.rank

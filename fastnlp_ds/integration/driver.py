@@ -340,7 +340,7 @@ class DeepSpeedDriver(SavingDriver):
             raise ValueError(f"dist must be 'dist', 'unrepeatdist', None or a reproducible sampler, not {dist!r}.")
         if self.world_size > 1:
             fingerprint = checks.agree_on_data(dataloader, driver_splits=dist is not None)
-            if dataloader is self.stated_arguments.get("train_dataloader"):
+            if dist == "dist" or dataloader is self.stated_arguments.get("train_dataloader"):
                 self.data_fingerprint = fingerprint
         if dist is None:
             return loaders.unsplit(dataloader)

@@ -46,7 +46,7 @@ def _apply(_: Any) -> None:
     _construct_our_driver()
     _add_mixins()
     _surround_model_functions()
-    _let_preemption_cut_a_pass()
+    _evaluate_plain_models_alone()
     _allow_loaders_without_length()
     _count_overfit_batches()
     _look_into_mappings()
@@ -65,6 +65,15 @@ def _wrap(module: str, name: str) -> Callable[[Callable[..., Any]], object]:
 
 def _is_ours(driver: Any) -> bool:
     return hasattr(driver, "follow_trainer")
+
+
+def _is_in_job(model: Any, driver: Any) -> bool:
+    """Whether a model would get fastNLP's torch driver in a script whose ranks are running."""
+    import torch
+
+    jobs = sys.modules.get("fastnlp_ds.distributed.job")
+    is_plain = isinstance(model, torch.nn.Module) and not isinstance(model, torch.nn.parallel.DistributedDataParallel)
+    return bool(jobs and jobs.Job.current() and is_plain and driver in ("auto", "torch"))
 
 
 def _choose_our_driver() -> None:
@@ -92,6 +101,10 @@ def _choose_our_driver() -> None:
             driver.take_arguments(evaluating=evaluating, **given)
         elif any(map(is_waiting, getattr(model, "parameters", list)())):
             raise ValueError("The model was built under sharded_init. Give the Trainer the same deepspeed_kwargs.")
+        elif evaluating and _is_in_job(model, driver):
+            from fastnlp_ds.integration import plain_evaluator
+
+            return plain_evaluator.driver_for(model, device, given)
         return original(*args, **kwargs)
 
     _wrap(f"{_CONTROLLERS}.trainer", "choose_driver")(functools.partial(choose, False))
@@ -127,9 +140,14 @@ def _add_mixins() -> None:
     @_wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.__init__")
     def build_evaluator(original: Any, evaluator: Any, args: Arguments, kwargs: Keywords) -> Any:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        driver = given.get("driver")
+        driver = given.get("driver", "auto")
         if not (_is_ours(driver) or driver == "deepspeed" or kwargs.get("deepspeed_kwargs") is not None):
-            return original(*args, **kwargs)
+            if not _is_in_job(given["model"], driver):
+                return original(*args, **kwargs)
+            from fastnlp_ds.integration.plain_evaluator import needs_engine
+
+            if not needs_engine(given["model"]):
+                return original(*args, **kwargs)
         from fastnlp_ds.integration.evaluator import construct
 
         return construct(evaluator, given["model"], lambda: original(*args, **kwargs))
@@ -148,17 +166,16 @@ def _surround_model_functions() -> None:
     _wrap(f"{_CONTROLLERS}.evaluator", "Evaluator.load_model")(functools.partial(surround, "load_model"))
 
 
-def _let_preemption_cut_a_pass() -> None:
-    """A preemption would have to wait for the end of an evaluation."""
+def _evaluate_plain_models_alone() -> None:
+    """A metric that has served our driver, or calls torch.distributed, would count every rank's evaluation."""
 
     @_wrap(f"{_CONTROLLERS}.loops.evaluate_batch_loop", "EvaluateBatchLoop.run")
     def run_pass(original: Any, _: Any, args: Arguments, kwargs: Keywords) -> Any:
         evaluator, loader = inspect.signature(original).bind(*args, **kwargs).args
-        if _is_ours(evaluator.driver):
-            from fastnlp_ds.integration.evaluator import until_break
-
-            loader = until_break(evaluator, loader)
-        return original(evaluator, loader)
+        if not hasattr(evaluator.driver, "evaluates_alone"):
+            return original(evaluator, loader)
+        with evaluator.driver.evaluates_alone(evaluator.metrics_wrapper._metrics):
+            return original(evaluator, loader)
 
 
 def _allow_loaders_without_length() -> None:

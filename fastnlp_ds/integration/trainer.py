@@ -55,14 +55,22 @@ class TrainerMixin(UserEventsMixin):
         self.__preemptions = [c for c in self.callback_manager.all_callbacks if isinstance(c, PreemptionCallback)]
         self.__batches = ExactBatches(self, runtime)
         self.__feed = Feed(self, runtime, self.__batches)
-        rows = checks.describe_data(self.dataloader, driver.data_fingerprint)
-        self.__progress = Progress(self, runtime, self.__feed, rows, self.__preemptions)
+        self.__progress = Progress(self, runtime, self.__feed, self.__preemptions)
         self.__length = RunLength(self, runtime, self.__feed)
         self.__means = Means(self, runtime)
         self.__display = Display(self, self.__means, driver.stated_arguments.callbacks)
         self.__ending = Ending(self, runtime)
         runtime.calls.register(self)
         driver.follow_trainer(self, self.__progress, self.__means)
+
+    @property
+    def dataloader(self) -> Any:
+        """This rank's share of the training data. Setting it to a loader of all the data shares that out."""
+        return self.__dict__["dataloader"]
+
+    @dataloader.setter
+    def dataloader(self, loader: Any) -> None:
+        self.__dict__["dataloader"] = self.__feed.replacements.take(loader)
 
     # The run
 
@@ -71,6 +79,7 @@ class TrainerMixin(UserEventsMixin):
         given = inspect.signature(super().run).bind(*args, **kwargs).arguments
         with self.__on_all_ranks("run"):
             began = time.monotonic()
+            self.__feed.replacements.begin_run()
             self.__length.check(given.get("num_train_batch_per_epoch", -1), resumes=bool(given.get("resume_from")))
             with (
                 self.__feed.in_loop(after_epoch=self.__length.leave_room),
@@ -173,6 +182,7 @@ class TrainerMixin(UserEventsMixin):
         super().on_exception(exception)
 
     def on_train_end(self) -> None:
+        self.__feed.replacements.is_running = False
         with ExitStack() as stack:
             for callback in reversed(self.__preemptions):
                 stack.enter_context(callback.ending_run())

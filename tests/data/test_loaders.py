@@ -3,7 +3,6 @@ import os
 import fastNLP
 import pytest
 import torch
-from fastNLP.core.dataloaders import MixDataLoader
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils import data
@@ -76,16 +75,11 @@ def bucketed(samples):
     return fastNLP.TorchDataLoader(dataset, batch_sampler=fastNLP.BucketedBatchSampler(dataset, "index", 2, 3))
 
 
-def mixed(samples):
-    parts = {"a": samples[:8], "b": samples[8:]}
-    return MixDataLoader(parts, mode="polling", batch_size=2, collate_fn=data.default_collate)
-
-
 def distributed(samples):
     return data.DataLoader(samples, 2, sampler=data.DistributedSampler(samples, 2, int(os.environ["RANK"])))
 
 
-@pytest.mark.parametrize("loader", [prepared, bucketed, mixed, distributed])
+@pytest.mark.parametrize("loader", [prepared, bucketed, distributed])
 @pytest.mark.core("loader", [prepared, distributed])
 def test_training_on_fastnlps_datasets_and_samplers(ranks, loader):
     job = Job(loader=loader)

@@ -85,6 +85,12 @@ def describe(loader: Any, fingerprint: Fingerprint) -> dict[str, Any]:
     }
 
 
+def differing_fields(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The fields in which the rows of two results of `describe` differ."""
+    shared = [name for name in saved["columns"] if name in now["columns"]]
+    return [name for name in shared if changed_rows(saved["columns"][name]["rows"], now["columns"][name]["rows"])]
+
+
 def check_resumed(saved: dict[str, Any], now: dict[str, Any], loader: Any, *, inside_epoch: bool) -> None:
     """Raise if a run goes on with another split, or inside an epoch with other rows. Both are from `describe`."""
     seed = ""
@@ -93,7 +99,7 @@ def check_resumed(saved: dict[str, Any], now: dict[str, Any], loader: Any, *, in
     shared = {
         name: (column, now["columns"][name]) for name, column in saved["columns"].items() if name in now["columns"]
     }
-    differing = [name for name, (old, new) in shared.items() if changed_rows(old["rows"], new["rows"])]
+    differing = differing_fields(saved, now)
     are_other_rows = not all(_is_augmented(*shared[name]) for name in differing)
     if are_other_rows and inside_epoch:
         raise ValueError(

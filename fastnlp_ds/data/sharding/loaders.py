@@ -14,14 +14,27 @@ import numpy as np
 import torch
 import xxhash
 from fastNLP.core.dataloaders import OverfitDataLoader
-from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler, UnrepeatedSampler
+from fastNLP.core.samplers import (
+    MixSampler,
+    ReproduceBatchSampler,
+    ReproducibleBatchSampler,
+    ReproducibleSampler,
+    UnrepeatedSampler,
+)
 from torch.utils import data
 
 from fastnlp_ds.data.balanced import BalancedBatchSampler
 from fastnlp_ds.data.masked_lm import MaskedLMDataset
 from fastnlp_ds.data.sharding.orders import has_order, order_of, with_order
 from fastnlp_ds.data.sharding.reading import Cached, Reader, SamplerReader, Start, fetched_of
-from fastnlp_ds.data.sharding.samplers import DealtBatches, DealtSamples, inner_samplers, pads_at_end, size_of
+from fastnlp_ds.data.sharding.samplers import (
+    DealtBatches,
+    DealtSamples,
+    SplitBatches,
+    inner_samplers,
+    pads_at_end,
+    size_of,
+)
 from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices import randomness
 
@@ -36,6 +49,8 @@ STREAMS_DIFFER = (
 UNSIZED = sys.maxsize
 _FASTNLP_SAMPLERS = (ReproducibleSampler, ReproducibleBatchSampler, UnrepeatedSampler)
 _SHARDED_MARK = "_made_by_fastnlp_ds"
+TRAINING = "training"
+EVALUATION = "evaluation"
 
 
 def length_of(loader: Any) -> int | None:
@@ -51,9 +66,17 @@ def planned_length(loader: Any) -> int:
     return UNSIZED if getattr(loader, _SHARDED_MARK, False) and length_of(loader) is None else len(loader)
 
 
-def _as_sharded(loader: Any) -> Any:
-    vars(loader)[_SHARDED_MARK] = True
+def _as_sharded(loader: Any, use: str = TRAINING) -> Any:
+    vars(loader)[_SHARDED_MARK] = use
     return loader
+
+
+def is_share(loader: Any, use: str) -> bool:
+    """Whether a loader is a rank's share for this use, or wraps any share."""
+    if isinstance(loader, data.DataLoader):
+        return vars(loader).get(_SHARDED_MARK) == use
+    inner = [loader, *getattr(loader, "__dict__", {}).values()]
+    return any(isinstance(each, Cached) or getattr(each, _SHARDED_MARK, None) for each in inner)
 
 
 def reader_of(loader: Any, rank: int, *, apart: bool = False) -> Reader:
@@ -81,7 +104,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
         reader.set_epoch(epoch)
     for sampler in inner_samplers(order_of(loader)):
         if callable(getattr(sampler, "set_epoch", None)):
-            sampler.set_epoch(epoch if isinstance(sampler, ReproducibleSampler) else max(epoch, 0))
+            sampler.set_epoch(epoch if isinstance(sampler, ReproducibleSampler | DealtBatches) else max(epoch, 0))
     if epoch >= 0:  # an evaluation's epoch is -1
         for dataset in _masked_datasets(loader.dataset):
             dataset.set_epoch(epoch)
@@ -167,7 +190,8 @@ def shard_for_training(loader: Any, rank: int, world_size: int, broadcast: Broad
     elif batched:
         own = DealtSamples(_for_all_ranks(source, loader.dataset), seed)
     else:
-        dealer = DealtBatches(source, seed=seed, rank=rank, world_size=world_size, pad=True)
+        kind = SplitBatches if isinstance(source, MixSampler | ReproduceBatchSampler) else DealtBatches
+        dealer = kind(source, seed=seed, rank=rank, world_size=world_size, pad=True)
         return _as_sharded(with_order(loader, dealer))
     own.set_distributed(num_replicas=world_size, rank=rank, pad=not getattr(order, "drop_last", False))
     if isinstance(own, BalancedBatchSampler):
@@ -183,7 +207,7 @@ def shard_for_evaluation(loader: Any, rank: int, world_size: int, broadcast: Bro
         return _shard_without_order(loader, rank, world_size, broadcast, training=False)
     order = order_of(loader)
     if getattr(order, "word_size", -1) > 1:
-        return loader
+        return _as_sharded(copy.copy(loader), EVALUATION)
     if type(order) is data.BatchSampler:
         order = data.BatchSampler(_for_all_ranks(order.sampler, loader.dataset), order.batch_size, drop_last=False)
     else:
@@ -193,7 +217,8 @@ def shard_for_evaluation(loader: Any, rank: int, world_size: int, broadcast: Bro
     for sampler in inner_samplers(order):
         if isinstance(sampler, _FASTNLP_SAMPLERS) and hasattr(sampler, "seed"):
             sampler.seed = broadcast(sampler.seed)
-    return with_order(loader, DealtBatches(order, seed=0, rank=rank, world_size=world_size, pad=False))
+    dealer = DealtBatches(order, seed=0, rank=rank, world_size=world_size, pad=False)
+    return _as_sharded(with_order(loader, dealer), EVALUATION)
 
 
 def for_one_process(sharded: Any) -> Any:
@@ -211,13 +236,15 @@ def in_own_order(whole: Any, sharded: Any, broadcast: Broadcast) -> Any:
     with randomness.preserved(None):
         torch.empty((), dtype=torch.int64).random_(generator=whole.generator)  # a DataLoader first draws a seed
         batches = broadcast([copy.copy(batch) for batch in dealer.source])
-    return with_order(whole, DealtBatches(batches, seed=0, rank=dealer.rank, world_size=dealer.world_size, pad=False))
+    dealer = DealtBatches(batches, seed=0, rank=dealer.rank, world_size=dealer.world_size, pad=False)
+    return _as_sharded(with_order(whole, dealer), EVALUATION)
 
 
 def _shard_without_order(loader: Any, rank: int, world_size: int, broadcast: Broadcast, *, training: bool) -> Any:
     if streams.is_stream(loader):
         seed = broadcast(seed_of(loader))
-        return _as_sharded(streams.split(loader, rank=rank, ways=world_size, seed=seed, training=training))
+        share = streams.split(loader, rank=rank, ways=world_size, seed=seed, training=training)
+        return _as_sharded(share, TRAINING if training else EVALUATION)
     if isinstance(loader, Cached):  # a Trainer's own, which it also evaluates
         return Cached(loader.dataloader, [each for each in zip(loader, loader.fetched, strict=True) if each[1].count])
     if isinstance(loader, OverfitDataLoader):

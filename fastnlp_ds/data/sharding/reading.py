@@ -15,7 +15,7 @@ from torch.utils import data
 from fastnlp_ds.data.rebalancing import RebalancingSampler
 from fastnlp_ds.data.sharding import samples
 from fastnlp_ds.data.sharding.orders import has_order, order_of, with_order
-from fastnlp_ds.data.sharding.samplers import num_own
+from fastnlp_ds.data.sharding.samplers import Repeat, num_own
 from fastnlp_ds.data.sharding.samples import Load
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.tensors import tensors_in
@@ -158,7 +158,7 @@ class SamplerReader(Reader):
         for number, indices in enumerate(self._order):
             is_batch = hasattr(indices, "__len__") and (batches_them or isinstance(indices, list))
             size = len(indices) if is_batch else 1
-            count = int(min(size, samples_left)) if number < batches_left else 0
+            count = int(min(size, samples_left)) if number < batches_left and not isinstance(indices, Repeat) else 0
             samples_left -= count
             if 0 < count < size:
                 indices = list(indices)[:count]

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 import xxhash
 from fastNLP import BucketedBatchSampler, RandomBatchSampler, RandomSampler, SequentialSampler, SortedSampler
+from fastNLP.core.samplers import MixSampler
 from torch.utils import data
 
+from fastnlp_ds import overrides
+from fastnlp_ds.authorship import package_of
 from fastnlp_ds.data.balanced import BalancedBatchSampler
 from fastnlp_ds.devices import randomness
 
@@ -48,11 +51,12 @@ def num_own(order: Any) -> tuple[float, float]:
 
 def draw(source: Any, seed: int, epoch: int) -> list[Any]:
     """One epoch of `source`, with its randomness fixed so that every rank, and a resumed run, draws the same."""
-    epoch = max(epoch, 0)
     samplers = inner_samplers(source)
     for sampler in samplers:
         if callable(getattr(sampler, "set_epoch", None)):
-            sampler.set_epoch(epoch)
+            is_fastnlps = package_of(type(sampler)) == "fastNLP" and not isinstance(sampler, MixSampler)
+            sampler.set_epoch(epoch if is_fastnlps else max(epoch, 0))  # those shuffle an evaluation by its -1
+    epoch = max(epoch, 0)
     generators = [s.generator for s in samplers if isinstance(getattr(s, "generator", None), torch.Generator)]
     states = [generator.get_state() for generator in generators]
     try:
@@ -161,6 +165,40 @@ class DealtBatches:
 
     def __len__(self) -> int:
         return len(self._places())
+
+
+class Repeat(list[Any]):
+    """The indices of a batch that only keeps its rank in step."""
+
+
+class SplitBatches(DealtBatches):
+    """Has `source` make one batch for all ranks, and gives each its part. So a step has one task, as in one process."""
+
+    def __init__(self, source: Any, **kwargs: Any) -> None:
+        super().__init__(source, **kwargs)
+        self.draws = Draws(_Enlarged(source, self.world_size))
+
+    def num_own(self) -> int:
+        return len(self)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = self.draws.current(self.seed, self._epoch)
+        return (batch[self.rank :: self.world_size] or Repeat(batch[:1]) for batch in batches)
+
+    def __len__(self) -> int:
+        return len(self.draws.current(self.seed, self._epoch))
+
+
+class _Enlarged:
+    """A batch sampler's passes at a multiple of its `batch_size`. As under fastNLP, it is not told the epoch."""
+
+    def __init__(self, source: Any, factor: int) -> None:
+        self._source = source
+        self._factor = factor
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        with overrides.attribute(self._source, "batch_size", self._source.batch_size * self._factor):
+            return iter([list(batch) for batch in self._source])
 
 
 class EarlierOrder:

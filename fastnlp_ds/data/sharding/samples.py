@@ -13,7 +13,7 @@ from torch.utils import data
 from torch.utils.data.dataloader import _DatasetKind
 
 from fastnlp_ds.data.sharding.orders import has_order
-from fastnlp_ds.data.sharding.samplers import pads_at_end
+from fastnlp_ds.data.sharding.samplers import SplitBatches, pads_at_end
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
 
@@ -32,7 +32,7 @@ class Row:
     batch: Any
 
 
-class _Pickler(pickle.Pickler):
+class TensorPickler(pickle.Pickler):
     """Stores a tensor's own elements. torch would store all of the tensor that it is a view of, and slowly."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -50,7 +50,7 @@ def pickled(samples: Sequence[Any]) -> bytes | None:
     """The samples as bytes, or None if they cannot be pickled."""
     buffer = io.BytesIO()
     try:
-        _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump([*samples])
+        TensorPickler(buffer, pickle.HIGHEST_PROTOCOL).dump([*samples])
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
     return buffer.getvalue()
@@ -168,5 +168,6 @@ def deals_batches(loader: Any) -> bool:
     """Whether the replicas take turns at whole batches, and do not share out each one."""
     loader = source_of(loader)
     if has_order(loader):
-        return type(loader.batch_sampler) is not data.BatchSampler and not pads_at_end(loader.batch_sampler)
+        order = loader.batch_sampler
+        return type(order) not in (data.BatchSampler, SplitBatches) and not pads_at_end(order)
     return not getattr(loader, "batch_size", None)

@@ -16,6 +16,7 @@ from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.integration.run.exact_batches import ExactBatches
+from fastnlp_ds.integration.run.replacements import Replacements
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.runtime import Runtime
@@ -37,6 +38,7 @@ class Feed:
         self._recent = deque[tuple[int, MicroBatch]](maxlen=_MOST_READ_AHEAD)
         self._batch = MicroBatch()  # the one in hand
         self._stops_at: float | None = None
+        self.replacements = Replacements(trainer, runtime)
         self.seed = collectives.share(loaders.seed_of(position.bare(trainer.dataloader)))
         self.place: streams.Place | None = None  # of a stream, after the batches that the loop has taken
         self.stopped = False  # whether `stop_at` has cut an epoch short
@@ -61,13 +63,21 @@ class Feed:
         def run_epoch(trainer: Any, loader: Any) -> None:
             self._loader = loader
             try:
-                with self._exact.in_epoch(position.bare(loader)):
+                with (
+                    self._exact.in_epoch(position.bare(loader)),
+                    overrides.attribute(self.replacements, "is_in_epoch", True),
+                ):
                     run(trainer, self)
             finally:
                 self._step.begin_batch(None)
             after_epoch(trainer.cur_epoch_idx + 1)
 
         return overrides.own_attribute(loop, "run", run_epoch)
+
+    @property
+    def loader_in_use(self) -> Any:
+        """That of the epoch under way, or else the Trainer's. A callback may have set the next epoch's already."""
+        return position.bare(self._loader if self.replacements.is_in_epoch else self._trainer.dataloader)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -85,10 +95,16 @@ class Feed:
         loader = position.bare(self._loader)
         own = loaders.length_of(self._loader)
         most, fewest = collectives.maximum([own or 0, -(own or 0)])
-        if own is not None:  # a sampler may cut each epoch into another number of batches
+        if own is not None and not self.replacements.records:  # a sampler may cut each epoch into other batches
             trainer.num_batches_per_epoch = most
         is_regular = own is not None and most == -fewest and not streams.is_stream(loader)
         limit = most if isinstance(self._loader, _TruncatedDataLoader) else None
+        if self.replacements.records and most - 1 > trainer.num_batches_per_epoch:
+            limit = trainer.num_batches_per_epoch + 1
+            messages.warn_once(
+                "The new trainer.dataloader is longer than the first, and fastNLP ends an epoch one batch past "
+                "trainer.num_batches_per_epoch. To train on all of it, raise that and trainer.n_batches."
+            )
         accumulation = trainer.accumulation_steps
         done = trainer.global_forward_batches
         start = Start(
@@ -100,7 +116,9 @@ class Feed:
             may_mix_rounds=lambda: self._exact.loss is None or self._exact.loss.adds_up_over_rounds,
         )
         start = position.take_start(self._loader, start)
-        self.place = start.place or self.place
+        self.place = start.place or (self.place if loader is self._source or self._source is None else None)
+        if start.skip == limit:  # no batch will be asked for
+            start.after()
         self.stopped = False
         batches = self._reader_of(loader).open(start)
         self._recent.clear()

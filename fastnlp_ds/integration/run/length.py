@@ -68,7 +68,7 @@ class RunLength:
         """Set the Trainer's counts as training begins. `batches_done` is what a checkpoint says. Collective."""
         trainer = self._trainer
         per_epoch = trainer.num_batches_per_epoch = self._per_epoch()
-        is_unsized = loaders.length_of(position.bare(trainer.dataloader)) is None
+        is_unsized = loaders.length_of(self._feed.replacements.first) is None
         if self._by_epochs:
             trainer.n_batches = per_epoch if per_epoch is UNKNOWN else per_epoch * trainer.n_epochs
         else:
@@ -84,7 +84,7 @@ class RunLength:
     def leave_room(self, next_epoch: int) -> None:
         """Raise `n_batches`, which was planned by the first epoch, lest it end a run whose later ones are longer."""
         trainer = self._trainer
-        varies = not position.has_steady_length(position.bare(trainer.dataloader))
+        varies = not (self._feed.replacements.any or position.has_steady_length(position.bare(trainer.dataloader)))
         if self._by_epochs and varies and next_epoch < trainer.n_epochs:
             trainer.n_batches = max(trainer.n_batches, trainer.global_forward_batches + 1)
 
@@ -106,7 +106,8 @@ class RunLength:
         )
 
     def _per_epoch(self) -> Any:
-        own = loaders.length_of(self._trainer.dataloader)
+        replacements = self._feed.replacements
+        own = loaders.length_of(replacements.first if replacements.records else self._trainer.dataloader)
         most, unknown = collectives.maximum([own or 0, own is None])
         return UNKNOWN if unknown else most
 

@@ -33,6 +33,7 @@ class Mark:
     epoch_random: RandomState | None  # as the epoch's iterator was made; None between epochs
     buffers: dict[str, torch.Tensor]
     stream: streams.Place | None
+    loader: Any
 
 
 @dataclass(kw_only=True)
@@ -49,13 +50,10 @@ class Seen:
 class Progress:
     """Follows one Trainer through its run, and describes and restores its place there.
 
-    :param rows: describes the training data, as it was when the Trainer was built.
     :param preemptions: its PreemptionCallbacks, which may save in the middle of an event.
     """
 
-    def __init__(
-        self, trainer: Any, runtime: Runtime, feed: Feed, rows: dict[str, Any] | None, preemptions: list[Any]
-    ) -> None:
+    def __init__(self, trainer: Any, runtime: Runtime, feed: Feed, preemptions: list[Any]) -> None:
         self.trainer = trainer
         self._runtime = runtime
         self._step = runtime.require_step()
@@ -63,7 +61,7 @@ class Progress:
         self._device = runtime.device
         self._replicas = runtime.group.replicas
         self._feed = feed
-        self._rows = rows
+        self._replacements = feed.replacements
         self._preemptions = preemptions
         self._statistics = running_statistics(runtime.model)
         self._stated_n_batches = trainer.n_batches
@@ -82,12 +80,15 @@ class Progress:
         self._seen = Seen()
         self._batches_done: int | None = None
         self._at_train_begin: Callable[[], None] | None = None
+        self._at_epoch_begin: Callable[[], None] | None = None
 
     @contextmanager
     def beginning_run(self) -> Iterator[None]:
         """Surround `on_train_begin`. A resumed run then takes up its random state, and any evaluation that is due."""
         self._stated_settings = self._stated_settings or resume.stated_settings(self._step.optimizer.param_groups)
+        self._replacements.begin_training()
         yield
+        self._replacements.restore_plan()
         action = self._at_train_begin
         self._at_train_begin = None
         if action is not None:
@@ -98,8 +99,14 @@ class Progress:
         """Surround `on_train_epoch_begin`. A resume repeats it for callbacks that need it, and undoes its effects."""
         self._epochs_begun = self.trainer.cur_epoch_idx + 1
         is_repeat = self._epochs_begun <= self._seen.epochs_begun
+        self._replacements.begin_event("on_train_epoch_begin")
         with callback_state.unchanged(self.trainer, self._step.optimizer) if is_repeat else nullcontext():
             yield
+        is_saved_loader = self._replacements.catch_up(is_repeat=is_repeat)
+        action = self._at_epoch_begin
+        self._at_epoch_begin = None
+        if action is not None and (is_saved_loader or is_repeat):
+            action()
         self._epoch_random = randomness.capture(self._device)
 
     def begin_batch(self) -> None:
@@ -126,6 +133,7 @@ class Progress:
         is_new: bool = self.trainer.cur_epoch_idx > self._seen.epochs_ended
         if is_new:
             self._evaluation_due = "epoch"
+            self._replacements.begin_event("on_train_epoch_end")
         return is_new
 
     def evaluate(self, kind: str, evaluate: Callable[[], None], events: Any) -> None:
@@ -164,6 +172,7 @@ class Progress:
             epoch_random=self._epoch_random,
             buffers={name: buffer.clone() for name, buffer in self._statistics.items()},
             stream=self._feed.place,
+            loader=self._feed.loader_in_use,
         )
 
     def mark(self) -> Mark:
@@ -177,7 +186,7 @@ class Progress:
         """What a later run needs to carry on from a mark."""
         trainer = self.trainer
         seen = self._seen
-        loader = position.bare(trainer.dataloader)
+        loader = mark.loader
         is_cut = self._feed.stopped  # by n_batches, so a longer run goes on inside that epoch
         if trainer.global_forward_batches < seen.batches:  # the replay is not over
             unfinished_event = seen.unfinished_event
@@ -193,7 +202,8 @@ class Progress:
             "epochs_ended": max(trainer.cur_epoch_idx - is_cut, seen.epochs_ended),
             "evaluation_due": due,
             "unfinished_event": unfinished_event,
-            "rows": self._rows,
+            "rows": self._replacements.rows,
+            "replaced": self._replacements.describe(mark.epoch),
             "stated_settings": self._stated_settings,
             "global_batch": mark.global_batch,
             "seed": self._feed.seed,
@@ -212,12 +222,15 @@ class Progress:
 
     def check(self, saved: dict[str, Any]) -> None:
         """Raise if this Trainer cannot go on from a saved place, or would lose or leak rows. Changes nothing."""
-        loader = position.bare(self.trainer.dataloader)
+        if _is_on_replacement(saved):  # which is checked once it has been set
+            return
+        loader = self._replacements.first
+        rows = self._replacements.rows
         resume.own_stream_place(saved, loader, self._replicas)
         position.batches_now(saved["data"], saved["batch"], loader, self._replicas.size)
-        if saved["rows"] and self._rows and self._runtime.mesh.rank == 0:
+        if saved["rows"] and rows and self._runtime.mesh.rank == 0:
             is_inside = 0 < saved["batch"] != saved["data"]["num_batches"]
-            same_data.check_resumed(saved["rows"], self._rows, loader, inside_epoch=is_inside)
+            same_data.check_resumed(saved["rows"], rows, loader, inside_epoch=is_inside)
 
     def restore(self, saved: dict[str, Any], random: dict[str, Any] | None) -> tuple[Any, int]:
         """Go to a saved place. Returns the dataloader to go on with, and its count of finished batches.
@@ -227,19 +240,25 @@ class Progress:
         trainer = self.trainer
         replicas = self._replicas
         steps = trainer.accumulation_steps
-        given = position.bare(trainer.dataloader)
-        batch = position.batches_now(saved["data"], saved["batch"], given, replicas.size)
-        loader = position.in_saved_order(given, saved["data"], replicas.rank, replicas.size)
-        self._feed.resume(saved["seed"], resume.own_stream_place(saved, given, replicas))
-        self._batches_done = resume.batches_done(saved, loader, replicas.size, steps)
+        first = self._replacements.first
+        replaced = saved.get("replaced")
+        planned = saved | {"data": replaced["first"]} if replaced else saved  # the run's counts are in these batches
+        before, now = position.samples_per_batch(planned["data"], first, replicas.size)
+        self._replacements.restore(replaced, before / now)
+        if _is_on_replacement(saved):
+            self._feed.resume(saved["seed"], None)
+            remainder = position.Remainder(first, Start(), lambda: None)
+            batch = saved["batch"] * before // now
+        else:
+            remainder, batch = self._go_to_place(first, saved, random)
+        self._batches_done = resume.batches_done(planned, remainder.loader, replicas.size, steps)
         self._first = saved["first"]
-        if resume.keeps_global_batch(saved, loader, batch, replicas.size, steps):
+        if resume.keeps_global_batch(planned, remainder.loader, batch, replicas.size, steps):
             self._convert_n_batches()
         self._stated_settings = saved["stated_settings"]
         callback_state.restore(trainer, saved["callbacks"], self._first["accumulation"])
         self._mark = self._epoch_random = self._steps_at_fetch = None
         self._epochs_begun = saved["epochs_begun"]
-        position.catch_up(loader, saved["data"], saved["epoch"])
         seen = self._seen = Seen(
             batches=self._seen.batches,  # which is known once the run has been planned
             epochs_begun=self._epochs_begun,
@@ -248,30 +267,50 @@ class Progress:
             unfinished_event=saved["unfinished_event"],
         )
 
-        def restore_random(key: str) -> None:
-            if random and random[key]:
-                randomness.restore(random[key], self._device)
-
         def at_train_begin() -> None:
             seen.batches = trainer.global_forward_batches + saved["unfinished"] * steps / saved["accumulation"]
-            restore_random("random")
+            self._restore_random(random, "random")
             if not saved["unfinished"] and trainer.cur_epoch_idx == seen.epochs_ended and seen.evaluation_due:
                 evaluate = trainer.step_evaluate if seen.evaluation_due == "step" else trainer.epoch_evaluate
                 evaluate()
 
+        def at_epoch_begin() -> None:
+            """Put the loader at the saved place if callbacks have set it since the load."""
+            given = position.bare(trainer.dataloader)
+            if self._replacements.records:
+                trainer.dataloader, trainer.batch_idx_in_epoch = self._go_to_place(given, saved, random)
+                trainer.start_batch_idx_in_epoch = trainer.batch_idx_in_epoch
+
+        self._at_train_begin = at_train_begin
+        self._at_epoch_begin = at_epoch_begin
+        return remainder, batch
+
+    def _restore_random(self, random: dict[str, Any] | None, key: str) -> None:
+        if random and random[key]:
+            randomness.restore(random[key], self._device)
+
+    def _go_to_place(
+        self, given: Any, saved: dict[str, Any], random: dict[str, Any] | None
+    ) -> tuple[position.Remainder, int]:
+        """The loader, made to go on from the saved place, and its count of finished batches."""
+        replicas = self._replicas
+        batch = position.batches_now(saved["data"], saved["batch"], given, replicas.size)
+        loader = position.in_saved_order(given, saved["data"], replicas.rank, replicas.size)
+        self._feed.resume(saved["seed"], resume.own_stream_place(saved, given, replicas))
+        position.catch_up(loader, saved["data"], saved["epoch"])
+
         def before_iterator() -> None:
             if batch:
                 position.check_order(loader, saved["data"], saved["epoch"])
-            restore_random("epoch_random")
+            self._restore_random(random, "epoch_random")
             self._epoch_random = randomness.capture(self._device)
 
         def after_skipping() -> None:
             # Persistent workers draw their seed in a run's first epoch only, so this pass has drawn one too many.
             if batch or (saved["epoch"] and streams.has_persistent_workers(loader)):
-                restore_random("random")
+                self._restore_random(random, "random")
                 self._set_mark()
 
-        self._at_train_begin = at_train_begin
         start = Start(skip=batch, place=self._feed.place, after=after_skipping)
         return position.Remainder(loader, start, before_iterator), batch
 
@@ -284,3 +323,9 @@ class Progress:
             messages.info(
                 f"n_batches={stated} counted the first run's micro-batches, and is {trainer.n_batches} of these."
             )
+
+
+def _is_on_replacement(saved: dict[str, Any]) -> bool:
+    """Whether a saved run's epoch has a loader that a callback had set."""
+    replaced = saved.get("replaced")
+    return bool(replaced and replaced["records"][0]["epoch"] <= saved["epoch"])

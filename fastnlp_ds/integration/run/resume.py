@@ -66,7 +66,7 @@ def own_stream_place(saved: dict[str, Any], loader: Any, replicas: Peers) -> str
 
 def batches_done(saved: dict[str, Any], loader: Any, num_replicas: int, accumulation: int) -> int | None:
     """How many of this Trainer's batches the saved run had done, where the number of its epoch does not tell."""
-    if saved["global_batch"] is None or position.has_steady_length(loader):
+    if saved["global_batch"] is None or (position.has_steady_length(loader) and not saved.get("replaced")):
         return None
     before, now = position.samples_per_batch(saved["data"], loader, num_replicas)
     done: int = saved["global_batch"] * before // now
