@@ -295,6 +295,4 @@ def evaluate_with(metric):
 def test_a_metric_is_aggregated_over_replicas_in_any_way(cpu_ranks):
     mean = (tiny.padded(tiny.rows(3))["labels"] != -100).sum().item() / 3
     assert cpu_ranks.run(2, evaluate_with, Spread) == [pytest.approx({"mean#m": mean, "min#m": 3, "own#m": mean})] * 2
-    assert "itself" not in cpu_ranks.outputs[0]
-    cpu_ranks.run(2, evaluate_with, Raw)
-    assert "itself" in cpu_ranks.outputs[0]
+    assert cpu_ranks.run(2, evaluate_with, Raw) == [{"count#m": 3}] * 2

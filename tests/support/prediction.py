@@ -81,7 +81,7 @@ def predict_and_count(job, standalone, loaders=LOADERS):
             right = sum(row["pred"].argmax() == samples[row["index"]]["target"] for row in expected)
             result = Evaluator(model, loader(samples), {"a": (metric := Counting())}, driver, progress_bar="rich").run()
             assert result["acc#a"] == pytest.approx(int(right) / count, abs=1e-5)
-            assert sum(driver.all_gather(metric.count)) == count
+            assert metric.count == count
     assert driver.predict(toy.in_order([])) == []
     other = Evaluator(
         model, toy.in_order(toy.samples(5)), driver=driver, evaluate_fn=None if standalone else "train_step"
