@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastnlp_ds import origin as _origin  # noqa: F401  it notes the working folder now
 from fastnlp_ds.integration import patches as _patches
+from fastnlp_ds.integration.builtin import fitlog_patches as _fitlog_patches
+from fastnlp_ds.reporting import log_format as _log_format
 
 if TYPE_CHECKING:
     from fastNLP import Evaluator, Trainer
@@ -52,3 +54,5 @@ def __dir__() -> list[str]:
 
 
 _patches.install()
+_fitlog_patches.install()
+_log_format.install()

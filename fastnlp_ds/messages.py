@@ -37,7 +37,7 @@ def _log(level: str, message: str) -> None:
     if "fastNLP" in sys.modules:
         getattr(sys.modules["fastNLP"].logger, level)(message, stacklevel=4)
     else:
-        print(message, file=sys.stderr)
+        print(message if level == "info" else f"{level.upper()}: {message}", file=sys.stderr)
 
 
 def alert(message: str) -> None:

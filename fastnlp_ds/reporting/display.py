@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import rich
-from fastNLP import RawTextCallback, RichCallback, TqdmCallback
+from fastNLP import FitlogCallback, MoreEvaluateCallback, RawTextCallback, RichCallback, TqdmCallback
 from fastNLP.core.utils.rich_progress import DummyFRichProgress
 
-from fastnlp_ds import messages
+from fastnlp_ds import messages, overrides
 from fastnlp_ds.data.sharding import loaders, position
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.overrides import replace_hook
+from fastnlp_ds.reporting.fitlog_loss import FitlogLoss
 from fastnlp_ds.reporting.means import Means
 
 _KINDS = (RawTextCallback, RichCallback, TqdmCallback)
@@ -34,21 +35,33 @@ class Display:
         self._trainer = trainer
         self._means = means
         self._paces: set[tuple[int, int]] = set()
+        callbacks = trainer.callback_manager.all_callbacks
         self._views = [
             _View(trainer, callback, means, is_asked=callback in given or trainer.progress_bar != "auto")
-            for callback in trainer.callback_manager.all_callbacks
+            for callback in callbacks
             if isinstance(callback, _KINDS)
         ]
+        self._fitlogs = [
+            FitlogLoss(trainer, callback, means)
+            for callback in callbacks
+            if isinstance(callback, FitlogCallback) and callback.log_loss_every > 0
+        ]
+        evaluating = [callback for callback in callbacks if isinstance(callback, MoreEvaluateCallback)]
+        for number, callback in enumerate(evaluating, 1):
+            _name_results(trainer, callback, type(callback).__name__ + (f" {number}" if evaluating[1:] else ""))
 
     def begin_epoch(self) -> None:
         """Find out how often any rank shows means. Their callbacks differ where only one has a terminal. Collective."""
-        self._paces = set().union(*collectives.gather({view.pace for view in self._views}))
+        own = {view.pace for view in self._views} | {(1, 1) for _ in self._fitlogs}
+        self._paces = set().union(*collectives.gather(own))
 
     def end_batch(self) -> None:
         """Collect the means if they are about to be shown. Collective."""
         done = self._trainer.global_forward_batches
         if any(done % every == 0 and done % accumulation < every for every, accumulation in self._paces):
             self._means.collect()
+        for fitlog in self._fitlogs:
+            fitlog.end_batch()
 
     def end_epoch(self) -> None:
         """Print the epoch's means. Collective."""
@@ -165,10 +178,34 @@ class _View:
         if is_best := callback.is_better_results(results, keep_if_better=True):
             callback.record_better_monitor(trainer, results)
         if results:
-            place = f"Epoch:{trainer.cur_epoch_idx}, Batch:{trainer.batch_idx_in_epoch}"
             shown = plain_results(results)
             text = json.dumps(shown, ensure_ascii=False) if callback.format_json else shown
-            messages.info(f"Eval. results on {place}: {text}{' (best so far)' if is_best else ''}")
+            messages.info(f"Eval. results on {_place_of(trainer)}: {text}{' (best so far)' if is_best else ''}")
+
+
+def _place_of(trainer: Any) -> str:
+    return f"Epoch:{trainer.cur_epoch_idx}, Batch:{trainer.batch_idx_in_epoch}"
+
+
+def _name_results(trainer: Any, callback: Any, name: str) -> None:
+    """Have a MoreEvaluateCallback print its results as the Trainer's are, under a name. It would print bare dicts."""
+    if callback.kwargs.get("verbose", 1) != 1:
+        return
+
+    def on_after_trainer_initialized(trainer: Any, driver: Any) -> None:
+        with overrides.attribute(callback, "kwargs", callback.kwargs | {"verbose": 0}):
+            callback.on_after_trainer_initialized(trainer, driver)
+        run = callback.evaluator.run
+
+        def run_and_print(*args: Any, **kwargs: Any) -> Any:
+            if results := run(*args, **kwargs):
+                text = json.dumps(plain_results(results), ensure_ascii=False)
+                messages.info(f"Eval. results of {name} on {_place_of(trainer)}: {text}")
+            return results
+
+        callback.evaluator.run = run_and_print
+
+    replace_hook(trainer, callback, "on_after_trainer_initialized", on_after_trainer_initialized)
 
 
 def plain_results(results: Mapping[str, Any]) -> dict[str, Any]:

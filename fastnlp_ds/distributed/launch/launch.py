@@ -1,6 +1,8 @@
 """Starting or joining the ranks, once in a process."""
 
 import contextlib
+import fcntl
+import logging
 import os
 import socket
 import subprocess
@@ -15,7 +17,6 @@ import psutil
 import torch.distributed as dist
 from fastNLP import logger
 from fastNLP.envs import FASTNLP_DISTRIBUTED_CHECK, FASTNLP_GLOBAL_RANK, FASTNLP_LAUNCH_TIME
-from rich.logging import RichHandler
 
 from fastnlp_ds import messages
 from fastnlp_ds.devices import host
@@ -98,15 +99,7 @@ def join(placement: Placement, timeout: float, output: str) -> Job:
     return job
 
 
-def _log_plainly_to_files() -> None:
-    """fastNLP's default handler would wrap every line of a log file into a narrow column."""
-    by_rich = any(isinstance(handler, RichHandler) for handler in logger.handlers)
-    if by_rich and not sys.stdout.isatty() and not in_notebook():
-        logger.set_stdout("raw")
-
-
 def _start(placement: Placement, timeout: float, output: str) -> Job:
-    _log_plainly_to_files()
     if placement.warning:
         messages.warn(placement.warning)
     limit = timedelta(seconds=max(timeout, _MIN_JOIN_SECONDS))
@@ -209,6 +202,7 @@ def _spawn(size: int, limit: timedelta, output: str, supervisor: Supervisor) -> 
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, timeout=limit, wait_for_workers=False)
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(store.port), RANK="0", LOCAL_RANK="0")
     os.environ.update(dict.fromkeys(_SIZES, str(size)) | {_PARENT: str(os.getpid())})
+    _append_to_log_files()
     children = {}
     for rank in range(1, size):
         own = dict.fromkeys(_RANKS, str(rank))
@@ -218,6 +212,13 @@ def _spawn(size: int, limit: timedelta, output: str, supervisor: Supervisor) -> 
         )
     supervisor.watch_children(children)
     return store
+
+
+def _append_to_log_files() -> None:
+    """The new ranks will append to the files of `logger.add_file`, and rank 0 would write over their lines."""
+    for handler in logger.handlers:
+        if isinstance(handler, logging.FileHandler) and handler.stream:
+            fcntl.fcntl(handler.stream, fcntl.F_SETFL, os.O_APPEND)
 
 
 def _command() -> list[str]:
