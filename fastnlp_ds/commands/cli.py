@@ -29,6 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.add_argument("--accelerator", choices=["auto", *KINDS], default="auto")
     doctor.set_defaults(run=_doctor)
 
+    check = commands.add_parser("check", help="compare a script's first steps with those of fastNLP's own driver")
+    check.add_argument("--ranks", type=int, help="start this many, as torchrun would (default: the script's devices)")
+    check.add_argument("--steps", type=int, default=4, help="how many to compare (default: 4)")
+    check.add_argument("script", metavar="SCRIPT", type=Path, help="a training script with deepspeed_kwargs")
+    check.add_argument("arguments", metavar="ARGS", nargs=argparse.REMAINDER, help="the script's own")
+    check.set_defaults(run=_check)
+
     config = commands.add_parser("config", help="print a strategy's DeepSpeed config, ready to edit")
     config.add_argument("strategy", metavar="STRATEGY", help=f"one of {', '.join(STRATEGIES)}")
     config.set_defaults(run=_config)
@@ -158,6 +165,12 @@ def _doctor(arguments: argparse.Namespace) -> int:
         print(f"{finding.topic + ':':<13}{finding.text}", flush=True)
         failed |= finding.fatal
     return int(failed)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from fastnlp_ds.commands.check.command import check
+
+    return 0 if check(arguments.script, arguments.arguments, ranks=arguments.ranks, steps=arguments.steps) else 1
 
 
 def _config(arguments: argparse.Namespace) -> None:
