@@ -60,8 +60,15 @@ class Decoder(nn.Module):
             balance_loss = balance_loss + own_loss
             loads.append(tokens_per_expert)
         cross_entropy = nn.functional.cross_entropy(self.head(self.norm(hidden[mask])).float(), target[mask])
-        loss = cross_entropy + 0.01 * balance_loss
-        return {"loss": loss, "loss_weight": mask.sum(), "cross_entropy": cross_entropy, "loads": torch.stack(loads)}
+        return cross_entropy, balance_loss, torch.stack(loads)
+
+    def train_step(self, ids, target):
+        cross_entropy, balance_loss, _ = self(ids, target)
+        return {"loss": cross_entropy + 0.01 * balance_loss, "cross_entropy": cross_entropy}
+
+    def evaluate_step(self, ids, target):
+        cross_entropy, _, loads = self(ids, target)
+        return {"loss": cross_entropy, "loss_weight": (target != IGNORED).sum(), "loads": loads}
 
 
 class Load(Metric):

@@ -1,15 +1,16 @@
 """Measuring how far the ranks' values are from those of one process."""
 
+import itertools
 import math
 import numbers
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastnlp_ds.commands.check.record import Tensors
-from fastnlp_ds.tensors import tensors_in
 
 _LAST_DIGITS = 2 * torch.finfo(torch.float32).eps  # of a weight, to which its update is rounded
 _PIECE = 2**18
@@ -56,7 +57,7 @@ class Gaps:
         self.results: dict[str, tuple[Any, Any]] = {}
         self.outputs: list[Distance] = []  # of an evaluation's floating-point outputs
         self.num_predictions = 0  # the elements of its other outputs
-        self.num_turned = 0  # and those of them that differ
+        self.num_turned = 0.0  # and how many of them differ, where a count that is nearly right weighs less
         self.has_own_outputs = False  # whether the metrics of one process got any that were not the ranks'
         self.parting: str | None = None  # how the runs came to do different things
         self._step = StepGaps()
@@ -95,12 +96,27 @@ class Gaps:
 
     def add_outputs(self, theirs: Any, own: Any) -> None:
         """Compare the model's outputs for a batch of an evaluation. Generated texts may differ in length."""
-        for one, other in zip(tensors_in(theirs), tensors_in(own), strict=False):
-            if one.shape == other.shape and other.is_floating_point():
-                self.outputs.append(_distance(one, other))
-            elif not other.is_floating_point():
-                self.num_predictions += other.numel()
-                self.num_turned += int((one != other).sum()) if one.shape == other.shape else other.numel()
+        if isinstance(own, Mapping) and isinstance(theirs, Mapping):
+            for key in own:
+                self.add_outputs(theirs.get(key), own[key])
+        elif isinstance(own, list | tuple) and isinstance(theirs, list | tuple):
+            for pair in itertools.zip_longest(theirs, own):
+                self.add_outputs(*pair)
+        elif _is_numeric(own) and _is_numeric(theirs):
+            self._add_tensors(torch.as_tensor(theirs), torch.as_tensor(own))
+        elif isinstance(own, str | int) or isinstance(theirs, str | int):
+            self.num_predictions += 1
+            self.num_turned += theirs != own
+
+    def _add_tensors(self, theirs: torch.Tensor, own: torch.Tensor) -> None:
+        if theirs.shape != own.shape:
+            self.num_predictions += own.numel()
+            self.num_turned += own.numel()
+        elif own.is_floating_point():
+            self.outputs.append(_distance(theirs, own))
+        else:
+            self.num_predictions += own.numel()
+            self.num_turned += min(int((theirs != own).sum()), _distance(theirs, own).relative(1) * own.numel())
 
     def add_results(self, theirs: dict[str, Any], own: dict[str, Any], prefix: str) -> None:
         """Note an evaluation's results."""
@@ -135,6 +151,11 @@ def _distance_of_changes(theirs: torch.Tensor, own: torch.Tensor, before: torch.
         if not torch.equal(one, other):
             difference += float(_difference(one, other).abs_().sub_(other.abs(), alpha=_LAST_DIGITS).relu_().sum())
     return Distance(difference, size)
+
+
+def _is_numeric(value: Any) -> bool:
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return is_array or isinstance(value, torch.Tensor | float)
 
 
 def distances_in(theirs: Any, own: Any) -> Iterator[Distance]:

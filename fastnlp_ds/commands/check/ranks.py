@@ -34,6 +34,7 @@ from fastnlp_ds.training.full_tensors.sources import runtime_of
 
 _MOST_OVERFLOWS = 32  # fp16's loss scale halves at each
 _MOST_OUTPUT_BYTES = 2**30
+_MOST_STRAY_PASSES = 8
 _UNSIZED = 2**40
 _CPU_RANKS = 2
 
@@ -164,6 +165,10 @@ class Ranks:
 
     def _backward(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
         result = original(*args, **kwargs)
+        self._counts["stray passes"] += not self._is_in_step
+        if self._counts["stray passes"] > _MOST_STRAY_PASSES:
+            why = "It trains on batches that are not the Trainer's. Have its loop read the dataloader that it is given."
+            self._settings.end_run("impossible", why)
         gradients = {}
         is_finite = True
         with self._runtime.access.paused("the check's record of the gradients"), raw(), torch.no_grad():
@@ -226,7 +231,7 @@ class Ranks:
         if self._runtime.group.leads:
             counts[evaluator.cur_dataloader_name] += 1
             self._output_bytes += sum(tensor.nbytes for tensor in tensors_in(outputs))
-            if self._output_bytes < _MOST_OUTPUT_BYTES and (stored := samples.pickled([moved(outputs, CPU)])):
+            if name and self._output_bytes < _MOST_OUTPUT_BYTES and (stored := samples.pickled([moved(outputs, CPU)])):
                 self._record.write(name, stored)
         return outputs
 

@@ -126,6 +126,7 @@ def evaluators_of(trainer: Any) -> list[Any]:
     return own + [c.evaluator for c in trainer.callback_manager.all_callbacks if isinstance(c, MoreEvaluateCallback)]
 
 
-def name_of_outputs(evaluator_number: int, batch: Any) -> str:
-    """The name under which the model's outputs for a batch of an evaluation are stored."""
-    return f"outputs-{evaluator_number}-{xxhash.xxh3_128_hexdigest(samples.pickled([batch]) or b'')}"
+def name_of_outputs(evaluator_number: int, batch: Any) -> str | None:
+    """The name under which the model's outputs for a batch of an evaluation are stored, if it can be told apart."""
+    stored = samples.pickled([batch])
+    return f"outputs-{evaluator_number}-{xxhash.xxh3_128_hexdigest(stored)}" if stored else None

@@ -206,7 +206,8 @@ class Reference:
     def _evaluate(self, number: int, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
         """Compare a batch's outputs. The metrics get the ranks', since a rounding can turn a prediction."""
         batch = args[0]
-        stored = self._record.read(record.name_of_outputs(number, batch))
+        name = record.name_of_outputs(number, batch)
+        stored = self._record.read(name) if name else None
         own = original(*args, **kwargs)
         if stored is None or not isinstance(own, dict):
             self._gaps.has_own_outputs = True

@@ -4,6 +4,7 @@ Ranks that the script starts repeat this command. Nothing large is imported befo
 first set CUDA_VISIBLE_DEVICES or the like.
 """
 
+import builtins
 import functools
 import inspect
 import os
@@ -22,6 +23,7 @@ from typing import Any, NoReturn, Protocol
 import psutil
 import wrapt
 
+from fastnlp_ds.authorship import OURS
 from fastnlp_ds.commands.check import private_files
 from fastnlp_ds.commands.check.settings import HASH_SEED, Settings, exit_at_once
 
@@ -55,7 +57,7 @@ def main() -> None:
         _seed()
     threading.Thread(target=_end_with_command, args=[settings.command_pid], daemon=True).start()
     private_files.install(settings.folder, writable=settings.record.parent)
-    _hook_into_fastnlp(functools.cache(functools.partial(_new_run, settings)))
+    _hook_into_fastnlp(functools.cache(functools.partial(_new_run, settings, _Imports())))
     sys.argv = sys.argv[1:]
     sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
@@ -76,7 +78,24 @@ def _end_with_command(pid: int) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _new_run(settings: Settings) -> Run:
+class _Imports:
+    """Notes whether the script's own code imports this package, without which it would not run as it does here."""
+
+    def __init__(self) -> None:
+        self.has_ours = False
+        self._original = builtins.__import__
+        builtins.__import__ = self._import
+
+    def _import(self, name: str, globals: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if name.partition(".")[0] == OURS and not str((globals or {}).get("__name__")).startswith(OURS):
+            self.has_ours = True
+            builtins.__import__ = self._original
+        return self._original(name, globals, *args, **kwargs)
+
+
+def _new_run(settings: Settings, imports: _Imports) -> Run:
+    if not imports.has_ours:
+        settings.end_run("impossible", "It does not import fastnlp_ds before its Trainer. Add `import fastnlp_ds`.")
     if settings.is_reference:
         from fastnlp_ds.commands.check.reference import Reference
 

@@ -17,14 +17,14 @@ class Limits:
     parameter: float  # one parameter's gradient
     least_share: float  # of the whole gradient, by which a smaller parameter's is judged: its true one may be 0
     update: float
-    turned: float  # the share of an evaluation's predictions
-    once: float  # how many times its limit a gradient's gap may be in a single step, as when a ReLU or a router turns
+    turned: float  # the share of an evaluation's outputs that are no floats
+    once: float  # how many times its limit a gap may be in a single step, as when rounding turns a ReLU or a router
 
 
 _LIMITS = {  # from the coarsest
     "bf16": Limits(loss=2e-2, gradient=5e-2, parameter=0.15, least_share=0.1, update=2e-2, turned=0.3, once=2),
     "fp16": Limits(loss=3e-3, gradient=1.5e-2, parameter=5e-2, least_share=0.1, update=5e-3, turned=0.1, once=3),
-    "fp32": Limits(loss=1e-4, gradient=1e-3, parameter=3e-3, least_share=0.01, update=1e-3, turned=1e-2, once=10),
+    "fp32": Limits(loss=1e-4, gradient=3e-4, parameter=3e-3, least_share=0.01, update=1e-3, turned=1e-3, once=30),
 }
 _MUON_UPDATE = 5e-2  # it computes in bf16
 _METRIC = 1e-4
@@ -77,7 +77,7 @@ def report(gaps: Gaps, setup: str, draws: list[str]) -> tuple[bool, str]:
         lines.append(
             f"The script draws random numbers in {messages.some(draws)}. If they differ, they cause such gaps."
         )
-    elif wrong and wrong[0] in ("loss", "gradient"):
+    if wrong and wrong[0] in ("loss", "gradient"):
         lines.append("If train_step returns a loss_weight, that must be what its loss is divided by. Try without it.")
     return False, "\n".join(lines)
 
@@ -88,7 +88,7 @@ def _loss_rows(steps: dict[int, StepGaps], limits: Limits) -> list[_Row]:
         if step.losses:
             (distance,) = distances_in(*step.losses)
             rows.append(_Row("loss", distance.relative(1), limits.loss, f"{_pair(*step.losses)}, at step {number}"))
-    return _worst(rows)
+    return _worst(rows, limits.once)
 
 
 def _gradient_rows(steps: dict[int, StepGaps], limits: Limits) -> list[_Row]:
@@ -129,8 +129,7 @@ def _evaluation_rows(gaps: Gaps, limits: Limits, *, is_exact: bool) -> list[_Row
     if gaps.outputs:
         rows.append(_Row("evaluation's outputs", combined(gaps.outputs).relative(), limits.gradient))
     if gaps.num_predictions:
-        detail = f"{gaps.num_turned:,} of {gaps.num_predictions:,} differ"
-        rows.append(_Row("predictions", gaps.num_turned / gaps.num_predictions, limits.turned, detail))
+        rows.append(_Row("predictions", gaps.num_turned / gaps.num_predictions, limits.turned))
     for name, pair in gaps.results.items():
         gap = max((distance.relative(_LEAST_METRIC if is_exact else 1) for distance in distances_in(*pair)), default=0)
         rows.append(_Row(name, gap, _METRIC if is_exact else limits.loss, _pair(*pair)))
@@ -138,11 +137,11 @@ def _evaluation_rows(gaps: Gaps, limits: Limits, *, is_exact: bool) -> list[_Row
 
 
 def _worst(rows: list[_Row], once: float = 1) -> list[_Row]:
-    """The row with the largest gap, if there is any. It may be `once` times its limit, if all the others are within."""
+    """The row with the largest gap, if there is any. It may be `once` times its limit, if the others are far below."""
     if not rows:
         return []
     worst, *others = sorted(rows, key=lambda row: -row.gap)
-    is_excused = bool(others) and others[0].is_rounding and worst.gap <= once * worst.limit
+    is_excused = bool(others) and others[0].gap <= worst.limit / min(once, 3) and worst.gap <= once * worst.limit
     return [_Row(worst.title, worst.gap, worst.limit, worst.detail, is_excused)]
 
 
