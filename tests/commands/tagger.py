@@ -28,9 +28,9 @@ class Tagger(nn.Module):
         self.norm = nn.BatchNorm1d(16)
 
     def forward(self, words):
-        if "too_large" in WITH and len(words) > 4:
+        if "too_large" in WITH and torch.distributed.get_world_size() == 1:
             torch.empty(2**50)
-        if "killed" in WITH and len(words) > 4:
+        if "killed" in WITH and torch.distributed.get_world_size() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         states = functional.dropout(self.words(words), 0.3, self.training)
         if "noise" in WITH and self.training:

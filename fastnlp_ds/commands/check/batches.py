@@ -16,8 +16,12 @@ class BigBatches:
     """Collates them. Where a collate function draws, as one that masks words does, they get what the ranks drew."""
 
     def __init__(self) -> None:
-        self.has_other_draws = False  # whether a batch has had random parts that could not be given the ranks' values
-        self._random: set[int] = set()  # the places, among a batch's tensors, of those that have been seen to vary
+        self._random: set[int] = set()  # the numbers, among a batch's tensors, of those that have been seen to vary
+
+    @property
+    def are_random(self) -> bool:
+        """Whether the same samples have given different batches."""
+        return bool(self._random)
 
     def collate(self, loader: Any, recorded: Batch) -> tuple[Any, Any]:
         """The batch, and the indices that fastNLP's loaders tell."""
@@ -32,18 +36,21 @@ class BigBatches:
             self._random.update(_differing(collated(places)[0], other))
         if not self._random:
             return batch, indices
-        theirs = [(places, tensors_in(other)) for places, other in shares]
-        numbers = iter(range(len(tensors_in(batch))))
+        for rows, share in shares:
+            batch = share if len(rows) == len(everything) else self._with_share(batch, len(everything), rows, share)
+        return batch, indices
 
-        def as_drawn(tensor: torch.Tensor) -> torch.Tensor:
-            if (number := next(numbers)) not in self._random:
-                return tensor
-            parts = [(places, tensors[number]) for places, tensors in theirs if number < len(tensors)]
-            joined = _laid_over(tensor, parts) if len(parts) == len(recorded.shares) else None
-            self.has_other_draws |= joined is None
-            return tensor if joined is None else joined
-
-        return map_tensors(batch, as_drawn), indices
+    def _with_share(self, batch: Any, size: int, rows: list[int], share: Any) -> Any:
+        """The batch with one replica's random tensors in its rows, as far as they have rows and fit."""
+        pairs = dict(enumerate(zip(tensors_in(batch), tensors_in(share), strict=False)))
+        pairs = {number: pair for number, pair in pairs.items() if _fits(*pair, size, len(rows))}
+        edited = {}
+        for number in self._random & pairs.keys():
+            whole, part = pairs[number]
+            alike = [pair for pair in pairs.values() if (pair[0].shape, pair[1].shape) == (whole.shape, part.shape)]
+            edited[id(whole)] = whole.clone()
+            edited[id(whole)][_place_of(alike, rows)] = part
+        return map_tensors(batch, lambda tensor: edited.get(id(tensor), tensor))
 
 
 def _differing(batch: Any, other: Any) -> Iterator[int]:
@@ -51,17 +58,14 @@ def _differing(batch: Any, other: Any) -> Iterator[int]:
     return (number for number, (one, two) in pairs if not torch.equal(one.cpu(), two.cpu()))
 
 
-def _laid_over(whole: torch.Tensor, parts: list[tuple[list[int], torch.Tensor]]) -> torch.Tensor | None:
-    """A padded tensor with each part in its rows, or None if they do not fit."""
-    if len(parts) == 1:
-        return parts[0][1]
-    if whole.shape[:1] != (sum(len(rows) for rows, _ in parts),):
-        return None
-    result = whole.clone()
-    for rows, part in parts:
-        if part.ndim != whole.ndim or len(part) != len(rows) or any(map(int.__gt__, part.shape, whole.shape)):
-            return None
-        at_start = (rows, *(slice(size) for size in part.shape[1:]))
-        at_end = (rows, *(slice(full - size, full) for full, size in zip(whole.shape[1:], part.shape[1:], strict=True)))
-        result[max(at_start, at_end, key=lambda place: int((whole[place] == part).sum()))] = part  # by its padding
-    return result
+def _fits(whole: torch.Tensor, part: torch.Tensor, size: int, part_size: int) -> bool:
+    has_rows = whole.shape[:1] == (size,) and part.shape[:1] == (part_size,)
+    return has_rows and part.ndim == whole.ndim and all(map(int.__le__, part.shape, whole.shape))
+
+
+def _place_of(pairs: list[tuple[torch.Tensor, torch.Tensor]], rows: list[int]) -> Any:
+    """Where parts of one shape lie in their wholes: before the padding or after it, whichever agrees more."""
+    sizes = list(zip(pairs[0][0].shape[1:], pairs[0][1].shape[1:], strict=True))
+    at_start: Any = (rows, *(slice(size) for _, size in sizes))
+    at_end: Any = (rows, *(slice(full - size, full) for full, size in sizes))
+    return max(at_start, at_end, key=lambda place: sum(int((whole[place] == part).sum()) for whole, part in pairs))

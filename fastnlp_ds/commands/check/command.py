@@ -16,7 +16,7 @@ from fastnlp_ds.commands.check.settings import HASH_SEED, VARIABLE, Outcome, Set
 
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 _NO_TRACKING = {"FITLOG_FLAG": "NO_COMMIT", "WANDB_MODE": "disabled", "SWANLAB_MODE": "disabled"}
-_OUT_OF_MEMORY = re.compile(r"(?im)^\S*(MemoryError|Error: .*(out of memory|can(no|')t allocate memory|bad_alloc))")
+_OUT_OF_MEMORY = re.compile(r"(?i)(MemoryError|Error: .*(out of memory|can(no|')t allocate memory|bad_alloc))")
 _SHOWN_LINES = 40
 _GRACE_SECONDS = 3.0
 

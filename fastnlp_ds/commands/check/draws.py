@@ -17,8 +17,8 @@ from fastnlp_ds.devices import randomness
 from fastnlp_ds.training.draws import DRAWS, is_one_decision
 from fastnlp_ds.training.trial import fixed_draws
 
-_SEEDED_EVENTS = ("on_train_batch_begin", "on_before_backward", "on_after_backward", "on_before_optimizers_step")
-_SEEDED_EVENTS += ("on_after_optimizers_step", "on_train_batch_end")
+_SEEDED_EVENTS = ["on_train_batch_begin", "on_before_backward", "on_after_backward", "on_before_optimizers_step"]
+_SEEDED_EVENTS += ["on_after_optimizers_step", "on_train_batch_end"]
 
 
 class FixedDraws:
@@ -30,10 +30,8 @@ class FixedDraws:
         self._device = device
         self._is_in_batch = False
         torch.backends.cudnn.allow_tf32 = False  # which is on by default, and rounds as fp16 does
-        wrappers = {
-            getattr(functional, name): _no_dropout for name in fixed_draws.DROPOUTS if hasattr(functional, name)
-        }
-        wrappers[torch.dropout] = wrappers[torch.dropout_] = _no_dropout
+        dropouts = [vars(functional).get(name) for name in fixed_draws.DROPOUTS] + [torch.dropout, torch.dropout_]
+        wrappers: dict[Any, Callable[..., Any]] = dict.fromkeys(filter(None, dropouts), _no_dropout)
         wrappers[functional.scaled_dot_product_attention] = _no_attention_dropout
         wrappers |= {getattr(torch, name): self._draw for name in DRAWS if hasattr(torch, name)}
         _replace_everywhere({id(original): _around(original, wrapper) for original, wrapper in wrappers.items()})

@@ -5,6 +5,7 @@ functions and a few libraries' that are compiled, and no program that the script
 """
 
 import builtins
+import errno
 import io
 import os
 import shutil
@@ -17,8 +18,8 @@ from typing import Any
 import wrapt
 import xxhash
 
-_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR")
-_CACHES += ("HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "MODELSCOPE_CACHE")
+_CACHES = ["XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR"]
+_CACHES += ["HF_DATASETS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "MODELSCOPE_CACHE"]
 _SHARED = ("/dev", "/proc", "/sys", "~/.cache", "~/.triton", "~/.fastNLP")
 _READING = ("stat", "lstat", "access", "readlink", "chdir", "listxattr", "getxattr", "statvfs")
 _EDITING = ("chmod", "chown", "utime", "truncate", "setxattr")
@@ -36,7 +37,7 @@ _COMPILED_READERS = (
     ("safetensors", "safe_open", 0, "filename"),
     ("tokenizers", "Tokenizer.from_file", 0, "path"),
 )
-_real = {name: getattr(os, name) for name in ("stat", "lstat", "listdir", "scandir", "readlink")}
+_real = {name: getattr(os, name) for name in ("lstat", "scandir", "readlink")}
 
 
 class _Layer:
@@ -92,7 +93,8 @@ class _Layer:
         os.lstat(name)  # which raises if there is none
         copy = self._copies + name
         if _exists(copy):
-            shutil.rmtree(copy) if _is_folder(copy) and not os.path.islink(copy) else os.unlink(copy)
+            remove = shutil.rmtree if _is_folder(copy) and not os.path.islink(copy) else os.unlink
+            remove(copy)
         if _exists(name):
             os.makedirs(self._deleted, exist_ok=True)
             Path(self._mark_of(name)).touch()
@@ -179,7 +181,7 @@ def _wrap(module: Any, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(module, name, _Function(getattr(module, name), wrapper))
 
 
-class _Function(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Function(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A function that calls `wrapper(function, None, args, kwargs)`."""
 
     def __init__(self, function: Any, wrapper: Callable[..., Any]) -> None:
@@ -235,12 +237,12 @@ def _replace_folder_functions(layer: _Layer) -> None:
         if (name := layer.covered(path, kwargs.get("dir_fd"))) is None:
             original(*args, **kwargs)
         elif original.__name__ == "rmdir" and os.listdir(name):
-            raise OSError(39, "Directory not empty", path)
+            raise OSError(errno.ENOTEMPTY, "Directory not empty", path)
         elif os.path.lexists(name) or not (kwargs.get("ignore_errors") or any(args[1:2])):
             layer.delete(name)
 
     def move(original: Any, _: Any, args: Any, kwargs: Any) -> None:
-        source, target = (*args, *(kwargs[key] for key in ("src", "dst") if key in kwargs))
+        source, target = list(args) + [kwargs[key] for key in ("src", "dst") if key in kwargs]
         target = layer.covered(target, kwargs.get("dst_dir_fd")) or target
         if name := layer.covered(source, kwargs.get("src_dir_fd")):
             layer.move(name, target)

@@ -88,7 +88,7 @@ class Record:
     def read(self, name: str) -> Any:
         """A value, or None if there is none."""
         path = self._folder / name
-        return torch.load(path, weights_only=False, mmap=True) if path.exists() else None
+        return torch.load(str(path), weights_only=False, mmap=True) if path.exists() else None
 
     def read_all(self, name: str) -> Iterator[Any]:
         """The values that were stored as "name-0", "name-1" and so on."""

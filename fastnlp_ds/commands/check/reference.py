@@ -219,13 +219,13 @@ class Reference:
 
     def _end(self) -> NoReturn:
         draws = [f"torch's {name}" for name in sorted(self._draws.used)]
-        if self._batches.has_other_draws:
+        if self._batches.are_random:
             draws.append("its dataset or its collate function")
         has_passed, text = verdict.report(self._gaps, self._setup.description, draws)
         self._settings.end_run("passed" if has_passed else "failed", text)
 
 
-class _Resized(wrapt.ObjectProxy):  # type: ignore[misc]
+class _Resized(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """A dataloader with the length that it has at the ranks' batch size, by which schedules are planned."""
 
     def __init__(self, loader: Any, length: int) -> None:
@@ -236,7 +236,7 @@ class _Resized(wrapt.ObjectProxy):  # type: ignore[misc]
         return self._self_length
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.__wrapped__)
+        yield from self.__wrapped__
 
 
 class _Replayed:

@@ -20,7 +20,7 @@ def _apply(_: Any) -> None:
     _write_on_rank_zero(module.Logger)
 
 
-class _NumPyWithStr(wrapt.ObjectProxy):  # type: ignore[misc]
+class _NumPyWithStr(wrapt.ObjectProxy):  # type: ignore[type-arg]
     """fitlog 0.9.15 tests each value of a dict against `np.str`, which NumPy 1.24 removed."""
 
     str = str
