@@ -15,7 +15,7 @@ from torch import nn
 
 from fastnlp_ds import messages
 from fastnlp_ds.config.presets import Config
-from fastnlp_ds.config.resolve import AUTOCAST, DTYPES, precision_of
+from fastnlp_ds.config.resolve import AUTOCAST, precision_of
 from fastnlp_ds.config.schedule import new_scheduler
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
@@ -31,10 +31,11 @@ from fastnlp_ds.zero.optimizer.inner_optimizer import Group, InnerOptimizer, gro
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.parallel.slices import SliceLayout
 from fastnlp_ds.zero.parameters import is_slice
-from fastnlp_ds.zero.patches import cpu_collectives, foreign_experts
+from fastnlp_ds.zero.patches import cpu_collectives, foreign_experts, fp32_modules
 from fastnlp_ds.zero.patches.foreign_experts import HoldingSlices
 from fastnlp_ds.zero.patches.gradient_order import Gate
 from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
+from fastnlp_ds.zero.rounding import Rounding
 from fastnlp_ds.zero.stage3 import nvme, partitioning
 from fastnlp_ds.zero.stages import stage_of
 from fastnlp_ds.zero.state import saved_state
@@ -57,7 +58,6 @@ def prepare_model(
     model: nn.Module, user: Optimizers | None, config: Config, job: Job, slices: Mapping[nn.Parameter, SliceLayout]
 ) -> StartingPoint:
     """Cut and round the weights, and at stage 3 partition them. Collective."""
-    stepped = {p for p in user.by_parameter() if layout_of(p).holder is p} if user else set()
     zero_config = config["zero_optimization"]
     stage = stage_of(config)
     has_groups = bool(slices) or any(layout_of(parameter).group_name for parameter in model.parameters())
@@ -70,16 +70,17 @@ def prepare_model(
     removers = nvme.make_folders(config)
     job.supervisor.cleanups.extend(removers)
     model.zero_grad()
-    dtype = DTYPES[precision_of(config)]
+    rounding = Rounding(model, config, job, {p for p in user.by_parameter() if p.requires_grad} if user else set())
     if stage.sharding.shards_weights:
-        unrounded = partitioning.hand_over(model, _for_deepspeed(config), dtype, job, stepped, slices)
+        partitioning.hand_over(model, _for_deepspeed(config), rounding, job, slices)
     else:
         for parameter, part in slices.items():
             part.cut(collectives.from_rank_zero(parameter.data, job.device), shards_weights=False)
-        unrounded = _round(model, dtype, job, stepped)
+        for parameter in model.parameters():
+            rounding.cast(parameter, shards_weights=False)
     for optimizer in user or ():
         user_optimizer.fuse(optimizer, CPU if "offload_optimizer" in zero_config else job.device)
-    return StartingPoint(weights=unrounded, on_destroy=removers)
+    return StartingPoint(weights=rounding.unrounded, on_destroy=removers)
 
 
 def _for_deepspeed(config: Config) -> Config:
@@ -87,17 +88,15 @@ def _for_deepspeed(config: Config) -> Config:
     return {key: value for key, value in config.items() if key not in (AUTOCAST, "train_batch_size")}
 
 
-def _round(model: nn.Module, dtype: torch.dtype, job: Job, stepped: set[nn.Parameter]) -> dict[nn.Parameter, Sliceable]:
-    """Cast the weights, and return them as they were, since the engine makes its fp32 masters from rounded ones."""
-    unrounded: dict[nn.Parameter, Sliceable] = {}
-    for parameter in model.parameters():
-        if parameter in stepped and parameter.requires_grad and dtype not in (torch.float32, parameter.dtype):
-            is_own = layout_of(parameter).group_name is not None
-            values = parameter.data if is_own else collectives.from_rank_zero(parameter.data, job.device)
-            unrounded[parameter] = InMemory(values.to(CPU))
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
-    return unrounded
+def _apart(groups: list[Group], parameters: set[nn.Parameter]) -> list[Group]:
+    """The groups, split so that these parameters share none with others."""
+    parts = []
+    for group in groups:
+        own, settings = group.maps
+        for is_among in (False, True):
+            if members := [parameter for parameter in group["params"] if (parameter in parameters) == is_among]:
+                parts.append(Group({**own, "params": members}, settings))
+    return parts
 
 
 def build(
@@ -111,18 +110,20 @@ def build(
     trains_groups = not stage_of(config).sharding.shards_weights and any(map(is_trained.get, grouped))
     wrapper = HoldingSlices if trains_groups and not experts else _DeepSpeedWrappingModel
     recognised = foreign_experts.recognising_our_experts() if trains_groups else nullcontext()
+    in_fp32 = fp32_modules.listed_parameters(model, config)
+    keeping_fp32 = fp32_modules.keeping_them(config) if in_fp32 else nullcontext()
     inner = None
     state = start.state
     scheduler = start.scheduler
-    with attributes.requiring_grad(is_trained), device_as_local_rank(job), recognised:
+    with attributes.requiring_grad(is_trained), device_as_local_rank(job), recognised, keeping_fp32:
         if user is not None:
             earlier = {p: optimizer.state.pop(p, {}) for p, optimizer in held.items() if is_trained[p]}
             state = {**saved_state(earlier), **state}
-            inner = InnerOptimizer(user, groups_for(user), start.owners)
+            inner = InnerOptimizer(user, _apart(groups_for(user), in_fp32), start.owners)
             if scheduler is None and (schedule := config.get("scheduler")):
-                # A list in its params has a value for each group that is trained, and experts have groups of their own.
+                # A list in its params has a value for each group that is trained, and the engine may split those.
                 optimizer, *others = user
-                scheduler = new_scheduler(schedule, optimizer if grouped and not others else inner)
+                scheduler = new_scheduler(schedule, optimizer if (grouped or in_fp32) and not others else inner)
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=job.device.index or 0),
             model=wrapper(model, fp16=False),
@@ -181,6 +182,11 @@ def take_apart(zero: Zero, enrolled: set[nn.Parameter]) -> StartingPoint:
             for key, dtype in dtypes.items():
                 state[key] = keep_for_next_engine(layout, tensors.get(key, master.new_empty(0, dtype=dtype)))
         left.state[piece.parameter] = scalars, state
+    held = zero.inner.user.by_parameter()
+    for layout in map(zero.layout, sharding.parameters):
+        parameter = layout.parameter
+        if layout.extra_digits and parameter in held and (parameter.requires_grad or parameter in enrolled):
+            left.weights[parameter] = InMemory(layout.frozen_weight().to(CPU), layout.piece.start)
     zero.shut_down()
     attributes.strip(zero.engine.module, keep_shards=True)
     return left

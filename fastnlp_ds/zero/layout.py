@@ -5,12 +5,15 @@ them: an expert (`ExpertLayout`), a slice (`SliceLayout`), and the rows of a tab
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from fastnlp_ds import overrides
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero.attributes import shape_of
@@ -39,6 +42,15 @@ def is_16_bit(tensor: torch.Tensor) -> bool:
     return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
+@dataclass(frozen=True)
+class ExtraDigits:
+    """A part of a frozen 16-bit weight in fp32. Each element counts for as long as it rounds to the model's."""
+
+    values: torch.Tensor
+    shape: torch.Size  # of the weight at stage 0
+    is_share: bool  # whether they are this rank's share, on the host. After an edit they are its piece, on the device
+
+
 class Layout:
     """The layout of an ordinary parameter. Whatever gives a whole tensor is collective, unless it says otherwise."""
 
@@ -55,7 +67,7 @@ class Layout:
         self.peers = peers or Peers()  # the ranks over which it is spread
         self.replicas = replicas or Peers.of(None)  # those among which ZeRO reduces and shards it
         self.copies = self.replicas  # those that have the same values at stage 0
-        self.extra_digits: torch.Tensor | None = None  # the piece in fp32, of a frozen 16-bit weight that was edited
+        self.extra_digits: ExtraDigits | None = None
         self.zero: Zero = None  # type: ignore[assignment]
 
     def attach(self) -> None:
@@ -64,11 +76,11 @@ class Layout:
 
     def bind(self, zero: "Zero") -> None:
         """Read and write in this engine, with the shape that the parameter has now."""
-        if zero is not self.zero:
-            self.forget_extra_digits()
         self.zero = zero
         self.is_trained = self.holder in zero.sharding.pieces
         self.piece = zero.sharding.pieces.get(self.holder) or zero.sharding.frozen_piece(self.holder)
+        if self.extra_digits and (self.is_trained or self.extra_digits.shape != shape_of(self.parameter)):
+            self.extra_digits = None
 
     # From this rank's part to the whole, and back
 
@@ -80,6 +92,12 @@ class Layout:
     def own(self, whole: torch.Tensor) -> torch.Tensor:
         """What this rank would hold of a whole tensor at stage 0."""
         return whole
+
+    def share_of(self, numel: int) -> slice:
+        """This rank's elements when the replicas divide so many, as they do at stage 3."""
+        count = -(-numel // self.replicas.size)
+        start = min(self.replicas.rank * count, numel)
+        return slice(start, min(start + count, numel))
 
     def own_source(self, source: "Sliceable") -> "Sliceable":
         """The same of a tensor that is read on demand, unless that is only this rank's part already."""
@@ -117,7 +135,7 @@ class Layout:
         sharding = self.zero.sharding
         if self.is_split or self.holder is not self.parameter or not sharding.is_gathered(self.parameter):
             return False
-        is_sharded = (self.is_trained and not sharding.replicated) or sharding.shards_weights
+        is_sharded = (self.is_trained and not sharding.replicated) or sharding.shards_weights or self._lacks_digits()
         has_more_digits = is_16_bit(self.parameter) and (self.is_trained or self.extra_digits is not None)
         return rounded or not (is_sharded and has_more_digits)
 
@@ -127,16 +145,16 @@ class Layout:
         sharding = self.zero.sharding
         is_shard = sharding.is_sharded(self.holder) or (self.is_trained and not sharding.replicated)
         wide = torch.float32 if self.parameter.is_floating_point() else self.parameter.dtype
-        if alone and is_shard:
+        if alone and (is_shard or self._lacks_digits()):
             return self.parameter.detach().to(wide, copy=True)
         values = self.own_weight()
-        extra_digits = self.zero.layout(self.holder).extra_digits
+        held = self.zero.layout(self.holder)
         if self.is_trained and is_16_bit(values):
             block = sharding.block_of[self.holder]
             with self.zero.state.opened(block):
                 values = merge_master_weights(self.piece.of(block.master), values)
-        elif extra_digits is not None:
-            values = merge_master_weights(extra_digits, values)
+        elif held.extra_digits:
+            values = held.frozen_weight()
         else:
             values = values.to(wide, copy=not is_shard)
         if alone:
@@ -158,11 +176,55 @@ class Layout:
                     values = merge_master_weights(self.piece.of(block.master), values)
                 sharding.set_master(block, self.piece, values)
         elif block is None and is_16_bit(self.parameter):
-            self.extra_digits = values.to(torch.float32, copy=True)
+            values = values.to(torch.float32, copy=True)
+            self.extra_digits = ExtraDigits(values, shape_of(self.parameter), is_share=False)
 
-    def forget_extra_digits(self) -> None:
-        """Note that a frozen weight has been loaded anew, or has gone into another engine."""
+    # The digits that a frozen 16-bit weight has lost, which it needs when it is thawed, saved or given back
+
+    def keep_extra_digits(self, own: torch.Tensor, dtype: torch.dtype) -> None:
+        """Keep a share of what this rank would hold at stage 0, unless it loses nothing as `dtype`."""
         self.extra_digits = None
+        if dtype not in (torch.float16, torch.bfloat16) or own.dtype == dtype or not self.is_in_engine:
+            return
+        if not (self.is_common and torch.equal(own.to(dtype).to(own.dtype), own)):  # peers must decide alike
+            values = own.reshape(-1)[self.share_of(own.numel())].to(CPU, torch.float32, copy=True)
+            self.extra_digits = ExtraDigits(values, own.shape, is_share=True)
+
+    def _lacks_digits(self) -> bool:
+        """Whether other ranks have some of the extra digits of this rank's piece."""
+        is_share = self.extra_digits is not None and self.extra_digits.is_share
+        return is_share and self.replicas.size > 1 and not self.zero.sharding.is_sharded(self.parameter)
+
+    def frozen_weight(self) -> torch.Tensor:
+        """This rank's piece of a frozen weight: in fp32 if it has extra digits. Collective."""
+        live = self.own_weight()
+        if self.extra_digits is None:
+            return live
+        values = self.extra_digits.values.to(live.device)
+        if self._lacks_digits():
+            summed = torch.zeros_like(live, dtype=torch.float32)
+            summed[self.share_of(len(live))] = values
+            dist.all_reduce(summed, group=self.replicas.group)
+            values = summed
+        return merge_master_weights(values, live)
+
+    def frozen_share(self) -> tuple[torch.Tensor, dict[str, Any] | None]:
+        """This rank's share of a frozen weight that has extra digits, and its `saved_place`. It takes no exchange."""
+        assert self.extra_digits is not None
+        share = self.share_of(self.extra_digits.shape.numel())
+        within = slice(share.start - self.piece.start, share.stop - self.piece.start)
+        values = self.extra_digits.values if self.extra_digits.is_share else self.extra_digits.values[within]
+        with overrides.attribute(self, "piece", replace(self.piece, start=share.start, stop=share.stop)):
+            place = self.saved_place()
+        return merge_master_weights(values, self.own_weight()[within]), place
+
+    def load_frozen(self, source: "Sliceable", *, keep_edits: bool) -> None:
+        """Set a frozen weight to what this rank would hold at stage 0, or with `keep_edits` only its extra digits."""
+        shape = shape_of(self.parameter)
+        own = source.read(0, shape.numel()).view(shape)
+        self.keep_extra_digits(own, self.parameter.dtype)
+        if not keep_edits:
+            self.zero.sharding.set_live(self.parameter, own)
 
     # The gradient, once it has been reduced
 

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from deepspeed.runtime.keep_in_fp32 import keep_in_fp32_pattern
 from deepspeed.runtime.zero import Init
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -27,9 +26,9 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.embedding import TableWeight
 from fastnlp_ds.tensors import is_aliased
 from fastnlp_ds.zero import attributes
-from fastnlp_ds.zero.optimizer.block_state import InMemory, Sliceable
 from fastnlp_ds.zero.parallel.slices import SliceLayout
 from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
+from fastnlp_ds.zero.rounding import Rounding
 
 _WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
 _NO_VALUES = {
@@ -180,40 +179,23 @@ def is_partitioned_by_user(model: nn.Module) -> bool:
 
 
 def hand_over(
-    model: nn.Module,
-    config: Config,
-    dtype: torch.dtype,
-    job: Job,
-    stepped: set[nn.Parameter],
-    slices: Mapping[nn.Parameter, SliceLayout],
-) -> dict[nn.Parameter, Sliceable]:
-    """Partition a model for stage 3. The engine would first move all of it to the device; this moves one parameter.
-
-    Returns the shards of the stepped parameters as they were before any rounding.
-    """
+    model: nn.Module, config: Config, rounding: Rounding, job: Job, slices: Mapping[nn.Parameter, SliceLayout]
+) -> None:
+    """Round and partition a model for stage 3, a parameter at a time. The engine would move all of it to the device."""
     if is_partitioned_by_user(model):
-        return {}
+        return
     with device_as_local_rank(job):
-        init = Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+        init = Init(module=nn.Module(), config_dict_or_path=config, dtype=rounding.dtype)
     for hooks in (module._forward_pre_hooks for module in model.modules()):
         for key in [key for key, hook in hooks.items() if hook is _refuse_to_run]:
             del hooks[key]
-    in_fp32 = keep_in_fp32_pattern(model, init.keep_in_fp32_modules, dtype)
-    in_fp32 = None if "offload_param" in config["zero_optimization"] else in_fp32
-    unrounded: dict[nn.Parameter, Sliceable] = {}
-    for name, parameter in model.named_parameters():
+    place = init.remote_device
+    for parameter in model.parameters():
         if is_waiting(parameter):
             _make_whole(parameter)
         if part := slices.get(parameter):
             part.cut(collectives.from_rank_zero(parameter.data, job.device), shards_weights=True)
-        wanted = torch.float32 if in_fp32 and in_fp32.search(name) else dtype
-        if parameter in stepped and parameter.requires_grad and wanted != torch.float32 and parameter.dtype != wanted:
-            parameter.data = parameter.data if part else collectives.from_rank_zero(parameter.data, job.device)
-            holders = part.replicas if part else job.mesh.world
-            count = -(-parameter.numel() // holders.size)
-            first = min(holders.rank * count, parameter.numel())
-            unrounded[parameter] = InMemory(parameter.data.reshape(-1)[first : first + count].to(CPU, copy=True), first)
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(wanted).contiguous()
-        init._convert_to_zero_parameters([parameter])
-    return unrounded
+        rounding.cast(parameter, shards_weights=True)
+        stays_on_host = place == "nvme" and parameter in rounding.in_fp32  # the disk's buffers have 16 bits
+        with overrides.attribute(init, "remote_device", CPU if stays_on_host else place):
+            init._convert_to_zero_parameters([parameter])
