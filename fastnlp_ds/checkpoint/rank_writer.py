@@ -75,7 +75,8 @@ class RankWriter:
                 bytes_each = 4 + sum(dtype.itemsize for dtype in self._scalars[layout.parameter][1].values())
                 total += (layout.piece.stop - layout.piece.start) / layout.num_copies * bytes_each
             else:
-                total += layout.shape.numel() * layout.parameter.element_size() / len(self._loads)
+                bytes_each = 4 if layout.extra_digits else layout.parameter.element_size()
+                total += layout.shape.numel() * bytes_each / len(self._loads)
         return int(total)
 
     def write(self, sink: Sink, shared: dict[str, Any], own: dict[str, Any], digests: dict[str, int]) -> None:
@@ -144,7 +145,11 @@ class RankWriter:
             if layout.is_trained or layout.holder is not parameter:
                 continue
             is_shard = self._sharding.is_sharded(parameter)
-            if is_shard or self._is_my_turn(layout):
+            if layout.extra_digits:
+                weight, place = layout.frozen_share()
+                if place is not None:
+                    self._add(f"model/{name}", tuple(layout.shape), Lazy.of(weight), **place)
+            elif is_shard or self._is_my_turn(layout):
                 weight = layout.own_weight() if is_shard or layout.is_split else parameter
                 self._add_part(f"model/{name}", layout, weight, is_shard=is_shard)
             if sum(math.prod(each.shape) * each.dtype.itemsize for each in self._queue.values()) > _FROZEN_FILE_BYTES:

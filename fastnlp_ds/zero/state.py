@@ -10,7 +10,7 @@ from torch import nn
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import checksum, moved, on_raw
-from fastnlp_ds.zero.attributes import RESIZED, shape_of
+from fastnlp_ds.zero.attributes import RESIZED
 from fastnlp_ds.zero.layout import is_16_bit, layout_of, merge_master_weights
 from fastnlp_ds.zero.optimizer.block_state import InMemory, SavedState, Sliceable, split_state
 from fastnlp_ds.zero.optimizer.state_view import own_state, views_of
@@ -115,10 +115,8 @@ class EngineState:
                     sharding.copy_to_model(block)
             for parameter, source in weights.items():
                 layout = self._zero.layout(parameter)
-                if not layout.is_trained and layout.holder is parameter and not keep_edits:
-                    layout.forget_extra_digits()
-                    shape = shape_of(parameter)
-                    sharding.set_live(parameter, source.read(0, shape.numel()).view(shape))
+                if not layout.is_trained and layout.holder is parameter:
+                    layout.load_frozen(source, keep_edits=keep_edits)
         if state is not None:
             for view in views_of(self._zero.optimizers or ()):
                 view.expire()
@@ -162,7 +160,7 @@ class EngineState:
     def whole_weights(
         self, wanted: Callable[[nn.Parameter], bool], *, keep: bool = True
     ) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
-        """Yield one whole parameter at a time: in fp32 if it is trained, and in the model's precision if not.
+        """Yield one whole parameter at a time: in fp32, unless it is frozen and the model's precision holds it all.
 
         A rank that will not `keep` them may get less.
         """
@@ -183,10 +181,7 @@ class EngineState:
             if not layout.is_in_engine:
                 yield parameter, layout.whole_weight(keep=keep)
             elif not layout.is_trained and layout.holder is parameter:
-                values = layout.own_weight()
-                if layout.extra_digits is not None:
-                    values = merge_master_weights(layout.extra_digits, values)
-                yield from layout.assemble(values, is_shard=sharding.is_sharded(parameter))
+                yield from layout.assemble(layout.frozen_weight(), is_shard=sharding.is_sharded(parameter))
 
     @on_raw
     def take_rank_zeros(self, wanted: Iterable[nn.Parameter]) -> None:

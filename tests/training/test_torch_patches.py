@@ -213,15 +213,15 @@ def test_drifting_buffers_get_one_warning(ranks, tmp_path):
 
 def evaluate_in_bf16_then_train():
     model, arguments = Toy(), (DataLoader(toy.samples(4), 2), {"acc": Accuracy()})
+    before = toy.weights_of(model)
     Evaluator(model, *arguments, deepspeed_kwargs={"precision": "bf16"})
     with pytest.raises(ValueError, match="precision 'bf16', and the Evaluator asks for 'fp32'"):
         Evaluator(model, *arguments, deepspeed_kwargs={"precision": "fp32"})
-    Job().new_trainer(model=model)
+    toy.assert_close(toy.weights_of(Job().new_trainer(model=model).model), before, 0)
 
 
-def test_rounding_by_an_evaluator_is_not_hidden(ranks):
+def test_an_evaluator_in_16_bits_costs_a_later_trainer_no_digits(ranks):
     ranks.run(1, evaluate_in_bf16_then_train)
-    assert "earlier Evaluator rounded this model" in ranks.outputs[0]
 
 
 def order_under(seed):

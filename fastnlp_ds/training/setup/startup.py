@@ -84,7 +84,7 @@ def start(
     if automatic:
         configs = auto_strategy.possible(model, accelerator, world_size, lambda name: checked(resolved(name)[0]))
         job = join()
-        _release(holders, optimizer, config)
+        _release(holders, optimizer)
         chosen, may_pin = auto_strategy.pick(model, optimizer, configs, job, options.tensor_parallel)
         config, notes = resolved(chosen)
         config = config if may_pin else auto_strategy.unpinned(config)
@@ -93,7 +93,7 @@ def start(
     job = join()
     for note in notes:
         messages.info(note)
-    _release(holders, optimizer, config)
+    _release(holders, optimizer)
     checks.check_set_up(model, optimizer, config | {"split": split.name, "compile": bool(compiled)})
     shards_weights = stage_of(config).sharding.shards_weights
     undo = [gather_as_one(block) for block in compiled if shards_weights]
@@ -159,13 +159,8 @@ def members_of(optimizer: Any) -> list[Any]:
     return list(optimizer) if isinstance(optimizer, Optimizers) else [] if optimizer is None else [optimizer]
 
 
-def _release(holders: list[Runtime], optimizer: Optimizers | None, config: Config) -> None:
+def _release(holders: list[Runtime], optimizer: Optimizers | None) -> None:
     for holder in (holder for holder in holders if not holder.released):
-        if holder.optimizer is None and (dtype := holder.precision.dtype) not in (
-            torch.float32,
-            Precision.of(config).dtype,
-        ):
-            messages.warn(f"An earlier Evaluator rounded this model to {dtype}. Give it a copy of the model.")
         is_wanted = optimizer is None or set(holder.optimizer or ()) & set(optimizer or ())
         holder.release(keep_optimizer_state=bool(is_wanted))
 
