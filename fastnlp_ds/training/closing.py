@@ -1,5 +1,7 @@
 """`driver.close()`: handing the model and its optimizers back to plain PyTorch."""
 
+import torch
+
 from fastnlp_ds import messages
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
@@ -20,12 +22,16 @@ def close(runtime: Runtime) -> None:
     gradients = {parameter: values.to(CPU) for parameter, values in wholes if values is not None}
     runtime.release(keep_optimizer_state=True)
     runtime.zero.forget_engine()
-    for parameter, gradient in gradients.items():
-        parameter.grad = gradient if gradient.shape == parameter.shape else None
+    while gradients:
+        parameter, gradient = gradients.popitem()
+        parameter.grad = torch.empty_like(parameter).copy_(gradient) if gradient.shape == parameter.shape else None
     states = [state for optimizer in runtime.optimizer or () for state in optimizer.state.values()]
-    num_bytes = sum(t.nbytes for t in tensors_in([list(runtime.model.parameters()), list(gradients.values()), states]))
+    weights = [(parameter, parameter.grad) for parameter in runtime.model.parameters()]
+    num_bytes = sum(tensor.nbytes for tensor in tensors_in([weights, states]))
     if collectives.maximum([not accelerator.on_cpu and num_bytes > accelerator.free_bytes(1)]) == [1]:
         messages.info(f"The model and its optimizer's state do not fit {device}, so they are left on the CPU.")
+        runtime.model.to(CPU)
+        runtime.views.restore((), torch.device(CPU))
     else:
         runtime.model.to(device)
     for optimizer in runtime.optimizer or ():

@@ -15,6 +15,8 @@ from fastnlp_ds.config.presets import Config
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
+from fastnlp_ds.hf import tensor_plan
+from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
@@ -35,6 +37,7 @@ from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from fastnlp_ds.zero.sharding import Sharding
 from fastnlp_ds.zero.stages import stage_of
 from fastnlp_ds.zero.state import EngineState
+from fastnlp_ds.zero.views.model_views import ModelViews
 
 _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit_model")
 
@@ -42,9 +45,12 @@ _ENGINE_METHODS = ("backward", "save_checkpoint", "load_checkpoint", "save_16bit
 class Runtime:
     """A model in an engine. Without an optimizer it has no `step`. Use `build` or `adopt` to make one."""
 
-    def __init__(self, zero: Zero, layers: SpreadLayers, config: Config, job: Job, split: Split) -> None:
+    def __init__(
+        self, zero: Zero, layers: SpreadLayers, views: ModelViews, config: Config, job: Job, split: Split
+    ) -> None:
         self.zero = zero  # another takes its place when more parameters are to be trained
         self.layers = layers
+        self.views = views
         self.config = config
         self.split = split
         self.model = zero.model
@@ -74,6 +80,7 @@ class Runtime:
         self.calls.register(self)
 
     def _show_to_user(self) -> None:
+        self.views.bind(self.zero)
         self.access.add(self)
         copies.install(self.model, partial_copies.leave_out_ours)
         for name in _ENGINE_METHODS:  # which a callback may call
@@ -132,6 +139,8 @@ class Runtime:
     def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job, split: Split) -> "Runtime":
         """Spread the model's layers, and put it into a new engine. Collective."""
         precision = Precision.of(config)
+        spread = {p for layer in model.modules() if isinstance(layer, SpreadLayer) for p in layer.parameters()}
+        views = ModelViews.take_from(model, job.device, spread.union(tensor_plan.dims_of(split.plan)))
         aliases = aliases_of(model.parameters(), job.device)
         layers = SpreadLayers(model, optimizer, stage_of(config), precision.dtype, job)
         if "buffer_dtype" not in config.get("data_types", {}):
@@ -139,9 +148,9 @@ class Runtime:
         for buffer in model.buffers():  # the engine only broadcasts parameters
             buffer.data = collectives.from_rank_zero(buffer.data, job.device)
         slices = tensor.slices_for(split.plan, BatchGroup(job, split.size))
-        start = build.prepare_model(model, optimizer, config, job, slices)
+        start = build.prepare_model(model, optimizer, config, job, slices, views)
         zero = build.build(model, optimizer, config, job, layers.order, start)
-        runtime = cls(zero, layers, config, job, split)
+        runtime = cls(zero, layers, views, config, job, split)
         runtime.access.follow_aliases(aliases, runtime)
         return runtime
 
@@ -149,7 +158,8 @@ class Runtime:
     def adopt(cls, given: Any, job: Job) -> "Runtime":
         """Take over an engine that the user initialised."""
         zero, config = build.adopt(given, job)
-        return cls(zero, SpreadLayers(nn.Module(), None, zero.stage, torch.float32, job), config, job, Split())
+        layers = SpreadLayers(nn.Module(), None, zero.stage, torch.float32, job)
+        return cls(zero, layers, ModelViews(), config, job, Split())
 
     @staticmethod
     def holding(model: nn.Module) -> list["Runtime"]:
@@ -209,6 +219,7 @@ class Runtime:
         self.check_health()
         if collectives.maximum([bool(self.state.edited())]) == [1]:
             self.state.check_edits()
+        self.views.check()
 
     def trained_groups(self) -> list[list[nn.Parameter]]:
         """For each of the optimizer's groups, the model's parameters that it steps."""
@@ -226,6 +237,7 @@ class Runtime:
         self.zero.destroy(keep_optimizer_state=keep_optimizer_state)
         Precision(torch.float32).cast_buffers(self.model.to(CPU))
         self.layers.release(keep_optimizer_state=keep_optimizer_state)
+        self.views.restore(self.optimizer or (), self.device)
         for module in self.model.modules():
             overrides.remove_forwards(vars(module))
         for callback in (*self._on_release, *self._unguard_optimizers):

@@ -39,6 +39,7 @@ from fastnlp_ds.zero.rounding import Rounding
 from fastnlp_ds.zero.stage3 import nvme, partitioning
 from fastnlp_ds.zero.stages import stage_of
 from fastnlp_ds.zero.state import saved_state
+from fastnlp_ds.zero.views.model_views import ModelViews
 
 
 @dataclass
@@ -49,13 +50,19 @@ class StartingPoint:
     state: dict[nn.Parameter, Any] = field(default_factory=dict)
     enrolled: set[nn.Parameter] = field(default_factory=set)
     owners: dict[nn.Parameter, int] = field(default_factory=dict)
+    overlapping: set[nn.Parameter] = field(default_factory=set)  # which their owner steps whole
     scheduler: Any = None
     counters: dict[str, Any] | None = None
     on_destroy: Sequence[Callable[[], None]] = ()
 
 
 def prepare_model(
-    model: nn.Module, user: Optimizers | None, config: Config, job: Job, slices: Mapping[nn.Parameter, SliceLayout]
+    model: nn.Module,
+    user: Optimizers | None,
+    config: Config,
+    job: Job,
+    slices: Mapping[nn.Parameter, SliceLayout],
+    views: ModelViews,
 ) -> StartingPoint:
     """Cut and round the weights, and at stage 3 partition them. Collective."""
     zero_config = config["zero_optimization"]
@@ -79,8 +86,10 @@ def prepare_model(
         for parameter in model.parameters():
             rounding.cast(parameter, shards_weights=False)
     for optimizer in user or ():
-        user_optimizer.fuse(optimizer, CPU if "offload_optimizer" in zero_config else job.device)
-    return StartingPoint(weights=rounding.unrounded, on_destroy=removers)
+        if not views.strided:  # they get their strides back, and the optimizer may go on with them
+            user_optimizer.fuse(optimizer, CPU if "offload_optimizer" in zero_config else job.device)
+    owners = dict.fromkeys(views.overlapping, 0)
+    return StartingPoint(weights=rounding.unrounded, owners=owners, overlapping=views.overlapping, on_destroy=removers)
 
 
 def _for_deepspeed(config: Config) -> Config:
@@ -119,11 +128,13 @@ def build(
         if user is not None:
             earlier = {p: optimizer.state.pop(p, {}) for p, optimizer in held.items() if is_trained[p]}
             state = {**saved_state(earlier), **state}
-            inner = InnerOptimizer(user, _apart(groups_for(user), in_fp32), start.owners)
+            groups = _apart(_apart(groups_for(user), in_fp32), start.overlapping)
+            inner = InnerOptimizer(user, groups, start.owners)
             if scheduler is None and (schedule := config.get("scheduler")):
                 # A list in its params has a value for each group that is trained, and the engine may split those.
                 optimizer, *others = user
-                scheduler = new_scheduler(schedule, optimizer if (grouped or in_fp32) and not others else inner)
+                is_split = bool(grouped or in_fp32 or start.overlapping)
+                scheduler = new_scheduler(schedule, optimizer if is_split and not others else inner)
         engine, *_ = deepspeed.initialize(
             args=argparse.Namespace(device_rank=job.device.index or 0),
             model=wrapper(model, fp16=False),
@@ -168,6 +179,7 @@ def take_apart(zero: Zero, enrolled: set[nn.Parameter]) -> StartingPoint:
     left = StartingPoint(
         enrolled={*sharding.pieces, *enrolled},
         owners=zero.inner.owners,
+        overlapping={parameter for parameter in sharding.parameters if layout_of(parameter).overlap},
         scheduler=zero.engine.lr_scheduler,
         counters=zero.counters(),
         on_destroy=zero.on_destroy,

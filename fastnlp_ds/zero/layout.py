@@ -21,6 +21,7 @@ from fastnlp_ds.zero.attributes import shape_of
 if TYPE_CHECKING:
     from fastnlp_ds.zero.engine import Zero
     from fastnlp_ds.zero.optimizer.block_state import Sliceable
+    from fastnlp_ds.zero.views.overlap import Overlap
 
 OwnPart = Callable[[torch.Tensor], torch.Tensor]
 _ATTRIBUTE = "ds_layout"
@@ -59,6 +60,7 @@ class Layout:
     is_exchanged = False  # whether only its own layer can use it, as that exchanges inputs and gradients among ranks
     is_in_engine = True  # or ZeRO holds a placeholder
     group_name: str | None = None  # DeepSpeed's for `peers` and `replicas`, if it must know of them
+    overlap: "Overlap | None" = None  # the memory that it shares with other tensors in one process
 
     def __init__(self, parameter: nn.Parameter, peers: Peers | None = None, replicas: Peers | None = None) -> None:
         self.parameter = parameter
@@ -106,6 +108,10 @@ class Layout:
     def join(self, own: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         """Yield each member with its whole tensor, from what each rank would hold at stage 0."""
         yield self.parameter, own
+
+    def parts_of(self, whole: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+        """Yield each of the model's parameters that a whole weight holds, with its values."""
+        yield self.parameter, whole
 
     def assemble(self, values: torch.Tensor, *, is_shard: bool = True) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
         """The same from each rank's values for its piece. Without `is_shard`, ZeRO has not cut them."""

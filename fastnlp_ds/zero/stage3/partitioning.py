@@ -29,6 +29,7 @@ from fastnlp_ds.zero import attributes
 from fastnlp_ds.zero.parallel.slices import SliceLayout
 from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
 from fastnlp_ds.zero.rounding import Rounding
+from fastnlp_ds.zero.views.search import overlapping
 
 _WHOLE_BYTES = 2**26  # of parameters that may be whole at once, besides the one in use
 _NO_VALUES = {
@@ -56,7 +57,7 @@ def on_each_parameter(function: Callable[[nn.Parameter], None]) -> Iterator[None
 
 @contextmanager
 def partitioning(job: Job) -> Iterator[None]:
-    """Partition the parameters that are made in a block."""
+    """Partition the parameters that are made in a block, apart from any that share memory."""
     mode = _Partitioner(job)
     owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
     # Left alone, Transformers reads the whole checkpoint ahead in threads.
@@ -67,7 +68,8 @@ def partitioning(job: Job) -> Iterator[None]:
         mode,
     ):
         yield
-    mode.partition(everything=True)
+    whole = [*mode.whole_parameters(), *(buffer for module in owners for buffer in module.buffers(recurse=False))]
+    mode.partition(everything=True, spare={id(tensor) for each in overlapping(whole) for tensor in each})
     for module in owners:
         module.register_forward_pre_hook(_refuse_to_run)
 
@@ -109,14 +111,17 @@ class _Partitioner(TorchFunctionMode):
             self._whole.append((weakref.ref(parameter), parameter.nbytes))
         return func(*args, **(kwargs or {}))
 
+    def whole_parameters(self) -> list[nn.Parameter]:
+        return [parameter for reference, _ in self._whole if (parameter := reference()) is not None]
+
     def _make_room(self, spare: list[Any] | None = None) -> None:
         if sum(num_bytes for _, num_bytes in self._whole) > _WHOLE_BYTES:
             self.partition(everything=False, spare={id(value) for value in spare or []})
 
-    def partition(self, *, everything: bool, spare: set[int] | None = None) -> None:
+    def partition(self, *, everything: bool, spare: set[int]) -> None:
         parameters = [reference() for reference, _ in self._whole]
         # Another tensor on the same memory could still write to it, and that would be lost.
-        own = [None if p is None else not everything and (id(p) in (spare or ()) or is_aliased(p)) for p in parameters]
+        own = [None if p is None else id(p) in spare or (not everything and is_aliased(p)) for p in parameters]
         _agree(("partition", [num_bytes for _, num_bytes in self._whole]))
         flags = collectives.gather(own)
         kept = []

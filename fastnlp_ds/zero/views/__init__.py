@@ -1,0 +1,1 @@
+"""Parameters that are views of other memory: transposed, or overlapping another parameter or a buffer."""
