@@ -20,6 +20,7 @@ class Contents:
     def __init__(self, runtime: Runtime) -> None:
         self.model = model = runtime.model
         self._state = runtime.state
+        self._views = runtime.views
         self.state_dict = model.state_dict(keep_vars=True)
         self.names: dict[nn.Parameter, str] = {}
         self.aliases: dict[str, str] = {}
@@ -106,6 +107,7 @@ class Contents:
             return
         if others := {key: _materialised(source[key]) for key in self.others if key in source}:
             self.model.load_state_dict(others, strict=False)
+        self._views.follow(by_name)
 
 
 def _materialised(value: Any) -> Any:

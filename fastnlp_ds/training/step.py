@@ -321,19 +321,20 @@ class Step:
         tables = [table for table in self.gradients.tables if held[table.parameter] in steps]
         settings = {table: table.settings() for table in tables}  # before a schedule moves on
         self.updating = True
-        for optimizer in whole:
-            if not (overflow or should_skip()):
-                replicated.step(zero, optimizer, steps[optimizer], active)
-        self.gradients.unscale()
-        update = Update(
-            steps={optimizer: call for optimizer, call in steps.items() if optimizer not in whole},
-            active=active,
-            overflow=overflow and not zero.checks_overflow,
-            should_skip=should_skip,
-            advances_schedule=not steps or next(iter(self.optimizer)) in steps,
-            kept=kept,
-        )
-        applied = zero.update(update, lr_kwargs)
+        with self._runtime.views.updating(zero):
+            for optimizer in whole:
+                if not (overflow or should_skip()):
+                    replicated.step(zero, optimizer, steps[optimizer], active)
+            self.gradients.unscale()
+            update = Update(
+                steps={optimizer: call for optimizer, call in steps.items() if optimizer not in whole},
+                active=active,
+                overflow=overflow and not zero.checks_overflow,
+                should_skip=should_skip,
+                advances_schedule=not steps or next(iter(self.optimizer)) in steps,
+                kept=kept,
+            )
+            applied = zero.update(update, lr_kwargs)
         for table in self.gradients.tables:
             if applied and table in settings and table.parameter in active and not should_skip():
                 table.step(settings[table])

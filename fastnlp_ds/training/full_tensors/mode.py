@@ -16,6 +16,7 @@ from fastnlp_ds.training.full_tensors.whole_tensors import WholeTensors
 from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.attributes import RESIZED
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of, replaced
+from fastnlp_ds.zero.views.overlap import WOULD_PART, memory_of, part_of
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.full_tensors.user_code import Access
@@ -92,9 +93,9 @@ class WholeMode(TorchFunctionMode):
 
     def _weight(self, parameter: torch.Tensor, *, may_move: bool = False) -> torch.Tensor:
         with self._access.meetings.in_session():
-            values = self._wholes.get(key_of(Kind.WEIGHT, parameter), may_move=may_move)
+            values = self._wholes.get(key_of(Kind.WEIGHT, memory_of(parameter)), may_move=may_move)
         assert values is not None
-        return values
+        return part_of(parameter, values)
 
     def _gradient(self, parameter: nn.Parameter) -> torch.Tensor | None:
         runtime = runtime_of(parameter)
@@ -128,7 +129,10 @@ class WholeMode(TorchFunctionMode):
         key = key_of(Kind.WEIGHT, parameter)
         if values.shape != whole_shape(parameter):
             raise RuntimeError(RESIZED.format(self._access.sources.describe(key)))
-        self._wholes.assign(key, values)
+        if memory_of(parameter) is parameter:
+            self._wholes.assign(key, values)
+        elif values.data_ptr() != self._weight(parameter).data_ptr():
+            raise RuntimeError(WOULD_PART.format(self._access.sources.describe(key)))
 
     def _set_gradient(self, key: Key, shape: torch.Size | None, values: torch.Tensor | None) -> None:
         if values is not None and values.shape != shape:

@@ -75,7 +75,7 @@ class Sources:
 
     def add(self, runtime: "Runtime") -> None:
         """Number a runtime's parameters."""
-        for parameter in runtime.model.parameters():
+        for parameter in (*runtime.model.parameters(), *(overlap.parameter for overlap in runtime.views.overlaps)):
             if runtime_of(parameter) is not runtime:
                 vars(parameter).update({_RUNTIME: runtime, _NUMBER: next(self._numbers)})
                 self._parameters[vars(parameter)[_NUMBER]] = parameter

@@ -31,6 +31,7 @@ from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer.block_state import split_state
 from fastnlp_ds.zero.optimizer.state_view import States, StateView, views_of
+from fastnlp_ds.zero.views.overlap import memory_of
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -185,9 +186,11 @@ class Access:
         if self.wholes and self.meetings.due:
             with self.meetings.in_session():
                 for key, values in self.wholes.edited().items():
-                    parameter, runtime = self.sources.find(key)
-                    if key.kind is Kind.WEIGHT and values is not None and parameter.shape == values.shape:
-                        before[parameter] = runtime.state.point_weight_at(parameter, values)
+                    holder, runtime = self.sources.find(key)
+                    if key.kind is Kind.WEIGHT and values is not None:
+                        for parameter, part in layout_of(holder).parts_of(values):
+                            if parameter.shape == part.shape:
+                                before[parameter] = runtime.state.point_weight_at(parameter, part)
         try:
             yield
         finally:
@@ -260,7 +263,7 @@ class Access:
         """In the user's code, make one rank's edits of these weights those of all. Collective."""
         if not collectives.alone():
             self.meet("the end of a block that writes weights")
-            numbers = {key_of(Kind.WEIGHT, parameter).number for parameter in parameters if runtime_of(parameter)}
+            numbers = {key_of(Kind.WEIGHT, memory_of(p)).number for p in parameters if runtime_of(p)}
             with self.meetings.in_session():
                 self.wholes.take_edits_of(source, numbers)
 

@@ -90,6 +90,7 @@ class InnerOptimizer(Optimizer):
         self.states: dict[torch.Tensor, WholeState] = {}  # by master
         self.overflow = False  # which the engine reads where no wrapper of DeepSpeed's stands in between
         self.updating = False
+        self.around_step: Callable[[Optimizer, Stepped], Any] = lambda *_: nullcontext()  # gives a context manager
         self._kept: KeptGradients | None = None
 
     def bind(self, sharding: Sharding) -> None:
@@ -110,7 +111,7 @@ class InnerOptimizer(Optimizer):
             state: WholeState
             if user in self.replicated:
                 state = ReplicatedState(block, user, self.state)
-            elif sharding.replicated or self.user.needs[user] is Needs.ELEMENTS:
+            elif sharding.replicated or block.pieces[0].parameter not in self.owners:
                 state = (WholeState if sharding.replicated else FlatState)(block, user, self.state)
             else:
                 state = OwnedState(block, user, self.state, sharding, self.owners)
@@ -178,7 +179,8 @@ class InnerOptimizer(Optimizer):
             optimizer.state.update(copy.deepcopy(self._shared[optimizer]))
         self._unstepped.discard(optimizer)
         vars(optimizer)["_opt_called"] = True  # what torch's schedulers look for
-        with showing(stepped), nullcontext() if replicated else _limited(optimizer, stepped):
+        limited = nullcontext() if replicated else _limited(optimizer, stepped)
+        with showing(stepped), self.around_step(optimizer, stepped), limited:
             self._update.steps[optimizer]()
         for state, count in zip(states, num_kinds, strict=True):
             state.end_step(stepped)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 def step(zero: "Zero", optimizer: Optimizer, call: Callable[[], Any], active: Container[nn.Parameter]) -> None:
     """Run `call` on whole fp32 weights and gradients, and store the new weights. Collective."""
+    assert zero.inner is not None
     device = CPU if zero.engine.zero_offload_optimizer() else zero.device
     layouts = [zero.layout(parameter) for group in optimizer.param_groups for parameter in group["params"]]
     layouts = [layout for layout in layouts if layout.is_trained]
@@ -27,7 +28,7 @@ def step(zero: "Zero", optimizer: Optimizer, call: Callable[[], Any], active: Co
         weight = layout.parameter.data.float() if is_at_hand else layout.whole_weight()
         gradient = layout.whole_gradient().to(device) if layout.holder in active else None
         stepped[layout.parameter] = weight.to(device), gradient
-    with showing(stepped):
+    with showing(stepped), zero.inner.around_step(optimizer, stepped):
         if device != zero.device:  # the user's code gets the state on the card
             for each in (optimizer, *wrapped_by(optimizer)):
                 move_state(each)
