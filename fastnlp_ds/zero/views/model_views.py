@@ -1,7 +1,7 @@
 """Training a model's views as one process does, although ZeRO needs each weight contiguous and by itself.
 
-Tensors that overlap get their own memory, gradients and optimizer state. For the optimizer's step, rank 0 lays them into
-one memory again, so that each update lands on the one before. Then all take their values from there.
+Tensors that overlap get their own memory, gradients and optimizer state. For the optimizer's step, rank 0 lays them
+into one memory again, so that each update lands on the one before. Then all take their values from there.
 """
 
 import functools

@@ -10,6 +10,11 @@ from fastnlp_ds import messages
 from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero.layout import Layout, layout_of
 
+WOULD_PART = (
+    "{} shares its memory with another tensor, and assigning to its `.data` would end that. Write "
+    "`parameter.data.copy_(values)`, or build the two with .clone()."
+)
+
 
 @dataclass(frozen=True, eq=False)
 class View:
@@ -81,11 +86,16 @@ class Overlap(Layout):
 
     @on_raw
     def set_weight(self, whole: torch.Tensor) -> None:
+        self.set_buffers(whole)
+        for parameter, view in self.parameters.items():
+            self.zero.layout(parameter).set_weight(view.of(whole))
+
+    @on_raw
+    def set_buffers(self, whole: torch.Tensor) -> None:
+        """Set the views that are buffers. A callback's pass reads those themselves, before its edits are stored."""
         for view in self.views:
             if view.parameter is None:
                 view.tensor.data.copy_(view.of(whole))
-            else:
-                self.zero.layout(view.parameter).set_weight(view.of(whole))
 
     @on_raw
     def follow(self, loaded: Container[str]) -> None:
@@ -95,6 +105,7 @@ class Overlap(Layout):
         self.set_weight(self.joined({view: values[view] for view in order}, self.zero.device))
 
     def parts_of(self, whole: torch.Tensor) -> Iterator[tuple[nn.Parameter, torch.Tensor]]:
+        self.set_buffers(whole)
         for parameter, view in self.parameters.items():
             yield parameter, view.of(whole).contiguous()
 
@@ -108,4 +119,7 @@ def memory_of(parameter: torch.Tensor) -> torch.Tensor:
 def part_of(parameter: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
     """A parameter's values in the whole weight of `memory_of(parameter)`."""
     layout = layout_of(parameter)
-    return memory if layout.overlap is None else layout.overlap.parameters[layout.parameter].of(memory)
+    if layout.overlap is None:
+        return memory
+    layout.overlap.set_buffers(memory)
+    return layout.overlap.parameters[layout.parameter].of(memory)
