@@ -125,6 +125,8 @@ class ModelSize:
     sliced_numel: int = 0  # of the weights that are cut over so many ranks
     trained_sliced_numel: int = 0
     group_shares: tuple[float, ...] = (1.0,)  # of the trained elements, for each of the optimizers' groups
+    fp32_numel_in_fp16: int = 0  # of the weights that a model keeps in fp32 even then
+    fp32_numel_in_bf16: int = 0
 
 
 def max_live_numel(accelerator: Accelerator) -> int:

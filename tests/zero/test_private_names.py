@@ -18,14 +18,14 @@ NAMES = {
     "runtime/engine.py": """_config _is_gradient_accumulation_boundary _running_engine_step _unmanaged_backward_count
         enable_backward_allreduce has_moe_layers basic_optimizer torch_autocast_z0_gradscaler ds_optim_param
         _backward_prologue _backward_prologue_per_tensor _destroyed ds_zero_placement_family autoep_expert
-        ds_zero_partition_group_name _zero3_consolidated_16bit_state_dict""",
+        ds_zero_partition_group_name _zero3_consolidated_16bit_state_dict _keeps_params_in_fp32""",
     "runtime/fp16/unfused_optimizer.py": "loss_scale_config",
     "runtime/fp16/loss_scaler.py": "cur_scale cur_iter last_overflow_iter cur_hysteresis",
     "runtime/swap_tensor/optimizer_utils.py": "_get_param_swap_info has_state_tensors",
     "runtime/zero/utils.py": "apply_to_tensors_only assert_lst_len_same_as_other_ranks get_lst_from_rank0",
     "runtime/zero/partition_parameters.py": """_convert_to_zero_parameters ds_id ds_tensor ds_shape ds_status
         ds_zero_partition_process_group
-        ds_process_group nvme_swapper partition_numel keep_in_fp32_modules _partition _all_gather ds_active_sub_modules
+        ds_process_group nvme_swapper partition_numel remote_device _partition _all_gather ds_active_sub_modules
         ds_persist ds_secondary_tensor ds_zero_partition_rank ds_external_parameters zero3_linear_wrap src_rank""",
     "runtime/zero/parameter_offload.py": """pre_sub_module_forward_function pre_sub_module_backward_function
         forward_hooks backward_hooks fwd_pre_hook partition_all_parameters get_param_coordinator FWD_MODULE_STACK
@@ -50,7 +50,7 @@ NAMES = {
         reduce_scatter_coalesced fp32_partitioned_groups_flat sub_group_to_group_id grad_position leaf_parameters
         optimizer_swapper deepspeed_adam_offload partial_offload invalidate_secondary_tensor
         independent_gradient_partition_epilogue _DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads
-        ipg_buckets count_used_parameters_in_backward""",
+        ipg_buckets count_used_parameters_in_backward _partition_dtypes _create_param_groups_fp16_flat_cpu_memory""",
 }
 LISTED = {name for names in NAMES.values() for name in names.split()}
 OF_TORCH = {

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastnlp_ds.devices.accelerator import CPU
-from fastnlp_ds.hf.models import base_of, is_of_installed_transformers
+from fastnlp_ds.hf.models import base_of, is_transformers
 from fastnlp_ds.training.loss import kinds
 from fastnlp_ds.training.loss.terms import terms_of
 from fastnlp_ds.training.loss.weights import Weight
@@ -45,7 +45,7 @@ def stated_weight(outputs: Any) -> Weight | None:
 def transformers_weight(model: Any, batch: Any, outputs: Any) -> Weight | None:
     """How many labels a Transformers model's loss is a mean over. It is for passes outside the Trainer's loop."""
     loss = field_of(outputs, "loss")
-    if not (is_of_installed_transformers(base_of(model)) and isinstance(loss, torch.Tensor)):
+    if not (is_transformers(base_of(model)) and isinstance(loss, torch.Tensor)):
         return None
     has_head = base_of(model).get_output_embeddings() is not None
     own = kinds.Batch(1, kinds.labels_in(batch) if has_head else None, kinds.has_causal(model))
