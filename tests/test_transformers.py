@@ -1,7 +1,9 @@
 """Transformers models, and LoRA through peft."""
 
+from dataclasses import replace
 from functools import partial
 
+import peft
 import pytest
 import tokenizers
 import torch
@@ -9,12 +11,13 @@ import transformers
 from fastNLP import Evaluator, TransformersAccuracy
 from torch.utils.data import DataLoader
 
+from fastnlp_ds import estimate_memory
 from fastnlp_ds.commands.cli import main
 from fastnlp_ds.training.loss.stated_weights import transformers_weight
 from tests.support import reference, toy
 from tests.support.hf import as_tokens, bert, gpt2, lora
 from tests.support.pool import reusable
-from tests.support.toy import STAGE_2, STAGE_3, STAGES, Job
+from tests.support.toy import OFFLOAD_3, STAGE_0, STAGE_2, STAGE_3, STAGES, STRATEGIES, Job
 
 
 class Recording:
@@ -114,6 +117,64 @@ def test_a_language_model_is_weighed_by_its_labels_unasked(ranks, strategy, mode
     reference.run(plain, job.optimizer(plain), batches, [], n_epochs=1)
     toy.assert_close(ranks.run(2, fine_tune, job)[0], toy.weights_of(plain))
     assert "loss_weight" not in ranks.outputs[0]
+
+
+class Loud(torch.nn.Module):
+    """A T5 whose `wo` gives values that fp16 cannot hold, as those of the real ones nearly do."""
+
+    def __init__(self, kind, rows=None):
+        super().__init__()
+        self.t5 = t5()
+        self.t5.encoder.block[0].layer[1].DenseReluDense.wo.weight.data *= 1e6
+        if kind == "loaded in fp16":
+            for name, parameter in self.t5.named_parameters():
+                parameter.data = parameter.data if ".wo." in name else parameter.data.half()
+        elif kind != "whole":
+            config = peft.LoraConfig(
+                target_modules=[kind], lora_alpha=8 if kind == "q" else 32, init_lora_weights=False
+            )
+            self.t5 = peft.get_peft_model(self.t5, config)
+
+    def train_step(self, words):
+        return {"loss": self.t5(words, labels=words).loss}
+
+    def evaluate_step(self, words):
+        return {"logits": self.t5(words, labels=words).logits}
+
+
+def without_decay(model):
+    return torch.optim.SGD(model.parameters(), 0.03)
+
+
+@reusable
+def train_loudly(job):
+    trainer = job.new_trainer(recorder := toy.Recorder())
+    trainer.run()
+    logits = torch.stack([row["logits"].cpu() for row in trainer.driver.predict(toy.in_order(toy.samples(3)))])
+    assert trainer.driver.runtime.zero.loss_scale == 256
+    trainer.driver.close()
+    return toy.weights_of(trainer.model), recorder.batches, logits
+
+
+@pytest.mark.parametrize("kind", ["whole", "loaded in fp16", "q", "wo"])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.core(("strategy", "kind"), [(STAGE_2, "whole"), (OFFLOAD_3, "q")])
+@pytest.mark.keep(("strategy", "kind"), [(STAGE_0, "whole"), (STAGE_2, "wo"), (OFFLOAD_3, "whole")])
+def test_the_modules_that_transformers_keeps_in_fp32_stay_so(ranks, strategy, kind):
+    """`q` and `wo` name the layers that get LoRA. With the latter, all that is trained is in fp32."""
+    options = {"precision": "fp16", "config": {"fp16": {"initial_scale_power": 8}}}
+    settings = {"optimizer": without_decay, "n_epochs": 1, "num_samples": 8}
+    job = Job(strategy=strategy, model=Loud, model_kwargs={"kind": kind}, options=options, **settings)
+    results = ranks.run(2, train_loudly, job)
+    toy.assert_like_script(results, replace(job, model=lambda **kwargs: Loud(**kwargs).float()), 1e-3)
+    model = job.new_model().float()
+    model.load_state_dict(results[0][0], strict=False)
+    toy.assert_close(results[0][2], model.evaluate_step(toy.collate(toy.samples(3), range(3))["words"])["logits"], 2e-2)
+
+
+def test_the_estimate_counts_those_modules():
+    in_fp16, in_bf16 = (estimate_memory(t5(), precision=name, accelerator="cuda")[STAGE_2] for name in ("fp16", "bf16"))
+    assert in_fp16.device_bytes - in_bf16.device_bytes == 2 * (2 * 8 * 8)
 
 
 class Fused(torch.autograd.Function):

@@ -131,6 +131,11 @@ def footprint(
             host += extra
         else:
             device += extra
+    widened = 2 * {"fp16": size.fp32_numel_in_fp16, "bf16": size.fp32_numel_in_bf16}.get(precision, 0)
+    if strategy.offload_param:
+        host += widened / world_size
+    else:
+        device += widened / world_size if strategy.stage == 3 else widened
     device += 4 * (size.table_numel + num_states * size.trained_table_numel) / world_size
     if on_cpu:  # the heap does not pack the blocks that stage 3 takes and frees, so it holds about as much again
         return Estimate(device_bytes=int(device + host + holes + _KERNEL_BYTES), host_bytes=0, disk_bytes=int(disk))
@@ -280,7 +285,7 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
             )
             experts.append(layer)
         most = max(most, len(together))
-    from fastnlp_ds.hf import tensor_plan  # which imports torch
+    from fastnlp_ds.hf import models, tensor_plan  # which import torch
 
     sliced = tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else {}
     return ModelSize(
@@ -295,6 +300,8 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
         table_numel=sum(tables.values()),
         trained_table_numel=sum(tables[parameter] for parameter in trained.intersection(tables)),
         group_shares=tuple(numel / sum(in_groups) for numel in in_groups if numel) or (1.0,),
+        fp32_numel_in_fp16=sum(numels[parameter] for parameter in models.kept_in_fp32(model, "fp16")),
+        fp32_numel_in_bf16=sum(numels[parameter] for parameter in models.kept_in_fp32(model, "bf16")),
     )
 
 

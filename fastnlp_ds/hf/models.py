@@ -3,7 +3,7 @@
 import importlib
 import inspect
 import json
-import sys
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages
+
+_VERSION_IN_FASTNLP = "4.11.3"
 
 
 def outermost(module: nn.Module, is_wanted: Callable[[Any], bool], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -28,10 +30,14 @@ def is_transformers(module: Any) -> bool:
     return hasattr(type(module), "base_model_prefix") and hasattr(module, "config")
 
 
-def is_of_installed_transformers(module: Any) -> bool:
-    """Whether it is a model of Transformers itself."""
-    loaded = sys.modules.get("transformers.modeling_utils")
-    return loaded is not None and isinstance(module, loaded.PreTrainedModel)
+def is_fastnlps(config: dict[str, Any]) -> bool:
+    """Whether a `saved_config` is from the copy in fastNLP, which is of Transformers 4.11 and reads no safetensors."""
+    return config.get("transformers_version") == _VERSION_IN_FASTNLP
+
+
+def with_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    """A `saved_config` that names the type of the weights beside it."""
+    return config | {"torch_dtype" if is_fastnlps(config) else "dtype": str(dtype).removeprefix("torch.")}
 
 
 def is_pretrained(module: Any) -> bool:
@@ -79,8 +85,8 @@ def is_causal(model: Any) -> bool:
 
 
 def reads_one_text(model: Any) -> bool:
-    """Whether it runs on `input_ids` alone."""
-    return model.main_input_name == "input_ids" and not model.config.is_encoder_decoder
+    """Whether it says that it runs on `input_ids` alone. Those of the copy in fastNLP do not say."""
+    return getattr(model, "main_input_name", None) == "input_ids" and not model.config.is_encoder_decoder
 
 
 def why_place_matters(model: Any) -> str | None:
@@ -123,9 +129,19 @@ def tied_keys(model: Any) -> dict[str, str] | None:
     return getattr(model, "all_tied_weights_keys", None)
 
 
+def kept_in_fp32(root: nn.Module, precision: str) -> set[nn.Parameter]:
+    """The parameters that Transformers leaves in fp32 as it loads the models within `root` in "fp16" or "bf16"."""
+    lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if precision == "fp16" else [])]
+    kept = set[nn.Parameter]()
+    for model in transformers_models(root):
+        for pattern in (each.replace("*", ".*") for name in lists for each in getattr(model, name, None) or ()):
+            kept.update(parameter for name, parameter in model.named_parameters() if re.search(pattern, name))
+    return kept
+
+
 def save_own_code(model: Any, folder: Path) -> None:
     """Copy the Python files of a model that is not part of Transformers, if it is one."""
-    if model._auto_class is not None:
+    if getattr(model, "_auto_class", None) is not None:
         from transformers.dynamic_module_utils import custom_object_save
 
         custom_object_save(model, folder)

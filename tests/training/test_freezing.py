@@ -15,7 +15,7 @@ from tests.support.optimizers import without_the_head
 from tests.support.pool import reusable
 from tests.support.refusals import refused_in_the_run
 from tests.support.resuming import Stopped, resumed, run_and_record
-from tests.support.toy import STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, assert_like_script
+from tests.support.toy import NVME, OFFLOAD_3, STAGE_0, STAGE_1, STAGE_2, STAGE_3, STRATEGIES, Job, assert_like_script
 
 
 def without_the_embedding(model):
@@ -226,3 +226,57 @@ class ThawsInForward(Callback):
 def test_what_cannot_be_followed_is_refused(ranks):
     ranks.run(2, refused_in_the_run, Job(optimizer=without_the_head), AddsTheHead(), "gradients that have piled up")
     ranks.run(2, refused_in_the_run, Job(model=frozen_backbone), ThawsInForward(), "Unfreeze it before the batch")
+
+
+class ThawsLate(Callback):
+    """The hidden layer is in the optimizer from the start, and the embedding joins it. The norm stays frozen."""
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        if trainer.global_forward_batches == 1:
+            trainer.model.hidden.requires_grad_()
+        if trainer.global_forward_batches == 2:
+            trainer.model.embedding.requires_grad_()
+            trainer.optimizers.add_param_group({"params": trainer.model.embedding.parameters()})
+
+    def on_train_end(self, trainer):
+        self.seen = {name: p.detach().cpu().clone() for name, p in trainer.model.named_parameters()}
+
+
+def standing_still(model):
+    return torch.optim.SGD([p for name, p in model.named_parameters() if "embedding" not in name], 0.0)
+
+
+def with_a_random_norm(**kwargs):
+    model = frozen_backbone(**kwargs)
+    model.norm.weight.data.normal_()
+    return model
+
+
+@reusable
+def weights_at_each_exit(job, folder, resumes):
+    trainer = job.new_trainer(callback := ThawsLate())
+    if resumes:
+        trainer.load_checkpoint(folder / "checkpoint")
+    else:
+        trainer.save_checkpoint(folder / "checkpoint")
+    model, layout = trainer.model, trainer.driver.runtime.layout
+    kept = layout(model.hidden.weight).extra_digits.values
+    assert (kept.device.type, len(kept)) == ("cpu", 13 * 16 // 2) and layout(model.norm.bias).extra_digits is None
+    trainer.run()
+    trainer.save_model(folder / "model")
+    trainer.driver.close()
+    saved = {name: value.float() for name, value in torch.load(folder / "model/fastnlp_model.pkl.tar").items()}
+    return callback.seen, saved, toy.weights_of(model)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [(STAGE_2, STAGE_3), (STAGE_3, STAGE_0), (STAGE_0, OFFLOAD_3), (NVME, NVME)]
+)
+@pytest.mark.core("first", [STAGE_2])
+def test_frozen_weights_keep_their_digits_in_16_bits(ranks, tmp_path, first, second):
+    """No step changes a weight. The second run builds other weights, and resumes from before the thaws."""
+    settings = {"model": with_a_random_norm, "optimizer": standing_still, "options": {"precision": "bf16"}}
+    job = Job(strategy=first, n_epochs=1, num_samples=12, **settings)
+    results = ranks.run(2, weights_at_each_exit, job, tmp_path, False)
+    results += ranks.run(2, weights_at_each_exit, replace(job, strategy=second, seed=1), tmp_path, True)
+    toy.assert_close(results, [(toy.weights_of(job.new_model()),) * 3] * 4, 0)

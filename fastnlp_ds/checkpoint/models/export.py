@@ -1,4 +1,4 @@
-"""A checkpoint seen from outside a job: its description, and its weights as one safetensors file."""
+"""A checkpoint seen from outside a job: its description, and its weights as `from_pretrained` opens them."""
 
 import contextlib
 import math
@@ -14,6 +14,7 @@ from fastnlp_ds.checkpoint.format import manifest, verification
 from fastnlp_ds.checkpoint.format.tensors import Lazy, Store, Stored
 from fastnlp_ds.checkpoint.models import folders, pretrained
 from fastnlp_ds.hf import adapters
+from fastnlp_ds.hf.models import is_fastnlps, with_dtype
 
 
 def describe(folder: Path) -> dict[str, str]:
@@ -60,10 +61,14 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
     weights = {name.removeprefix(transformers["prefix"]): lazy(stored[name]) for name in wanted if name not in tied}
     files: pretrained.FileContents = {} if adapter_only else {"model.safetensors": weights}
     if transformers["config"] is not None and not adapter_only:
-        files["config.json"] = transformers["config"] | {"dtype": str(dtype or torch.float32).removeprefix("torch.")}
+        files["config.json"] = with_dtype(transformers["config"], dtype or torch.float32)
         files["config.json"].pop(pretrained.OWN_FILE_NAME, None)
         if transformers["generation_config"] is not None:
             files["generation_config.json"] = transformers["generation_config"]
+        if is_fastnlps(transformers["config"]):
+            lazies = {stored[name].key: lazy(stored[name]) for name in wanted}
+            named = {name.removeprefix(transformers["prefix"]): lazies[stored[name].key] for name in wanted}
+            files[folders.PICKLED.name] = named
     for name, adapter in content["adapters"].items():
         own = Path(adapters.folder_of(name))
         files[str(own / adapters.FILE)] = {key: lazy(stored[saved]) for key, saved in adapter["tensors"].items()}

@@ -66,11 +66,12 @@ class Form:
 STATE_DICT = Form(manifest.MODEL_FILE)
 CHECKPOINT = Form(manifest.NAME)
 SAFETENSORS = Form("model.safetensors", CONFIG)
+PICKLED = Form("pytorch_model.bin", CONFIG)
 ADAPTER = Form(adapters.FILE, adapters.CONFIG)
 MODELS = (
     STATE_DICT,
     SAFETENSORS,
-    Form("pytorch_model.bin", CONFIG),
+    PICKLED,
     ADAPTER,
     Form("adapter_model.bin", adapters.CONFIG),
 )

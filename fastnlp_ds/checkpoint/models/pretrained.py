@@ -19,24 +19,27 @@ from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.models import folders
+from fastnlp_ds.checkpoint.models.torch_files import torch_file_chunks
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf import adapters
 from fastnlp_ds.hf.models import (
     adapters_of,
     base_of,
     has_adapters,
+    is_fastnlps,
     is_pretrained,
     outermost,
     save_own_code,
     saved_config,
     tied_keys,
+    with_dtype,
 )
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.layout import layout_of
 
 FileContents = dict[str, dict[str, Any]]
-"""By file name, the tensors of a safetensors file or the content of a JSON file."""
+"""By file name, the tensors of a file of weights or the content of a JSON file."""
 OWN_FILE_NAME = "transformers_weights"  # a config's key that would send `from_pretrained` to the file it was read with
 
 
@@ -121,7 +124,8 @@ class Pretrained:
                 raise CheckpointError("A prompt that was tuned cannot be merged into weights. Pass merge=False.")
             layers = adapters.take_out(base)
         state = base.state_dict(keep_vars=True)
-        tensors = {key: self._lazy(tensor) for key, tensor in state.items()}
+        lazies = {tensor: self._lazy(tensor) for tensor in state.values()}
+        tensors = {key: lazies[tensor] for key, tensor in state.items()}
         for path, layer in layers.items():
             for key in [key for key in state if key.startswith(path)]:
                 merge = functools.partial(self._merged, layer, key.removeprefix(path))
@@ -134,8 +138,9 @@ class Pretrained:
         if is_tied:
             for target in tied.keys() - set(tied.values()):
                 del tensors[target]
-        files = {"model.safetensors": tensors, "config.json": _corrected(config, is_tied=is_tied)}
-        if base.can_generate():
+        form = folders.PICKLED if is_fastnlps(config) else folders.SAFETENSORS
+        files = {form.name: tensors, "config.json": _corrected(config, is_tied=is_tied)}
+        if not is_fastnlps(config) and base.can_generate():
             files["generation_config.json"] = json.loads(base.generation_config.to_json_string())
         return files
 
@@ -153,7 +158,7 @@ def describe_adapters(runtime: Runtime) -> dict[str, Any]:
 def _corrected(config: dict[str, Any], *, is_tied: bool) -> dict[str, Any]:
     """A config, and those within it, as they hold for the written weights. An adapter on one of two unties them."""
     inner = {k: _corrected(v, is_tied=is_tied) for k, v in config.items() if isinstance(v, dict) and "model_type" in v}
-    return config | inner | {"dtype": "float32"} | ({} if is_tied else {"tie_word_embeddings": False})
+    return with_dtype(config | inner, torch.float32) | ({} if is_tied else {"tie_word_embeddings": False})
 
 
 def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool) -> None:
@@ -227,4 +232,6 @@ def _weights_for(runtime: Runtime, config: str | None) -> Iterator[tuple[torch.T
 
 def chunks_of(name: str, content: dict[str, Any]) -> Iterator[bytes | memoryview]:
     """The bytes of one of the `FileContents`."""
-    return iter([json.dumps(content, indent=2).encode()]) if name.endswith(".json") else safetensors_chunks(content)
+    if name.endswith(".json"):
+        return iter([json.dumps(content, indent=2).encode()])
+    return torch_file_chunks(content) if name == folders.PICKLED.name else safetensors_chunks(content)
