@@ -130,9 +130,7 @@ class Loud(torch.nn.Module):
             for name, parameter in self.t5.named_parameters():
                 parameter.data = parameter.data if ".wo." in name else parameter.data.half()
         elif kind != "whole":
-            config = peft.LoraConfig(
-                target_modules=[kind], lora_alpha=8 if kind == "q" else 32, init_lora_weights=False
-            )
+            config = peft.LoraConfig(target_modules=[kind], lora_alpha=32, init_lora_weights=False)
             self.t5 = peft.get_peft_model(self.t5, config)
 
     def train_step(self, words):
