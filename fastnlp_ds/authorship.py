@@ -22,6 +22,11 @@ def is_users(code: Any) -> bool:
     return _is_users_module(str(owner.__module__))
 
 
+def is_called_by_user() -> bool:
+    """Whether the function that asks was called by such code."""
+    return _is_users_module(str(sys._getframe(2).f_globals.get("__name__")))
+
+
 @functools.cache
 def _is_users_module(name: str) -> bool:
     package = name.partition(".")[0]

@@ -16,8 +16,8 @@ from fastnlp_ds.checkpoint.format.tensors import DTYPE_NAMES, Lazy, safetensors_
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.layout import Layout, layout_of
+from fastnlp_ds.zero.optimizer import whole_states
 from fastnlp_ds.zero.optimizer.block_state import split_state
 from fastnlp_ds.zero.optimizer.state_view import mark_of
 from fastnlp_ds.zero.optimizer.traits import Needs, shared_state

@@ -28,9 +28,8 @@ from fastnlp_ds.training.loss.weights import Weight, is_one
 from fastnlp_ds.training.step_checks import StepChecks, refuse_differences, settings_of
 from fastnlp_ds.training.trial.sandbox import LossFound
 from fastnlp_ds.training.unrounded import plain
-from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.forward import Call
-from fastnlp_ds.zero.optimizer import replicated
+from fastnlp_ds.zero.optimizer import replicated, whole_states
 from fastnlp_ds.zero.optimizer.inner_optimizer import KeptGradients, Steps, Update
 from fastnlp_ds.zero.optimizer.state_view import showing_own_state
 
@@ -73,7 +72,7 @@ class Step:
         self._trainer_state: Any = None
         self._max_norm = 0.0
         self._set_grad_to_none = False
-        self.latest: tuple[torch.Tensor, Weighing | None] | None = None  # the last backward pass's loss
+        self.latest: tuple[torch.Tensor, Weight | None] | None = None  # the last backward pass's loss, and its result
         self._attach()
 
     def _attach(self) -> None:
@@ -121,7 +120,7 @@ class Step:
         self.batch = batch or MicroBatch()
         self.is_fed = batch is not None
         if batch is None or self.loss or self._zero.scales_loss or self._runtime.mesh.size > 1:
-            self.gradients.outside.search_if_due(self.batch_number() + 1 if batch else None)
+            self.gradients.outside.search_if_due(self.batch_number() + 1 if batch else None, self.batch.size)
         if self.loss:
             self.loss.begin_batch(self.batch)
         if not self.pending:
@@ -196,8 +195,8 @@ class Step:
             if outside.is_in_use or (weighing and weighing.may_differ):
                 self.gradients.weights.settle()
                 outside.publish(loss, self._zero.gradient_scale)
-            self.latest = loss.detach(), weighing
-        return weighing.shown if weighing else None
+            self.latest = loss.detach(), weighing.shown if weighing else None
+        return self.latest[1]
 
     def _weighable(self) -> list[torch.Tensor]:
         return [*self._trained, *self.gradients.outside.candidates]

@@ -17,7 +17,7 @@ from fastnlp_ds.devices.kernels import without_waiting
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.full_tensors.sources import Kind, key_of, runtime_of
 from fastnlp_ds.training.full_tensors.user_code import Access
-from fastnlp_ds.zero.optimizer.inner_optimizer import DIRECT_STEP
+from fastnlp_ds.zero.optimizer.inner_optimizer import DIRECT_STEP, InnerOptimizer
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -35,6 +35,7 @@ def install() -> None:
     """Apply the patches."""
     wrapt.wrap_function_wrapper(torch.nn.Module, "zero_grad", _zero_grad)
     wrapt.wrap_function_wrapper(torch.optim.Optimizer, "zero_grad", _zero_grad)
+    wrapt.wrap_function_wrapper(torch.optim.Optimizer, "add_param_group", _add_group)
     register_optimizer_step_pre_hook(_refuse_own_step)
     for name, clip in (("clip_grad_norm_", _clip_norm), ("clip_grad_value_", _clip_value)):
         # Inside its no_grad decorator, where a script that has imported it by name finds it too.
@@ -67,6 +68,14 @@ def _zero_grad(original: Any, owner: Any, args: Arguments, kwargs: Keywords) -> 
         kwargs = {}  # the reduction has been done, and needs a gradient for every parameter
     with torch._C.DisableTorchFunction():
         original(*args, **kwargs)
+
+
+def _add_group(original: Any, optimizer: Any, args: Arguments, kwargs: Keywords) -> None:
+    """The script may begin to train something outside its model at any batch."""
+    original(*args, **kwargs)
+    for runtime in _between_steps():
+        if runtime.step and not isinstance(optimizer, InnerOptimizer):
+            runtime.step.gradients.outside.note_group(optimizer.param_groups[-1]["params"])
 
 
 def _refuse_own_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:

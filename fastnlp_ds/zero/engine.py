@@ -12,9 +12,10 @@ from fastnlp_ds.config.presets import Config
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.tensors import map_tensors, moved, on_raw, raw
-from fastnlp_ds.zero import attributes, retirement, whole_states
+from fastnlp_ds.zero import attributes, retirement
 from fastnlp_ds.zero.forward import Call, call_through, user_model
 from fastnlp_ds.zero.layout import Layout, layout_of
+from fastnlp_ds.zero.optimizer import whole_states
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer, Update
 from fastnlp_ds.zero.optimizer.state_view import own_state, showing_own_state, views_of
 from fastnlp_ds.zero.patches import autograd_grad

@@ -137,3 +137,32 @@ def resume_without_the_state(folder):
 @pytest.mark.slow
 def test_a_loader_that_cannot_be_had_again_is_refused(ranks, tmp_path):
     ranks.run(2, resume_without_the_state, tmp_path)
+
+
+class Shrinking:
+    count = 20
+
+    def __iter__(self):
+        return iter(range(self.count))
+
+    def __len__(self):
+        return self.count
+
+
+class EditsSampler(Callback):
+    def on_train_epoch_end(self, trainer):
+        trainer.dataloader.sampler.count -= 6
+
+
+@reusable
+def train_with_edits(size):
+    model = Job().new_model()
+    loader = DataLoader(SAMPLES, 4 // (size or 1), sampler=Shrinking())
+    options = {"progress_bar": None, "deepspeed_kwargs": {"strategy": toy.STAGE_2} if size else None}
+    Trainer(model, loader, toy.sgd(model), n_epochs=3, callbacks=[EditsSampler()], **options).run()
+    return toy.weights_of(model)
+
+
+@pytest.mark.slow
+def test_a_callback_edits_its_sampler_through_the_trainer(ranks):
+    toy.assert_close(ranks.run(2, train_with_edits, 2)[1], train_with_edits(None))

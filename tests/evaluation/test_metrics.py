@@ -81,6 +81,37 @@ class Plain(Metric):
         return {"mean": (self.sum / self.count).tolist(), "count": self.count}
 
 
+class Viewed(Metric):
+    def reset(self):
+        self.counts = torch.zeros(2)
+        self.samples, self.batches = self.counts
+
+    def update(self, index):
+        self.samples += len(index)
+        self.batches += 1
+
+    def get_metric(self):
+        return {"counts": self.counts.tolist()}
+
+
+class ReadsModel(Metric):
+    """It reads what a hook has left on a layer."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.layer = model.head
+        model.head.register_forward_hook(lambda layer, _, output: setattr(layer, "last", output))
+
+    def reset(self):
+        self.total = 0.0
+
+    def update(self, index):
+        self.total += float(self.layer.last.square().sum() * index[0])
+
+    def get_metric(self):
+        return {"total": self.total / 1000}
+
+
 class Calls(Accuracy):
     """Keeps every call, and combines the ranks in each way that there is."""
 
@@ -128,7 +159,7 @@ class Highest(torchmetrics.MaxMetric):
 def adding():
     known = evaluation.metrics()
     del known["indices"]
-    return known | {"total": Total(), "plain": Plain(), "highest": Highest()}
+    return known | {"total": Total(), "plain": Plain(), "viewed": Viewed(), "highest": Highest()}
 
 
 def ordered(path=None):
@@ -180,9 +211,10 @@ def uneven_step(evaluator, batch):
 
 @reusable
 def evaluate(path, options, step):
-    metrics = adding() | ordered(path)
+    model = Job(model=Scored).new_model()
+    metrics = adding() | ordered(path) | {"reads": ReadsModel(model)}
     given = {"deepspeed_kwargs": options, "evaluate_batch_step_fn": step, "verbose": 0, "progress_bar": None}
-    evaluator = Evaluator(Job(model=Scored).new_model(), {}, metrics, **given)
+    evaluator = Evaluator(model, {}, metrics, **given)
     history = metrics["calls"].history
     evaluator.dataloaders = {name: each for name, each in loaders().items() if not (step and name == "many")}
     return evaluator.run(), history

@@ -53,6 +53,17 @@ def in_two_halves(trainer, batch):
     trainer.optimizers.descend()
 
 
+def there_and_back(trainer, batch):
+    closure_of(trainer, batch)()
+    changes = {p: 0.1 * p.grad / p.grad.norm() for p in trainer.model.parameters()}
+    for sign in (1, -1):
+        for p, change in changes.items():
+            p.data.add_(sign * change)
+        if sign == 1:
+            closure_of(trainer, batch)()
+    trainer.optimizers.step()
+
+
 def in_turns(trainer, batch):
     """The second optimizer's gradients pile up over two passes, and the first's last into the next batch."""
     first, second = trainer.optimizers
@@ -85,6 +96,7 @@ SCRIPTS = {
     "closure": (toy.sgd, by_closure),
     "SAM": (partial(on_all, Sam), after_a_pass),
     "SAM in halves": (partial(on_all, Sam), in_two_halves),
+    "SAM by hand": (toy.sgd, there_and_back),
     "Polyak": (partial(on_all, Polyak), by_closure),
     "LBFGS": (partial(on_all, torch.optim.LBFGS, lr=0.1, max_iter=2), by_closure),
     "in turns": (two_sgds, in_turns),
@@ -139,7 +151,7 @@ def test_own_steps_with_spread_layers_and_other_settings(ranks, name, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["SAM", "Polyak"])
+@pytest.mark.parametrize("name", ["SAM", "SAM by hand", "Polyak"])
 def test_an_own_step_is_skipped_on_an_overflow(ranks, name):
     options = {"precision": "fp16", "config": {"fp16": {"enabled": True, "initial_scale_power": 30, "hysteresis": 1}}}
     weights, *_, skipped = check(ranks, name, options=options)[0]
@@ -153,8 +165,9 @@ class Outside(Callback):
     def __init__(self):
         self.hot, self.cold = nn.Parameter(torch.ones(())), torch.ones(1, requires_grad=True)
         self.layer = nn.Linear(3, 3)
-        self.tensors = [self.hot, self.cold, *self.layer.parameters()]
-        self.optimizer = torch.optim.SGD(self.tensors, 0.3, 0.5)
+        self.offsets = torch.zeros(3, requires_grad=True)  # which is stepped by hand
+        self.tensors = [self.offsets, self.hot, self.cold, *self.layer.parameters()]
+        self.optimizer = torch.optim.SGD(self.tensors[1:], 0.3, 0.5)
 
     def on_after_trainer_initialized(self, trainer, driver):
         self.layer.to(next(trainer.model.parameters()).device)
@@ -163,6 +176,8 @@ class Outside(Callback):
     def on_after_optimizers_step(self, trainer, optimizers):
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.offsets.data.sub_(self.offsets.grad)
+        self.offsets.grad.zero_()
 
 
 class Probe(Outside):
@@ -170,7 +185,7 @@ class Probe(Outside):
 
     def on_after_backward(self, trainer):
         scores, labels = trainer.model.seen
-        loss = functional.cross_entropy(self.layer(scores) * self.hot, labels)
+        loss = functional.cross_entropy(self.layer(scores) * self.hot + self.offsets.to(scores), labels)
         (loss + 0.1 * (scores * self.cold.to(scores)).square().sum() + 0.2 * self.layer.bias.sum()).backward()
 
 
@@ -183,6 +198,7 @@ class UsesOutside(toy.Toy):
         self.seen = scores.detach(), labels
         if not isinstance(outside, Probe):
             scores = outside.layer(scores / outside.hot) + scores * outside.cold.to(scores) ** 2
+            scores = scores + outside.offsets.to(scores)
         return {"loss": functional.cross_entropy(scores, labels)}
 
 
@@ -221,6 +237,43 @@ def test_a_module_outside_the_model_gets_the_big_batchs_gradient(ranks, strategy
     assert all((now - before).abs().max() > 5 * tolerance for now, before in zip(outside.tensors, first, strict=True))
     for weights, _, tensors in results:
         toy.assert_close((weights, tensors), (expected, outside.tensors), tolerance)
+
+
+class Late(Callback):
+    """After five batches it begins to train a head with batch normalisation, which is in no model."""
+
+    head = None
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        if trainer.global_forward_batches == 5:
+            torch.manual_seed(2)
+            self.head = nn.Sequential(nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3)).to(batch["x"].device)
+            self.optimizer = torch.optim.SGD(self.head.parameters(), 0.3)
+        trainer.model.outside = [self.head or nn.Identity()]
+
+    def on_train_batch_end(self, trainer):
+        if self.head:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+class UsesLate(toy.Toy):
+    def train_step(self, words, x, target):
+        return {"loss": functional.cross_entropy(self.outside[0](self(words, x)), target)}
+
+
+@reusable
+def train_with_late(job):
+    late, recorder = Late(), toy.Recorder()
+    job.new_trainer(recorder, late).run()
+    return dict(late.head.state_dict())
+
+
+@pytest.mark.slow
+def test_a_module_that_is_made_within_an_epoch_has_one_processs_weights_and_buffers(ranks):
+    job, late = Job(model=UsesLate, loader=toy.in_order, num_samples=28, n_epochs=1), Late()
+    in_one_process(job, toy.chunks(range(28), 4), [late])
+    toy.assert_close(ranks.run(2, train_with_late, job), [dict(late.head.state_dict())] * 2, 1e-4)
 
 
 def perturbs_its_rows(trainer, batch):

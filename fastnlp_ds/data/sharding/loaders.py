@@ -42,6 +42,10 @@ Broadcast = Callable[[Any], Any]
 """Returns rank 0's value on every rank."""
 
 
+MINED_APART = (
+    "A rank sees only its share of trainer.dataloader, so if a callback picks samples by their scores, combine those "
+    "with trainer.driver.all_gather, or get them from trainer.driver.predict."
+)
 STREAMS_DIFFER = (
     "The ranks read different samples from the stream, so it cannot be split among them. Build and seed it alike on "
     "every rank. If each rank already has its own share, pass use_dist_sampler=False."
@@ -139,7 +143,7 @@ def check_agreement(loader: Any, differing: Callable[[Any], list[Any]], *, same_
         raise ValueError(
             "The ranks' samplers differ, so the data cannot be split among them. Build the same dataset and sampler "
             "on every rank, with the same seed for any split. If each rank already has its own share, pass "
-            "use_dist_sampler=False."
+            f"use_dist_sampler=False. {MINED_APART}"
         )
     if len(set(lengths)) > 1:
         raise ValueError(

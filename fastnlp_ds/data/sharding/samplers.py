@@ -13,7 +13,7 @@ from fastNLP.core.samplers import MixSampler
 from torch.utils import data
 
 from fastnlp_ds import overrides
-from fastnlp_ds.authorship import package_of
+from fastnlp_ds.authorship import is_called_by_user, package_of
 from fastnlp_ds.data.balanced import BalancedBatchSampler
 from fastnlp_ds.devices import randomness
 
@@ -106,7 +106,23 @@ def _digest(items: list[Any]) -> int:
     return digest.intdigest()
 
 
-class DealtSamples(RandomSampler):  # type: ignore[misc]
+class _InPlaceOfSource:
+    """Lets the script reach its own sampler's attributes through `trainer.dataloader`, as a curriculum does."""
+
+    def __getattr__(self, name: str) -> Any:
+        if "source" in vars(self) and is_called_by_user():
+            return getattr(self.source, name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_sources = "source" in vars(self) and is_called_by_user() and hasattr(self.source, name)
+        if is_sources:
+            setattr(self.source, name, value)
+        if not is_sources or name in vars(self):
+            super().__setattr__(name, value)
+
+
+class DealtSamples(_InPlaceOfSource, RandomSampler):  # type: ignore[misc]
     """fastNLP's striding, padding and saved state, over the indices that `source` draws."""
 
     def __init__(self, source: Any, seed: int, **kwargs: Any) -> None:
@@ -128,7 +144,7 @@ class DealtSamples(RandomSampler):  # type: ignore[misc]
         return self.draws.digest
 
 
-class DealtBatches:
+class DealtBatches(_InPlaceOfSource):
     """Gives each rank every n-th batch of `source`. `pad` repeats the first batches so that all get equally many."""
 
     def __init__(self, source: Any, *, seed: int, rank: int, world_size: int, pad: bool) -> None:

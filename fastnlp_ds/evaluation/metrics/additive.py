@@ -20,6 +20,7 @@ from fastNLP.core.metrics.element import Element
 from fastnlp_ds.authorship import package_of
 
 SUM = "sum"
+SUM_IN_PLACE = "sum in place"  # of a tensor, which other attributes may be views of
 _COUNTERS = ["_tp", "_fp", "_fn"]
 _FASTNLP = {
     Accuracy.update: ["correct", "total"],
@@ -132,12 +133,12 @@ class _Reader:
         rest: list[Any] = list(ast.iter_child_nodes(node))
         match node:
             case ast.AugAssign(ast.Attribute(ast.Name(owner), name), ast.Add() | ast.Sub(), amount) if owner == this:
-                self._read_addition(name)
+                self._read_addition(name, is_in_place=True)
                 rest = [amount]
             case ast.Assign(
                 [ast.Attribute(ast.Name(owner), name)], ast.BinOp(ast.Attribute(ast.Name(a), b), ast.Add(), amount)
             ) if owner == a == this and name == b:
-                self._read_addition(name)
+                self._read_addition(name, is_in_place=False)
                 rest = [amount]
             case ast.Call(ast.Attribute(ast.Name(owner), name), arguments, keywords) if owner == this:
                 method = getattr(self._metric, name, None)
@@ -169,11 +170,11 @@ class _Reader:
         for child in rest:
             self._read(child, this, outer)
 
-    def _read_addition(self, name: str) -> None:
+    def _read_addition(self, name: str, *, is_in_place: bool) -> None:
         value = vars(self._metric).get(name)
         is_tensor = isinstance(value, torch.Tensor) and value.dtype != torch.bool
         _require(is_tensor or isinstance(value, Element | numbers.Real))
-        self._note_state(name, SUM)
+        self._note_state(name, SUM_IN_PLACE if is_tensor and is_in_place else SUM)
 
 
 def _is_pure(value: Any) -> bool:

@@ -21,6 +21,7 @@ from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.one_rank import world_of_one
 from fastnlp_ds.evaluation.metrics import copies
 from fastnlp_ds.evaluation.metrics.additive import additive_state
+from fastnlp_ds.evaluation.metrics.model_attributes import ModelAttributes
 from fastnlp_ds.evaluation.metrics.state import Sums, packed
 from fastnlp_ds.training.runtime import Runtime
 
@@ -72,6 +73,7 @@ class Collector:
             for number, metric in self._ordered.items()
             for name in ("update", "forward")
         }
+        self._attributes = ModelAttributes(runtime.model, self._ordered.values())
         self._counted = list(range(0, runtime.mesh.size, runtime.group.size))  # the ranks whose batches count
         self._may_be_copies = not are_shares and len(self._counted) > 1 and bool(self._metrics)
         self._description: dict[str, list[Any]] = {}
@@ -95,7 +97,8 @@ class Collector:
         if self._rank in self._counted:
             what = f"The inputs of {type(self._metrics[number]).__name__}"
             with self._noting_failure():
-                self._calls.append((self._place, number, name, packed((args, kwargs), what)))
+                call = packed((args, kwargs, self._attributes.changed()), what)
+                self._calls.append((self._place, number, name, call))
         return None
 
     @contextmanager
@@ -160,8 +163,9 @@ class Collector:
         self._waiting = [call for call in calls if call[0] > complete]
         with self._noting_failure(), self._as_one_process():
             for _, number, name, arguments in calls[: len(calls) - len(self._waiting)]:
-                args, kwargs = pickle.loads(arguments)
-                self._methods[number, name](*args, **kwargs)
+                args, kwargs, left = pickle.loads(arguments)
+                with self._attributes.showing(left):
+                    self._methods[number, name](*args, **kwargs)
 
     def results(self, compute: Callable[[], Any]) -> Any:
         """What `compute` returns on rank 0, whose metrics first take in the others' sums. It follows `finish`."""

@@ -17,9 +17,9 @@ from fastNLP.core.metrics.element import Element
 from fastnlp_ds.data.sharding.samples import TensorPickler
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.evaluation.metrics.additive import SUM
+from fastnlp_ds.evaluation.metrics.additive import SUM, SUM_IN_PLACE
 
-_DATA = (numbers.Number, str, bytes, type(None), torch.Tensor, np.ndarray, list, tuple, dict, set, deque)
+DATA = (numbers.Number, str, bytes, type(None), torch.Tensor, np.ndarray, list, tuple, dict, set, deque)
 
 
 class _Pickler(TensorPickler):
@@ -90,7 +90,7 @@ class Sums:
                 gains[name] = {key: count - before[name][key] for key, count in value.items()}
             elif isinstance(value, list):
                 gains[name] = value[len(before[name]) :]
-            elif self._state[name] == SUM:
+            elif self._state[name] in (SUM, SUM_IN_PLACE):
                 gains[name] = value - before[name]
         return gains
 
@@ -113,6 +113,8 @@ class Sums:
                 value.update(gain)
             elif self._state[name] in ("max", "min"):
                 setattr(metric, name, getattr(torch, self._state[name])(value, gain))
+            elif self._state[name] == SUM_IN_PLACE:
+                value.add_(gain.to(value.device))
             else:
                 setattr(metric, name, value + gain)
 
@@ -128,7 +130,7 @@ class Attributes:
     def _contents(self) -> dict[str, bytes]:
         contents = {}
         for name, value in vars(self._metric).items():
-            if isinstance(value, _DATA):
+            if isinstance(value, DATA):
                 with suppress(TypeError):
                     contents[name] = packed(value, name, (torch.nn.Module, torch.nn.Parameter, Element))
         return contents

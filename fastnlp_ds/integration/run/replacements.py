@@ -91,7 +91,12 @@ class Replacements:
             trainer.driver.data_fingerprint = None
             if not loaders.is_share(loader, loaders.TRAINING):
                 is_split = trainer.kwargs.get("use_dist_sampler", True)
-                loader = trainer.driver.set_dist_repro_dataloader(loader, "dist" if is_split else None)
+                try:
+                    loader = trainer.driver.set_dist_repro_dataloader(loader, "dist" if is_split else None)
+                except ValueError as error:
+                    if self.is_running and "use_dist_sampler" in str(error):  # the ranks' data differ
+                        raise ValueError(f"{error} {loaders.MINED_APART}") from None
+                    raise
             rows = checks.describe_data(position.bare(loader), trainer.driver.data_fingerprint)
         hook = self._running_hook()
         if self.is_running or hook:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import nn
 
-from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.optimizer import whole_states
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -123,9 +123,17 @@ class Sources:
                 gradients.setdefault(runtime.step.gradients, {})[parameter] = values
             else:
                 self.note_weight_change()
+                if values is not None and runtime.step and runtime.zero.scales_loss:
+                    self._undo_overflow(key, values, is_pending=runtime.has_gradients)
                 runtime.layout(parameter).set_weight(values)
         for owner, own in gradients.items():
             owner.assign(own)
+
+    def _undo_overflow(self, key: Key, values: torch.Tensor, *, is_pending: bool) -> None:
+        """In fp16 a gradient may overflow, and its step is then skipped. So is an edit of a weight along it."""
+        is_lost = ~values.isfinite() if is_pending else values.isnan()
+        if is_lost.any() and (before := self.read(key)) is not None:
+            values.copy_(torch.where(is_lost, before.to(values), values))
 
     def note_weight_change(self) -> None:
         """Count a change, or a chance of one, to any weight."""

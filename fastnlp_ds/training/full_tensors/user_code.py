@@ -27,8 +27,8 @@ from fastnlp_ds.training import unrounded
 from fastnlp_ds.training.full_tensors.mode import WholeMode
 from fastnlp_ds.training.full_tensors.sources import Key, Kind, Sources, key_of, runtime_of
 from fastnlp_ds.training.full_tensors.whole_tensors import WholeTensors
-from fastnlp_ds.zero import whole_states
 from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.optimizer import whole_states
 from fastnlp_ds.zero.optimizer.block_state import split_state
 from fastnlp_ds.zero.optimizer.state_view import States, StateView, views_of
 from fastnlp_ds.zero.views.overlap import memory_of

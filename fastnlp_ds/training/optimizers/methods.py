@@ -114,14 +114,14 @@ def _of_big_batch(runtime: "Runtime", given: Any) -> Any:
     step = runtime.require_step()
     if not isinstance(given, torch.Tensor | float) or step.latest is None or runtime.group.replicas.size == 1:
         return given
-    own, weighing = step.latest
+    own, part = step.latest
     with runtime.access.paused("the end of a closure"), step.unwatched():
         value = torch.as_tensor(given).detach()
         is_latest = torch.allclose(value.to(own), own, rtol=1e-6, atol=0, equal_nan=True)
         if not all(collectives.gather(is_latest)):
             return given
-        if weighing:
-            whole = mean_over_ranks(torch.as_tensor(weighing.shown), runtime.job)
+        if part is not None:
+            whole = mean_over_ranks(torch.as_tensor(part), runtime.job)
         else:
             weight = step.batch.weight
             whole = mean_over_ranks(times(own, weight), runtime.job)

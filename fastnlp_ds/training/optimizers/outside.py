@@ -1,6 +1,7 @@
 """The gradients of what a script trains outside its model, such as a temperature with an optimizer of its own."""
 
 import gc
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,8 @@ from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.training.loss.weights import Weight
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
 
+_GONE = 2  # in place of whether a tensor has a gradient
+
 
 def _instances(root: type) -> list[Any]:
     """The living objects of a class. Nothing else tells of a tensor that only a callback or a closure holds."""
@@ -29,20 +32,22 @@ def _instances(root: type) -> list[Any]:
 class OutsideGradients:
     """Gives such tensors the `.grad` of all ranks' batches after each backward pass.
 
-    They are the parameters, the scalars and the optimizers' tensors that exist before a batch. What is made within one,
-    such as a perturbation of its rows, keeps this rank's gradient.
+    They are those that need a gradient as an epoch begins, or that an optimizer gets later. A perturbation of the
+    batch's rows keeps this rank's gradient.
     """
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._candidates = WeakIdKeyDictionary()
         self._searched_at: int | None = None  # the latest batch for which a search was considered
-        self._known: list[torch.Tensor] = []  # those that have had a gradient, in one order on all ranks
+        self._num_rows = 0  # of the batch in hand
+        self._known: list[weakref.ref[torch.Tensor]] = []  # those that have had a gradient, in one order on all ranks
         self._new: dict[torch.Tensor, torch.Tensor] = {}  # this rank's gradients of the latest pass
         self._added: dict[torch.Tensor, tuple[torch.Tensor, int]] = {}  # in this step, and the version of `.grad` then
 
-    def search_if_due(self, batch: int | None) -> None:
+    def search_if_due(self, batch: int | None, num_rows: int) -> None:
         """Find the candidates before an epoch's first batch, and batches 2, 4, 8 and so on. None ends an epoch."""
+        self._num_rows = num_rows
         if batch is not None and (self._searched_at is None or (batch != self._searched_at and batch.bit_count() == 1)):
             self._search()
         self._searched_at = batch
@@ -50,15 +55,26 @@ class OutsideGradients:
     def _search(self) -> None:
         with torch._C.DisableTorchFunction():
             found = [t for t in _instances(torch.Tensor) if t.requires_grad and t.is_leaf and runtime_of(t) is None]
-            found = [tensor for tensor in found if isinstance(tensor, nn.Parameter) or tensor.numel() == 1]
+            found = [t for t in found if isinstance(t, nn.Parameter) or t.ndim < 2 or len(t) != self._num_rows]
         optimizers = _instances(torch.optim.Optimizer)
         groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
         found += [tensor for group in groups for tensor in group["params"] if runtime_of(tensor) is None]
         inners = [optimizer for optimizer in optimizers if isinstance(optimizer, InnerOptimizer)]
         masters = {master for inner in inners for master in getattr(inner, "states", ())}
-        found = [tensor for tensor in (*found, *self._known) if tensor not in masters and "ds_id" not in vars(tensor)]
+        found = [
+            tensor for tensor in (*found, *self._living()) if tensor not in masters and "ds_id" not in vars(tensor)
+        ]
         self._candidates = WeakIdKeyDictionary()
         self._candidates.update(dict.fromkeys(found))
+
+    def note_group(self, tensors: list[torch.Tensor]) -> None:
+        """Take on the tensors that an optimizer gets during an epoch, unless they have the rows of the batch."""
+        for tensor in tensors if self._searched_at is not None else ():
+            if runtime_of(tensor) is None and tensor.shape[:1] != (self._num_rows,):
+                self._candidates[tensor] = None
+
+    def _living(self) -> set[torch.Tensor]:
+        return {tensor for reference in self._known if (tensor := reference()) is not None}
 
     @property
     def candidates(self) -> list[torch.Tensor]:
@@ -99,16 +115,20 @@ class OutsideGradients:
 
     def publish(self, loss: torch.Tensor, loss_scale: float) -> None:
         """Add the mean of the ranks' new gradients to `.grad`. Collective."""
-        known = set(self._known)
+        known = self._living()
         strangers = [tensor for tensor in self._new if tensor not in known]
         topic = "the averaging of the gradients of a module outside the model"
         if consistency.compare(topic, None, bool(strangers)).maxima[0]:
             order = {tensor: place for place, tensor in enumerate(self.reached_by(loss))}
             self._admit(sorted(strangers, key=lambda tensor: order.get(tensor, len(order))))
-        has_any = collectives.maximum([tensor in self._new for tensor in self._known]) if self._known else []
-        for tensor, is_reached in zip(self._known, has_any, strict=True):
-            if is_reached:
-                self._add(tensor, self._new.pop(tensor) if tensor in self._new else None, loss_scale)
+        tensors = [reference() for reference in self._known]
+        own = [_GONE if tensor is None else tensor in self._new for tensor in tensors]
+        found = collectives.maximum(own) if own else []
+        self._known = [reference for reference, flag in zip(self._known, found, strict=True) if flag != _GONE]
+        for tensor, flag in zip(tensors, found, strict=True):
+            if tensor is not None and flag not in (False, _GONE):
+                self._add(tensor, self._new.pop(tensor, None), loss_scale)
+        self._new = {}
 
     def _add(self, tensor: torch.Tensor, own: torch.Tensor | None, loss_scale: float) -> None:
         job = self._job
@@ -127,20 +147,23 @@ class OutsideGradients:
         """Tell which of the ranks' tensors are one: by their values, or if the script set no seed, by their order."""
         reports = collectives.gather([_describe(tensor) for tensor in strangers])
         if reports.count(reports[0]) < len(reports):
-            known = set(self._known)
+            known = self._living()
             own = [(_describe(tensor), tensor) for tensor in self.candidates if tensor not in known]
             wanted = dict.fromkeys(each for report in reports for each in report)
             matches = [[tensor for described, tensor in own if described == each] for each in wanted]
-            if all(collectives.gather(all(len(match) == 1 for match in matches))):
+            is_unique = all(len(match) == 1 for match in matches)
+            is_unseeded = not all(matches) and all(isinstance(tensor, nn.Parameter) for tensor in strangers)
+            is_ambiguous, is_seeded = collectives.maximum([not is_unique, not is_unseeded])
+            if not is_ambiguous:
                 strangers = [match[0] for match in matches]
-            elif len({tuple(shape for shape, _ in report) for report in reports}) > 1:
+            elif is_seeded or len({tuple(shape for shape, _ in report) for report in reports}) > 1:
                 raise RuntimeError(
-                    "The ranks' losses use different modules outside the model, and these cannot be told apart. Make "
-                    "them submodules of the model."
+                    "The ranks' losses use tensors outside the model that need a gradient, and it is not clear which "
+                    "of them are the same. Make them parameters of the model, or detach them."
                 )
         for tensor in strangers:
             tensor.data.copy_(collectives.from_rank_zero(tensor.data, self._job.device))
-        self._known += strangers
+        self._known += map(weakref.ref, strangers)
 
     def end_step(self) -> None:
         """Note that a new accumulation begins."""

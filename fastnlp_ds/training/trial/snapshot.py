@@ -20,6 +20,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from fastnlp_ds.authorship import is_users
 from fastnlp_ds.hf.trial import LAZY_HOOKS
+from fastnlp_ds.training.full_tensors.sources import runtime_of
 
 _NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link", LAZY_HOOKS} - {"training", "_buffers"}
 _PLAIN = (bool, int, float, str, type(None))
@@ -112,10 +113,12 @@ class Snapshot:
                 self._note(owner, value, depth + 1)
 
     def _note(self, owner: Any, value: Any, depth: int) -> None:
-        if depth > _DEEPEST or id(value) in self._seen or isinstance(value, nn.Module | nn.Parameter | type):
+        if depth > _DEEPEST or id(value) in self._seen or isinstance(value, nn.Parameter | type):
             return
         self._seen.add(id(value))
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, nn.Module):
+            self._note_buffers(owner, value)
+        elif isinstance(value, torch.Tensor):
             self._tensors.append((owner, value))
         elif isinstance(value, dict):
             self._note_table(owner, value, depth)
@@ -135,6 +138,14 @@ class Snapshot:
             self._undo.append(functools.partial(set_state, value, get_state(value)))
         elif isinstance(value, _OPEN) or is_users(value):
             self._note_object(owner, value, depth)
+
+    def _note_buffers(self, owner: Any, root: nn.Module) -> None:
+        """Of a module outside the model, such as a projection head. The model's own modules are roots."""
+        first = next(root.parameters(), None)
+        if first is None or runtime_of(first) is None:
+            for module in root.modules():
+                if isinstance(module._buffers, dict) and module._buffers:
+                    self._note(owner, module._buffers, 0)
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """Copy the state that shares this tensor's memory, as it is about to be changed."""
