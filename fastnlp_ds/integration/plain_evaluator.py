@@ -8,6 +8,7 @@ import torch
 from fastNLP import TorchSingleDriver
 from torch import nn
 
+from fastnlp_ds.data.sharding import loaders
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job, in_user_code
@@ -45,6 +46,11 @@ class OneProcessDriver(TorchSingleDriver):  # type: ignore[misc]
         if device is not None:
             device = torch.device(CPU) if str(device) == CPU else Job.latest.device
         super().__init__(model, device, **kwargs)
+
+    def set_dist_repro_dataloader(self, dataloader: Any, dist: Any = None, reproducible: bool = False) -> Any:
+        if any(loaders.is_share(dataloader, use) for use in (loaders.TRAINING, loaders.EVALUATION)):  # a Trainer's
+            return loaders.for_one_process(dataloader)
+        return super().set_dist_repro_dataloader(dataloader, dist, reproducible)
 
     @contextmanager
     def evaluates_alone(self, metrics: list[Any]) -> Iterator[None]:

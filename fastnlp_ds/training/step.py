@@ -119,12 +119,18 @@ class Step:
         """Weigh the next backward passes as this micro-batch. With None, each forward pass begins one that weighs 1."""
         self.batch = batch or MicroBatch()
         self.is_fed = batch is not None
-        if batch is None or self.loss or self._zero.scales_loss or self._runtime.mesh.size > 1:
-            self.gradients.outside.search_if_due(self.batch_number() + 1 if batch else None, self.batch.size)
+        self.search_outside(batch)
         if self.loss:
             self.loss.begin_batch(self.batch)
         if not self.pending:
             self.gradients.weights.reset()
+
+    def search_outside(self, batch: MicroBatch | None) -> None:
+        """Look for what the script trains outside the model, if that is due before this batch. None ends an epoch."""
+        if batch is None:
+            self.gradients.outside.search_if_due(None, 0)
+        elif self.loss or self._zero.scales_loss or self._runtime.mesh.size > 1:
+            self.gradients.outside.search_if_due(self.batch_number() + 1, batch.size)
 
     def forward(self, call: Call, batch: Any, *, of_model_itself: bool) -> Any:
         """Run `train_step`, and take the micro-batch's weight from its outputs, unless it has had a backward pass."""

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from fastNLP import Callback, CheckpointCallback, Event, Trainer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from fastnlp_ds import latest_checkpoint
 from tests.support import toy
@@ -152,6 +152,7 @@ class Shrinking:
 class EditsSampler(Callback):
     def on_train_epoch_end(self, trainer):
         trainer.dataloader.sampler.count -= 6
+        trainer.train_dataloader.collate_fn = lambda samples: (batch := default_collate(samples)) | {"x": -batch["x"]}
 
 
 @reusable
@@ -164,5 +165,5 @@ def train_with_edits(size):
 
 
 @pytest.mark.slow
-def test_a_callback_edits_its_sampler_through_the_trainer(ranks):
+def test_a_callback_edits_its_sampler_and_its_collate_function(ranks):
     toy.assert_close(ranks.run(2, train_with_edits, 2)[1], train_with_edits(None))

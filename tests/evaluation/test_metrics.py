@@ -94,6 +94,17 @@ class Viewed(Metric):
         return {"counts": self.counts.tolist()}
 
 
+class Noted(Total):
+    def reset(self):
+        self.notes = []
+
+    def note(self, index):
+        self.notes += index.tolist()
+
+    def get_metric(self):
+        return {"notes": self.notes}
+
+
 class ReadsModel(Metric):
     """It reads what a hook has left on a layer."""
 
@@ -163,7 +174,7 @@ def adding():
 
 
 def ordered(path=None):
-    kinds = Assigns, Largest, Late, Leaks, Joined
+    kinds = Assigns, Largest, Late, Leaks, Joined, Noted
     return {kind.__name__: kind() for kind in kinds} | {"calls": Calls(path)}
 
 
@@ -206,7 +217,12 @@ def uneven_step(evaluator, batch):
     for _ in range(int(batch["index"][0]) % 3):
         evaluator.evaluate_step(batch)
         evaluator.metrics["Joined"].update(-batch["index"])
+    evaluator.metrics["Noted"].note(batch["index"])
     evaluator.update(batch, evaluator.evaluate_step(batch))
+
+
+def feeds_by_hand(evaluator, batch):
+    evaluator.metrics["noted"].notes.append(len(batch["index"]))
 
 
 @reusable
@@ -277,6 +293,8 @@ def evaluate_in_other_ways():
 
     with pytest.raises(KeyError, match="five"):
         Evaluator(model, DataLoader(samples, 2), {"fails": Fails()}, driver).run()
+    with pytest.raises(RuntimeError, match=r"changes Noted.notes outside its update"):
+        Evaluator(model, DataLoader(samples, 2), {"noted": Noted()}, driver, evaluate_batch_step_fn=feeds_by_hand).run()
     metric = CallsModel()
     metric.model = Job().new_model()
     options = {"strategy": STAGE_3, "config": DOES_NOT_FIT}
@@ -305,6 +323,8 @@ def evaluate_after_training(strategy):
     trainer.driver.barrier()
     weights = toy.weights_of(model)
     trainer.driver.close()
+    whole = Evaluator(model, trainer.dataloader, {"plain": Plain()}, verbose=0, driver="torch", device=0).run()
+    assert whole["count#plain"] == 8
     results += [evaluated(), evaluated(driver="torch", device=[0, 1])]
     if leads:
         results.append(evaluated(device=0))

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from tests.support import reference, spread, toy
 from tests.support.optimizers import Polyak, Sam
 from tests.support.pool import reusable
+from tests.support.refusals import refused_in_the_run
 from tests.support.toy import NVME, OFFLOAD_2, STAGE_0, STAGE_1, STAGE_2, STAGE_3, Job
 
 STAGES = [STAGE_0, STAGE_1, OFFLOAD_2, STAGE_3]
@@ -189,6 +190,21 @@ class Probe(Outside):
         (loss + 0.1 * (scores * self.cold.to(scores)).square().sum() + 0.2 * self.layer.bias.sum()).backward()
 
 
+class UsesProbe(toy.Toy):
+    """One term of its loss does not reach the model, and does not split."""
+
+    def train_step(self, words, x, target):
+        (outside,), scores = self.outside, self(words, x)
+        probed = outside.layer(scores.detach()) * outside.hot * outside.cold.to(scores) + outside.offsets.to(scores)
+        own = functional.cross_entropy(probed, target, reduction="none").square().mean().sqrt()
+        return {"loss": functional.cross_entropy(scores, target) + own}
+
+
+class RootProbe(Outside):
+    def on_after_backward(self, trainer):
+        self.layer(trainer.model.seen[0]).square().mean().sqrt().backward()
+
+
 class UsesOutside(toy.Toy):
     """Its loss is a mean over the samples that have a label."""
 
@@ -215,18 +231,19 @@ FP16 = {"precision": "fp16", "config": {"fp16": {"enabled": True, "initial_scale
 
 
 @pytest.mark.parametrize(
-    ("strategy", "kind", "accumulation", "options"),
+    ("strategy", "model", "kind", "accumulation", "options"),
     [
-        (STAGE_2, Outside, 1, {}),
-        (STAGE_0, Outside, 3, {}),
-        (STAGE_3, Outside, 3, {}),
-        (STAGE_1, Outside, 1, FP16),
-        (STAGE_3, Probe, 1, {}),
+        (STAGE_2, UsesOutside, Outside, 1, {}),
+        (STAGE_0, UsesOutside, Outside, 3, {}),
+        (STAGE_3, UsesOutside, Outside, 3, {}),
+        (STAGE_1, UsesOutside, Outside, 1, FP16),
+        (STAGE_3, UsesOutside, Probe, 1, {}),
+        (STAGE_1, UsesProbe, Outside, 1, {}),
     ],
 )
 @pytest.mark.core("strategy", [STAGE_2])
-def test_a_module_outside_the_model_gets_the_big_batchs_gradient(ranks, strategy, kind, accumulation, options):
-    job = Job(strategy=strategy, model=UsesOutside, loader=toy.in_order, num_samples=23, n_epochs=1, options=options)
+def test_a_module_outside_the_model_gets_the_big_batchs_gradient(ranks, strategy, model, kind, accumulation, options):
+    job = Job(strategy=strategy, model=model, loader=toy.in_order, num_samples=23, n_epochs=1, options=options)
     job.trainer = {"accumulation_steps": accumulation}
     results = ranks.run(2, train_with_outside, job, kind)
     torch.manual_seed(1)
@@ -237,6 +254,11 @@ def test_a_module_outside_the_model_gets_the_big_batchs_gradient(ranks, strategy
     assert all((now - before).abs().max() > 5 * tolerance for now, before in zip(outside.tensors, first, strict=True))
     for weights, _, tensors in results:
         toy.assert_close((weights, tensors), (expected, outside.tensors), tolerance)
+
+
+@pytest.mark.slow
+def test_an_own_loss_of_such_a_module_that_does_not_split_is_refused(ranks):
+    ranks.run(2, refused_in_the_run, Job(model=UsesOutside), RootProbe(), "not made of plain sums and means")
 
 
 class Late(Callback):

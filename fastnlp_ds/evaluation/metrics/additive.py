@@ -17,7 +17,7 @@ import torch
 from fastNLP import Accuracy, ClassifyFPreRecMetric, Metric, SpanFPreRecMetric
 from fastNLP.core.metrics.element import Element
 
-from fastnlp_ds.authorship import package_of
+from fastnlp_ds.authorship import is_users, package_of
 
 SUM = "sum"
 SUM_IN_PLACE = "sum in place"  # of a tensor, which other attributes may be views of
@@ -33,6 +33,7 @@ _MATHEMATICS = ("torch", "numpy", "math", "collections", "itertools")
 _BUILTINS = "abs all any bool dict enumerate float int isinstance len list map max min range round set sorted str sum"
 _PURE = [getattr(builtins, name) for name in (*_BUILTINS.split(), "tuple", "zip", "filter", "reversed")]
 _IMPURE_WORDS = ("distributed", "save", "tofile", "dump", "rand")
+_OF_EVERY_METRIC = {*dir(Metric), *dir(torch.nn.Module), "compute"}
 _OUTER_SCOPES = (ast.Global, ast.Nonlocal, ast.Import, ast.ImportFrom)
 
 
@@ -46,9 +47,23 @@ def additive_state(metric: Any) -> dict[str, str] | None:
     try:
         reader.read_function(metric.update)
         _require(not reader.settings & reader.state.keys())
+        _require(all(getattr(type(metric), name) in reader.seen for name in feeding_methods(metric)))
     except _NotShown:
         return None
     return reader.state
+
+
+def feeding_methods(metric: Any) -> list[str]:
+    """The further methods of the user's that return nothing, by which a step may give a metric its data."""
+    functions = {name: inspect.getattr_static(metric, name) for name in dir(type(metric)) if not name.startswith("_")}
+    names = []
+    for name, function in functions.items():
+        if inspect.isfunction(function) and is_users(function) and name not in _OF_EVERY_METRIC:
+            tree = _parsed(function.__code__)
+            nodes = ast.walk(tree) if tree else ()
+            if tree and not any(isinstance(node, ast.Return | ast.Yield) and node.value for node in nodes):
+                names.append(name)
+    return names
 
 
 def _require(condition: Any) -> None:
@@ -76,7 +91,7 @@ class _Reader:
 
     def __init__(self, metric: Any) -> None:
         self._metric = metric
-        self._seen: set[Any] = set()
+        self.seen: set[Any] = set()
         self.state: dict[str, str] = {}
         self.settings: set[str] = set()
 
@@ -93,8 +108,8 @@ class _Reader:
             self.state.update(dict.fromkeys(_FASTNLP[function], SUM))
         elif is_method and package_of(function) == "torchmetrics":
             self._read_torchmetrics()
-        elif function not in self._seen:
-            self._seen.add(function)
+        elif function not in self.seen:
+            self.seen.add(function)
             self._read_source(function, is_method)
 
     def _read_torchmetrics(self) -> None:

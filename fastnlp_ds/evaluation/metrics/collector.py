@@ -20,13 +20,17 @@ from fastnlp_ds.data.streams import streams
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.one_rank import world_of_one
 from fastnlp_ds.evaluation.metrics import copies
-from fastnlp_ds.evaluation.metrics.additive import additive_state
+from fastnlp_ds.evaluation.metrics.additive import additive_state, feeding_methods
 from fastnlp_ds.evaluation.metrics.model_attributes import ModelAttributes
-from fastnlp_ds.evaluation.metrics.state import Sums, packed
+from fastnlp_ds.evaluation.metrics.state import Attributes, Sums, packed
 from fastnlp_ds.training.runtime import Runtime
 
 _BYTES_OF_A_ROUND = 64 * 2**20  # that rank 0 gets from all ranks together, unless one batch of each is more
 _MOST_BATCHES_IN_A_ROUND = 32
+_BOOKKEEPING = {  # fastNLP's, and torchmetrics'
+    *("_updated", "_cannot_change_element", "_call_gather_object", "_check_get_metric", "aggregate_when_get_metric"),
+    *("_update_count", "_computed", "_forward_cache", "_enable_grad", "_to_sync", "training"),
+}
 _METRIC_CODE = "A metric's code"
 Place = tuple[float, int]  # of a batch in one process's order
 
@@ -38,16 +42,8 @@ def supported(metrics: list[Any]) -> list[Any]:
     )
 
 
-@contextmanager
-def _diverted(metrics: dict[int, Any], function: Callable[..., Any]) -> Iterator[None]:
-    """In a block, have `function(number, name, *args, **kwargs)` stand for the methods that update these metrics."""
-    with ExitStack() as stack:
-        for number, metric in metrics.items():
-            for name in ("update",) if isinstance(metric, Metric) else ("update", "forward"):
-                method = functools.partial(function, number, name)
-                vars(method)["__wrapped__"] = metric.update.__wrapped__  # from which fastNLP learns the fields
-                stack.enter_context(overrides.own_attribute(metric, name, method))
-        yield
+def _updating_methods(metric: Any) -> list[str]:
+    return ["update", *([] if isinstance(metric, Metric) else ["forward"]), *feeding_methods(metric)]
 
 
 class Collector:
@@ -69,11 +65,13 @@ class Collector:
                 self._sums[number] = Sums(metric, state)
         self._ordered = {number: each for number, each in enumerate(self._metrics) if number not in self._sums}
         self._methods: dict[tuple[int, str], Any] = {
-            (number, name): getattr(metric, name, None)
+            (number, name): getattr(metric, name)
             for number, metric in self._ordered.items()
-            for name in ("update", "forward")
+            for name in _updating_methods(metric)
         }
         self._attributes = ModelAttributes(runtime.model, self._ordered.values())
+        is_watched = self._rank > 0 and not self._is_alone
+        self._unfed = {n: Attributes(each, with_elements=True) for n, each in enumerate(self._metrics) if is_watched}
         self._counted = list(range(0, runtime.mesh.size, runtime.group.size))  # the ranks whose batches count
         self._may_be_copies = not are_shares and len(self._counted) > 1 and bool(self._metrics)
         self._description: dict[str, list[Any]] = {}
@@ -86,9 +84,16 @@ class Collector:
         self._is_updating = False
         self._failure: Exception | None = None
 
-    def recording(self) -> Any:
+    @contextmanager
+    def recording(self) -> Iterator[None]:
         """A block in which the metrics that do not add up have their updates recorded."""
-        return _diverted(self._ordered, self._record)
+        with ExitStack() as stack:
+            for number, name in self._methods:
+                method = functools.partial(self._record, number, name)
+                update = self._methods[number, "update"]
+                vars(method)["__wrapped__"] = update.__wrapped__  # from which fastNLP learns the fields
+                stack.enter_context(overrides.own_attribute(self._ordered[number], name, method))
+            yield
 
     def _record(self, number: int, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_alone or self._is_updating:
@@ -124,8 +129,22 @@ class Collector:
 
     def finish(self, *, is_cut: bool) -> None:
         """Take part in rounds until all ranks are here. `is_cut` says that this one has left batches out."""
+        with self._noting_failure():
+            self._refuse_other_changes()
         while self._round(is_busy=False, is_cut=is_cut):
             pass
+
+    def _refuse_other_changes(self) -> None:
+        """Raise if a metric has got data on this rank in a way that does not reach rank 0."""
+        for number, attributes in self._unfed.items():
+            metric = self._metrics[number]
+            sums = self._sums.get(number)
+            for name in attributes.take_changes().keys() - _BOOKKEEPING:
+                if not (sums and sums.may_change(name)):
+                    raise RuntimeError(
+                        f"The evaluation changes {type(metric).__name__}.{name} outside its update(), so that would "
+                        f"hold one rank's share. Hand the metric its data through update()."
+                    )
 
     def _round(self, *, is_busy: bool, is_cut: bool) -> bool:
         """Returns whether any rank has more batches."""

@@ -18,6 +18,7 @@ from fastnlp_ds.data.sharding.samples import TensorPickler
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.evaluation.metrics.additive import SUM, SUM_IN_PLACE
+from fastnlp_ds.tensors import tensors_in
 
 DATA = (numbers.Number, str, bytes, type(None), torch.Tensor, np.ndarray, list, tuple, dict, set, deque)
 
@@ -60,6 +61,10 @@ def packed(value: Any, what: str, refused: tuple[type, ...] = (torch.nn.Module,)
     return buffer.getvalue()
 
 
+def _scalar_of(element: Any) -> Any:
+    return element.init_value if element._value is None else element.get_scalar()
+
+
 class Sums:
     """The state of a metric that adds up, as `additive_state` describes it."""
 
@@ -73,9 +78,14 @@ class Sums:
         for name in self._state:
             value = getattr(self._metric, name)
             if isinstance(value, Element):
-                value = value.init_value if value._value is None else value.get_scalar()
+                value = _scalar_of(value)
             values[name] = value.clone() if isinstance(value, torch.Tensor) else copy.copy(value)
         return values
+
+    def may_change(self, name: str) -> bool:
+        """Whether an attribute is of this state, or may be a view of it."""
+        has_views = SUM_IN_PLACE in self._state.values() and tensors_in(getattr(self._metric, name, None))
+        return name in self._state or bool(has_views)
 
     def take_gains(self) -> dict[str, Any] | None:
         """What this rank has added since it last said so, or None if it has had no batch."""
@@ -122,15 +132,18 @@ class Sums:
 class Attributes:
     """Finds what an evaluation has changed of a metric's plain data, such as a list of its last predictions."""
 
-    def __init__(self, metric: Any) -> None:
+    def __init__(self, metric: Any, *, with_elements: bool = False) -> None:
         self._metric = metric
+        self._with_elements = with_elements
         self._digests: dict[str, int] = {}
         self.take_changes()
 
     def _contents(self) -> dict[str, bytes]:
         contents = {}
         for name, value in vars(self._metric).items():
-            if isinstance(value, DATA):
+            if isinstance(value, Element) and self._with_elements:
+                contents[name] = repr(float(_scalar_of(value))).encode()
+            elif isinstance(value, DATA):
                 with suppress(TypeError):
                     contents[name] = packed(value, name, (torch.nn.Module, torch.nn.Parameter, Element))
         return contents

@@ -61,6 +61,7 @@ class ExactBatches:
         own = MicroBatch(count=fetched.count, size=fetched.size, samples=load)
         if self.loss is None:
             return batch, own
+        self._step.search_outside(own)  # so that a trial sees those gradients too
         self.loss.begin_round(own)
         return self._whole(self.loss, own) or (batch, own)
 

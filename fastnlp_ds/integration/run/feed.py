@@ -61,6 +61,7 @@ class Feed:
         self._exact.script.begin_run()
 
         def run_epoch(trainer: Any, loader: Any) -> None:
+            self.replacements.follow_given()
             self._loader = loader
             try:
                 with (

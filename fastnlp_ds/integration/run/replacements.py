@@ -35,6 +35,7 @@ class Replacements:
         self._runtime = runtime
         self._first = position.bare(trainer.dataloader)
         self.rows = checks.describe_data(self._first, trainer.driver.data_fingerprint)  # of the `first` loader
+        self._note_given(trainer.train_dataloader)
         self.is_running = False
         self.is_in_epoch = False
         self.records: list[Record] = []  # of the loader in use, and of later ones
@@ -43,6 +44,16 @@ class Replacements:
         self._random: randomness.RandomState | None = None  # as the latest event that `begin_event` was told of began
         self._planned: dict[str, Any] = {}  # the Trainer's counts of batches, before any callback has changed them
         self._added: dict[str, int] = {}  # to those, in the run that is resumed
+
+    def _note_given(self, loader: Any) -> None:
+        self._given = loader
+        self._collate = getattr(loader, "collate_fn", None)
+
+    def follow_given(self) -> None:
+        """Give this rank's share any collate function that the script has since put into its own loader."""
+        if getattr(self._given, "collate_fn", None) is not self._collate:
+            self._note_given(self._given)
+            position.bare(self._trainer.dataloader).collate_fn = self._collate
 
     def begin_run(self) -> None:
         """Plan a run by the loader that the Trainer has now, unless a checkpoint has been loaded for it."""
@@ -89,6 +100,7 @@ class Replacements:
             raise RuntimeError("Only one rank sets trainer.dataloader. Set it on every rank, to the same data.")
         with self._runtime.access.paused("the setting of trainer.dataloader"):
             trainer.driver.data_fingerprint = None
+            self._note_given(loader)
             if not loaders.is_share(loader, loaders.TRAINING):
                 is_split = trainer.kwargs.get("use_dist_sampler", True)
                 try:

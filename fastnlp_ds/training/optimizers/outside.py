@@ -4,6 +4,7 @@ import gc
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,12 +22,12 @@ from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
 _GONE = 2  # in place of whether a tensor has a gradient
 
 
-def _instances(root: type) -> list[Any]:
-    """The living objects of a class. Nothing else tells of a tensor that only a callback or a closure holds."""
+def _instances(root: type, objects: list[Any]) -> list[Any]:
+    """Those of a class, found without a Python call for each."""
     kinds = [root]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    return [each for each in gc.get_referrers(*kinds) if issubclass(type(each), root)]
+    return list(compress(objects, map(set(kinds).__contains__, map(type, objects))))
 
 
 class OutsideGradients:
@@ -53,10 +54,12 @@ class OutsideGradients:
         self._searched_at = batch
 
     def _search(self) -> None:
+        objects = gc.get_objects()  # nothing else tells of a tensor that only a callback or a closure holds
         with torch._C.DisableTorchFunction():
-            found = [t for t in _instances(torch.Tensor) if t.requires_grad and t.is_leaf and runtime_of(t) is None]
+            found = [t for t in _instances(torch.Tensor, objects) if t.requires_grad and t.is_leaf]
+            found = [t for t in found if runtime_of(t) is None]
             found = [t for t in found if isinstance(t, nn.Parameter) or t.ndim < 2 or len(t) != self._num_rows]
-        optimizers = _instances(torch.optim.Optimizer)
+        optimizers = _instances(torch.optim.Optimizer, objects)
         groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
         found += [tensor for group in groups for tensor in group["params"] if runtime_of(tensor) is None]
         inners = [optimizer for optimizer in optimizers if isinstance(optimizer, InnerOptimizer)]

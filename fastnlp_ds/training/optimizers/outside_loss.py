@@ -19,6 +19,11 @@ if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
 _TOPIC = "a backward pass outside the model"
+_SUM = 2  # torch's number for that reduction
+_UNCLEAR = (
+    "A backward pass reaches only modules outside the model, and its loss is not made of plain sums and means over the "
+    "batch, so the ranks cannot weigh it. Add it to the loss that train_step returns."
+)
 
 
 def is_of_a_batch(runtime: "Runtime", loss: torch.Tensor) -> bool:
@@ -48,31 +53,38 @@ def _factors(runtime: "Runtime", loss: torch.Tensor) -> list[tuple[Term, Weight]
     nodes = [term.key.node for term in terms]
     differing, (mixes,) = consistency.compare(_TOPIC, nodes, any(term.mixes for term in terms))
     if differing or mixes:
-        raise RuntimeError(
-            "A loss that reaches only modules outside the model mixes the rows of its batch, or has other terms on "
-            "some ranks. Make those modules submodules of the model, and add it to the loss that train_step returns."
-        )
+        raise RuntimeError(_UNCLEAR)
     batch = kinds.Batch(step.batch.count)
     leaves = step.gradients.outside.reached_by(loss)
     parts = []
     for term in terms:
-        kind = _kind_of(term, batch, leaves, loss.device)
+        kind = _kind_of(term, batch, leaves)
         parts.append(factors.Part(kind, [term], kinds.amount(kind, [term], batch, pooled=False)))
     on_card = collectives.maximum([any(isinstance(part.amount.count, torch.Tensor) for part in parts)]) == [1]
     sums = factors.totals(parts, batch.num_samples, runtime.job, runtime.group.size, are_equal=False, on_card=on_card)
     return factors.weigh(loss.detach(), parts, batch.num_samples, sums, runtime.group.replicas.size).factors
 
 
-def _kind_of(term: Term, batch: kinds.Batch, leaves: list[torch.Tensor], device: torch.device) -> Kind:
-    if not term.key.node.startswith("Sum"):
+def _kind_of(term: Term, batch: kinds.Batch, leaves: list[torch.Tensor]) -> Kind:
+    if term.count is not None and not term.bends_scalars:
         return kinds.guess([term], batch, 1)
     shown = term.node._input_metadata[term.output]
-    one = torch.ones(shown.shape, dtype=shown.dtype, device=getattr(shown, "device", device))
+    one = torch.ones(shown.shape, dtype=shown.dtype, device=getattr(shown, "device", leaves[0].device))
     edge = GradientEdge(term.node, term.output)
     gradients = torch.autograd.grad(edge, leaves, one, retain_graph=True, allow_unused=True)
     sums = [checksum(gradient.to_dense()).tolist() for gradient in gradients if gradient is not None]
-    is_penalty = not consistency.compare(_TOPIC, sums).differing
-    is_mean = math.isclose(term.slope.known_multiplier * batch.num_samples, 1)
-    if all(collectives.gather(is_penalty or is_mean or not batch.num_samples)):
+    if not consistency.compare(_TOPIC, sums).differing:  # a penalty, which no batch has a part in
         return Kind.SAMPLES
-    return Kind.DIVISOR if term.slope.divisors else Kind.SUM
+    kind = None
+    if term.key.node.startswith("Sum") or getattr(term.node, "_saved_reduction", None) == _SUM:
+        slope = term.slope
+        if slope.divisors:
+            kind = Kind.SAMPLES if math.prod(map(float, slope.divisors)) == batch.num_samples else None
+        elif slope.multipliers and math.isclose(slope.known_multiplier * batch.num_samples, 1):
+            kind = Kind.SAMPLES
+        else:
+            kind = Kind.SUM
+    found = {each for each, count in collectives.gather((kind, batch.num_samples)) if count}
+    if len(found) > 1 or (kind := found.pop()) is None:
+        raise RuntimeError(_UNCLEAR)
+    return kind

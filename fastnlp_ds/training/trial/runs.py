@@ -114,7 +114,9 @@ class Trial:
     def clear(self) -> None:
         """Let go of all that the runs so far have computed."""
         self.replay = statistics.Replay()
-        self.outputs = Outputs(dict(self._runtime.model.named_parameters()), self.is_coarse)
+        outside = self._runtime.require_step().gradients.outside.candidates
+        weights = {f"outside {list(tensor.shape)} {number}": tensor for number, tensor in enumerate(outside)}
+        self.outputs = Outputs(dict(self._runtime.model.named_parameters()) | weights, self.is_coarse)
         self.record = Record({})
         self._whole_loss: torch.Tensor | None = None
         self._run = Run(kinds.Batch(0), Findings())
