@@ -37,7 +37,9 @@ class Tagger(nn.Module):
             states = states + 0.1 * torch.randn_like(states)
         given = self.query(states), self.key(states), states, (words > 0)[:, None]  # the key's bias has no gradient
         states = states + functional.scaled_dot_product_attention(*given, dropout_p=0.3 * self.training)
-        return self.head(self.norm(states[words > 0])).float()
+        states = self.norm(states[words > 0])
+        self.features = states.detach().float()
+        return self.head(states).float()
 
     def train_step(self, words, target):
         scores = self(words)
@@ -86,6 +88,95 @@ class Meddler(fastNLP.Callback):
             raise RuntimeError("The disk is full.")
 
 
+class Average(fastNLP.Callback):
+    """Evaluates averaged weights, and sets the rate by the result."""
+
+    def on_train_begin(self, trainer):
+        self.mean = {p: p.detach().clone() for p in model.parameters()}
+
+    def on_train_batch_end(self, trainer):
+        for p, mean in self.mean.items():
+            mean.lerp_(p.detach(), 0.1)
+
+    def on_evaluate_begin(self, trainer):
+        self.kept = {p: p.detach().clone() for p in self.mean}
+        for p, mean in self.mean.items():
+            p.data.copy_(mean * (-1 if "false_average" in WITH and trainer.driver.world_size > 1 else 1))
+
+    def on_evaluate_end(self, trainer, results):
+        self.right = results["right#dev"]
+        for p, kept in self.kept.items():
+            p.data.copy_(kept)
+
+    def on_train_epoch_begin(self, trainer):
+        if trainer.cur_epoch_idx:
+            trainer.optimizers.param_groups[0]["lr"] = 1 / (100 + self.right)
+
+
+class Probe(fastNLP.Callback):
+    """Trains a module outside the model. Its shift has no gradient but for rounding, which Adam magnifies."""
+
+    def on_train_begin(self, trainer):
+        torch.manual_seed(0)
+        self.probe = nn.Linear(16, 3).to(trainer.driver.data_device)
+        self.shift = nn.Parameter(torch.zeros((), device=trainer.driver.data_device))
+        rate = 0.01 * (trainer.driver.world_size if "false_probe" in WITH else 1)
+        self.optimizer = torch.optim.Adam([*self.probe.parameters(), self.shift], lr=rate)
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        self.target = batch["target"][batch["words"] > 0]
+
+    def on_train_batch_end(self, trainer):
+        functional.cross_entropy(self.probe(model.features) + self.shift, self.target).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class Sharpness(torch.optim.Optimizer):
+    """SAM, in two calls or around a closure."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base = torch.optim.SGD(self.param_groups, lr=0.1, momentum=0.9)
+
+    @torch.no_grad()
+    def ascend(self):
+        parameters = self.param_groups[0]["params"]
+        norm = torch.stack([p.grad.norm() for p in parameters]).norm()
+        for p in parameters:
+            self.state[p]["kept"] = p.data.clone()
+            p.add_(0.05 * p.grad / norm)
+        self.zero_grad()
+
+    @torch.no_grad()
+    def descend(self):
+        for p in self.param_groups[0]["params"]:
+            p.data = self.state[p]["kept"]
+        self.base.step()
+        self.zero_grad()
+
+    def step(self, closure):
+        self.ascend()
+        closure()
+        self.descend()
+
+
+def own_step(trainer, batch):
+    def backward():
+        trainer.train_step(batch)["loss"].backward()
+
+    backward()
+    if "closure" in WITH:
+        optimizer.step(backward)
+    elif "sam" in WITH:
+        optimizer.ascend()
+        backward()
+        optimizer.descend()
+    elif trainer.global_forward_batches % 6 == 5 and "never" not in WITH:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 class Stream(IterableDataset):
     def __init__(self, rows):
         self.rows = rows
@@ -107,13 +198,21 @@ def collate(rows):
 draw = random.Random(0)
 rows = [torch.tensor(draw.choices(range(2, 30), k=draw.randint(2, 12))) for _ in range(21)]
 model = Tagger()
-optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+optimizer = Sharpness(model.parameters()) if "sam" in WITH else torch.optim.AdamW(model.parameters(), lr=0.01)
 strategy = "deepspeed_stage_3" if "stage_3" in WITH else "deepspeed_stage_2"
 options = {"deepspeed_kwargs": {"strategy": strategy, "precision": PRECISION}, "device": [0, 1]}
 callbacks = [fastNLP.CheckpointCallback("out", every_n_batches=1, save_object="trainer"), Meddler()]
 callbacks += [fastNLP.LoadBestModelCallback("right#dev", save_folder="best"), PreemptionCallback()]
 callbacks += [ThroughputCallback(1, jsonl="log.jsonl"), *([Adversary()] if "adversary" in WITH else [])]
-if "config" in WITH:
+callbacks += [Average()] if WITH & {"average", "false_average"} else []
+callbacks += [Probe()] if WITH & {"probe", "false_probe"} else []
+if "often" in WITH:
+    options["evaluate_every"] = 2
+if "short" in WITH:
+    options["n_batches"] = 3
+if "own_step" in WITH:
+    options["batch_step_fn"] = own_step
+elif "config" in WITH:
     optimizer = None
     options["deepspeed_kwargs"]["config"] = {
         "optimizer": {"type": "AdamW", "params": {"lr": 0.01}},
@@ -123,7 +222,7 @@ if "config" in WITH:
     }
 else:
     options["accumulation_steps"] = 2
-if "stream" not in WITH and "config" not in WITH:
+if not WITH & {"stream", "config", "own_step"}:
     callbacks += [fastNLP.TorchWarmupCallback(0.5), fastNLP.TorchGradClipCallback(0.1)]
 if "fp16-mixed" in WITH:
     options["deepspeed_kwargs"]["config"] = {"fp16": {"initial_scale_power": 21}}

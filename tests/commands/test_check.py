@@ -40,6 +40,8 @@ def too_large(output):
         pytest.param("false_weight", {"loss", "gradient", "worst parameter"}, marks=SLOW),
         pytest.param("false_weight bf16", {"gradient"}, marks=SOAK),
         pytest.param("false_step false_metric stream", {"update", "right#dev"}, marks=SOAK),
+        pytest.param("false_average false_probe", {"predictions", "other state"}, marks=SOAK),
+        pytest.param("own_step false_step", {"update"}, marks=SOAK),
     ],
 )
 def test_a_fault_fails(script, features, rows):
@@ -56,12 +58,24 @@ def test_a_fault_fails(script, features, rows):
         ("tagger.py config no_device dice masks", "stage_2, 2 rank(s)"),
         ("--ranks 3 --steps 5 tagger.py no_device stream bf16", "Checked 5 step(s)"),
         ("tagger.py fp16-mixed", "that overflowed"),
+        ("tagger.py average probe stage_3", "4 step(s) and 2 evaluations"),
+        ("tagger.py average probe bf16 often short", "3 step(s) and 2 evaluations"),
+        ("tagger.py own_step", "Checked 6 step(s)"),
+        ("tagger.py own_step sam", "Checked 4 step(s)"),
+        ("tagger.py own_step sam closure stage_3", "Checked 4 step(s)"),
     ],
 )
 @SOAK
 def test_a_right_script_passes(script, arguments, setup):
     code, output = check(script, *arguments.split())
     assert code == 0 and "PASSED" in output and setup in output and "right#dev" in output, output
+
+
+@SOAK
+def test_a_run_without_an_update_does_not_pass(script):
+    code, output = check(script, "tagger.py", "own_step", "never", "short")
+    assert code == 1 and "no update was compared for optimizer 1 (AdamW)" in output, output
+    assert "\nupdate " not in output
 
 
 @SOAK

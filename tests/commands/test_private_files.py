@@ -14,7 +14,7 @@ if sys.argv[1:]:
     private_files.install(pathlib.Path(sys.argv[1]), writable=pathlib.Path(sys.argv[1]))
 """
 BY_PYTHON = """
-import glob, logging, shutil, sqlite3, tempfile
+import glob, io, logging, shutil, sqlite3, tempfile
 from pathlib import Path
 
 os.makedirs("new/deep")
@@ -38,6 +38,22 @@ os.symlink("renamed.txt", "link")
 os.remove("link")
 sqlite3.connect("runs.db").execute("create table runs (name)")
 os.unlink("runs.db")
+sqlite3.connect("file:by%20uri.db?mode=rwc", uri=True).execute("create table runs (name)")
+print(sqlite3.connect("file:by uri.db?mode=ro", uri=True).execute("select * from runs").fetchall())
+os.remove("by uri.db")
+with io.FileIO("raw.txt", "w") as file, open("log.txt", "rb") as other:
+    print(file.write(b"raw"), isinstance(other.raw, io.FileIO))
+os.mkfifo("pipe")
+Path("linked/c.txt").write_text("c")
+os.symlink(os.path.abspath("target/d.txt"), "shortcut")
+print(Path("target/c.txt").read_text(), Path("shortcut").read_text(), Path("shortcut").write_text("other"))
+os.rename("linked", "relinked")
+print(os.readlink("relinked"), Path("relinked/d.txt").read_text())
+os.remove("relinked")
+sys.dont_write_bytecode = True
+Path("new/written.py").write_text("x = 1")
+import new.written
+print(new.written.x)
 for attempt in (lambda: open("log.txt", "x"), lambda: os.mkdir("new"), lambda: os.rmdir("new"),
                 lambda: open("no/a", "w"), lambda: os.remove("data.txt"), lambda: open("old/run/model.txt"),
                 lambda: os.mkdir("empty")):
@@ -60,6 +76,14 @@ with h5py.File("new/d", "w") as file:
     file["a"] = 4
 print(torch.load("replaced.txt", mmap=True), safetensors.torch.load_file("new/a"), numpy.load("new/c.npy"))
 print(tokenizers.Tokenizer.from_file("new/b").get_vocab(), h5py.File("new/d")["a"][()])
+torch.jit.script(torch.nn.ReLU()).save("data.txt")
+torch.jit.save(torch.jit.trace(torch.neg, torch.ones(1)), "log.txt")
+print([torch.jit.load(name)(torch.ones(1)) for name in ("data.txt", "log.txt")])
+pieces = tokenizers.ByteLevelBPETokenizer()
+pieces.train_from_iterator(["a b c"], show_progress=False)
+pieces.save_model("kept")
+for read in (tokenizers.ByteLevelBPETokenizer, tokenizers.ByteLevelBPETokenizer.from_file):
+    print(read("kept/vocab.json", "kept/merges.txt").encode("a").ids)
 """
 
 
@@ -72,10 +96,11 @@ def contents(folder):
 )
 def test_a_script_prints_the_same_and_changes_nothing(tmp_path, source):
     folder = tmp_path / "project"
-    for name in ("log.txt", "data.txt", "replaced.txt", "old/run/model.txt", "kept/model.txt"):
+    for name in ("log.txt", "data.txt", "replaced.txt", "old/run/model.txt", "kept/model.txt", "target/d.txt"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"{name}\n")
     (folder / "empty").mkdir()
+    (folder / "linked").symlink_to("target")
     before = contents(folder)
 
     def output(*arguments):

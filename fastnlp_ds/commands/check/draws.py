@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -12,6 +13,7 @@ import xxhash
 from torch import nn
 from torch.nn import functional
 
+from fastnlp_ds import overrides
 from fastnlp_ds.authorship import OURS
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.training.draws import DRAWS, is_one_decision
@@ -29,6 +31,7 @@ class FixedDraws:
         self._trainer = trainer
         self._device = device
         self._is_in_batch = False
+        self._is_evaluating = False
         torch.backends.cudnn.allow_tf32 = False  # which is on by default, and rounds as fp16 does
         dropouts = [vars(functional).get(name) for name in fixed_draws.DROPOUTS] + [torch.dropout, torch.dropout_]
         wrappers: dict[Any, Callable[..., Any]] = dict.fromkeys(filter(None, dropouts), _no_dropout)
@@ -39,6 +42,8 @@ class FixedDraws:
             setattr(torch.Tensor, name, _around(getattr(torch.Tensor, name), self._draw))
         for name in _SEEDED_EVENTS:
             wrapt.wrap_function_wrapper(trainer.callback_manager, name, self._seeded_event)
+        wrapt.wrap_function_wrapper(torch.utils.data.RandomSampler, "__iter__", self._shuffle)
+        wrapt.wrap_function_wrapper("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", self._fetch)
 
     def begin_batch(self) -> None:
         """Fix the draws from here on."""
@@ -49,21 +54,24 @@ class FixedDraws:
         """Leave the draws alone, so that the data is shuffled as usual."""
         self._is_in_batch = False
 
-    def begin_evaluation(self) -> None:
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
         """Give each batch of an evaluation the same samples in both runs, and the same draws as it is read."""
+        with overrides.attribute(self, "_is_evaluating", True), overrides.attribute(self, "_is_in_batch", False):
+            yield
 
-        def shuffle(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            with randomness.seeded(0):
-                return iter(list(original(*args, **kwargs)))
+    def _shuffle(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_evaluating:
+            return original(*args, **kwargs)
+        with randomness.seeded(0):
+            return iter(list(original(*args, **kwargs)))
 
-        def fetch(original: Any, _: Any, args: Any, kwargs: Any) -> Any:
-            indices = args[0].tolist() if hasattr(args[0], "tolist") else args[0]
-            with randomness.seeded(xxhash.xxh32_intdigest(repr(indices).encode())):
-                return original(*args, **kwargs)
-
-        wrapt.wrap_function_wrapper(torch.utils.data.RandomSampler, "__iter__", shuffle)
-        wrapt.wrap_function_wrapper("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", fetch)
-        self.end_batch()
+    def _fetch(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_evaluating:
+            return original(*args, **kwargs)
+        indices = args[0].tolist() if hasattr(args[0], "tolist") else args[0]
+        with randomness.seeded(xxhash.xxh32_intdigest(repr(indices).encode())):
+            return original(*args, **kwargs)
 
     def _seeded_event(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
         randomness.seed_from(self._trainer.global_forward_batches)

@@ -54,7 +54,8 @@ class Gaps:
         self.steps: list[StepGaps] = []
         self.precisions: set[str] = set()
         self.optimizers: set[str] = set()
-        self.results: dict[str, tuple[Any, Any]] = {}
+        self.results: dict[str, list[tuple[Any, Any]]] = {}  # of each evaluation
+        self.unstepped: list[str] = []  # the optimizers that have had a gradient, and no update
         self.outputs: list[Distance] = []  # of an evaluation's floating-point outputs
         self.num_predictions = 0  # the elements of its other outputs
         self.num_turned = 0.0  # and how many of them differ, where a count that is nearly right weighs less
@@ -76,6 +77,12 @@ class Gaps:
         zero = torch.zeros(())
         names = theirs | own
         self._step.gradients.append({name: _distance(theirs.get(name, zero), own.get(name, zero)) for name in names})
+
+    def add_outside_gradient(self, name: str, theirs: torch.Tensor, own: torch.Tensor) -> None:
+        """Compare the gradient of a parameter outside the model, as a part of the latest backward pass's."""
+        if not self._step.gradients or name in self._step.gradients[-1]:
+            self._step.gradients.append({})
+        self._step.gradients[-1][name] = _distance(theirs, own)
 
     def add_update(
         self, before: Tensors, theirs: Tensors, own: Tensors, stepped: Container[str], kinds: set[str]
@@ -120,7 +127,8 @@ class Gaps:
 
     def add_results(self, theirs: dict[str, Any], own: dict[str, Any], prefix: str) -> None:
         """Note an evaluation's results."""
-        self.results |= {prefix + name: (theirs.get(name), own.get(name)) for name in own | theirs}
+        for name in own | theirs:
+            self.results.setdefault(prefix + name, []).append((theirs.get(name), own.get(name)))
 
 
 def _difference(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """The run as written: the script trains on its ranks, and rank 0 records what happens."""
 
-import functools
 import inspect
 import pickle
 from collections import Counter
@@ -15,7 +14,19 @@ from fastNLP import Trainer
 
 from fastnlp_ds.commands.check import record
 from fastnlp_ds.commands.check.draws import FixedDraws
-from fastnlp_ds.commands.check.record import Backward, Batch, Evaluation, Record, Setup, Share, Start, StepEnd, Tensors
+from fastnlp_ds.commands.check.outside import Outside
+from fastnlp_ds.commands.check.record import (
+    Backward,
+    Batch,
+    End,
+    Evaluation,
+    Record,
+    Setup,
+    Share,
+    Start,
+    StepEnd,
+    Tensors,
+)
 from fastnlp_ds.commands.check.settings import Settings
 from fastnlp_ds.config import resolve
 from fastnlp_ds.data.sharding import loaders, position, samples
@@ -33,6 +44,7 @@ from fastnlp_ds.tensors import moved, raw, tensors_in
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 
 _MOST_OVERFLOWS = 32  # fp16's loss scale halves at each
+_MOST_STEPS_TO_UPDATE = 64  # for a script that accumulates by itself
 _MOST_OUTPUT_BYTES = 2**30
 _MOST_STRAY_PASSES = 8
 _UNSIZED = 2**40
@@ -47,6 +59,9 @@ class Ranks:
         self._record = Record(settings.record)
         self._counts: Counter[str] = Counter()
         self._digests: dict[str, int] = {}  # of the weights as they were last recorded
+        self._with_gradient: set[str] = set()  # the names of the parameters that have had one
+        self._updated: set[str] = set()  # and of those that an optimizer's step has changed
+        self._evaluated: Counter[Any] = Counter()  # this rank's batches of each dataloader, in the latest evaluation
         self._output_bytes = 0
         self._is_in_step = False
         wrapt.wrap_function_wrapper(resolve, "_settle_batch", _without_accumulation)
@@ -108,10 +123,15 @@ class Ranks:
         self._step = runtime.require_step()
         self._means = trainer.driver.loss_means.new_reader()
         self._draws = FixedDraws(trainer, runtime.device)
+        self._outside = Outside(trainer.driver.unwrap_model(), self._record_outside_gradient)
+        self._engine_steps = runtime.engine.global_steps
         self._append("entry", Start(weights=self._changed_weights()))
         wrapt.wrap_function_wrapper(Feed, "__iter__", lambda original, _, a, k: self._recorded(original(*a, **k)))
         wrapt.wrap_function_wrapper(TrainerScript, "prepared", self._note_whole_batch)
         wrapt.wrap_function_wrapper(self._step, "backward", self._backward)
+        for evaluator in record.evaluators_of(trainer):
+            wrapt.wrap_function_wrapper(evaluator, "run", self._evaluate)
+            wrapt.wrap_function_wrapper(evaluator, "evaluate_step", self._evaluate_batch)
 
     def _recorded(self, batches: Iterator[Any]) -> Iterator[Any]:
         """An epoch's batches. A step is all that happens until the loop asks for the next."""
@@ -119,8 +139,19 @@ class Ranks:
             self._begin_step(batch)
             yield batch
             self._end_step()
-            if self._counts["steps"] - min(self._counts["overflows"], _MOST_OVERFLOWS) >= self._settings.steps:
+            steps = self._counts["steps"] - min(self._counts["overflows"], _MOST_OVERFLOWS)
+            if steps >= self._settings.steps and (steps >= _MOST_STEPS_TO_UPDATE or not self._unstepped()):
                 self.finish()
+
+    def _unstepped(self) -> list[str]:
+        """The Trainer's optimizers that have had a gradient, and have changed nothing yet."""
+        found = []
+        for number, optimizer in enumerate(self._trainer.driver.optimizers, 1):
+            names = record.trained_in_model(self._trainer, [optimizer]).keys()
+            if names & self._with_gradient and not names & self._updated:
+                found.append(f"optimizer {number} ({type(optimizer).__name__})")
+        with self._runtime.access.paused("the check's count of the updates"):
+            return collectives.gather(found)[0]
 
     def _begin_step(self, batch: Any) -> None:
         micro_batch = self._step.batch
@@ -137,6 +168,8 @@ class Ranks:
         if not isinstance(shares[0][0], samples.Row):
             numbered = [[(replica, at) for at in range(len(share))] for replica, share in enumerate(shares)]
             places = samples.in_order(position.bare(self._trainer.dataloader), numbered)
+        outside = {name: p for name, p in self._outside.find_new().items() if runtime_of(p) is None}
+        self._outside.parameters |= outside
         self._batch = Batch(
             epoch=self._trainer.cur_epoch_idx,
             samples=[shares[replica][at] for replica, at in places],
@@ -144,6 +177,7 @@ class Ranks:
                 Share(places=[row for row, place in enumerate(places) if place[0] == replica], batch=own_batch)
                 for replica, (_, own_batch) in enumerate(stored)
             ],
+            outside=_copies(outside),
         )
         if micro_batch.is_whole:
             self._take_as_whole(batch)
@@ -177,17 +211,26 @@ class Ranks:
                     is_finite &= bool(gradient.sum().isfinite())
                     if launch.local_rank() == 0:
                         gradients[name] = gradient.to(CPU)
+        self._with_gradient.update(name for name, gradient in gradients.items() if gradient.any())
         self._has_overflowed |= not is_finite
         self._append("entry", Backward(gradients=gradients if is_finite else None))
         return result
+
+    def _record_outside_gradient(self, name: str) -> None:
+        if not self._runtime.trial:
+            self._append(f"gradient of {name}", self._outside.parameters[name].grad)
 
     def _end_step(self) -> None:
         self._draws.end_batch()
         self._is_in_step = False
         weights = self._changed_weights()
+        if self._runtime.engine.global_steps != self._engine_steps:
+            self._updated.update(weights)
+        self._engine_steps = self._runtime.engine.global_steps
         with self._runtime.access.paused(None):
             self._trainer.driver.loss_means.collect()
-        self._append("entry", StepEnd(loss=self._means.take().get("loss"), weights=weights))
+        outside = _copies(self._outside.parameters)
+        self._append("entry", StepEnd(loss=self._means.take().get("loss"), weights=weights, outside=outside))
         self._counts.update(steps=1, overflows=self._has_overflowed)
 
     def _changed_weights(self) -> Tensors:
@@ -208,32 +251,37 @@ class Ranks:
     def finish(self) -> NoReturn:
         if self._is_in_step:  # a callback has stopped the run
             self._end_step()
-        self._draws.begin_evaluation()
-        evaluation = Evaluation(results=[], num_batches=[])
-        for number, evaluator in enumerate(record.evaluators_of(self._trainer)):
-            counts: Counter[Any] = Counter()
-            wrapt.wrap_function_wrapper(evaluator, "evaluate_step", functools.partial(self._evaluate, number, counts))
-            limit = self._num_eval_batches if evaluator is self._trainer.evaluator else -1
-            evaluation.results.append(plain_results(evaluator.run(limit) or {}))
-            with self._runtime.access.paused("the check's record of an evaluation"):
-                total = sum(collectives.gather(counts), Counter[Any]())
-            evaluation.num_batches.append(-1 if limit == -1 else max(total.values(), default=1))
-        self._append("entry", evaluation)
+        self._append("entry", End(unstepped=self._unstepped()))
+        record.evaluate(self._trainer, self._num_eval_batches)
         collectives.barrier()
         self._settings.end_run("recorded")
 
-    def _evaluate(
-        self, number: int, counts: Counter[Any], original: Any, evaluator: Any, args: Any, kwargs: Any
-    ) -> Any:
+    def _evaluate(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        self._counts["evaluations"] += 1
+        self._evaluated.clear()
+        with self._draws.evaluating():
+            results = original(*args, **kwargs)
+        num_batches = (*args, kwargs.get("num_eval_batch_per_dl", -1))[0]
+        if num_batches != -1:
+            with self._runtime.access.paused("the check's record of an evaluation"):
+                num_batches = max(sum(collectives.gather(self._evaluated), Counter[Any]()).values(), default=1)
+        self._append("entry", Evaluation(results=plain_results(results or {}), num_batches=num_batches))
+        return results
+
+    def _evaluate_batch(self, original: Any, evaluator: Any, args: Any, kwargs: Any) -> Any:
         """Count a batch of an evaluation, and keep its outputs while there is room."""
-        name = record.name_of_outputs(number, args[0])
+        name = record.name_of_outputs(self._counts["evaluations"], args[0])
         outputs = original(*args, **kwargs)
         if self._runtime.group.leads:
-            counts[evaluator.cur_dataloader_name] += 1
+            self._evaluated[evaluator.cur_dataloader_name] += 1
             self._output_bytes += sum(tensor.nbytes for tensor in tensors_in(outputs))
             if name and self._output_bytes < _MOST_OUTPUT_BYTES and (stored := samples.pickled([moved(outputs, CPU)])):
                 self._record.write(name, stored)
         return outputs
+
+
+def _copies(tensors: Tensors) -> Tensors:
+    return {name: tensor.detach().to(CPU, copy=True) for name, tensor in tensors.items()}
 
 
 def _without_accumulation(original: Any, _: Any, args: Any, kwargs: Any) -> Any:

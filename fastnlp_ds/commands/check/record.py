@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 import xxhash
 from fastNLP import MoreEvaluateCallback
 
+from fastnlp_ds.commands.check.outside import parameters_of
 from fastnlp_ds.data.sharding import samples
 
 Tensors = dict[str, torch.Tensor]
@@ -50,6 +51,7 @@ class Batch:
     epoch: int
     samples: list[Any]
     shares: list[Share]
+    outside: Tensors = field(default_factory=dict)  # the parameters outside the model that have just been found
 
 
 @dataclass(kw_only=True)
@@ -65,14 +67,22 @@ class StepEnd:
 
     loss: float | None
     weights: Tensors
+    outside: Tensors  # all parameters outside the model
 
 
 @dataclass(kw_only=True)
 class Evaluation:
-    """Each Evaluator's results, and how many batches of a dataloader it took, or -1 for all."""
+    """An Evaluator's results, and how many batches of a dataloader it took, or -1 for all."""
 
-    results: list[dict[str, Any]]
-    num_batches: list[int]
+    results: dict[str, Any]
+    num_batches: int
+
+
+@dataclass(kw_only=True)
+class End:
+    """Only the last evaluation follows. `unstepped` names the optimizers that have had a gradient, and no update."""
+
+    unstepped: list[str]
 
 
 class Record:
@@ -97,26 +107,19 @@ class Record:
 
 
 def weights_of(trainer: Any) -> Tensors:
-    """By name: the model's parameters, the buffers that it saves, and the optimizers' other parameters."""
+    """By name: the model's parameters, and the buffers that it saves."""
     model = trainer.driver.unwrap_model()
     found: Tensors = dict(model.named_parameters())
     for path, module in model.named_modules():
         for name, buffer in module.named_buffers(path, recurse=False):
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
                 found[name] = buffer
-    known = set(found.values())
-    outside = [parameter for parameter in stepped_by(trainer) if parameter not in known]
-    return found | {f"parameter {number} outside the model": p for number, p in enumerate(outside, 1)}
+    return found
 
 
-def stepped_by(trainer: Any) -> list[torch.Tensor]:
-    """The parameters of all the Trainer's optimizers."""
-    return [p for optimizer in trainer.driver.optimizers for group in optimizer.param_groups for p in group["params"]]
-
-
-def trained_in_model(trainer: Any) -> Tensors:
-    """Those of the model, by name."""
-    stepped = set(stepped_by(trainer))
+def trained_in_model(trainer: Any, optimizers: list[Any] | None = None) -> Tensors:
+    """By name: the model's parameters that these optimizers hold, or any of the Trainer's."""
+    stepped = {p for optimizer in optimizers or trainer.driver.optimizers for p in parameters_of(optimizer)}
     return {name: p for name, p in trainer.driver.unwrap_model().named_parameters() if p in stepped}
 
 
@@ -126,7 +129,15 @@ def evaluators_of(trainer: Any) -> list[Any]:
     return own + [c.evaluator for c in trainer.callback_manager.all_callbacks if isinstance(c, MoreEvaluateCallback)]
 
 
-def name_of_outputs(evaluator_number: int, batch: Any) -> str | None:
+def evaluate(trainer: Any, num_batches: int) -> None:
+    """Run each Evaluator. The Trainer's comes last, after the event at which callbacks swap other weights in."""
+    for evaluator in reversed(evaluators_of(trainer)):
+        if evaluator is trainer.evaluator:
+            trainer.on_evaluate_begin()
+        evaluator.run(num_batches if evaluator is trainer.evaluator else -1)
+
+
+def name_of_outputs(evaluation_number: int, batch: Any) -> str | None:
     """The name under which the model's outputs for a batch of an evaluation are stored, if it can be told apart."""
     stored = samples.pickled([batch])
-    return f"outputs-{evaluator_number}-{xxhash.xxh3_128_hexdigest(stored)}" if stored else None
+    return f"outputs-{evaluation_number}-{xxhash.xxh3_128_hexdigest(stored)}" if stored else None

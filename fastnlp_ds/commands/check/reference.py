@@ -21,8 +21,9 @@ from fastnlp_ds.commands.check import record, verdict
 from fastnlp_ds.commands.check.batches import BigBatches
 from fastnlp_ds.commands.check.draws import FixedDraws
 from fastnlp_ds.commands.check.gaps import Gaps
+from fastnlp_ds.commands.check.outside import Outside
 from fastnlp_ds.commands.check.plain_driver import PlainDriver
-from fastnlp_ds.commands.check.record import Backward, Batch, Evaluation, Record, Setup, Start, StepEnd, Tensors
+from fastnlp_ds.commands.check.record import Backward, Batch, End, Evaluation, Record, Setup, Start, StepEnd, Tensors
 from fastnlp_ds.commands.check.settings import Settings
 from fastnlp_ds.data.sharding import position, samples
 from fastnlp_ds.devices.accelerator import CPU, Accelerator
@@ -31,7 +32,13 @@ from fastnlp_ds.reporting.display import plain_results
 from fastnlp_ds.tensors import moved, nodes_behind
 
 Entry = TypeVar("Entry")
-_ACTIONS = {Batch: "took a batch", Backward: "went backward", StepEnd: "ended a step", Evaluation: "ended the run"}
+_ACTIONS = {
+    Batch: "took a batch",
+    Backward: "went backward",
+    StepEnd: "ended a step",
+    Evaluation: "evaluated",
+    End: "ended the run",
+}
 
 
 class Reference:
@@ -48,6 +55,9 @@ class Reference:
         self._batches = BigBatches()
         self._gaps = Gaps()
         self._weights: Tensors = {}  # the ranks', as the step began
+        self._outside_weights: Tensors = {}  # and those outside the model
+        self._outside_gradients: dict[str, Iterator[torch.Tensor]] = {}  # the ranks', at each of their steps
+        self._num_evaluations = 0
         self._losses: list[tuple[bool, float]] = []  # of this step, each with whether the Trainer has announced it
         self._is_in_step = False
         self._is_in_backward = False
@@ -91,6 +101,8 @@ class Reference:
 
     def begin(self, trainer: Any, num_eval_batches: int) -> None:
         self._trainer = trainer
+        self._num_eval_batches = num_eval_batches
+        self._outside = Outside(trainer.driver.unwrap_model(), self._compare_outside_gradient)
         self._draws = FixedDraws(trainer, self._setup.device)
         self._take_over(self._take(Start).weights)
         self._gaps.note_precision(self._setup.precision)
@@ -103,6 +115,9 @@ class Reference:
         wrapt.wrap_function_wrapper(trainer.driver, "backward", self._note_loss)
         wrapt.wrap_function_wrapper(trainer, "on_before_backward", self._announce)
         wrapt.wrap_function_wrapper(torch.autocast, "__enter__", self._note_autocast)
+        for number, evaluator in enumerate(record.evaluators_of(trainer)):
+            wrapt.wrap_function_wrapper(evaluator, "run", functools.partial(self._evaluate, number))
+            wrapt.wrap_function_wrapper(evaluator, "evaluate_step", self._evaluate_batch)
 
     def _take(self, kind: type[Entry]) -> Entry:
         """The next entry. The check has failed if the ranks did something else at this point."""
@@ -111,14 +126,17 @@ class Reference:
             self._gaps.parting = f"the ranks {_ACTIONS[type(entry)]} where one process {_ACTIONS[kind]}"
             self._end()
         self._next = next(self._entries, None)
+        if isinstance(self._next, Batch):
+            self._trainer.n_epochs = max(self._trainer.n_epochs, self._next.epoch + 1)  # a guess, for a stream
         return entry
 
     def _epoch(self, loader: Any) -> Iterator[tuple[Any, Any]]:
         """The batches that the ranks had in this epoch, each with its indices."""
-        trainer = self._trainer
-        while isinstance(self._next, Batch) and self._next.epoch <= trainer.cur_epoch_idx:
+        while isinstance(self._next, Batch) and self._next.epoch <= self._trainer.cur_epoch_idx:
+            recorded = self._take(Batch)
+            self._find_outside(recorded.outside)
             try:
-                batch = self._batches.collate(loader, self._take(Batch))
+                batch = self._batches.collate(loader, recorded)
             except samples.CannotJoin as error:
                 why = f"The ranks' batches come ready, and do not make one: {error}. Let the DataLoader make them."
                 self._settings.end_run("impossible", why)
@@ -126,9 +144,24 @@ class Reference:
             self._draws.begin_batch()
             yield batch
             self._end_step()
-        if not isinstance(self._next, Batch):
+        if isinstance(self._next, End):
             self.finish()
-        trainer.n_epochs = max(trainer.n_epochs, self._next.epoch + 1)  # which was a guess, for a stream
+
+    def _find_outside(self, theirs: Tensors) -> None:
+        """Follow the new parameters outside the model. One with a row for each of a rank's samples has no match."""
+        for name, own in self._outside.find_new().items():
+            if name in theirs and theirs[name].shape == own.shape:
+                self._outside.parameters[name] = own
+                self._outside_gradients[name] = self._record.read_all(f"gradient of {name}")
+                self._outside_weights[name] = theirs[name]
+                own.detach().copy_(theirs[name])
+
+    def _compare_outside_gradient(self, name: str) -> None:
+        parameter = self._outside.parameters[name]
+        theirs = next(self._outside_gradients[name], None)
+        if theirs is not None and parameter.grad is not None:
+            self._gaps.add_outside_gradient(name, theirs.to_dense(), parameter.grad.to_dense())
+            parameter.grad = theirs.to(parameter.grad, copy=True)
 
     def _note_autocast(self, original: Any, block: Any, args: Any, kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -179,6 +212,10 @@ class Reference:
         stepped = record.trained_in_model(self._trainer).keys()
         kinds = {type(optimizer).__name__ for optimizer in self._trainer.driver.optimizers}
         self._gaps.add_update(self._weights, self._weights | end.weights, own, stepped, kinds)
+        self._gaps.add_update(self._outside_weights, end.outside, self._outside.parameters, (), set())
+        self._outside_weights = end.outside
+        for name, parameter in self._outside.parameters.items():
+            parameter.detach().copy_(end.outside[name])
         self._gaps.end_step(end.loss, sum(losses) if losses else None)
         self._take_over(end.weights)
 
@@ -194,19 +231,22 @@ class Reference:
     def finish(self) -> NoReturn:
         if self._is_in_step:
             self._end_step()
-        theirs = self._take(Evaluation)
-        self._draws.begin_evaluation()
-        evaluators = record.evaluators_of(self._trainer)
-        for number, evaluator in enumerate(evaluators):
-            wrapt.wrap_function_wrapper(evaluator, "evaluate_step", functools.partial(self._evaluate, number))
-            own = plain_results(evaluator.run(theirs.num_batches[number]) or {})
-            self._gaps.add_results(theirs.results[number], own, prefix=f"eval{number + 1}/" if number else "")
+        self._gaps.unstepped = self._take(End).unstepped
+        record.evaluate(self._trainer, self._num_eval_batches)
         self._end()
 
-    def _evaluate(self, number: int, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    def _evaluate(self, number: int, original: Any, *_: Any) -> Any:
+        theirs = self._take(Evaluation)
+        self._num_evaluations += 1
+        with self._draws.evaluating():
+            own = original(theirs.num_batches)
+        self._gaps.add_results(theirs.results, plain_results(own or {}), prefix=f"eval{number + 1}/" if number else "")
+        return own
+
+    def _evaluate_batch(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
         """Compare a batch's outputs. The metrics get the ranks', since a rounding can turn a prediction."""
         batch = args[0]
-        name = record.name_of_outputs(number, batch)
+        name = record.name_of_outputs(self._num_evaluations, batch)
         stored = self._record.read(name) if name else None
         own = original(*args, **kwargs)
         if stored is None or not isinstance(own, dict):

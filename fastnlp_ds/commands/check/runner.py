@@ -24,7 +24,7 @@ import psutil
 import wrapt
 
 from fastnlp_ds.authorship import OURS
-from fastnlp_ds.commands.check import private_files
+from fastnlp_ds.commands.check import outside, private_files
 from fastnlp_ds.commands.check.settings import HASH_SEED, Settings, exit_at_once
 
 _SEED = 0
@@ -114,7 +114,7 @@ def _hook_into_fastnlp(run: Callable[[], Run]) -> None:
 
     def train(original: Any, trainer: Any, args: Any, kwargs: Any) -> NoReturn:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        trainer.evaluate_every = lambda _: False
+        trainer.load_model = lambda *_, **__: None  # the best model, which has not been saved
         try:
             run().begin(trainer, given.get("num_eval_batch_per_dl", -1))
             original(**given | {"resume_from": None, "num_eval_sanity_batch": 0})
@@ -123,6 +123,7 @@ def _hook_into_fastnlp(run: Callable[[], Run]) -> None:
             traceback.print_exc()
             exit_at_once(1)
 
+    wrap("torch.optim", "Optimizer.__init__", outside.note_optimizer)
     wrap("fastNLP", "Trainer.__init__", construct)
     wrap("fastNLP", "Evaluator.__init__", construct)
     wrap("fastNLP", "Trainer.run", train)

@@ -55,7 +55,10 @@ def report(gaps: Gaps, setup: str, draws: list[str]) -> tuple[bool, str]:
 
     skipped = len(gaps.steps) - len(steps)
     extent = f"{len(steps)} step(s)" + (f", besides {skipped} that overflowed," if skipped else "")
-    extent += " and one evaluation" if gaps.results else " and no evaluation, as the Trainer has none"
+    count = max(map(len, gaps.results.values()), default=0)
+    extent += " and " + {0: "no evaluation, as the Trainer has none", 1: "one evaluation"}.get(
+        count, f"{count} evaluations"
+    )
     width = max((len(row.title) for row in rows), default=0) + 2
     lines = [f"Checked {extent}: {setup}.", "", f"{'':<{width}}{'gap':>8}{'limit':>9}"]
     for row in rows:
@@ -64,13 +67,17 @@ def report(gaps: Gaps, setup: str, draws: list[str]) -> tuple[bool, str]:
 
     wrong = [row.title for row in rows if not row.is_rounding]
     has_gradients = any(step.gradients for step in steps.values())
-    if has_gradients and not wrong and not gaps.parting:
+    has_updates = any(row.title == "update" for row in rows) and not gaps.unstepped
+    if has_gradients and has_updates and not wrong and not gaps.parting:
         sharper = "" if precision == "fp32" else " A check in fp32 shows smaller faults."
         return True, "\n".join([*lines, "", f"PASSED: every gap is within the rounding of {precision}.{sharper}"])
     if gaps.parting:
         lines += ["", f"FAILED: {gaps.parting}."]
     elif wrong:
         lines += ["", f"FAILED: rounding in {precision} does not explain the gap in: {messages.some(wrong)}."]
+    elif has_gradients:
+        idle = messages.some(gaps.unstepped) if gaps.unstepped else "the optimizers"
+        lines += ["", f"FAILED: no update was compared for {idle}: no step has changed a weight. Try more --steps."]
     else:
         lines += ["", "FAILED: no step had a finite gradient, so nothing shows that the runs are the same."]
     if draws:
@@ -115,9 +122,9 @@ def _update_rows(steps: dict[int, StepGaps], gaps: Gaps, limits: Limits) -> list
     updates = []
     others = []
     for number, step in steps.items():
-        updates += [
-            _Row("update", d.relative(), limit, f"{name}, at step {number}") for name, d in step.updates.items()
-        ]
+        for name, distance in step.updates.items():
+            if distance != Distance():
+                updates.append(_Row("update", distance.relative(), limit, f"{name}, at step {number}"))
         for name, distance in step.others.items():
             if distance != Distance():
                 others.append(_Row("other state", distance.relative(), limits.parameter, f"{name}, at step {number}"))
@@ -130,10 +137,14 @@ def _evaluation_rows(gaps: Gaps, limits: Limits, *, is_exact: bool) -> list[_Row
         rows.append(_Row("evaluation's outputs", combined(gaps.outputs).relative(), limits.gradient))
     if gaps.num_predictions:
         rows.append(_Row("predictions", gaps.num_turned / gaps.num_predictions, limits.turned))
-    for name, pair in gaps.results.items():
-        gap = max((distance.relative(_LEAST_METRIC if is_exact else 1) for distance in distances_in(*pair)), default=0)
-        rows.append(_Row(name, gap, _METRIC if is_exact else limits.loss, _pair(*pair)))
+    for name, pairs in gaps.results.items():
+        rows += _worst([_metric_row(name, pair, limits, is_exact=is_exact) for pair in reversed(pairs)])
     return rows
+
+
+def _metric_row(name: str, pair: tuple[Any, Any], limits: Limits, *, is_exact: bool) -> _Row:
+    gap = max((distance.relative(_LEAST_METRIC if is_exact else 1) for distance in distances_in(*pair)), default=0)
+    return _Row(name, gap, _METRIC if is_exact else limits.loss, _pair(*pair))
 
 
 def _worst(rows: list[_Row], once: float = 1) -> list[_Row]:
