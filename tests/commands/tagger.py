@@ -197,6 +197,8 @@ def collate(rows):
 
 draw = random.Random(0)
 rows = [torch.tensor(draw.choices(range(2, 30), k=draw.randint(2, 12))) for _ in range(21)]
+if "own_step" in WITH and "sam" not in WITH:  # one process gives the batches of an accumulation equal weights
+    rows = [row[:2] for row in rows[:16]]
 model = Tagger()
 optimizer = Sharpness(model.parameters()) if "sam" in WITH else torch.optim.AdamW(model.parameters(), lr=0.01)
 strategy = "deepspeed_stage_3" if "stage_3" in WITH else "deepspeed_stage_2"

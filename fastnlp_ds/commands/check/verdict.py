@@ -86,6 +86,8 @@ def report(gaps: Gaps, setup: str, draws: list[str]) -> tuple[bool, str]:
         )
     if wrong and wrong[0] in ("loss", "gradient"):
         lines.append("If train_step returns a loss_weight, that must be what its loss is divided by. Try without it.")
+        if any(set(step.updates.values()) == {Distance()} for step in list(steps.values())[1:]):
+            lines.append("If it accumulates by itself: the ranks weigh a step's batches by their samples or labels.")
     return False, "\n".join(lines)
 
 
