@@ -116,8 +116,8 @@ class _Layer:
         copy = self._copies + name
         if os.path.isdir(os.path.dirname(name)):
             os.makedirs(os.path.dirname(copy), exist_ok=True)
-        if not _exists(copy) and (target := self._target_of(name)):
-            os.symlink(target, copy)
+        if not _exists(copy) and (linked := self._target_of(name)):
+            os.symlink(linked, copy)
         elif not _exists(copy) and os.path.isdir(name):
             os.makedirs(copy, exist_ok=True)
         elif keep and not _exists(copy) and os.path.isfile(name):
@@ -310,7 +310,7 @@ def _replace_raw_files(layer: _Layer) -> None:
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, real) if cls is FileIO else super().__instancecheck__(instance)
 
-    class FileIO(io.FileIO, metaclass=Kind):
+    class FileIO(io.FileIO, metaclass=Kind):  # type: ignore[metaclass]
         def __init__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> None:
             super().__init__(layer.to_open(file, mode), mode, *args, **kwargs)
 

@@ -126,7 +126,7 @@ class Reference:
             self._gaps.parting = f"the ranks {_ACTIONS[type(entry)]} where one process {_ACTIONS[kind]}"
             self._end()
         self._next = next(self._entries, None)
-        if isinstance(self._next, Batch):
+        if isinstance(self._next, Batch) and self._next.epoch:
             self._trainer.n_epochs = max(self._trainer.n_epochs, self._next.epoch + 1)  # a guess, for a stream
         return entry
 
