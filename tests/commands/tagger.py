@@ -76,6 +76,7 @@ class Adversary(fastNLP.Callback):
         weight.data.add_(0.5 * weight.grad / weight.grad.norm())
         trainer.train_step(self.batch)["loss"].backward()
         weight.data = kept
+        weight.grad.add_(0.01 * torch.randn_like(weight))
 
 
 class Meddler(fastNLP.Callback):

@@ -32,6 +32,7 @@ class FixedDraws:
         self._device = device
         self._is_in_batch = False
         self._is_evaluating = False
+        self._is_in_event = False
         torch.backends.cudnn.allow_tf32 = False  # which is on by default, and rounds as fp16 does
         dropouts = [vars(functional).get(name) for name in fixed_draws.DROPOUTS] + [torch.dropout, torch.dropout_]
         wrappers: dict[Any, Callable[..., Any]] = dict.fromkeys(filter(None, dropouts), _no_dropout)
@@ -42,6 +43,7 @@ class FixedDraws:
             setattr(torch.Tensor, name, _around(getattr(torch.Tensor, name), self._draw))
         for name in _SEEDED_EVENTS:
             wrapt.wrap_function_wrapper(trainer.callback_manager, name, self._seeded_event)
+        wrapt.wrap_function_wrapper(trainer, "train_step", self._train_step)
         wrapt.wrap_function_wrapper(torch.utils.data.RandomSampler, "__iter__", self._shuffle)
         wrapt.wrap_function_wrapper("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch", self._fetch)
 
@@ -75,7 +77,15 @@ class FixedDraws:
 
     def _seeded_event(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
         randomness.seed_from(self._trainer.global_forward_batches)
-        return original(*args, **kwargs)
+        with overrides.attribute(self, "_is_in_event", True):
+            return original(*args, **kwargs)
+
+    def _train_step(self, original: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        """A callback's own pass moves the generators otherwise on the ranks, so they are seeded again."""
+        outputs = original(*args, **kwargs)
+        if self._is_in_event:
+            randomness.seed_from(self._trainer.global_forward_batches)
+        return outputs
 
     def _draw(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """Draw numbers that a row gets alike in any batch, or else those of this step's seed."""

@@ -324,7 +324,10 @@ def _replace_folder_functions(layer: _Layer) -> None:
             original(*args, **kwargs)
         elif original.__name__ == "rmdir" and os.listdir(name):
             raise OSError(errno.ENOTEMPTY, "Directory not empty", path)
-        elif os.path.lexists(name) or not (kwargs.get("ignore_errors") or any(args[1:2])):
+        elif kwargs.get("ignore_errors") or any(args[1:2]):
+            with suppress(OSError):  # several ranks may be at it
+                layer.delete(name)
+        else:
             layer.delete(name)
 
     def move(original: Any, _: Any, args: Any, kwargs: Any) -> None:
