@@ -63,7 +63,7 @@ class Right(fastNLP.Metric):
         self.right += (pred == truth).sum().item()
 
     def get_metric(self):
-        return {"right": self.right.get_scalar() + ("false_metric" in WITH and torch.distributed.get_world_size())}
+        return {"right": self.right.get_scalar() + ("false_metric" in WITH and trainer.driver.world_size)}
 
 
 class Adversary(fastNLP.Callback):
