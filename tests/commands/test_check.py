@@ -48,7 +48,8 @@ def test_a_fault_fails(script, features, rows):
     code, output = check(script, "tagger.py", *features.split())
     assert code == 1 and "FAILED" in output, output
     assert too_large(output) >= rows if "bf16" in features else too_large(output) == rows, output
-    assert re.search(r"^worst parameter .* \w+\.(weight|bias), at step \d", output, re.MULTILINE)
+    name = r"(\w+\.(weight|bias)|parameter \d of the Adam at tagger\.py:\d+)"
+    assert re.search(rf"^worst parameter .* {name}, at step \d", output, re.MULTILINE)
 
 
 @pytest.mark.parametrize(
