@@ -16,6 +16,7 @@ from fastnlp_ds.commands import cli
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.nn import MoE
+from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.setup.splitting import Split
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 from tests.support import lm as tiny
@@ -149,8 +150,11 @@ def misuse():
         with pytest.raises(RuntimeError) as refusal:
             action()
         said.append(str(refusal.value))
-    with pytest.raises(RuntimeError, match="only this rank's part"):
-        trainer.optimizers.state_dict()
+    shapes = [p.shape for group in trainer.optimizers.param_groups for p in group["params"]]
+    state = {at: {"momentum_buffer": torch.arange(1.0 * s.numel()).view(s)} for at, s in enumerate(shapes)}
+    trainer.optimizers.load_state_dict(trainer.optimizers.state_dict() | {"state": state})
+    trainer.driver.barrier()
+    toy.assert_close(moved(trainer.optimizers.state_dict()["state"], "cpu"), state, 0)
     with pytest.raises(RuntimeError, match="would hold slices"):
         trainer.driver.model.save_checkpoint("unused")
     with trainer.driver.weights():
