@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
 EVERYTHING = (Kind.WEIGHT, Kind.GRADIENT)
+_OUTSIDE_BACKWARD = Key(Kind.CALL, 2**40 - 1)  # no parameter has this number
 
 
 def aliases_of(parameters: Iterable[nn.Parameter], device: torch.device) -> dict[nn.Parameter, torch.Tensor]:
@@ -304,9 +305,13 @@ class Access:
 
     def optimizer_states(self, key: Key) -> States:
         """In the user's code, the whole states that a key stands for. One rank may ask alone."""
-        with overrides.attribute(self, "_calling", key):
-            states: States = self.meetings.ask(key.request)
+        states: States = self._ask_for(key)
         return states
+
+    def _ask_for(self, key: Key) -> Any:
+        """Make a request whose answer depends on which ranks have made it."""
+        with overrides.attribute(self, "_calling", key):
+            return self.meetings.ask(key.request)
 
     def _place_state(self, parameter: nn.Parameter, state: dict[str, Any]) -> dict[str, Any]:
         device = parameter.device if self.wholes.has_room() else CPU
@@ -330,15 +335,11 @@ class Access:
         """Whether all ranks call the module that begins with this parameter for its gradients. ZeRO can then run it."""
         if not torch.is_grad_enabled() or collectives.alone():
             return False
-        with overrides.attribute(self, "_calling", key := key_of(Kind.CALL, first)):
-            return bool(self.meetings.ask(key.request))
+        return bool(self._ask_for(key_of(Kind.CALL, first)))
 
     def all_go_backward(self) -> bool:
         """In the user's code, whether all ranks are at a backward pass that reaches no engine."""
-        if collectives.alone():
-            return False
-        with overrides.attribute(self, "_calling", key := Key(Kind.CALL, 2**40 - 1)):
-            return bool(self.meetings.ask(key.request))
+        return not collectives.alone() and bool(self._ask_for(_OUTSIDE_BACKWARD))
 
     def _before_module(self, module: nn.Module, args: Any) -> Any:
         """Run a module that the user's code calls on the engine's own weights, unless that would take all ranks."""
