@@ -22,6 +22,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
     "offload_dir": (str | os.PathLike, "the path of a folder"),
     "async_save": (bool, "True or False"),
     "compile": (bool, "True or False"),
+    "unpad": (bool, "True or False"),
     "non_blocking": (bool, "True or False"),
     "set_grad_to_none": (bool, "True or False"),
 }
@@ -45,6 +46,8 @@ class Options:
     sequence_parallel: int = 1
     tensor_parallel: int = 1
     compile: bool = False
+    unpad: bool = True
+    micro_batch_size: int | str = "auto"
 
     @property
     def ranks_per_batch(self) -> int:
@@ -104,6 +107,8 @@ def _problem(key: str, value: Any) -> str | None:
         return f"{key} must be True, or the classes of the modules to recompute, not {value!r}."
     if key.endswith("_parallel") and (type(value) is not int or value < 1):
         return f"{key} must be a number of ranks, from 1 up, not {value!r}."
+    if key == "micro_batch_size" and value != "auto" and (type(value) is not int or value < 1):
+        return f"micro_batch_size must be a number of rows, from 1 up, or 'auto', not {value!r}."
     if key == "timeout" and (isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf):
         return f"timeout must be a finite, positive number of seconds, not {value!r}."
     if key == "logging_level" and not (isinstance(value, int) or isinstance(logging.getLevelName(str(value)), int)):

@@ -66,6 +66,7 @@ class Runtime:
         self.calls = self.access.calls
 
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
+        self.trial: Trial | None = None  # while the code that is running is a trial's
         self.step = Step(self) if zero.inner else None
         self._on_release = [self.precision.mark_buffers(self.model), *partial_copies.guard_experts(self.model, layers)]
         self._on_release += state.show_whole(self)
@@ -123,12 +124,6 @@ class Runtime:
     def has_gradients(self) -> bool:
         """Whether gradients are waiting for a step."""
         return self.step is not None and self.step.pending
-
-    @property
-    def trial(self) -> Trial | None:
-        """The trial of the loss, while the code that is running is one's."""
-        trial = self.step and self.step.loss and self.step.loss.trial
-        return trial if trial and trial.sandbox else None
 
     @property
     def is_updating(self) -> bool:

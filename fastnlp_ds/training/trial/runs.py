@@ -193,6 +193,7 @@ class Trial:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(overrides.attribute(self, "sandbox", sandbox))
+            stack.enter_context(overrides.attribute(runtime, "trial", self))
             stack.enter_context(runtime.zero.on_trial(set(self.layers.open_modules)))
             stack.enter_context(statistics.pooling(pooling, lambda *given: self._pool(*given), None))
             stack.enter_context(self.pooling(self.replay if compares else _alone))
