@@ -1,20 +1,18 @@
 """Activation checkpointing for any model: chosen blocks keep only their inputs, and run again during backward."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.devices import randomness
 from fastnlp_ds.hf.caches import check_caches, without_caches
 from fastnlp_ds.tensors import uncompiled
+from fastnlp_ds.training.rows.recompute import RepeatableCall
 
 _NUM_TILES = 4
-_LARGEST_CHANGING_BUFFER = 2**16  # statistics are vectors; larger buffers are masks and tables, too costly to copy
 
 
 def find_blocks(model: nn.Module, wanted: bool | Sequence[type | str]) -> list[nn.Module]:
@@ -92,7 +90,7 @@ class _Recomputed(overrides.Forward):
         # A second run would add to a cache again.
         if not torch.is_grad_enabled() or (given := without_caches(self.module, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
-        run = _BlockCall(self.module, self.__wrapped__, *given, self._device)
+        run = RepeatableCall(self.module, self.__wrapped__, *given, self._device)
         return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -104,49 +102,3 @@ class _Tiled(overrides.Forward):
         if args or kwargs or not torch.is_grad_enabled():
             return self.__wrapped__(states, *args, **kwargs)
         return torch.cat([self.__wrapped__(tile) for tile in states.tensor_split(_NUM_TILES, -2)], -2)
-
-
-class _BlockCall:
-    """One call of a block. Run again, it sees the inputs, buffers and random state that it saw, and leaves no trace."""
-
-    def __init__(
-        self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, device: torch.device
-    ) -> None:
-        self._block = block
-        self._forward = forward
-        self._device = device
-        self._given: Any = args, kwargs
-        self._leaves, self._structure = tree_flatten(self._given)  # the caller may go on to change a list
-        self._versions = self._count_edits()
-        self._random = randomness.capture(device)
-        self._buffers = [
-            (module._buffers, name, buffer.clone())
-            for module in block.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if buffer.numel() <= _LARGEST_CHANGING_BUFFER
-        ]
-
-    def _count_edits(self) -> list[int]:
-        return [leaf._version for leaf in self._leaves if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]
-
-    def __call__(self) -> Any:
-        if self._given is not None:
-            args, kwargs = self._given
-            self._given = None
-            return self._forward(*args, **kwargs)
-        if self._count_edits() != self._versions:
-            raise RuntimeError(
-                f"An input of {type(self._block).__name__} was changed in place, so activation_checkpointing cannot "
-                f"run it again. Write `h = h + block(h)` for `h += block(h)`, and begin the block with inplace=False."
-            )
-        args, kwargs = tree_unflatten(self._leaves, self._structure)
-        current = [table[name] for table, name, _ in self._buffers]
-        try:
-            for table, name, earlier in self._buffers:
-                table[name] = earlier.clone()
-            with randomness.preserved(self._device):
-                randomness.restore(self._random, self._device)
-                return self._forward(*args, **kwargs)
-        finally:
-            for (table, name, _), buffer in zip(self._buffers, current, strict=True):
-                table[name] = buffer
