@@ -41,7 +41,7 @@ def padded(rows):
 
 
 def without_padding(rows):
-    """As many rows and tokens, with each row at the mean length. It costs what the real tokens do, and means nothing."""
+    """As many rows and tokens, with each row at the mean length. It means nothing, and costs what the real ones do."""
     batch = {}
     for name in ("input_ids", "labels"):
         values = torch.cat([torch.tensor(row[name]).view(-1) for row in rows])
