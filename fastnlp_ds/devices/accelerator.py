@@ -17,7 +17,7 @@ import wrapt
 
 from fastnlp_ds.devices import diagnosis
 from fastnlp_ds.devices.diagnosis import first_line_of
-from fastnlp_ds.devices.host import free_host_bytes
+from fastnlp_ds.devices.host import free_host_bytes, left_by_ulimit
 
 if TYPE_CHECKING:
     import torch
@@ -115,7 +115,7 @@ class Accelerator:
     def free_bytes(self, local_world_size: int) -> int:
         """The device memory that this rank can still take. Host ranks share theirs."""
         if self.on_cpu:
-            return free_host_bytes() // local_world_size
+            return min(free_host_bytes() // local_world_size, left_by_ulimit())
         module = getattr(torch, self.kind)
         return int(module.mem_get_info()[0] + module.memory_reserved() - module.memory_allocated())
 

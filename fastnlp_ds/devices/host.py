@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import resource
+import sys
 from pathlib import Path
 
 _MEMORY_GROUPS = {
@@ -24,6 +26,14 @@ def free_host_bytes() -> int:
                     counts = dict(line.split() for line in Path(f"{root}{group}/memory.stat").read_text().splitlines())
                     free = min(free, int(Path(f"{root}{group}/{limit}").read_text()) - int(counts[used]))
     return free
+
+
+def left_by_ulimit() -> int:
+    """What `ulimit -d` still lets this process take. Unlike the host's memory, it is not shared with other ranks."""
+    limit = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    if limit == resource.RLIM_INFINITY:
+        return sys.maxsize
+    return limit - int(Path("/proc/self/status").read_text().partition("VmData:")[2].split()[0]) * 1024
 
 
 def share_cores(local_world_size: int, *, overriding: bool = False) -> None:

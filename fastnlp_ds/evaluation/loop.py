@@ -75,6 +75,7 @@ class Evaluation:
         with ExitStack() as stack:
             stack.enter_context(runtime.access.paused("an evaluation"))
             stack.enter_context(torch.no_grad())
+            runtime.budget.begin_evaluation()
             # Training then draws the same numbers however often it is evaluated, which a resumed run relies on.
             stack.enter_context(randomness.preserved(runtime.device))
             if not collectives.alone():
@@ -106,7 +107,8 @@ class Evaluation:
         if self._keep_step:
             self._next_round(batch, busy=True)
             return precision.cast_outputs(forward_pass(self._runtime, call, batch))
-        return precision.cast_outputs(self._runtime.prepared(call)(batch))
+        with self._runtime.budget.in_pass(with_all_ranks=False):
+            return precision.cast_outputs(self._runtime.prepared(call)(batch))
 
     def wait_for_others(self, call: Call) -> None:
         """Wait for the other ranks' batches. If they keep step, run a busy rank's meanwhile, unseen by any metric."""

@@ -50,7 +50,8 @@ def forward_pass(runtime: "Runtime", call: Call, batch: Any) -> Any:
     ):
         if runtime.step and torch.is_grad_enabled() and not collectives.alone():
             runtime.freezing.follow()  # which moves into a new engine if there is more to train
-        outputs = runtime.zero.forward(runtime.prepared(call), batch)
+        with runtime.budget.in_pass(with_all_ranks=True):
+            outputs = runtime.zero.forward(runtime.prepared(call), batch)
         runtime.layers.end_pass()
     return outputs
 
