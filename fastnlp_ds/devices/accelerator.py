@@ -102,6 +102,17 @@ class Accelerator:
             return bool(getattr(getattr(getattr(torch, self.kind), "matmul", None), "allow_hf32", False))
         return self.kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
 
+    def nominal_rates(self, itemsize: int) -> tuple[float, float]:
+        """Roughly what a device reaches in a second: operations on numbers of this size, and bytes that it moves."""
+        if self.on_cpu:
+            return 5e10, 6e9
+        if self.kind == "npu":  # an Ascend 910B
+            return (2e14 if itemsize == 2 else 5e13), 1.2e12
+        card = torch.cuda.get_device_properties()
+        per_processor = 4e12 if card.major >= 9 else 2e12 if card.major == 8 else 1e12
+        slower = 1 if itemsize == 2 else 2 if self.rounds_fp32_products() else 12
+        return card.multi_processor_count * per_processor / slower, card.multi_processor_count * 1.5e10
+
     def compile_backend(self) -> str:
         """torch.compile's backend. Without Triton for Ascend, an NPU runs the traced graph operator by operator."""
         return "aot_eager" if self.kind == "npu" and importlib.util.find_spec("triton") is None else "inductor"

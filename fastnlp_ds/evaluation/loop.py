@@ -1,5 +1,6 @@
 """Evaluation in which ranks may have different numbers of batches, or none."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from fastnlp_ds.data.streams import streams
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.evaluation.padding import UnpaddedEvaluation
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.step import forward_pass
@@ -67,6 +69,7 @@ class Evaluation:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._keep_step = False
+        self._unpadded: UnpaddedEvaluation | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -84,6 +87,9 @@ class Evaluation:
                 _warn_of_drifting_buffers(runtime)
             if not runtime.sharding.is_whole:
                 self._gather_or_keep_step(stack)
+            if not self._keep_step and UnpaddedEvaluation.is_possible(runtime):
+                self._unpadded = UnpaddedEvaluation(runtime)
+                stack.enter_context(runtime.unpadding.intercepting(self._unpadded.run_stack))
             if runtime.layers.order and not self._keep_step:
                 stack.enter_context(runtime.layers.order.serving())
             yield
@@ -107,6 +113,8 @@ class Evaluation:
         if self._keep_step:
             self._next_round(batch, busy=True)
             return precision.cast_outputs(forward_pass(self._runtime, call, batch))
+        if self._unpadded:
+            call = functools.partial(self._unpadded.forward, call)
         with self._runtime.budget.in_pass(with_all_ranks=False):
             return precision.cast_outputs(self._runtime.prepared(call)(batch))
 

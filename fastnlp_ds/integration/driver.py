@@ -34,7 +34,7 @@ from fastnlp_ds.integration.saving import SavingDriver
 from fastnlp_ds.nn.spread import called_by_trainer
 from fastnlp_ds.reporting import summary
 from fastnlp_ds.reporting.means import Means
-from fastnlp_ds.tensors import map_tensors
+from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training import closing, error_hints
 from fastnlp_ds.training.full_tensors.sources import Kind
 from fastnlp_ds.training.full_tensors.user_code import EVERYTHING, Access
@@ -182,6 +182,8 @@ class DeepSpeedDriver(SavingDriver):
                 self._runtime = startup.start(
                     self.unwrap_model(), run, self._options, self._placement, self.world_size, self._join
                 )
+        if run.training or self._runtime.step is None or not self._options.unpad:
+            self._runtime.unpadding.configure(is_on=self._options.unpad)
         self._runtime.belong_to(self)
         self._runtime.calls.register(self)
         self._is_closed = False
@@ -219,6 +221,14 @@ class DeepSpeedDriver(SavingDriver):
             super().check_dataloader_legality(dataloader)
 
     def move_data_to_device(self, batch: Any) -> Any:
+        if self._runtime is None or self._runtime.accelerator.on_cpu or not self._runtime.unpadding.stacks:
+            return self._moved(batch)
+        on_host = tensors_in(batch)
+        batch = self._moved(batch)
+        self._runtime.unpadding.copies.note(on_host, tensors_in(batch))
+        return batch
+
+    def _moved(self, batch: Any) -> Any:
         if batches.is_other_mapping(batch) and not hasattr(batch, "to"):  # fastNLP would guess at its constructor
             return map_tensors(batch, lambda tensor: tensor.to(self.data_device, non_blocking=self.non_blocking))
         return super().move_data_to_device(batch)
@@ -265,6 +275,7 @@ class DeepSpeedDriver(SavingDriver):
         share = step.backward(loss)
         if self.loss_means is not None:
             self.loss_means.note(step.batch, loss, share)
+        step.redoing.after_backward()
 
     def step(self) -> None:
         """Average, clip and apply the gradients. Every rank must call it."""

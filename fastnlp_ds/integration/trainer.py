@@ -18,6 +18,7 @@ from fastnlp_ds.integration.run.exact_batches import ExactBatches
 from fastnlp_ds.integration.run.feed import Feed
 from fastnlp_ds.integration.run.length import RunLength
 from fastnlp_ds.integration.run.progress import Progress
+from fastnlp_ds.integration.run.unpadded_batches import UnpaddedBatches
 from fastnlp_ds.integration.user_events import UserEvents, UserEventsMixin
 from fastnlp_ds.reporting.display import Display
 from fastnlp_ds.reporting.ending import Ending
@@ -54,10 +55,11 @@ class TrainerMixin(UserEventsMixin):
         adapters.adapt(self, runtime, driver.stated_arguments.callbacks)
         self.__preemptions = [c for c in self.callback_manager.all_callbacks if isinstance(c, PreemptionCallback)]
         self.__batches = ExactBatches(self, runtime)
-        self.__feed = Feed(self, runtime, self.__batches)
+        self.__means = Means(self, runtime)
+        unpadded = UnpaddedBatches(self, runtime, self.__batches.script, self.__means)
+        self.__feed = Feed(self, runtime, self.__batches, unpadded)
         self.__progress = Progress(self, runtime, self.__feed, self.__preemptions)
         self.__length = RunLength(self, runtime, self.__feed)
-        self.__means = Means(self, runtime)
         self.__display = Display(self, self.__means, driver.stated_arguments.callbacks)
         self.__ending = Ending(self, runtime)
         runtime.calls.register(self)
@@ -141,6 +143,8 @@ class TrainerMixin(UserEventsMixin):
         self.__batches.recorded("on_after_backward", super().on_after_backward)
 
     def on_before_optimizers_step(self, optimizers: Any) -> None:
+        if self.__runtime.access.is_watched("on_before_optimizers_step"):
+            self.__step.redoing.check("the callbacks before a step")
         self.__batches.recorded("on_before_optimizers_step", super().on_before_optimizers_step, optimizers)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from fastNLP import CheckpointCallback, HasMonitorCallback, LoadBestModelCallbac
 from fastnlp_ds import messages
 from fastnlp_ds.checkpoint.history import History
 from fastnlp_ds.config.memory import gib
-from fastnlp_ds.distributed import consistency
+from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.reporting.display import plain_results
 from fastnlp_ds.training.runtime import Runtime
 
@@ -32,6 +32,7 @@ class Ending:
     def begin(self) -> None:
         """Note the step, and any checkpoint, that training begins from."""
         self._first_step = self._runtime.engine.global_steps
+        self._runtime.unpadding.counts.clear()
         self.note_checkpoint(History.of(self._runtime).resumed_from)
 
     def note_results(self, results: Any) -> None:
@@ -60,6 +61,8 @@ class Ending:
         steps = f"{engine.global_steps - self._first_step:,} step(s)"
         lines = {"Finished:": f"{steps} in {messages.duration(seconds)}{earlier}{skipped}"}
         lines["Peak memory:"] = f"{gib(peak)} on the fullest rank"
+        if padding := self._padding():
+            lines["Padding:"] = padding
         if best := _best_of(self._trainer.callback_manager.all_callbacks):
             lines["Best result:"] = best
         elif self._results:  # without a monitor nothing says which is best
@@ -70,6 +73,21 @@ class Ending:
         messages.table(lines)
         if History.of(self._runtime).resumed_from and engine.global_steps == self._first_step:
             messages.warn("The resumed run had no step left, so nothing was trained. Give a new run its own folder.")
+
+    def _padding(self) -> str | None:
+        """The share of padding in all ranks' batches, and what leaving it out has saved. Collective."""
+        unpadding = self._runtime.unpadding
+        if not unpadding.stacks:
+            return None
+        places, padding, left_out = collectives.total(
+            [unpadding.counts[key] for key in ("places", "padding", "left out")]
+        )
+        if not padding:
+            return None
+        saved = f"leaving it out saved {left_out / places:.0%} of the layers' work"
+        return f"{padding / places:.0%} of the tokens; " + (
+            saved if left_out else f"kept, since {unpadding.why_padded}"
+        )
 
 
 def _best_of(callbacks: list[Any]) -> str | None:

@@ -47,7 +47,7 @@ class Means:
         self._read_later = runtime.accelerator.read_later
         self._readers = WeakSet[RunningSums]()
         self._own = RunningSums()
-        self._unread = deque[tuple[str, Read, Read, bool]]()
+        self._unread = deque[tuple[int, str, Read, Read, bool]]()
         self._batch: MicroBatch | None = None
         self._weights: dict[str, Read] = {}  # by the keys that this micro-batch has given
 
@@ -89,9 +89,15 @@ class Means:
             for key, value in scalars.items():
                 if (is_new := key not in self._weights) or key == "loss":
                     self._weights.setdefault(key, of_loss if key == "loss" else weight)
-                    self._unread.append((key, self._read_later(value), self._weights[key], is_new))
+                    self._unread.append(
+                        (self._trainer.global_forward_batches, key, self._read_later(value), self._weights[key], is_new)
+                    )
         while len(self._unread) > _MOST_UNREAD:
-            self._read(*self._unread.popleft())
+            self._read(*self._unread.popleft()[1:])
+
+    def forget(self, batch_number: int) -> None:
+        """Drop what has been noted of a micro-batch that is run again."""
+        self._unread = deque(each for each in self._unread if each[0] != batch_number)
 
     def _read(self, key: str, read_value: Read, read_weight: Read, is_new: bool) -> None:
         value = read_value()
@@ -102,7 +108,7 @@ class Means:
     def collect(self) -> None:
         """Bring all readers' sums up to date. Collective."""
         while self._unread:
-            self._read(*self._unread.pop())  # the newest first, so that the host waits for the card once
+            self._read(*self._unread.pop()[1:])  # the newest first, so that the host waits for the card once
         sums = self._own.sums
         self._own = RunningSums()
         differing = consistency.compare("a report of the loss", sorted(sums)).differing

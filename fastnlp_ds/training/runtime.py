@@ -25,6 +25,7 @@ from fastnlp_ds.training.freezing import Freezing
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.training.full_tensors.user_code import Access, aliases_of
 from fastnlp_ds.training.optimizers import methods, state
+from fastnlp_ds.training.padding.unpadding import Unpadding
 from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.rows.budget import Budget
 from fastnlp_ds.training.setup.splitting import Split
@@ -69,6 +70,7 @@ class Runtime:
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
         self.trial: Trial | None = None  # while the code that is running is a trial's
         self.budget = Budget(self)
+        self.unpadding = Unpadding(self)
         self.step = Step(self) if zero.inner else None
         self._on_release = [self.precision.mark_buffers(self.model), *partial_copies.guard_experts(self.model, layers)]
         self._on_release += state.show_whole(self)

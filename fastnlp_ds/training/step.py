@@ -25,6 +25,7 @@ from fastnlp_ds.training.loss.factors import Weighing
 from fastnlp_ds.training.loss.micro_batch import MicroBatch, zeroed_if_weightless
 from fastnlp_ds.training.loss.terms import terms_of
 from fastnlp_ds.training.loss.weights import Weight, is_one
+from fastnlp_ds.training.padding.redoing import Redoing
 from fastnlp_ds.training.step_checks import StepChecks, refuse_differences, settings_of
 from fastnlp_ds.training.trial.sandbox import LossFound
 from fastnlp_ds.training.unrounded import plain
@@ -67,6 +68,7 @@ class Step:
         self.batch = MicroBatch()
         self.draws = Draws(runtime.device, runtime.group.replicas.rank)
         self.loss: ExactLoss | None = None  # while a Trainer's loop runs, unless a step is a single batch
+        self.redoing = Redoing(runtime, self)
         self.updating = False  # it stays True if an update is interrupted
         self.left_out: set[torch.Tensor] = set()  # in no optimizer, so that in PyTorch gradients have piled up on them
         self.is_fed = False  # whether a Trainer says where each micro-batch begins
@@ -136,7 +138,7 @@ class Step:
     def forward(self, call: Call, batch: Any, *, of_model_itself: bool) -> Any:
         """Run `train_step`, and take the micro-batch's weight from its outputs, unless it has had a backward pass."""
         runtime = self._runtime
-        with self.unwatched():
+        with self.unwatched(), self.redoing.in_train_step():
             outputs = forward_pass(runtime, functools.partial(self._train_step, call), batch)
             if self.loss:
                 self.loss.end_forward()
@@ -174,6 +176,7 @@ class Step:
         runtime = self._runtime
         if runtime.trial:
             raise LossFound(loss)
+        self.redoing.before_backward()
         batch = self.batch
         outside = self.gradients.outside
         with self._access.paused("a backward pass", [Kind.GRADIENT]), self.unwatched(), ExitStack() as stack:
@@ -254,6 +257,7 @@ class Step:
     def _run(self, steps: Steps, lr_kwargs: Any, *, piles_up: bool) -> None:
         if self._runtime.trial:
             return
+        self.redoing.settle("the last check for a read of padding")
         access = self._access
         may_be_read = piles_up or access.in_user_code or any(map(access.is_watched, _AFTER_STEP))
         with access.paused("an optimizer step", EVERYTHING), self.unwatched(), raw():
@@ -271,6 +275,7 @@ class Step:
 
     def settle(self) -> bool:
         """Weigh, average and clip the gradients ahead of a step, and return whether they are finite. Collective."""
+        self.redoing.settle("the last check for a read of padding")
         with self._access.paused("the end of a closure", [Kind.GRADIENT]), self.unwatched(), raw():
             return not (self.pending and self._finish_gradients(must_check=True))
 

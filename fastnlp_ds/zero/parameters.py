@@ -27,8 +27,8 @@ NEEDS_NOTHING = {
     *("register_hook", "register_post_accumulate_grad_hook", "_backward_hooks", "_post_accumulate_grad_hooks"),
     *("new", "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
-_NEEDS_SHAPE = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "nbytes", "__len__"}
-_NEEDS_SHAPE |= {"stride", "is_contiguous"}
+NEEDS_SHAPE = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "nbytes", "__len__"}
+NEEDS_SHAPE |= {"stride", "is_contiguous"}
 _NEEDS_SHAPE_AND_PLACE = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _MODELLED_ON_SECOND = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _DATA = vars(torch._C.TensorBase)["data"]
@@ -65,13 +65,13 @@ def without_values(
 ) -> tuple[Any, ...] | None:
     """The arguments for an operation that needs only a parameter's `shape`, or None if it needs more."""
     at = int(name in _MODELLED_ON_SECOND)
-    is_known = at or name in _NEEDS_SHAPE or name in _NEEDS_SHAPE_AND_PLACE
+    is_known = at or name in NEEDS_SHAPE or name in _NEEDS_SHAPE_AND_PLACE
     if not is_known or len(args) <= at or (at and shape(args[0]) is not None):
         return None
     if not isinstance(parameter := args[at], torch.Tensor) or (size := shape(parameter)) is None:
         return None
     with raw():
-        if name in _NEEDS_SHAPE:
+        if name in NEEDS_SHAPE:
             like = torch.empty(size, dtype=parameter.dtype, device="meta")
         else:
             like = parameter.new_empty((), dtype=None if at else dtype).expand(size)

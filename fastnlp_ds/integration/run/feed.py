@@ -17,6 +17,7 @@ from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.integration.run.exact_batches import ExactBatches
 from fastnlp_ds.integration.run.replacements import Replacements
+from fastnlp_ds.integration.run.unpadded_batches import UnpaddedBatches
 from fastnlp_ds.tensors import moved
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.runtime import Runtime
@@ -27,9 +28,10 @@ _MOST_READ_AHEAD = 16  # by a loop of the user's
 class Feed:
     """Stands in for the dataloader in the loop. A rank that has run out repeats a batch, which weighs nothing."""
 
-    def __init__(self, trainer: Any, runtime: Runtime, exact: ExactBatches) -> None:
+    def __init__(self, trainer: Any, runtime: Runtime, exact: ExactBatches, unpadded: UnpaddedBatches) -> None:
         self._trainer = trainer
         self._exact = exact
+        self._unpadded = unpadded
         self._runtime = runtime
         self._step = runtime.require_step()
         self._loader: Any = None  # of the pass under way
@@ -66,6 +68,7 @@ class Feed:
             try:
                 with (
                     self._exact.in_epoch(position.bare(loader)),
+                    self._unpadded.in_epoch(),
                     overrides.attribute(self.replacements, "is_in_epoch", True),
                 ):
                     run(trainer, self)

@@ -1,0 +1,119 @@
+"""Running a stack's layers on its real tokens, end to end in one row.
+
+They are packed as they enter the first layer, and padded again as they leave the last. So the model makes its own
+embeddings, positions and masks, and everything outside the layers sees padded tensors.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastnlp_ds import overrides
+from fastnlp_ds.hf.attention import masks_made_by
+from fastnlp_ds.hf.caches import without_caches
+from fastnlp_ds.hf.stacks import Call, Stack, biases
+from fastnlp_ds.parallel import attention
+from fastnlp_ds.tensors import map_tensors, raw, uncompiled
+from fastnlp_ds.training.padding.attention import PackedMask, Packing
+from fastnlp_ds.training.padding.filling import Filling
+from fastnlp_ds.training.padding.prices import Rows
+from fastnlp_ds.training.padding.tokens import Tokens
+from fastnlp_ds.training.unrounded import Unrounded, as_unrounded
+
+_BY_TOKEN = ("position_embeddings", "position_ids")  # arguments of a layer, with the places in their second dimension
+
+
+class PackedPass:
+    """One call of a stack. A layer that is run again in backward needs only the arguments that it was given here."""
+
+    def __init__(self, stack: Stack, call: Call, tokens: Tokens, groups: list[Rows], filling: Filling) -> None:
+        self._stack = stack
+        self._call = call
+        self._tokens = tokens
+        self._groups = groups
+        self._filling = filling
+        config = vars(stack.model.config)
+        may_skip_layers = any(value for name, value in config.items() if name.endswith("layerdrop"))
+        self._pads_always = may_skip_layers or stack.asks_for("output_hidden_states", call.arguments)
+        self._packings: list[Packing] = []  # of the tokens, and of any source
+        self._made: dict[tuple[str, int], tuple[Any, Any]] = {}  # an argument, and what the layers get in its place
+        self._is_packed = False
+        self.num_layer_calls = 0
+        self.edit_states: Callable[[torch.Tensor], torch.Tensor] = lambda states: states  # as they are packed
+
+    def run(self) -> Any:
+        """The call's outputs."""
+        attention.install()
+        with ExitStack() as stack:
+            for layer in dict.fromkeys(self._stack.layers):
+                stack.enter_context(overrides.around_forward(layer, self._run_layer, layer))
+            stack.enter_context(masks_made_by(self._stack.model.config, _made_without_a_wait))
+            outputs = self._call()
+        if self._is_packed:
+            raise RuntimeError(
+                "A pass has ended before the model's last layer. Pass deepspeed_kwargs={'unpad': False}."
+            )
+        return outputs
+
+    @property
+    def num_attentions(self) -> int:
+        """How often the layers have called the attention function."""
+        return sum(made.num_calls for _, made in self._made.values() if isinstance(made, PackedMask))
+
+    @uncompiled
+    def _run_layer(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call.of(layer, forward, args, kwargs)
+        name, states = next(iter(call.arguments.items()))
+        if not self._is_packed and states.shape[:2] != self._tokens.real.shape:  # it has got some of the rows
+            return call()
+        self.num_layer_calls += 1
+        call = Call.of(layer, forward, *(without_caches(layer, args, kwargs) or (args, kwargs)))
+        changed: dict[str, Any] = biases(layer, call.arguments, self._tokens.real.shape[1], states.device)
+        with raw():
+            if not self._packings:
+                sides = filter(None, (self._tokens, self._tokens.source))
+                self._packings = [Packing(side, self._groups, states.device) for side in sides]
+            packing = self._packings[0]
+            changed |= self._arguments_for(call.arguments)
+            if not self._is_packed:
+                changed[name] = self.edit_states(_like(states, packing.packed(states)))
+        outputs = call(**changed)
+
+        self._is_packed = not (self._pads_always or layer is self._stack.layers[-1])
+        if self._is_packed:
+            return outputs
+        states = outputs if torch.is_tensor(outputs) else outputs[0]
+        with raw():
+            padded = self._filling.padded(states.squeeze(0), packing.places, packing.left_out, packing.shape[0])
+        return _like(states, padded) if torch.is_tensor(outputs) else (_like(states, padded), *outputs[1:])
+
+    def _arguments_for(self, given: dict[str, Any]) -> dict[str, Any]:
+        """What a layer gets in place of the arguments that describe the padded rows."""
+        own, source = self._packings[0], self._packings[-1]
+        makers: dict[str, Callable[[Any], Any]] = {"attention_mask": lambda mask: PackedMask(mask, own, own)}
+        for name in given.keys() & _BY_TOKEN:
+            makers[name] = lambda value: map_tensors(value, lambda tensor: _like(tensor, own.packed(tensor)))
+        if given.get("encoder_hidden_states") is not None:
+            makers["encoder_hidden_states"] = lambda states: _like(states, source.packed(states))
+            makers["encoder_attention_mask"] = lambda mask: PackedMask(mask, own, source)
+        changed = {}
+        for name, make in makers.items():
+            value = given.get(name)
+            if (name, id(value)) not in self._made:
+                self._made[name, id(value)] = value, make(value)
+            changed[name] = self._made[name, id(value)][1]
+        return changed
+
+
+def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return as_unrounded(tensor) if isinstance(original, Unrounded) else tensor
+
+
+def _made_without_a_wait(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Transformers would read a padding mask, to see whether it has any padding."""
+    if kwargs.get("attention_mask") is not None:
+        kwargs |= {name: False for name in kwargs if name.startswith("allow_is_")}
+    return make(*args, **kwargs)

@@ -1,0 +1,94 @@
+"""Telling on the host which tokens of a call are real."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fastnlp_ds.devices.accelerator import CPU
+
+IGNORED = -100
+
+
+class HostCopies:
+    """Remembers the host's tensor from which each of a batch's was copied, so that reading it awaits no card."""
+
+    def __init__(self) -> None:
+        self._known = WeakIdKeyDictionary()
+
+    def note(self, on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
+        """Note a batch's tensors before and after its move."""
+        for before, after in zip(on_host, on_card, strict=True) if len(on_host) == len(on_card) else ():
+            is_alike = before.shape == after.shape and before.dtype == after.dtype and before.layout is torch.strided
+            if is_alike and before.is_cpu and not after.is_cpu and after.is_contiguous() and not after.is_inference():
+                self._known[after] = before, after._version
+
+    def find(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The values on the host of such a tensor, or of a view of it, unless it has been changed."""
+        if tensor.is_cpu:
+            return tensor
+        base = tensor if tensor._base is None else tensor._base
+        before, version = self._known.get(base, (None, None))
+        if before is None or base._version != version or base.dtype != tensor.dtype:
+            return None
+        whole = before.contiguous()
+        offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
+        return whole.as_strided(tensor.shape, tensor.stride(), offset)  # type: ignore[no-any-return]
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The values of any tensor. It waits for the card if the step has computed them there."""
+        found = self.find(tensor)
+        return tensor.to(CPU) if found is None else found
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Which places of some padded rows hold a real token, and the same for the `source` that a decoder attends to."""
+
+    real: np.ndarray[Any, Any]
+    source: "Tokens | None" = None
+
+    @staticmethod
+    def of_labels(labels: torch.Tensor) -> np.ndarray[Any, Any]:
+        """The places in a decoder that the labels depend on: up to each row's last, and always the first."""
+        has_label = (labels != IGNORED).numpy()
+        has_label[:, 0] = True
+        return np.logical_or.accumulate(has_label[:, ::-1], axis=1)[:, ::-1].copy()
+
+    @property
+    def count(self) -> int:
+        """The number of real tokens."""
+        return int(np.count_nonzero(self.real))
+
+    @property
+    def starts(self) -> np.ndarray[Any, Any]:
+        """The place of each row's first real token."""
+        return self.real.argmax(1)  # type: ignore[no-any-return]
+
+    @property
+    def stops(self) -> np.ndarray[Any, Any]:
+        """The place after each row's last."""
+        return self.real.shape[1] - self.real[:, ::-1].argmax(1)  # type: ignore[no-any-return]
+
+    @property
+    def has_empty_row(self) -> bool:
+        """Attention spreads evenly over the padding of such a row."""
+        return not self.real.any(1).all() or (self.source is not None and self.source.has_empty_row)
+
+    @property
+    def key(self) -> Any:
+        """Equal for equal tokens."""
+        return self.real.shape, self.real.tobytes(), self.source and self.source.key
+
+
+def upload(indices: Sequence[np.ndarray[Any, Any]], device: torch.device) -> list[torch.Tensor]:
+    """Several lists of indices on a device, in one copy that the host does not wait for."""
+    joined = torch.from_numpy(np.concatenate([each.ravel() for each in indices]).astype(np.int64))
+    if device.type != CPU:
+        joined = joined.pin_memory().to(device, non_blocking=True)
+    stops = list(accumulate(each.size for each in indices))
+    return [joined[stop - each.size : stop] for each, stop in zip(indices, stops, strict=True)]

@@ -1,0 +1,150 @@
+"""The trial of unpadding: whether the stacks can do without their padding, and the script without its states.
+
+A few rows are run padded, and each stack's call is tried in both ways on the spot. Then they are run unpadded twice,
+with different stand-ins at the padded places. Whatever differs between those two runs has read them.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.hf.stacks import Call, Stack, has_cache
+from fastnlp_ds.tensors import is_raw, map_tensors
+from fastnlp_ds.training.padding.filling import Filling, stand_in
+from fastnlp_ds.training.padding.tokens import Tokens
+from fastnlp_ds.training.padding.unpadding import Form, Unpadding, Way, form_of
+from fastnlp_ds.training.padding.ways import barest_plan, find_way
+from fastnlp_ds.training.trial.state import differ
+from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of
+
+_SIZES = (4.0, -9.0)  # of the stand-ins
+READS_PADDING = "the loss reads the states of padded places"
+
+
+@dataclass
+class Outcome:
+    """What a run of `train_step` has returned and stored. It has no `fields` if it failed."""
+
+    fields: dict[str, Any] | None
+    state: list[Any] = field(default_factory=list)
+
+
+RunStep = Callable[[Callable[[], AbstractContextManager[Any]]], Outcome]
+"""Runs `train_step` on the trial's rows, within the block that its argument makes. Collective."""
+
+
+class PaddingTrial:
+    """One trial. `is_read` says whether code of the user's may read a field of `train_step`'s outputs."""
+
+    def __init__(
+        self, unpadding: Unpadding, run_step: RunStep, is_read: Callable[[str], bool], *, is_coarse: bool
+    ) -> None:
+        self._unpadding = unpadding
+        self._run_step = run_step
+        self._is_read = is_read
+        self._is_coarse = is_coarse
+        self._ways: dict[Form, Way] = {}
+        self._refusals: dict[str, str] = dict(unpadding.refusals)
+
+    def run(self) -> bool:
+        """Give the unpadding its ways and refusals, and return whether the step could be run. Collective."""
+        padded = self._outcome(self._try_ways)
+        if padded.fields is None:
+            return False
+        self._ways, self._refusals = collectives.share((self._ways, self._refusals))
+        names = sorted({name for name, _ in self._ways} - self._refusals.keys())
+        if names and (why := self._why_not(names, padded)):
+            alone = {name: self._why_not([name], padded) for name in names} if len(names) > 1 else {}
+            self._refusals |= {name: own for name, own in alone.items() if own} or dict.fromkeys(names, why)
+        self._unpadding.ways |= self._ways
+        for name, why in self._refusals.items():
+            self._unpadding.refuse(name, why)
+        return True
+
+    def _outcome(self, run: Callable[[Stack, Call], Any]) -> Outcome:
+        with self._unpadding.intercepting(run):
+            return self._run_step(_NoZeroWeights)
+
+    def _tokens_of(self, stack: Stack, call: Call) -> Tokens | None:
+        """A call's, if it is one that could be unpadded."""
+        if stack.name in self._refusals or stack.why_padded(call.arguments) or not torch.is_grad_enabled():
+            return None
+        tokens = self._unpadding.tokens_of(stack, call, may_wait=True)
+        has_padding = tokens and not (tokens.real.all() and (tokens.source is None or tokens.source.real.all()))
+        return tokens if tokens and has_padding and not tokens.has_empty_row else None
+
+    def _try_ways(self, stack: Stack, call: Call) -> Any:
+        if has_cache(call.arguments):
+            self._refusals.setdefault(stack.name, "the step uses its cache")
+        outputs = call()
+        form = form_of(stack, call)
+        if form not in self._ways and (tokens := self._tokens_of(stack, call)):
+            way = find_way(stack, call, tokens, outputs, is_coarse=self._is_coarse)
+            if way is None:
+                self._refusals[stack.name] = "its real tokens' states depend on the padding"
+            else:
+                self._ways[form] = way
+        return outputs
+
+    def _why_not(self, names: list[str], padded: Outcome) -> str | None:
+        """What changes when these stacks are unpadded."""
+        one, another = (self._unpadded(names, Filling(size)) for size in _SIZES)
+        return collectives.share(self._difference(padded, one, another))
+
+    def _unpadded(self, names: list[str], filling: Filling) -> Outcome:
+        def run(stack: Stack, call: Call) -> Any:
+            way = self._ways.get(form_of(stack, call)) if stack.name in names else None
+            tokens = self._tokens_of(stack, call) if way else None
+            return barest_plan(way, tokens).run(stack, call, filling) if way and tokens else call()
+
+        return self._outcome(run)
+
+    def _difference(self, padded: Outcome, one: Outcome, another: Outcome) -> str | None:
+        if padded.fields is None or one.fields is None or another.fields is None:
+            return "the step fails without the padding"
+        changed = [name for name in padded.fields if differ(one.fields.get(name), another.fields.get(name))]
+        if "loss" in changed or not self._is_near(one.fields.get("loss"), padded.fields.get("loss")):
+            return READS_PADDING
+        for name in changed:
+            value = padded.fields[name]
+            is_shown = isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+            if is_shown or self._is_read(name):
+                return f"the output {name!r} depends on padded places, and may be read"
+        return "the step stores the states of padded places" if differ(one.state, another.state) else None
+
+    def _is_near(self, loss: Any, expected: Any) -> bool:
+        if not (torch.is_tensor(loss) and torch.is_tensor(expected)):
+            return True
+        own, big = (float(each.detach().float().sum().nan_to_num()) for each in (loss, expected))
+        tolerance = 0.1 if self._is_coarse else 1e-4
+        return math.isclose(own, big, rel_tol=tolerance, abs_tol=tolerance)
+
+
+class _NoZeroWeights(TorchFunctionMode):
+    """Gives values to each weight that is all zeros, as a new gate or adapter is. It would hide what it is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_zero: dict[int, bool] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) not in NEEDS_NOTHING and not is_raw():
+            args, kwargs = map_tensors((args, kwargs), self._with_values)
+        return func(*args, **kwargs or {})
+
+    def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
+            return tensor
+        if id(tensor) not in self._is_zero:
+            self._is_zero[id(tensor)] = not tensor.any()
+        if not self._is_zero[id(tensor)]:
+            return tensor
+        values = stand_in.__wrapped__(tensor.numel(), 0.1, tensor.dtype, tensor.device)
+        return tensor + values.view(tensor.shape)

@@ -1,0 +1,272 @@
+"""Deciding, call by call, whether a stack runs on its real tokens alone.
+
+A call is unpadded if a trial has found a `Way` for calls of its form, nothing looks inside it, and that pays.
+`trial.py` finds the ways, and `integration/run/unpadded_batches.py` says when, and does a step again if it must.
+"""
+
+import enum
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fastnlp_ds import overrides
+from fastnlp_ds.authorship import is_users_hook
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.hf.caches import check_caches
+from fastnlp_ds.hf.stacks import Call, Stack, bias_maker, seq2seq_models, stacks_in
+from fastnlp_ds.nn.spread import SpreadLayer
+from fastnlp_ds.tensors import raw
+from fastnlp_ds.training.padding.filling import Filling
+from fastnlp_ds.training.padding.groups import run_in_groups
+from fastnlp_ds.training.padding.packed import PackedPass
+from fastnlp_ds.training.padding.prices import Prices, Rows
+from fastnlp_ds.training.padding.tokens import HostCopies, Tokens
+
+if TYPE_CHECKING:
+    from fastnlp_ds.training.runtime import Runtime
+
+Form = tuple[str, str]
+"""A stack's name, and what a call's arguments are like."""
+
+_TOO_LITTLE = "the work saved would not pay for the added calls"
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+class Way(enum.Enum):
+    """How a stack leaves out its padding."""
+
+    PACKED = "its layers run on the real tokens alone"
+    GROUPS = "it runs on groups of rows of like length"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one call does."""
+
+    way: Way
+    tokens: Tokens
+    groups: list[Rows]
+
+    def run(self, stack: Stack, call: Call, filling: Filling) -> Any:
+        """The call's outputs."""
+        if self.way is Way.PACKED:
+            return PackedPass(stack, call, self.tokens, self.groups, filling).run()
+        return run_in_groups(stack, call, self.tokens, self.groups, filling)
+
+    @property
+    def num_places(self) -> int:
+        """On how many the layers run."""
+        stops = self.tokens.stops
+        return self.tokens.count if self.way is Way.PACKED else sum(len(g) * int(stops[g].max()) for g in self.groups)
+
+
+def form_of(stack: Stack, call: Call) -> Form:
+    """That of a call."""
+    given = {name: value for name, value in call.arguments.items() if value is not None}
+    kinds = {name: value if isinstance(value, bool) else getattr(value, "ndim", "") for name, value in given.items()}
+    return stack.name, repr(sorted(kinds.items()))
+
+
+class Unpadding:
+    """The stacks of one model, with what is known of them. It has none if it is switched off."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self.stacks: list[Stack] = []
+        self.copies = HostCopies()
+        self.filling = Filling()
+        self.ways: dict[Form, Way] = {}  # in training, and alike on all ranks
+        self.ways_in_evaluation: dict[Form, Way | None] = {}
+        self.refusals: dict[str, str] = {}  # why a stack stays padded in training, by its name
+        self.is_wanted = False  # whether a call that no trial has seen might have paid
+        self.is_in_step = False  # whether `train_step` is running, in a batch that could be done again
+        self.counts = Counter[str]()  # of this rank's "places" in training, its "padding", and those "left out"
+        self.why_padded = _TOO_LITTLE  # of the latest call that was
+        self._seq2seq: list[nn.Module] = []
+        self._labels: tuple[Any, Any] = None, None  # of the encoder-decoder that is running
+        self._prices: dict[Stack, Prices] = {}
+        self._hook_tables: list[dict[int, Any]] = []
+        self._hooked: tuple[Any, set[nn.Module]] = None, set()
+        self._plans: dict[Any, Plan | None] = {}  # of this batch's calls, for a backward pass that runs one again
+
+    def configure(self, *, is_on: bool) -> None:
+        """Find the stacks. Ranks that share a batch cut its rows in a way of their own."""
+        model = self._runtime.model
+        stacks = stacks_in(model) if is_on and self._runtime.split.size == 1 else []
+        pooling = (SpreadLayer, nn.modules.batchnorm._BatchNorm)
+        self.stacks = [each for each in stacks if not any(isinstance(m, pooling) for m in each.layers.modules())]
+        self._seq2seq = seq2seq_models(model) if self.stacks else []
+        self._hook_tables = [getattr(m, name) for m in model.modules() for name in _HOOKS] if self.stacks else []
+        self._prices = {}
+
+    def prices(self, stack: Stack) -> Prices:
+        """What its passes cost here."""
+        if stack not in self._prices:
+            precision = self._runtime.precision
+            self._prices[stack] = Prices.of(stack, self._runtime.device, precision.autocast or precision.dtype)
+        return self._prices[stack]
+
+    def refuse(self, name: str, why: str) -> None:
+        """Keep a stack padded in training from now on."""
+        self.refusals.setdefault(name, why)
+        self.ways = {form: way for form, way in self.ways.items() if form[0] != name}
+
+    @contextmanager
+    def intercepting(self, run: Callable[[Stack, Call], Any]) -> Iterator[None]:
+        """A block in which `run` makes the stacks' calls."""
+        with ExitStack() as undo:
+            for stack in self.stacks:
+                undo.enter_context(overrides.around_forward(stack.model, _intercept, run, stack))
+            for model in self._seq2seq:
+                undo.enter_context(overrides.around_forward(model, self._note_labels, model))
+            yield
+
+    def _note_labels(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        labels = Call.of(model, forward, args, kwargs).arguments.get("labels")
+        with overrides.attribute(self, "_labels", (labels, _checkpoint())):
+            return forward(*args, **kwargs)
+
+    def _labels_for(self, shape: Any) -> torch.Tensor | None:
+        """A decoder that is run on some of the rows, or again by itself in backward, cannot go by the labels."""
+        labels, checkpoint = self._labels
+        is_apart = checkpoint != _checkpoint() and not self._runtime.trial
+        return labels if getattr(labels, "shape", ()) == shape and not is_apart else None
+
+    def tokens_of(self, stack: Stack, call: Call, *, may_wait: bool) -> Tokens | None:
+        """A call's real tokens, if its masks show them. A decoder without a mask needs those up to the last label."""
+        given = call.arguments
+        shape = _shape_of(call)
+        mask = given.get("attention_mask")
+        labels = self._labels_for(shape) if mask is None and stack.is_decoder else None
+        source = given.get("encoder_hidden_states")
+        source_mask = None if source is None else given.get("encoder_attention_mask")
+        source_shape = None if source is None else source.shape[:2]
+        wanted = [(mask, shape), (labels, shape), (source_mask, source_shape)]
+        tensors = [tensor for tensor, _ in wanted if tensor is not None]
+        if not tensors or any(each is not None and getattr(each, "shape", ()) != size for each, size in wanted):
+            return None
+        with raw():
+            if not may_wait and any(self.copies.find(tensor) is None for tensor in tensors):
+                return None
+            real = self._real(mask, shape) if labels is None else Tokens.of_labels(self.copies.read(labels))
+            return Tokens(real, None if source is None else Tokens(self._real(source_mask, source_shape)))
+
+    def _real(self, mask: torch.Tensor | None, shape: Any) -> np.ndarray[Any, Any]:
+        return np.ones(shape, bool) if mask is None else (self.copies.read(mask) != 0).numpy()
+
+    def may_pay(self, stack: Stack, call: Call) -> bool:
+        """Whether a call is large enough for that."""
+        shape = _shape_of(call)
+        return shape is not None and self.prices(stack).may_pay(shape.numel())
+
+    def plan(self, stack: Stack, way: Way, tokens: Tokens | None) -> Plan | None:
+        """How to run these tokens, if that pays."""
+        if tokens is None or tokens.has_empty_row:
+            return None
+        prices = self.prices(stack)
+        if way is Way.PACKED:
+            groups = prices.for_packing(tokens)
+        else:  # each group is a call of every module
+            is_collective = self._runtime.zero.lockstep is not None or bool(self._runtime.layers)
+            groups = prices.for_groups(tokens, at_most_one=is_collective)
+        return Plan(way, tokens, groups) if groups else None
+
+    def is_hooked(self, way: Way | None) -> bool:
+        """Whether a hook of the user's could see the difference. One on the embeddings of packed layers cannot."""
+        sizes = [*map(len, self._hook_tables)]
+        if sizes != self._hooked[0]:
+            modules = self._runtime.model.modules()
+            self._hooked = sizes, {m for m in modules if any(map(is_users_hook, _hooks_of(m)))}
+        if any(map(is_users_hook, _hooks_of(nn.modules.module, "_global"))):
+            return True
+        if not self._hooked[1] or way is not Way.PACKED:
+            return bool(self._hooked[1])
+        embeddings = [getattr(each.model, "embeddings", each.model.get_input_embeddings()) for each in self.stacks]
+        return bool(self._hooked[1] - {module for each in embeddings for module in each.modules()})
+
+    # Training
+
+    def in_batch(self) -> AbstractContextManager[None]:
+        """A block for a micro-batch's passes, forward and backward."""
+        self._plans = {}
+        return self.intercepting(self._run_in_training)
+
+    def _run_in_training(self, stack: Stack, call: Call) -> Any:
+        if self._runtime.trial:
+            return call()
+        if torch._C._current_graph_task_id() >= 0:
+            plan = self._plan_again(stack, call)
+        else:
+            check_caches(stack.layers[0], (), call.arguments, "Pass use_cache=True to the pass that is to fill it.")
+            plan = self._plan_in_step(stack, call) if self.is_in_step and torch.is_grad_enabled() else None
+            if _checkpoint() and torch.is_grad_enabled() and (plan or self._plans):
+                self._plans[self._key_of(stack, call)] = plan
+        return plan.run(stack, call, self.filling) if plan else call()
+
+    def _plan_in_step(self, stack: Stack, call: Call) -> Plan | None:
+        """A call that gets no gradient stays padded, since nothing would show a read of its padding."""
+        form = form_of(stack, call)
+        way = self.ways.get(form)
+        why = self.refusals.get(stack.name) or stack.why_padded(call.arguments)
+        if not why and not _gets_gradient(stack, call):
+            why = "it is frozen"
+        if not why and way and self.is_hooked(way):
+            why = "the model has a hook that could see the padding"
+        may_pay = not why and self.may_pay(stack, call)
+        tokens = self.tokens_of(stack, call, may_wait=may_pay and way is not None)
+        if may_pay and way is None:
+            self.is_wanted |= tokens is None or self.plan(stack, Way.PACKED, tokens) is not None
+        plan = self.plan(stack, way, tokens) if may_pay and way else None
+        # Packed or not, the modules run in one order, except for the one that makes a bias.
+        if way is Way.PACKED and self._runtime.zero.lockstep and bias_maker(stack.layers[0]):
+            plan = None if collectives.maximum([plan is None]) == [1] else plan
+        if tokens:
+            size = tokens.real.size
+            self.counts.update({"places": size, "padding": size - tokens.count})
+            self.counts["left out"] += size - plan.num_places if plan else 0
+        if not plan:
+            self.why_padded = why or _TOO_LITTLE
+        return plan
+
+    def _plan_again(self, stack: Stack, call: Call) -> Plan | None:
+        """That of the call which a checkpoint repeats. A reentrant one has made it without gradients, and so padded."""
+        return self._plans.get(self._key_of(stack, call)) if self._plans and _checkpoint() else None
+
+    def _key_of(self, stack: Stack, call: Call) -> Any:
+        tokens = self.tokens_of(stack, call, may_wait=True)
+        return form_of(stack, call), tokens and tokens.key
+
+
+def _checkpoint() -> Any:
+    """What stands for the checkpoint that is running, if one is and is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def _intercept(run: Callable[[Stack, Call], Any], stack: Stack, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling():  # the user has compiled the whole model, for padded rows
+        return forward(*args, **kwargs)
+    return run(stack, Call.of(stack.model, forward, args, kwargs))
+
+
+def _shape_of(call: Call) -> torch.Size | None:
+    """A call's rows and places."""
+    ids = call.arguments.get("input_ids")
+    embeddings = call.arguments.get("inputs_embeds")
+    shape = getattr(ids, "shape", None) or getattr(embeddings, "shape", torch.Size())[:-1]
+    return shape if len(shape) == 2 else None
+
+
+def _gets_gradient(stack: Stack, call: Call) -> bool:
+    given = any(getattr(value, "requires_grad", False) for value in call.arguments.values())
+    last_first = (weight for layer in reversed(stack.layers) for weight in layer.parameters())
+    return given or any(weight.requires_grad for weight in last_first)
+
+
+def _hooks_of(owner: Any, prefix: str = "") -> list[Any]:
+    return [hook for name in _HOOKS for hook in getattr(owner, prefix + name).values()]

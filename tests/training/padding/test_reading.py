@@ -1,0 +1,173 @@
+"""A script that reads the states of padded places gets them, from the first step in which it does."""
+
+from functools import partial
+
+import pytest
+import torch
+from fastNLP import Callback, TorchGradClipCallback
+from torch import nn
+
+from tests.support import padding
+from tests.support.padding import assert_like_alone, assert_unpadded, masked_mean, of_rows, of_tags, script_of
+from tests.support.toy import STAGE_0, STAGE_2, STAGE_3
+
+READS = "the loss reads the states of padded places"
+
+
+def mean(model, p, states):
+    return of_rows(model, p, states.mean(1))
+
+
+def maximum(model, p, states):
+    return of_rows(model, p, states.amax(1))
+
+
+def pairs(model, p, states):
+    return of_tags(model, p, states + states.roll(-1, 1))
+
+
+def no_mask(model, p, states):
+    p.tags = p.tags.clamp(min=0)
+    return of_tags(model, p, states)
+
+
+def detached(model, p, states):
+    return of_rows(model, p, states[:, 0] + states.detach().mean(1))
+
+
+def from_zero(model):
+    nn.init.zeros_(model.tagger.weight)
+
+
+HEADS = {head.__name__: script_of(head) for head in (mean, maximum, pairs, no_mask, detached)}
+HEADS["a head that begins at zero"] = script_of(mean, prepare=from_zero)
+HEADS["in groups"] = script_of(maximum, "fastNLPBert")
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.core("head", ["maximum"])
+def test_the_trial_finds_a_head_that_reads_padding(ranks, head):
+    result = assert_like_alone(ranks, 1, HEADS[head])
+    assert (result.refusals, result.counts["left out"]) == (READS, 0)
+
+
+def in_batch(model, p, states):
+    return nn.functional.cross_entropy(states[:, 0] @ states[:, 1].T / 50, torch.arange(len(states)))
+
+
+@pytest.mark.slow
+def test_a_loss_that_goes_by_rows_is_unpadded(ranks):
+    assert_unpadded(assert_like_alone(ranks, 2, script_of(in_batch)))
+
+
+def one_late_label(model, p, states, index=17):
+    """One sample has a label after its end. It changes no shape and takes no other path."""
+    is_late = (p.index == index)[:, None] & (torch.arange(p.tags.shape[1]) == 20)
+    p.tags = p.tags.masked_fill(is_late, 1)
+    return of_tags(model, p, states)
+
+
+class Fgm(Callback):
+    """It also counts its calls, into a weight."""
+
+    def __init__(self):
+        self.count = 0
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        self.batch = batch
+
+    def on_after_backward(self, trainer):
+        self.count += 1
+        weight = trainer.model.encoder.get_input_embeddings().weight
+        change = 0.1 * self.count * weight.grad / weight.grad.norm()
+        weight.data += change
+        trainer.driver.backward(self.loss(trainer))
+        weight.data -= change
+
+    def loss(self, trainer):
+        return trainer.train_step(self.batch)["loss"]
+
+
+class FgmOnAllPlaces(Fgm):
+    def loss(self, trainer):
+        trainer.model.loss = no_mask
+        loss = super().loss(trainer)
+        trainer.model.loss = of_tags
+        return loss
+
+
+class Schedule(Callback):
+    def on_before_optimizers_step(self, trainer, optimizers):
+        optimizers.param_groups[0]["lr"] *= 0.8
+
+
+def own_step(trainer, batch):
+    batch.pop("label")
+    outputs = trainer.train_step(batch | {"label": None})
+    trainer.backward(outputs)
+    trainer.step()
+    trainer.zero_grad()
+    trainer.optimizers.param_groups[0]["lr"] *= 0.8
+
+
+def these(*callbacks):
+    return [callback() for callback in callbacks]
+
+
+def late(index=17, **settings):
+    return script_of(partial(one_late_label, index=index), num_samples=32, **settings)
+
+
+CLIP = partial(TorchGradClipCallback, 0.5)
+LATE = {
+    "stage 2": (2, late(strategy=STAGE_2, callbacks=partial(these, CLIP))),
+    "stage 3": (2, late(strategy=STAGE_3, callbacks=partial(these, Schedule))),
+    "FGM": (2, late(callbacks=partial(these, Fgm))),
+    "only in FGM's pass": (1, script_of(of_tags, callbacks=partial(these, FgmOnAllPlaces))),
+    "a step of its own": (1, late(strategy=STAGE_0, trainer={"batch_step_fn": own_step})),
+}
+
+
+@pytest.mark.parametrize("case", LATE)
+@pytest.mark.core("case", ["stage 2"])
+def test_a_step_that_is_the_first_to_read_padding_is_done_again(ranks, case):
+    result = assert_like_alone(ranks, *LATE[case])
+    assert result.refusals.startswith("in batch")
+    assert result.counts["left out"] > 0
+    assert not result.ways
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("index", "strategy"), [(17, STAGE_2), (25, STAGE_3)])
+def test_under_accumulation_all_the_steps_batches_are(ranks, index, strategy):
+    result = padding.assert_like_padded(ranks, 2, late(index, strategy=strategy, trainer={"accumulation_steps": 2}))
+    assert result.refusals == f"in batch 4 {READS}"
+
+
+@pytest.mark.slow
+def test_fgm_is_unpadded_in_both_passes(ranks):
+    result = assert_like_alone(ranks, 2, script_of(masked_mean, callbacks=partial(these, Fgm)))
+    assert_unpadded(result)
+    assert result.counts["places"] > 2 * 3 * 4 * 80
+
+
+class ReadsLoss(Callback):
+    def on_before_backward(self, trainer, outputs):
+        self.last = outputs["loss"].item(), outputs.get("loss")
+
+
+class ReadsScores(Callback):
+    def on_before_backward(self, trainer, outputs):
+        trainer.optimizers.param_groups[0]["lr"] = 0.05 * outputs["scores"].abs().mean().item()
+
+
+class KeepsOutputs(Callback):
+    def on_before_backward(self, trainer, outputs):
+        self.last = outputs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("callback", [ReadsLoss, ReadsScores, KeepsOutputs])
+def test_a_callback_that_may_read_an_output_gets_its_padded_places(ranks, callback):
+    result = assert_like_alone(ranks, 1, script_of(of_tags, callbacks=partial(these, callback)))
+    assert ("the output 'scores'" in result.refusals) == (callback is not ReadsLoss)
