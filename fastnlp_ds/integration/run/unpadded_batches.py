@@ -70,12 +70,12 @@ class UnpaddedBatches:
     # The trial
 
     def _is_trial_due(self, batch: Any) -> bool:
-        """As a run begins, at its batches 4, 16, 64 and so on, and at 2, 8 or 32 for a new kind of call. Collective."""
+        """As a run begins, at batches 8, 64, 512 and so on, and at powers of 2 for a new kind of call. Collective."""
         unpadding = self._unpadding
         number = self._trainer.global_forward_batches + 1
         if self._num_batches > 1 and number.bit_count() > 1:
             return False
-        is_due = unpadding.is_wanted or bool(unpadding.ways and number.bit_length() % 2)
+        is_due = unpadding.is_wanted or bool(unpadding.ways and number.bit_length() % 3 == 1)
         if self._num_batches == 1:
             sizes = [(t[..., 0] if t.is_floating_point() and t.ndim > 2 else t).numel() for t in tensors_in(batch)]
             stacks = [stack for stack in unpadding.stacks if stack.name not in unpadding.refusals]
