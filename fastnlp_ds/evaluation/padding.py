@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastnlp_ds.hf.caches import is_cache
 from fastnlp_ds.hf.stacks import Call, Stack
@@ -49,6 +50,7 @@ class UnpaddedEvaluation(TorchFunctionMode):
         self._unpadding = runtime.unpadding
         self._ways = runtime.unpadding.ways_in_evaluation
         self._open: dict[int, tuple[weakref.ref[torch.Tensor], _Open]] = {}  # by the id of the step's tensor
+        self._settled_views = WeakIdKeyDictionary()  # of open tensors, which hold real tokens alone
         self._forms: set[Form] = set()  # of this batch's unpadded calls
         self._num_operations = 0
         self._is_in_step = False
@@ -69,6 +71,8 @@ class UnpaddedEvaluation(TorchFunctionMode):
         try:
             with self:
                 outputs = call(batch)
+            # A view would keep its base alive.
+            outputs = map_tensors(outputs, lambda tensor: tensor.clone() if tensor in self._settled_views else tensor)
             self._close()
         finally:
             self._is_in_step = False
@@ -117,7 +121,7 @@ class UnpaddedEvaluation(TorchFunctionMode):
 
     def _run_unpadded(self, stack: Stack, call: Call, plan: Plan) -> Any:
         self._forms.add(form_of(stack, call))
-        outputs = plan.run(stack, call, Filling())
+        outputs = map_tensors(plan.run(stack, call, Filling()), torch.Tensor.detach)  # so that each is its views' base
         padded = _later(lambda: tensors_in(call()), self._runtime.device)
         real = plan.tokens.real
         for number, tensor in enumerate(tensors_in(outputs)):
@@ -139,7 +143,11 @@ class UnpaddedEvaluation(TorchFunctionMode):
 
     def _find(self, tensor: torch.Tensor) -> _Open | None:
         reference, value = self._open.get(id(tensor), (lambda: None, None))
-        return value if reference() is tensor else None
+        if reference() is tensor:
+            return value
+        is_unseen_view = tensor._base is not None and tensor not in self._settled_views  # as a custom Function makes
+        base = self._find(tensor._base) if is_unseen_view else None  # type: ignore[arg-type]
+        return base and _Open(None, base.compute)
 
     def _close(self) -> None:
         """Give the true values to all open tensors that the step still holds."""
@@ -162,7 +170,10 @@ class UnpaddedEvaluation(TorchFunctionMode):
         # A write could change what a true value would be computed from.
         is_write = bool(written_by(name, args, kwargs)) or kwargs.get("inplace")
         if not (any(found) or is_write):
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if any(tensor in self._settled_views for tensor in given):
+                self._settled_views.update({view: True for view in tensors_in(result) if view._is_view()})
+            return result
         self._num_operations += 1
         is_random = name in DRAWS or ("dropout" in name and (func is not _DROPOUT or kwargs.get("training", True)))
         if func is _DROPOUT and not is_random:
@@ -188,6 +199,8 @@ class UnpaddedEvaluation(TorchFunctionMode):
         one, another = results
         shown = func(*args, **kwargs) if one._is_view() else one.detach()  # a view shares its base's later edits
         if torch.equal(one, another):
+            if shown._is_view():
+                self._settled_views[shown] = True
             return shown
         own_args, own_kwargs = map_tensors(
             (args, kwargs), torch.Tensor.detach

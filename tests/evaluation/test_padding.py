@@ -13,6 +13,24 @@ def first_token(model, p, outputs):
     return model.tagger(model.dropout(outputs[0])[:, 0])
 
 
+def embedding(model, p, outputs):
+    return outputs[0][:, 0][:, :8]
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, states):
+        return states
+
+
+def through_a_function(model, p, outputs):
+    return Reversal.apply(outputs[0]).mean(1)
+
+
+def out_of_a_function(model, p, outputs):
+    return Reversal.apply(outputs[0])
+
+
 def pooled(model, p, outputs):
     return model.tagger(outputs.pooler_output)
 
@@ -72,11 +90,10 @@ def predicted(head, kind, side, options):
     return [row["pred"] for row in rows], len(model.calls), {way and way.name for way in ways.values()}
 
 
-CASES = {head.__name__: (head, "Bert", "right", "PACKED") for head in (first_token, pooled, masked_mean)}
-CASES |= {
-    head.__name__: (head, "Bert", "right", None)
-    for head in (every_place, best_place, on_the_host, through_a_view, in_a_late_batch, late_maximum)
-}
+READING = [every_place, best_place, on_the_host, through_a_view, through_a_function, out_of_a_function]
+READING += [in_a_late_batch, late_maximum]
+CASES = {head.__name__: (head, "Bert", "right", "PACKED") for head in (first_token, embedding, pooled, masked_mean)}
+CASES |= {head.__name__: (head, "Bert", "right", None) for head in READING}
 CASES["in groups"] = masked_mean, "DebertaV2", "right", "GROUPS"
 CASES["a pooler on the padding"] = pooled, "Bert", "left", None
 
@@ -88,7 +105,7 @@ def test_the_outputs_are_those_of_the_padded_model(ranks, case):
     model, loader = set_up(head, kind, side)
     with torch.no_grad():
         expected = [row for batch in loader for row in model.evaluate_step(**batch)["pred"]]
-    num_ranks, options = (2, {"strategy": STAGE_3}) if head is masked_mean else (1, {})
+    num_ranks, options = (2, {"strategy": STAGE_3}) if head is first_token else (1, {})
     for rows, num_calls, ways in ranks.run(num_ranks, predicted, head, kind, side, options):
         torch.testing.assert_close(rows, expected, atol=1e-5, rtol=1e-5)
         assert (num_calls, ways) == (6 // num_ranks, {way})
