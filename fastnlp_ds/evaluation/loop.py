@@ -115,8 +115,8 @@ class Evaluation:
             return precision.cast_outputs(forward_pass(self._runtime, call, batch))
         if self._unpadded:
             call = functools.partial(self._unpadded.forward, call)
-        with self._runtime.budget.in_pass(with_all_ranks=False):
-            return precision.cast_outputs(self._runtime.prepared(call)(batch))
+        run = self._runtime.prepared(call)
+        return precision.cast_outputs(self._runtime.cutter.forward(run, call, batch, with_all_ranks=False))
 
     def wait_for_others(self, call: Call) -> None:
         """Wait for the other ranks' batches. If they keep step, run a busy rank's meanwhile, unseen by any metric."""

@@ -81,7 +81,7 @@ class UnpaddedEvaluation(TorchFunctionMode):
 
     def run_stack(self, stack: Stack, call: Call) -> Any:
         """Make a stack's call. The first of each form is made padded, and tried on a few of its rows."""
-        if not self._is_in_step:
+        if not self._is_in_step or self._runtime.budget.is_probing:
             return call()
         with without_mode(self):
             if any(map(self._find, tensors_in(call.arguments))):

@@ -24,14 +24,14 @@ def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], progress: P
         "global_forward_batches": mark.global_batch,
     }
     shared = {"trainer_state": counts, "progress": progress.describe(mark)}
-    own = {"states": states, "random": {"random": mark.random, "epoch_random": mark.epoch_random}}
-    save(runtime, folder, shared, own, mark.buffers, **how)
+    random = {"random": mark.random, "epoch_random": mark.epoch_random, "budget": runtime.budget.describe()}
+    save(runtime, folder, shared, {"states": states, "random": random}, mark.buffers, **how)
 
 
 def save_states(runtime: Runtime, folder: Path, states: dict[str, Any], **how: bool) -> None:
     """Save a checkpoint for a loop of the user's own, which says where it is through `states`."""
-    own = {"states": states, "random": {"random": randomness.capture(runtime.device)}}
-    save(runtime, folder, {}, own, {}, **how)
+    random = {"random": randomness.capture(runtime.device), "budget": runtime.budget.describe()}
+    save(runtime, folder, {}, {"states": states, "random": random}, {}, **how)
 
 
 def load(
@@ -59,6 +59,8 @@ def load(
     shared, states, random = collectives.together(checked)
     opened.restore(keep_edits=keep_edits, new_run=progress is not None and not resume)
     History.of(runtime).note_resume(folder, verified.manifest["files"])
+    if resume:
+        runtime.budget.restore(random and random.get("budget"))
     if progress is not None and resume:
         loader, batch = progress.restore(shared["progress"], random)
         messages.info(f"Resuming from {folder}, at epoch {shared['progress']['epoch']}, batch {batch}.")

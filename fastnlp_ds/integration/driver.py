@@ -198,8 +198,7 @@ class DeepSpeedDriver(SavingDriver):
         self._has_setup = True
         self._trainer_is_new = False
         if run.training or self._options.micro_batch_size != "auto":
-            rows = self._options.micro_batch_size
-            self._runtime.budget.most_rows = rows if isinstance(rows, int) else None
+            self._runtime.budget.configure(self._options.micro_batch_size)
         step = self._runtime.step
         if step and run.training is not False:  # an Evaluator leaves a Trainer's step as it is
             to_none = bool(self.set_grad_to_none) if run.training else None

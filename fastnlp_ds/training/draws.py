@@ -57,21 +57,43 @@ def unwatched() -> AbstractContextManager[None]:
     return without_mode(modes[-1]) if modes else nullcontext()
 
 
+def seed_for_decisions() -> int:
+    """A seed for those of one call, which all replicas have if they share their decisions."""
+    modes = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, _SharedDecisions)]
+    return modes[-1].next_seed() if modes else randomness.next_seed()
+
+
+@contextmanager
+def deciding_by(seed: int, device: torch.device) -> Iterator[None]:
+    """A block whose decisions follow from a seed, so that each chunk of a batch and each replay makes the same."""
+    with unwatched(), _SharedDecisions(seed, device, _saving_hooks()):
+        yield
+
+
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 class _SharedDecisions(TorchFunctionMode):
     """Repeats each draw of a single number from a seed that all replicas have."""
 
-    def __init__(self, seed: int, device: torch.device) -> None:
+    def __init__(self, seed: int, device: torch.device, hooks: Any = None) -> None:
         super().__init__()
+        self._hooks = hooks  # on saved tensors, as the block begins
         self._seed = seed
         self._device = device
         self.count = 0
+
+    def next_seed(self) -> int:
+        self.count += 1
+        return randomness.mixed((self._seed, self.count))[0]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in DRAWS or kwargs.get("generator"):
             return result
         # A block that is recomputed would not draw the same again.
-        if not is_one_decision(result) or torch._C._autograd._top_saved_tensors_default_hooks(False):
+        if not is_one_decision(result) or _saving_hooks() != self._hooks:
             return result
         self.count += 1
         with randomness.reseeded(self._device, (self._seed, -self.count), but={"python", "numpy"}):

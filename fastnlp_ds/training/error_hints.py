@@ -24,11 +24,16 @@ def explained(config: Config) -> Iterator[None]:
         raise
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error says that a card's memory has run out, or the host's."""
+    return isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error)))
+
+
 def explain(error: BaseException, config: Config) -> None:
     """Add a note to the error, once, if its cause is known."""
     text = str(error) if isinstance(error, RuntimeError) else ""
     note = None
-    if _NO_MEMORY.search(text):
+    if is_out_of_memory(error):
         note = _what_to_try(config)
     elif stage_of(config).sharding.shards_weights and _EMPTY_WEIGHT.search(text):
         note = (

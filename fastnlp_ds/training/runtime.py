@@ -21,6 +21,7 @@ from fastnlp_ds.parallel import tensor
 from fastnlp_ds.parallel.batch_group import BatchGroup
 from fastnlp_ds.parallel.layers import SpreadLayers
 from fastnlp_ds.training import partial_copies, torch_patches
+from fastnlp_ds.training.chunks.cutter import Cutter
 from fastnlp_ds.training.freezing import Freezing
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.training.full_tensors.user_code import Access, aliases_of
@@ -70,6 +71,7 @@ class Runtime:
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
         self.trial: Trial | None = None  # while the code that is running is a trial's
         self.budget = Budget(self)
+        self.cutter = Cutter(self)
         self.unpadding = Unpadding(self)
         self.step = Step(self) if zero.inner else None
         self._on_release = [self.precision.mark_buffers(self.model), *partial_copies.guard_experts(self.model, layers)]

@@ -40,8 +40,11 @@ if TYPE_CHECKING:
 _AFTER_STEP = ("on_after_optimizers_step", "on_before_zero_grad")
 
 
-def forward_pass(runtime: "Runtime", call: Call, batch: Any) -> Any:
-    """Run `call(batch)` in the engine, in the run's precision, and in step with the other ranks."""
+def forward_pass(runtime: "Runtime", call: Call, batch: Any, own: Call | None = None) -> Any:
+    """Run `call(batch)` in the engine, in the run's precision, and in step with the other ranks.
+
+    :param own: the script's own function within `call`, for a trial.
+    """
     runtime.check_health()
     access = runtime.access
     is_local = runtime.runs_alone
@@ -51,8 +54,8 @@ def forward_pass(runtime: "Runtime", call: Call, batch: Any) -> Any:
     ):
         if runtime.step and torch.is_grad_enabled() and not collectives.alone():
             runtime.freezing.follow()  # which moves into a new engine if there is more to train
-        with runtime.budget.in_pass(with_all_ranks=True):
-            outputs = runtime.zero.forward(runtime.prepared(call), batch)
+        run = functools.partial(runtime.zero.forward, runtime.prepared(call))
+        outputs = runtime.cutter.forward(run, own or call, batch, with_all_ranks=True)
         runtime.layers.end_pass()
     return outputs
 
@@ -139,7 +142,7 @@ class Step:
         """Run `train_step`, and take the micro-batch's weight from its outputs, unless it has had a backward pass."""
         runtime = self._runtime
         with self.unwatched(), self.redoing.in_train_step():
-            outputs = forward_pass(runtime, functools.partial(self._train_step, call), batch)
+            outputs = forward_pass(runtime, functools.partial(self._train_step, call), batch, call)
             if self.loss:
                 self.loss.end_forward()
         if not self.is_fed:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from fastNLP.core.dataloaders import OverfitDataLoader
 from torch.utils import data
@@ -16,6 +17,7 @@ from fastnlp_ds.data.sharding.orders import has_order
 from fastnlp_ds.data.sharding.samplers import SplitBatches, pads_at_end
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.tensors import map_tensors
 
 Load = Callable[[], bytes | None]
 """Gives a batch's pickled samples, or None if they cannot be had."""
@@ -84,6 +86,19 @@ def rows_of(batch: Any, count: int) -> bytes | None:
         return pickled([row(at) for at in range(count)])
     except CannotJoin:
         return None
+
+
+def first_rows(batch: Any, count: int, num_rows: int) -> Any:
+    """A copy of a batch with its first rows alone. A field may have several entries for each row, or none."""
+
+    def cut(value: Any) -> Any:
+        return value[: len(value) // num_rows * count if num_rows and len(value) % num_rows == 0 else None]
+
+    def of_others(values: list[Any]) -> Any:
+        return copy.copy(cut(values[0])) if isinstance(values[0], list | tuple | np.ndarray) else values[0]
+
+    batch = map_tensors(batch, lambda tensor: (cut(tensor) if tensor.ndim else tensor).clone())
+    return _by_field([batch], of_others)
 
 
 def _by_field(batches: list[Any], combine: Callable[[list[Any]], Any]) -> Any:

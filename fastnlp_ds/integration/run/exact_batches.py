@@ -59,6 +59,7 @@ class ExactBatches:
         """This rank's batch, or all replicas' if the loss needs that. `kept` is a copy to stay unedited. Collective."""
         load = functools.partial(self._samples_of, kept, fetched)
         own = MicroBatch(count=fetched.count, size=fetched.size, samples=load)
+        self._runtime.budget.begin_round()
         if self.loss is None:
             return batch, own
         self._step.search_outside(own)  # so that a trial sees those gradients too

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ from fastnlp_ds.tensors import is_raw, tensors_in
 from fastnlp_ds.training.chunks.costs import Cost, Size
 
 _GRADIENTS_AT_ONCE = 2  # of the largest tensor's size, that backward holds besides what was kept
+_ALONG_A_DIMENSION = {"gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
+_ALONG_A_DIMENSION |= {"scatter", "scatter_add", "scatter_reduce"}
 
 
 @dataclass
@@ -43,28 +45,44 @@ class Tally:
 
 
 class Meter(TorchDispatchMode):
-    """Counts the tensors that a block makes, in each of the `tallies` that are there at the time."""
+    """Counts the tensors that a block makes while it `is_counting`.
+
+    It also checks indices on the host. A trial's few rows may lack the one that an index names, and a card that meets
+    such an index cannot be used again.
+    """
 
     def __init__(self, lengths: Container[int]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.total = Tally()
-        self.tallies = [self.total]
+        self.is_counting = True
         self.lengths = lengths  # of the rows
-        self._ends: dict[int, Any] = {}  # by the id of a storage, what stops counting it
+        self._ends: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # what stops counting a storage
         self._of_weights: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Count a tensor from now on, as autograd would keep it."""
         with torch._C.DisableTorchFunction():
-            if tensor.layout is torch.strided and (end := self._ends.get(id(tensor.untyped_storage()))):
+            if tensor.layout is torch.strided and (end := self._ends.get(tensor.untyped_storage())):
                 end.detach()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if not is_raw():  # in which DeepSpeed gathers weights
-            with torch._C.DisableTorchFunction():
-                self._note(_strided((args, kwargs)), _strided(result))
+        may_gather = is_raw()  # as DeepSpeed does with weights. Subclasses of Tensor also compute in such a block
+        with torch._C.DisableTorchFunction():
+            check_indices(func.overloadpacket.__name__.rstrip("_"), args)
+            result = func(*args, **kwargs or {})
+            given = _strided((args, kwargs))
+            if self.is_counting and (not may_gather or any(map(self._has_rows, given))):
+                self._note(given, _strided(result))
         return result
+
+    def _has_rows(self, tensor: torch.Tensor) -> bool:
+        storage = tensor.untyped_storage()
+        return storage not in self._of_weights and (storage in self._ends or tensor.dtype in (torch.int64, torch.int32))
+
+    def add(self, tensor: torch.Tensor) -> None:
+        """Count a tensor that was made while it was not counting."""
+        with torch._C.DisableTorchFunction():
+            self._note([], [tensor])
 
     def _note(self, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
         self._of_weights.update(tensor.untyped_storage() for tensor in given if isinstance(tensor, nn.Parameter))
@@ -79,21 +97,40 @@ class Meter(TorchDispatchMode):
             kind = "fixed" if is_fixed else "paired" if is_paired else "plain"
             if is_fixed:
                 self._of_weights.add(storage)
-            for tally in self.tallies:
-                tally.add(kind, storage.nbytes(), _checkpointed_block())
-            self._ends[id(storage)] = weakref.finalize(storage, _subtract, list(self.tallies), kind, storage.nbytes())
+            self.total.add(kind, storage.nbytes(), checkpointed_block())
+            self._ends[storage] = weakref.finalize(storage, self.total.live.subtract, {kind: storage.nbytes()})
 
 
-def _subtract(tallies: list[Tally], kind: str, num_bytes: int) -> None:
-    for tally in tallies:
-        tally.live[kind] -= num_bytes
+def lengths_in(tensors: Sequence[torch.Tensor]) -> set[int]:
+    """The lengths that the rows of these tensors have."""
+    return {Size.of(tensor).length for tensor in tensors} - {1}
+
+
+def check_indices(name: str, args: Any) -> None:
+    """Raise if an operator of this name is about to get an index that is out of range."""
+    limits = []
+    if name in ("index", "index_put", "_index_put_impl"):
+        dim = 0
+        for index in args[1]:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            limits += [] if index is None or is_mask else [(index, args[0].shape[dim])]
+            dim += index.ndim if is_mask else 1
+    elif name in _ALONG_A_DIMENSION and args[0].ndim:
+        limits = [(args[2], args[0].shape[args[1]])]
+    elif name == "embedding":
+        limits = [(args[1], len(args[0]))]
+    elif name.startswith("nll_loss") and name.endswith("forward"):
+        limits = [(args[1].masked_fill(args[1] == args[4], 0), args[0].shape[min(args[0].ndim - 1, 1)])]
+    for index, size in limits:
+        if not index.is_cpu and index.numel() and not -size <= int(index.min()) <= int(index.max()) < size:
+            raise IndexError(f"An index of {name} is out of range for {size} entries.")
 
 
 def _strided(value: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_in(value) if tensor.layout is torch.strided and not tensor.is_nested]
 
 
-def _checkpointed_block() -> Any:
+def checkpointed_block() -> Any:
     """What tells the block of torch's `checkpoint` that is running from the others, if one is."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return id(hooks[0]) if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None

@@ -14,8 +14,9 @@ from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.record import Record
 from fastnlp_ds.training.rows import statistics
-from fastnlp_ds.training.rows.backbones import Backbones, Plans
+from fastnlp_ds.training.rows.backbones import Backbones
 from fastnlp_ds.training.rows.meeting import Exchanges
+from fastnlp_ds.training.rows.plans import Plans
 from fastnlp_ds.training.trial.snapshot import Snapshot
 from fastnlp_ds.training.trial.writes import KeepingWeights
 from fastnlp_ds.zero.forward import Call

@@ -198,7 +198,7 @@ class Unpadding:
         return self.intercepting(self._run_in_training)
 
     def _run_in_training(self, stack: Stack, call: Call) -> Any:
-        if self._runtime.trial:
+        if self._runtime.trial or self._runtime.budget.is_probing:
             return call()
         if torch._C._current_graph_task_id() >= 0:
             plan = self._plan_again(stack, call)

@@ -1,9 +1,8 @@
 """Running each backbone on this replica's rows of the whole batch, and gathering its outputs."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -13,44 +12,14 @@ from torch.overrides import TorchFunctionMode
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed.consistency import DifferentPlaces
 from fastnlp_ds.distributed.job import in_user_code
-from fastnlp_ds.hf.caches import is_cache
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import is_raw, map_tensors, tensors_in, uncompiled, without_mode
 from fastnlp_ds.training.rows import exchange, packed
 from fastnlp_ds.training.rows.exchange import Cut
 from fastnlp_ds.training.rows.meeting import Exchanges
+from fastnlp_ds.training.rows.plans import Plan, Plans, form_of
 from fastnlp_ds.training.unrounded import Unrounded, as_unrounded, plain
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, is_gathered_in_step, name_of, tensors_among
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Where the rows lie in each tensor that a backbone takes and gives. None is for one that has no rows."""
-
-    inputs: tuple[int | None, ...]  # a dimension
-    outputs: tuple[tuple[int, int] | None, ...]  # a dimension, and the entries for each row
-    unread: frozenset[int] = frozenset()  # the outputs that the script was not seen to use
-
-
-Plans = dict[tuple[str, str], Plan]
-"""By the name of a backbone, and the form of its arguments."""
-
-
-def form_of(value: Any, *, allows_cache: bool = False) -> str | None:
-    """What a call's arguments or outputs are like, apart from sizes and numbers. None if one could hide rows."""
-    if isinstance(value, torch.Tensor):
-        return f"{value.ndim}d" if value.layout is torch.strided and not value.is_nested else None
-    if isinstance(value, bool | str | torch.dtype | None):
-        return repr(value)
-    if isinstance(value, int | float | torch.device) or (allows_cache and is_cache(value)):
-        return type(value).__name__
-    if is_dataclass(value) and not isinstance(value, Mapping):
-        value = {each.name: getattr(value, each.name) for each in fields(value)}
-    if not isinstance(value, Mapping | list | tuple):
-        return None
-    items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    forms = {key: form_of(each, allows_cache=allows_cache) for key, each in items}
-    return None if None in forms.values() else repr(forms)
 
 
 class Backbones:

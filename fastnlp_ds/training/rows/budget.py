@@ -4,17 +4,19 @@ A model that cuts its batches itself has the attribute `cuts_its_batches = True`
 The backbones of any other model are cut by `training/chunks/`.
 """
 
+import enum
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from fastnlp_ds import messages
+from fastnlp_ds import messages, overrides
 from fastnlp_ds.config.memory import gib
+from fastnlp_ds.config.presets import strategy_of
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.chunks import room
@@ -60,12 +62,14 @@ def _by_memory(
 ) -> list[range]:
     budget = allowance.budget
     size = Size.of_rows(lengths)
+    if allowance.is_training:
+        budget.follow_freezing()
     key = f"{budget.names.get(module)}, {'with' if torch.is_grad_enabled() else 'without'} gradients"
     if key not in allowance.costs:
         if not allowance.maximum([len(lengths) > 1 and budget.bound_for(module).of(size) > allowance.room])[0]:
             return [range(len(lengths))]
         longest = max(range(len(lengths)), key=lengths.__getitem__)
-        cost = allowance.costs[key] = _measured(budget.runtime, functools.partial(probe, longest), size)
+        cost = allowance.costs[key] = _measured(budget, functools.partial(probe, longest), size)
         if allowance.is_training:
             num_tokens = (allowance.room - cost.fixed) // cost.for_entry
             budget.show(f"a batch of over {num_tokens:,.0f} tokens is cut, as {gib(allowance.room)} are free for it")
@@ -76,12 +80,10 @@ def _by_memory(
     return _filled(needs, CHUNKS_SHARE * (allowance.room - cost.fixed))
 
 
-def _measured(runtime: "Runtime", run: Callable[[], Any], size: Size) -> Cost:
-    unseen = runtime.zero.on_trial(()) if torch.is_grad_enabled() else nullcontext()
+def _measured(budget: "Budget", run: Callable[[], Any], size: Size) -> Cost:
     meter = Meter({size.length})
-    with randomness.preserved(runtime.device), torch.compiler.set_stance("force_eager"), unseen, meter:
+    with budget.unseen(), meter:
         run()
-    torch.clear_autocast_cache()
     return meter.total.cost(Size.of_rows([size.length]))
 
 
@@ -99,15 +101,34 @@ def _filled(needs: Sequence[float], most: float) -> list[range]:
     return [*found, range(start, len(needs))]
 
 
-@dataclass
+class Among(enum.Enum):
+    """The ranks that keep step in a pass, and so must cut it alike."""
+
+    NONE = enum.auto()
+    GROUP = enum.auto()  # those that share its batch
+    ALL = enum.auto()
+
+
+@dataclass(eq=False)
 class Allowance:
-    """What one kind of pass may take. `maximum` gives the largest of some integers among the ranks that keep step."""
+    """What one kind of pass may take, and the `costs` that have been measured for it."""
 
     budget: "Budget"
     is_training: bool
-    maximum: Callable[[Sequence[int]], Sequence[int]]
-    costs: dict[str, Cost] = field(default_factory=dict)  # that have been measured
+    among: Among
+    costs: dict[str, Cost] = field(default_factory=dict)
     known_room: int | None = None
+
+    @property
+    def keeps_step(self) -> bool:
+        """Whether other ranks do."""
+        return self.among is not Among.NONE
+
+    def maximum(self, values: Sequence[int]) -> Sequence[int]:
+        """The largest that any of those ranks has of each integer. No card waits for that."""
+        if self.among is Among.ALL:
+            return consistency.compare("the cutting of a batch", None, *values).maxima
+        return self.budget.runtime.group.maximum(*values) if self.keeps_step else values
 
     @property
     def room(self) -> int:
@@ -125,40 +146,91 @@ class Budget:
         self.runtime = runtime
         self.most_rows: int | None = None
         self.names = {module: name for name, module in runtime.model.named_modules()}
-        self._allowances: dict[tuple[bool, Any], Allowance] = {}
+        self._allowances = {(on, among): Allowance(self, on, among) for on in (True, False) for among in Among}
+        self._training = [self._allowances[True, among] for among in Among]
+        self._parameters = list(runtime.model.parameters())
+        self._setting = ""  # all that the costs depend on
+        self.num_trained: int | None = None
+        self._is_agreed = False
+        self.is_probing = False  # within `unseen`
         self._bounds: dict[nn.Module, Cost] = {}
         self._shown: set[str] = set()
 
-    def allowance(self, *, is_training: bool, with_all_ranks: bool = True) -> Allowance:
-        """That of a pass which all ranks make together, or else only those that share its batch."""
+    def configure(self, micro_batch_size: int | str) -> None:
+        """Take the option, once the model is set up."""
+        self.most_rows = micro_batch_size if isinstance(micro_batch_size, int) else None
         runtime = self.runtime
-        maximum: Callable[[Sequence[int]], Sequence[int]] = list
-        if runtime.mesh.size > 1 and not runtime.runs_alone and not collectives.alone():
-            if with_all_ranks:
-                maximum = _maximum_of_all
-            elif runtime.group.size > 1:
-                maximum = self._maximum_of_group
-        if (is_training, maximum) not in self._allowances:
-            self._allowances[is_training, maximum] = Allowance(self, is_training, maximum)
-        return self._allowances[is_training, maximum]
-
-    def _maximum_of_group(self, values: Sequence[int]) -> list[int]:
-        return self.runtime.group.maximum(*values)
+        recomputed = sum("forward" in vars(m) or bool(getattr(m, "gradient_checkpointing", 0)) for m in self.names)
+        layout = strategy_of(runtime.config).stage, runtime.mesh.size, runtime.split.size, runtime.device.type
+        self._setting = repr((*layout, recomputed, runtime.precision.dtype, runtime.precision.autocast))
 
     @contextmanager
-    def in_pass(self, *, with_all_ranks: bool) -> Iterator[Allowance]:
-        """A forward pass."""
-        _passes.append(self.allowance(is_training=torch.is_grad_enabled(), with_all_ranks=with_all_ranks))
+    def in_pass(self, *, with_all_ranks: bool, by_rows: bool = False) -> Iterator[Allowance]:
+        """A forward pass, which all ranks make together or else only those that share its batch."""
+        runtime = self.runtime
+        is_training = torch.is_grad_enabled()
+        among = Among.NONE
+        if runtime.mesh.size > 1 and ((by_rows and is_training) or not runtime.runs_alone) and not collectives.alone():
+            among = Among.ALL if with_all_ranks else Among.GROUP if runtime.group.size > 1 else Among.NONE
+        _passes.append(self._allowances[is_training, among])
         try:
             yield _passes[-1]
         finally:
             _passes.pop()
 
+    @contextmanager
+    def unseen(self) -> Iterator[None]:
+        """A block for trying a module within a pass. The engine does not see it, and its random draws are undone."""
+        runtime = self.runtime
+        with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)
+            stack.enter_context(overrides.attribute(self, "is_probing", True))
+            stack.enter_context(randomness.preserved(runtime.device))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if torch.is_grad_enabled() and not (runtime.trial or runtime.sharding.is_whole):
+                stack.enter_context(runtime.zero.on_trial(()))
+            yield
+
+    def begin_round(self) -> None:
+        """Agree on the room for training, before the first round. A checkpoint's holds if it fits. Collective."""
+        if self._is_agreed:
+            return
+        self._is_agreed = True
+        now = -collectives.maximum([-room.for_training(self.runtime)])[0]
+        for allowance in self._training:
+            saved = allowance.known_room
+            allowance.known_room = saved if saved and saved * room.USABLE_SHARE <= now else now
+
     def begin_evaluation(self) -> None:
         """Look at the free memory anew."""
-        for allowance in self._allowances.values():
-            if not allowance.is_training:
-                allowance.known_room = None
+        for among in Among:
+            self._allowances[False, among].known_room = None
+
+    def follow_freezing(self) -> None:
+        """Measure anew if more parameters are trained than were."""
+        count = sum(parameter.requires_grad for parameter in self._parameters)
+        for allowance in self._training if self.num_trained is not None and count > self.num_trained else ():
+            allowance.known_room = None
+            allowance.costs.clear()
+        self.num_trained = max(count, self.num_trained or 0)
+
+    def describe(self) -> dict[str, Any]:
+        """What a resumed run needs to cut its batches as this one would, and so to draw the same dropout."""
+        return {
+            "setting": self._setting,
+            "num_trained": self.num_trained,
+            "rooms": [allowance.known_room for allowance in self._training],
+            "costs": [{name: asdict(cost) for name, cost in each.costs.items()} for each in self._training],
+        }
+
+    def restore(self, saved: dict[str, Any] | None) -> None:
+        """Go on from what `describe` gave, unless a pass now has other costs."""
+        self._is_agreed = False
+        if saved and saved["setting"] == self._setting:
+            self.num_trained = saved["num_trained"]
+            for allowance, known_room, costs in zip(self._training, saved["rooms"], saved["costs"], strict=True):
+                allowance.known_room = known_room
+                allowance.costs = {name: Cost(**cost) for name, cost in costs.items()}
 
     def bound_for(self, module: nn.Module) -> Cost:
         """More than a module can cost."""
@@ -171,7 +243,3 @@ class Budget:
         if line not in self._shown:
             messages.table({"Chunks:": line})
         self._shown.add(line)
-
-
-def _maximum_of_all(values: Sequence[int]) -> list[int]:
-    return consistency.compare("the cutting of a batch", None, *values).maxima

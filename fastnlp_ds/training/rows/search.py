@@ -14,20 +14,17 @@ from torch import nn
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.consistency import DifferentPlaces
-from fastnlp_ds.hf.models import transformers_models
-from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.rows import packed, statistics
-from fastnlp_ds.training.rows.backbones import Backbones, Plan, Plans, form_of
+from fastnlp_ds.training.rows.backbones import Backbones
 from fastnlp_ds.training.rows.meeting import Exchanges, PathsDiffer
+from fastnlp_ds.training.rows.plans import Dims, Plan, Plans, candidates, compared, form_of, guesses, tolerance
 from fastnlp_ds.training.trial.batches import TrialBatch
 from fastnlp_ds.training.trial.runs import Reach, Run, Script, Trial
-from fastnlp_ds.zero.attributes import shape_of
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
-_LEAST_SHARE = 0.02  # of the weights outside embeddings. Less work is not worth an exchange
 _MOST_CALLS = 16  # in one pass, or it is a loop over rows or over time
 
 
@@ -49,7 +46,7 @@ class Search:
         self._script = script
         self._reach = reach
         self._pools = pools
-        self._tolerance = 0.05 if trial.is_coarse else 1e-4
+        self._tolerance = tolerance(is_coarse=trial.is_coarse)
         self._plans: dict[tuple[str, str], Plan | None] = {}
         self._calls = Counter[str]()
         self._is_trying = False
@@ -60,9 +57,9 @@ class Search:
         `earlier` plans stay for the calls that this batch does not make.
         """
         plain = self._trial.run(self._script, batch, self._reach)
-        candidates = {} if plain.found.differentiates_weights else self._candidates(plain)
-        self._trial.run(self._script, batch, self._reach, within=lambda: self._trying(candidates))
-        kept = {key: plan for key, plan in earlier.items() if key[0] in candidates}
+        modules = {} if plain.found.differentiates_weights else self._candidates(plain)
+        self._trial.run(self._script, batch, self._reach, within=lambda: self._trying(modules))
+        kept = {key: plan for key, plan in earlier.items() if key[0] in modules}
         plans = {key: plan for key, plan in (kept | self._plans).items() if plan and self._calls[key[0]] <= _MOST_CALLS}
         outer = {f"{name}." if name else "" for name, _ in plans}
         plans = {key: plan for key, plan in plans.items() if not any(key[0].startswith(o) and key[0] for o in outer)}
@@ -70,25 +67,18 @@ class Search:
         return found or Found({}, 0, plain.found.kept_bytes / batch.num_samples)
 
     def _candidates(self, plain: Run) -> dict[str, nn.Module]:
-        model = self._runtime.model
-        excluded = {
-            module for modules in plain.found.mixing.values() for module in modules
-        } | self._trial.layers.stateful
-        closed = [module for module in model.modules() if isinstance(module, SpreadLayer)]
-        if self._runtime.split.size > 1:  # within them a rank has only its part of a row
-            closed += [each.base_model for each in transformers_models(model)]
-        excluded |= {inner for module in closed for inner in module.modules() if inner is not module}
-        least = max(_LEAST_SHARE * _work(model), 1)
+        mixing = {module for modules in plain.found.mixing.values() for module in modules}
+        excluded = mixing | self._trial.layers.stateful
         return {
             name: module
-            for name, module in model.named_modules()
-            if module not in excluded and _work(module) >= least and (self._pools or not statistics.batch_norms(module))
+            for name, module in candidates(self._runtime).items()
+            if module not in excluded and (self._pools or not statistics.batch_norms(module))
         }
 
     @contextmanager
-    def _trying(self, candidates: dict[str, nn.Module]) -> Iterator[None]:
+    def _trying(self, modules: dict[str, nn.Module]) -> Iterator[None]:
         with ExitStack() as stack:
-            for name, module in candidates.items():
+            for name, module in modules.items():
                 stack.enter_context(overrides.around_forward(module, self._try, name, module))
             yield
 
@@ -112,14 +102,7 @@ class Search:
             return forward(*args, **kwargs)
 
     def _plan_for(self, module: nn.Module, forward: Any, given: Any) -> Plan | None:
-        tensors = tensors_in(given)
-        first = next((tensor for tensor in tensors if tensor.ndim), None)
-        for first_dim in (
-            range(min(first.ndim - (first.ndim > 1 and first.is_floating_point()), 2)) if first is not None else ()
-        ):
-            assert first is not None
-            size = first.shape[first_dim]
-            dims = tuple(first_dim if t is first else _dim_with(size, t, first_dim, first.ndim) for t in tensors)
+        for size, dims in guesses(tensors_in(given)):
             plan = None
             with suppress(Exception):  # it takes no fewer rows, or none in that place
                 plan = self._compare(module, forward, given, dims, size) if size > 1 else None
@@ -127,9 +110,7 @@ class Search:
                 return plan
         return None
 
-    def _compare(
-        self, module: nn.Module, forward: Any, given: Any, dims: tuple[int | None, ...], size: int
-    ) -> Plan | None:
+    def _compare(self, module: nn.Module, forward: Any, given: Any, dims: Dims, size: int) -> Plan | None:
         replay = statistics.Replay()
 
         def run(start: int, length: int) -> Any:
@@ -147,26 +128,8 @@ class Search:
         ):  # a trial's longest row is first, and its shortest last
             replay.begin_part()
             parts.append(run(start, stop - start))
-        forms = {form_of(each, allows_cache=torch.is_grad_enabled()) for each in (whole, *parts)}
-        plain = {repr(map_tensors(each, lambda _: 0)) for each in (whole, *parts) if not _has_cache(each)}  # type: ignore[arg-type,return-value]
-        if None in forms or len(forms) > 1 or len(plain) > 1 or not replay.adds_up():
-            return None
-        outputs: list[tuple[int, int] | None] = []
-        for big, one, *rest in zip(*map(tensors_in, (whole, *parts)), strict=True):
-            dim = next((dim for dim in range(big.ndim) if big.shape[dim] == size * one.shape[dim] > 0), None)
-            if dim is not None and self._is_near(torch.cat([one, *rest], dim), big):
-                outputs.append((dim, one.shape[dim]))
-            elif all(torch.equal(part, big) for part in (one, *rest)) and (big.ndim or statistics.experts(module)):
-                outputs.append(None)
-            else:
-                return None
-        return Plan(dims, tuple(outputs)) if any(outputs) else None
-
-    def _is_near(self, found: torch.Tensor, expected: torch.Tensor) -> bool:
-        if found.shape != expected.shape or not expected.is_floating_point():
-            return torch.equal(found, expected)
-        found, expected = (each.detach().float().nan_to_num().clamp(-1e4, 1e4) for each in (found, expected))
-        return bool((found - expected).norm() <= self._tolerance * expected[expected.abs() < 1e4].norm())
+        plan = compared(module, dims, size, whole, parts, is_coarse=self._trial.is_coarse)
+        return plan if replay.adds_up() else None
 
     def _checked(self, plans: Plans, batch: TrialBatch, plain: Run) -> Found | None:
         """Run the batch as it will be run. A module may give the loss more than its outputs, as through a hook."""
@@ -205,19 +168,3 @@ class Search:
 
     def _unmeasured(self) -> Any:
         return overrides.attribute(self._trial.sandbox, "is_measuring", False)
-
-
-def _has_cache(outputs: Any) -> bool:
-    return form_of(outputs) is None
-
-
-def _dim_with(size: int, tensor: torch.Tensor, first_dim: int, first_ndim: int) -> int | None:
-    """The dimension in which an argument has the rows. It is the first argument's, in one that is like it."""
-    dims = (first_dim, 1 - first_dim) if tensor.ndim == first_ndim else (0, 1)
-    return next((dim for dim in dims if dim < tensor.ndim and tensor.shape[dim] == size), None)
-
-
-def _work(module: nn.Module) -> int:
-    """The number of weights that a module multiplies by."""
-    multiplying = (inner for inner in module.modules() if not hasattr(inner, "num_embeddings"))
-    return sum(shape_of(weight).numel() for inner in multiplying for weight in inner.parameters(recurse=False))

@@ -25,7 +25,7 @@ from fastnlp_ds.training.trial import fixed_draws
 from fastnlp_ds.training.trial.batches import TrialBatch
 from fastnlp_ds.training.trial.gradients import Outputs, Sketch
 from fastnlp_ds.training.trial.layers import Layers
-from fastnlp_ds.training.trial.sandbox import Findings, LossFound, Sandbox
+from fastnlp_ds.training.trial.sandbox import Findings, LossFound, NothingSaved, Sandbox, saving_nothing
 from fastnlp_ds.training.trial.snapshot import Change, Snapshot
 from fastnlp_ds.training.trial.state import may_be_read_later
 from fastnlp_ds.training.trial.writes import KeepingWeights
@@ -145,6 +145,7 @@ class Trial:
         compares: bool = False,
         after: TrialBatch | None = None,
         distortion: float = 1,
+        keeps_dropout: bool = False,
         within: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> Run:
         """Run a batch, perhaps `after` another. If the trial `compares` it, sketch its gradients. Collective."""
@@ -152,12 +153,13 @@ class Trial:
         layers = self.layers.names
         roots = [*modules, *users_hooks(modules), *script.owners(reach)]
         before = Snapshot([*roots, *script.collating()], most_items=_MOST_ITEMS)
-        sandbox = Sandbox({shape_of(weight) for weight in self._runtime.model.parameters()}, distortion)
+        shapes = {shape_of(weight) for weight in self._runtime.model.parameters()}
+        sandbox = Sandbox(shapes, distortion, keeps_dropout=keeps_dropout)
         run = self._run = Run(kinds.Batch(batch.num_samples), sandbox.found)
         weights = KeepingWeights()
         loss = None
         with before.undoing(), self._isolated(sandbox, compares=compares):
-            fixed_draws.switch_off_dropout(modules)
+            fixed_draws.switch_off_dropout(() if keeps_dropout else modules)
             unchanged = Snapshot(roots, most_items=_MOST_ITEMS)
             sandbox.snapshots += [before, unchanged]
             try:
@@ -264,7 +266,7 @@ class Trial:
             if layer is not None:
                 self._run.path.append(layer)
                 stack.enter_context(overrides.attribute(sandbox, "in_layer", True))
-                stack.enter_context(_saving_nothing())
+                stack.enter_context(saving_nothing(sandbox.on_save))
             outputs = forward(*args, **kwargs)
         with torch._C.DisableTorchFunction():
             if is_whole and not sandbox.is_trusting:
@@ -298,7 +300,7 @@ class Trial:
             terms = [term for term in terms if not term.is_idle]
             with self._runtime.precision.rounding():
                 run.sketches = [self.outputs.sketch(term) for term in terms] if sketches else []
-        except _NothingSaved:
+        except NothingSaved:
             run.found.mixing.setdefault("the loss reads a value from inside a layer", [])
         else:
             run.terms = [dataclasses.replace(term, node=None, ends=()) for term in terms]
@@ -325,16 +327,3 @@ def _remove_new_hooks(modules: Iterable[nn.Module], known: list[Any]) -> None:
 
 def _alone(_: nn.Module, own: torch.Tensor) -> torch.Tensor:
     return own[None]
-
-
-class _NothingSaved(RuntimeError):
-    """Backward has entered a layer."""
-
-
-def _saving_nothing() -> AbstractContextManager[None]:
-    """A block whose graph keeps no tensor, so that it takes the memory of an evaluation."""
-
-    def unpack(_: None) -> torch.Tensor:
-        raise _NothingSaved
-
-    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, unpack)

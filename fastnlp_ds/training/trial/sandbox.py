@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,7 +54,7 @@ class Sandbox(TorchFunctionMode):
     :param distortion: multiplies each sum or mean that the step compares or reads, to show if it branches on one.
     """
 
-    def __init__(self, weight_shapes: set[torch.Size], distortion: float = 1) -> None:
+    def __init__(self, weight_shapes: set[torch.Size], distortion: float = 1, *, keeps_dropout: bool = False) -> None:
         super().__init__()
         self.found = Findings()
         self.modules: list[nn.Module] = []
@@ -62,9 +63,12 @@ class Sandbox(TorchFunctionMode):
         self.is_trusting = False  # within a layer of ours
         self.is_measuring = True
         self.on_use: Callable[[list[torch.Tensor]], None] = lambda _: None
+        self.on_save: Callable[[torch.Tensor], None] = lambda _: None  # is told what a layer would keep for backward
+        self.forbids_exchanges = False  # of the script's, where other ranks may not be in the same run
         self.snapshots: list[Snapshot] = []  # which are told before a tensor is changed
         self._weight_shapes = weight_shapes
         self._distortion = distortion
+        self._keeps_dropout = keeps_dropout
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -78,9 +82,9 @@ class Sandbox(TorchFunctionMode):
             raise LossFound(tensors_among(args[:1])[0])
         if func is torch.autograd.grad:
             return self._pretend_gradients(tensors_among(args[1]))
-        if name in fixed_draws.DROPOUTS:
+        if name in fixed_draws.DROPOUTS and not self._keeps_dropout:
             return args[0] if args else kwargs["input"]
-        if name == "scaled_dot_product_attention":
+        if name == "scaled_dot_product_attention" and not self._keeps_dropout:
             args, kwargs = ((*args[:4], 0.0, *args[5:]), kwargs) if args[4:] else (args, kwargs | {"dropout_p": 0.0})
 
         given = tensors_among((args, kwargs))
@@ -142,6 +146,21 @@ class Sandbox(TorchFunctionMode):
         while frame and (frame.f_code.co_name == "__torch_function__" or _package(frame) in _PASSING_ON):
             frame = frame.f_back
         self.found.calls_distributed |= bool(frame) and _package(frame) not in (OURS, "deepspeed")
+        if self.found.calls_distributed and self.forbids_exchanges:
+            raise RuntimeError("This trial cannot call torch.distributed.")
+
+
+class NothingSaved(RuntimeError):
+    """Backward has entered a layer."""
+
+
+def saving_nothing(on_save: Callable[[torch.Tensor], None]) -> AbstractContextManager[None]:
+    """A block whose graph keeps no tensor, so that it takes the memory of an evaluation."""
+
+    def unpack(_: None) -> torch.Tensor:
+        raise NothingSaved
+
+    return torch.autograd.graph.saved_tensors_hooks(on_save, unpack)
 
 
 def _package(frame: Any) -> str:

@@ -22,7 +22,7 @@ from fastnlp_ds.authorship import is_users
 from fastnlp_ds.hf.trial import LAZY_HOOKS
 from fastnlp_ds.training.full_tensors.sources import runtime_of
 
-_NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link", LAZY_HOOKS} - {"training", "_buffers"}
+NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link", LAZY_HOOKS} - {"training", "_buffers"}
 _PLAIN = (bool, int, float, str, type(None))
 _ITERATORS: Any = (types.GeneratorType, type(iter([])), type(iter(range(0))), map, zip, _BaseDataLoaderIter)
 _OPEN = (types.SimpleNamespace, functools.partial, types.MethodType, Filter)  # like the user's own objects
@@ -98,7 +98,7 @@ class Snapshot:
     def _note_table(self, owner: Any, table: Any, depth: int, keys: Iterable[Any] | None = None) -> None:
         if keys is None and len(table) > self._most_items:
             return
-        items = {key: table[key] for key in (table if keys is None else keys) if key not in _NOT_STATE}
+        items = {key: table[key] for key in (table if keys is None else keys) if key not in NOT_STATE}
         self._tables.append((owner, table, items, keys is None))
         for key, value in items.items() if len(items) <= _MOST_ITEMS else ():
             if type(value).__module__ == "itertools" or isinstance(value, _ITERATORS):
@@ -173,7 +173,7 @@ class Snapshot:
             if (now := read()).tobytes() != old.tobytes()
         ]
         for owner, table, items, is_complete in self._tables:
-            keys = [key for key in table if key not in _NOT_STATE] if is_complete else sorted(items)
+            keys = [key for key in table if key not in NOT_STATE] if is_complete else sorted(items)
             found += [
                 Change(owner[0], owner[1] or key, table[key])
                 for key in keys
@@ -190,7 +190,7 @@ class Snapshot:
     def restore(self) -> None:
         """Put everything back."""
         for _, table, items, is_complete in self._tables:
-            for key in [key for key in table if is_complete and key not in items and key not in _NOT_STATE]:
+            for key in [key for key in table if is_complete and key not in items and key not in NOT_STATE]:
                 del table[key]
             for key, value in items.items():
                 if table.get(key, items) is not value:

@@ -28,6 +28,7 @@ def runs_of(job, free_bytes):
     return trainer.model.runs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [toy.STAGE_2, toy.STAGE_3])
 @pytest.mark.parametrize(("size", "free_bytes"), [(8, 2**40), ("auto", 2**14)])
 def test_ranks_that_keep_step_get_equally_many_runs(ranks, strategy, size, free_bytes):

@@ -1,0 +1,212 @@
+"""Choosing, call by call, the modules that run in chunks: the outermost ones that treat each row by itself."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.authorship import is_users_hook
+from fastnlp_ds.nn import MoE
+from fastnlp_ds.tensors import map_tensors, uncompiled
+from fastnlp_ds.training.chunks import probe
+from fastnlp_ds.training.chunks.calls import Call, Chunked, ShapesDiffer
+from fastnlp_ds.training.chunks.costs import Cost, Size
+from fastnlp_ds.training.chunks.left_out import computed
+from fastnlp_ds.training.chunks.meter import checkpointed_block
+from fastnlp_ds.training.chunks.probe import Backbone
+from fastnlp_ds.training.chunks.room import rounded_down
+from fastnlp_ds.training.error_hints import is_out_of_memory
+from fastnlp_ds.training.rows import packed, statistics
+from fastnlp_ds.training.rows.budget import CHUNKS_SHARE, Allowance
+from fastnlp_ds.training.rows.plans import form_of
+
+Key = tuple[str, str]
+"""A module's name, and the form of its arguments."""
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+@dataclass
+class Known:
+    """What the probes have shown for one kind of pass. A module is tried again at its calls 2, 4, 8 and so on."""
+
+    backbones: dict[Key, Backbone] = field(default_factory=dict)
+    refusals: dict[Key, str] = field(default_factory=dict)
+    unread: dict[Key, frozenset[int]] = field(default_factory=dict)
+    num_calls: Counter[Key] = field(default_factory=Counter)
+
+
+class Backbones:
+    """Cuts the backbones of one pass.
+
+    :param room: the bytes that its backbones may take.
+    :param whole_share: of those, what the calls that are not cut may take together.
+    """
+
+    def __init__(self, allowance: Allowance, known: Known, room: float, whole_share: float) -> None:
+        self._allowance = allowance
+        self._known = known
+        self._budget = allowance.budget
+        self._room = room
+        self._for_whole = room * whole_share
+        self._kept = 0.0  # by the calls that were not cut
+        self._is_inside = False
+        self.most_needed = 0.0  # at once, by those and any other call if it were not
+        self._tokens = 0  # in a chunk of the first backbone
+        self.cut: dict[str, None] = {}
+        self.refused: dict[str, str] = {}  # why, by the module's name
+
+    @contextmanager
+    def running(self, candidates: Mapping[str, nn.Module]) -> Iterator[None]:
+        """A block in which these modules are cut, if they can be and must."""
+        with ExitStack() as stack:
+            for name, module in candidates.items():
+                stack.enter_context(overrides.around_forward(module, self._run, name, module))
+            yield
+
+    def describe(self, why: str) -> str | None:
+        """What has been cut so far, and what could not be."""
+        parts = []
+        if self.cut:
+            size = f"{self._budget.most_rows} rows" if self._budget.most_rows else f"{self._tokens:,} tokens"
+            parts.append(f"{size} at a time in {messages.some(map(_shown, self.cut), 3)}{why}")
+        refused = [(name, own) for name, own in self.refused.items() if own != probe.COMPUTES_LOSS or not self.cut]
+        if refused and (self.cut or not self._for_whole):
+            parts.append(f"{_shown(refused[0][0])} runs whole, as {refused[0][1]}")
+        return "; ".join(parts) or None
+
+    def _run(self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_inside or torch.compiler.is_compiling():
+            return forward(*args, **kwargs)
+        return packed.by_rows(functools.partial(self._run_rows, name, module), forward, args, kwargs)
+
+    @uncompiled
+    def _run_rows(self, name: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = map_tensors((args, kwargs), computed)
+        call = Call(name, module, forward, given, self._budget.runtime.device)
+        if (form := form_of(given)) is None:
+            why = "it takes more than tensors and numbers"
+        elif checkpointed_block() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+            return call.run()  # within a checkpoint, whose replay would not be cut
+        else:
+            key = name, f"{form} {torch.is_grad_enabled()} {module.training}"
+            with overrides.attribute(self, "_is_inside", True):
+                if (count := self._num_chunks(call, key)) == 0:
+                    return call.run()
+                if not isinstance(count, str) and (outputs := self._in_chunks(call, key, count)) is not None:
+                    return outputs
+            why = count if isinstance(count, str) else self._known.refusals[key]
+        self.refused.setdefault(name, why)
+        return call.run()  # in which the modules within it are tried
+
+    def _num_chunks(self, call: Call, key: Key) -> int | str:
+        """0 for a call that runs as it is, or why it cannot be cut. Collective among ranks that keep step."""
+        most_rows = self._budget.most_rows
+        why = why_not(call.module)
+        if why and most_rows:
+            return why
+        if not most_rows and self._for_whole and self._fits(call, key, may_measure=not why):
+            return 0
+        found = why or self._backbone(call, key)
+        if isinstance(found, str):
+            return found
+        num_rows = call.num_rows(found.plan.inputs) or 0
+        wanted = math.ceil(num_rows / most_rows) if most_rows else self._chunks_for_room(call, key)
+        count, is_empty = self._allowance.maximum([min(wanted, num_rows), not num_rows])
+        # A single chunk keeps nothing until backward, which leaves the room to the other calls.
+        is_needless = count == 1 and (most_rows or not torch.is_grad_enabled())
+        return 0 if is_empty or is_needless else count
+
+    def _fits(self, call: Call, key: Key, *, may_measure: bool) -> bool:
+        """Whether a call can run as it is, beside what the earlier ones have kept."""
+        size = Size.of(call.given)
+        left = self._for_whole - self._kept
+        cost = self._allowance.costs.get(repr(key)) or self._budget.bound_for(call.module)
+        fits = not self._allowance.maximum([cost.of(size) > left])[0]
+        if not fits and may_measure:
+            cost = self._cost(call, key) or cost
+            fits = not self._allowance.maximum([cost.of(size) > left])[0]
+        if fits or repr(key) in self._allowance.costs:
+            self.most_needed = max(self.most_needed, self._kept + cost.of(size))
+        if fits and torch.is_grad_enabled():
+            self._kept += cost.of(size)
+        return fits
+
+    def _cost(self, call: Call, key: Key) -> Cost | None:
+        costs = self._allowance.costs
+        if self._allowance.maximum([repr(key) not in costs and key not in self._known.refusals])[0]:
+            if cost := probe.cost_of(call, self._allowance):
+                costs.setdefault(repr(key), cost)
+            else:
+                self._known.refusals[key] = probe.NOT_BY_ROWS
+        return costs.get(repr(key))
+
+    def _chunks_for_room(self, call: Call, key: Key) -> int:
+        cost = self._cost(call, key) or self._budget.bound_for(call.module)
+        size = Size.of(call.given)
+        for_token = max(cost.of(size) - cost.fixed, 1) / max(size.tokens, 1)
+        tokens = rounded_down(CHUNKS_SHARE * (self._room - self._kept - cost.fixed) / for_token, bits=2)
+        self._tokens = self._tokens or max(tokens, size.length)
+        return math.ceil(size.tokens / tokens)
+
+    def _backbone(self, call: Call, key: Key) -> Backbone | str:
+        known = self._known
+        known.num_calls[key] += 1
+        found = known.backbones.get(key)
+        is_misfit = found is not None and call.num_rows(found.plan.inputs) is None
+        is_due = found is None or known.num_calls[key].bit_count() == 1
+        any_due, any_refused = self._allowance.maximum([is_due, is_misfit or key in known.refusals])
+        if any_refused:
+            return known.refusals.get(key, probe.NOT_BY_ROWS)
+        if any_due:
+            result = probe.backbone_of(call, self._allowance)
+            if isinstance(result, str):
+                return self.refuse(key, result)
+            known.backbones[key] = result
+        return known.backbones[key]
+
+    def refuse(self, key: Key, why: str) -> str:
+        """Cut the modules within this one from now on."""
+        self._known.backbones.pop(key, None)
+        self._known.refusals[key] = why
+        return why
+
+    def _in_chunks(self, call: Call, key: Key, count: int) -> Any:
+        """None if it turns out that the call cannot be cut after all, as when it trims its rows to the longest."""
+        found = self._known.backbones[key]
+        plan = replace(found.plan, unread=self._known.unread.get(key, frozenset()))
+        outputs = None
+        try:
+            outputs = Chunked(call, plan, count, decides=found.decides).outputs()
+        except (IndexError, RuntimeError, ValueError, AssertionError) as error:
+            keeps_step = not (self._budget.runtime.runs_alone or isinstance(error, ShapesDiffer))
+            if keeps_step or is_out_of_memory(error):
+                raise
+        if self._allowance.maximum([outputs is None])[0]:
+            self.refuse(key, "the shapes of its outputs depend on the rows")
+            return None
+        self.cut[call.name] = None
+        return outputs
+
+
+def _shown(name: str) -> str:
+    return name or "the model's forward"
+
+
+def why_not(module: nn.Module) -> str | None:
+    """What within a module must see the whole batch."""
+    for inner in module.modules():
+        if isinstance(inner, MoE):
+            return "it holds an MoE layer, which routes the whole batch"
+        if isinstance(inner, nn.modules.batchnorm._BatchNorm) and statistics.uses_batch(inner):
+            return "it holds a batch norm"
+        if inner is not module and any(is_users_hook(h) for name in _HOOKS for h in getattr(inner, name).values()):
+            return "a hook within it must see the whole batch"
+    return None
