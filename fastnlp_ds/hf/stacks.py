@@ -1,5 +1,6 @@
 """Finding the Transformers models that run layers over padded rows, and reading the arguments of their calls."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnlp_ds.authorship import package_of
+from fastnlp_ds.authorship import is_users, package_of
 from fastnlp_ds.hf.caches import is_cache
 from fastnlp_ds.hf.models import asks_for, is_transformers, outermost, why_place_matters
 
@@ -29,6 +30,11 @@ class Stack:
         """Whether its layers may mix tokens in Transformers' attention function alone."""
         is_known = getattr(self.model.config, "_attn_implementation", None) in ("sdpa", "eager")
         return is_known and not any(isinstance(module, _MIXING) for module in self.layers.modules())
+
+    @functools.cached_property
+    def has_users_code(self) -> bool:
+        """Whether any of its modules is of a class of the user's."""
+        return any(is_users(type(module)) for module in self.model.modules())
 
     @property
     def is_decoder(self) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -84,16 +85,17 @@ class UnpaddedBatches:
         return collectives.maximum([is_due]) == [1]
 
     def _try(self, own: MicroBatch) -> None:
-        """Try the longest of a round's samples, the shortest, and one between them."""
+        """Try the longest of a batch's samples, the shortest and one between them. A step may need all of them."""
         shares = Round(own, self._runtime.group, self._script.in_order).shares()
         if not shares:
             return
         samples = sorted(shares[0], key=lambda sample: -len(pickled([sample]) or b""))
         chosen = [samples[at] for at in sorted({0, len(samples) // 2, len(samples) - 1})]
-        batch = TrialBatch(self._script.collate, chosen)
+        batches = [TrialBatch(self._script.collate, each) for each in (chosen, shares[0])]
+        reaches = dict.fromkeys([Reach(), self._script.narrowed(Reach(on_train_batch_begin=True))])
         trial = Trial(self._runtime)
         is_read = functools.cache(self._is_read)
-        for reach in dict.fromkeys([Reach(), self._script.narrowed(Reach(on_train_batch_begin=True))]):
+        for batch, reach in itertools.product(batches, reaches):
             run_step = functools.partial(self._run_step, trial, batch, reach)
             if PaddingTrial(self._unpadding, run_step, is_read, is_coarse=trial.is_coarse).run():
                 break

@@ -37,7 +37,8 @@ class PackedPass:
         self._filling = filling
         config = vars(stack.model.config)
         may_skip_layers = any(value for name, value in config.items() if name.endswith("layerdrop"))
-        self._pads_always = may_skip_layers or stack.asks_for("output_hidden_states", call.arguments)
+        is_watched = stack.has_users_code or stack.asks_for("output_hidden_states", call.arguments)
+        self._pads_always = may_skip_layers or is_watched  # after each layer
         self._packings: list[Packing] = []  # of the tokens, and of any source
         self._made: dict[tuple[str, int], tuple[Any, Any]] = {}  # an argument, and what the layers get in its place
         self._is_packed = False

@@ -5,7 +5,7 @@ The step's micro-batches are kept for that. It happens before the weights change
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -75,7 +75,7 @@ class Redoing:
         if self.is_redoing:
             return KeepingWeights()
         may_unpad = self._current is not None or not self._unpadding.ways  # without any, its padding is only counted
-        return overrides.attribute(self._unpadding, "is_in_step", may_unpad)
+        return self._unpadding.in_train_step() if may_unpad and self._unpadding.stacks else nullcontext()
 
     def before_backward(self) -> None:
         """A pass outside any micro-batch cannot be done again, so the gradients before it must be right."""

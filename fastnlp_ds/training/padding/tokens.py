@@ -1,4 +1,4 @@
-"""Telling on the host which tokens of a call are real."""
+"""Which tokens of a call are real, as the host knows it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,42 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fastnlp_ds.devices.accelerator import CPU
 
 IGNORED = -100
-
-
-class HostCopies:
-    """Remembers the host's tensor from which each of a batch's was copied, so that reading it awaits no card."""
-
-    def __init__(self) -> None:
-        self._known = WeakIdKeyDictionary()
-
-    def note(self, on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
-        """Note a batch's tensors before and after its move."""
-        for before, after in zip(on_host, on_card, strict=True) if len(on_host) == len(on_card) else ():
-            is_alike = before.shape == after.shape and before.dtype == after.dtype and before.layout is torch.strided
-            if is_alike and before.is_cpu and not after.is_cpu and after.is_contiguous() and not after.is_inference():
-                self._known[after] = before, after._version
-
-    def find(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The values on the host of such a tensor, or of a view of it, unless it has been changed."""
-        if tensor.is_cpu:
-            return tensor
-        base = tensor if tensor._base is None else tensor._base
-        before, version = self._known.get(base, (None, None))
-        if before is None or base._version != version or base.dtype != tensor.dtype:
-            return None
-        whole = before.contiguous()
-        offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
-        return whole.as_strided(tensor.shape, tensor.stride(), offset)  # type: ignore[no-any-return]
-
-    def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The values of any tensor. It waits for the card if the step has computed them there."""
-        found = self.find(tensor)
-        return tensor.to(CPU) if found is None else found
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The trial of unpadding: whether the stacks can do without their padding, and the script without its states.
 
-A few rows are run padded, and each stack's call is tried in both ways on the spot. Then they are run unpadded twice,
-with different stand-ins at the padded places. Whatever differs between those two runs has read them.
+A few rows are run padded. If a stack's call is of a new form, they are run again, and the ways are tried on the spot.
+Then they are run unpadded twice, with different stand-ins at the padded places. What differs has read those.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf.stacks import Call, Stack, has_cache
-from fastnlp_ds.tensors import is_raw, map_tensors
+from fastnlp_ds.tensors import is_raw, map_tensors, tensors_in
 from fastnlp_ds.training.padding.filling import Filling, stand_in
 from fastnlp_ds.training.padding.tokens import Tokens
 from fastnlp_ds.training.padding.unpadding import Form, Unpadding, Way, form_of
@@ -50,16 +50,20 @@ class PaddingTrial:
         self._run_step = run_step
         self._is_read = is_read
         self._is_coarse = is_coarse
-        self._ways: dict[Form, Way] = {}
+        self._ways: dict[Form, Way] = dict(unpadding.ways)
+        self._forms: set[Form] = set()  # of the calls that could be unpadded
         self._refusals: dict[str, str] = dict(unpadding.refusals)
 
     def run(self) -> bool:
         """Give the unpadding its ways and refusals, and return whether the step could be run. Collective."""
-        padded = self._outcome(self._try_ways)
+        padded = self._outcome(self._note_call)
         if padded.fields is None:
             return False
+        self._forms = collectives.share(self._forms)
+        if self._forms - self._ways.keys():
+            self._outcome(self._try_ways)
         self._ways, self._refusals = collectives.share((self._ways, self._refusals))
-        names = sorted({name for name, _ in self._ways} - self._refusals.keys())
+        names = sorted({name for name, _ in self._forms & self._ways.keys()} - self._refusals.keys())
         if names and (why := self._why_not(names, padded)):
             alone = {name: self._why_not([name], padded) for name in names} if len(names) > 1 else {}
             self._refusals |= {name: own for name, own in alone.items() if own} or dict.fromkeys(names, why)
@@ -80,9 +84,14 @@ class PaddingTrial:
         has_padding = tokens and not (tokens.real.all() and (tokens.source is None or tokens.source.real.all()))
         return tokens if tokens and has_padding and not tokens.has_empty_row else None
 
-    def _try_ways(self, stack: Stack, call: Call) -> Any:
+    def _note_call(self, stack: Stack, call: Call) -> Any:
         if has_cache(call.arguments):
             self._refusals.setdefault(stack.name, "the step uses its cache")
+        if self._tokens_of(stack, call):
+            self._forms.add(form_of(stack, call))
+        return call()
+
+    def _try_ways(self, stack: Stack, call: Call) -> Any:
         outputs = call()
         form = form_of(stack, call)
         if form not in self._ways and (tokens := self._tokens_of(stack, call)):
@@ -117,7 +126,9 @@ class PaddingTrial:
             is_shown = isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
             if is_shown or self._is_read(name):
                 return f"the output {name!r} depends on padded places, and may be read"
-        return "the step stores the states of padded places" if differ(one.state, another.state) else None
+        shapes = [[tensor.shape for tensor in tensors_in(run.state)] for run in (padded, one)]
+        is_stored = differ(one.state, another.state) or shapes[0] != shapes[1]
+        return "the step stores the states of padded places" if is_stored else None
 
     def _is_near(self, loss: Any, expected: Any) -> bool:
         if not (torch.is_tensor(loss) and torch.is_tensor(expected)):

@@ -7,7 +7,7 @@ A call is unpadded if a trial has found a `Way` for calls of its form, nothing l
 import enum
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -21,12 +21,13 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf.caches import check_caches
 from fastnlp_ds.hf.stacks import Call, Stack, bias_maker, seq2seq_models, stacks_in
 from fastnlp_ds.nn.spread import SpreadLayer
-from fastnlp_ds.tensors import raw
+from fastnlp_ds.tensors import raw, without_mode
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.groups import run_in_groups
+from fastnlp_ds.training.padding.host_copies import HostCopies
 from fastnlp_ds.training.padding.packed import PackedPass
 from fastnlp_ds.training.padding.prices import Prices, Rows
-from fastnlp_ds.training.padding.tokens import HostCopies, Tokens
+from fastnlp_ds.training.padding.tokens import Tokens
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -85,7 +86,7 @@ class Unpadding:
         self.ways_in_evaluation: dict[Form, Way | None] = {}
         self.refusals: dict[str, str] = {}  # why a stack stays padded in training, by its name
         self.is_wanted = False  # whether a call that no trial has seen might have paid
-        self.is_in_step = False  # whether `train_step` is running, in a batch that could be done again
+        self._is_in_step = False
         self.counts = Counter[str]()  # of this rank's "places" in training, its "padding", and those "left out"
         self.why_padded = _TOO_LITTLE  # of the latest call that was
         self._seq2seq: list[nn.Module] = []
@@ -197,14 +198,24 @@ class Unpadding:
         self._plans = {}
         return self.intercepting(self._run_in_training)
 
+    @contextmanager
+    def in_train_step(self) -> Iterator[None]:
+        """A block whose calls may be unpadded."""
+        with overrides.attribute(self, "_is_in_step", True), self.copies if self.copies.has_waited else nullcontext():
+            yield
+
     def _run_in_training(self, stack: Stack, call: Call) -> Any:
         if self._runtime.trial or self._runtime.budget.is_probing:
             return call()
+        with without_mode(self.copies):
+            return self._run_by_plan(stack, call)
+
+    def _run_by_plan(self, stack: Stack, call: Call) -> Any:
         if torch._C._current_graph_task_id() >= 0:
             plan = self._plan_again(stack, call)
         else:
             check_caches(stack.layers[0], (), call.arguments, "Pass use_cache=True to the pass that is to fill it.")
-            plan = self._plan_in_step(stack, call) if self.is_in_step and torch.is_grad_enabled() else None
+            plan = self._plan_in_step(stack, call) if self._is_in_step and torch.is_grad_enabled() else None
             if _checkpoint() and torch.is_grad_enabled() and (plan or self._plans):
                 self._plans[self._key_of(stack, call)] = plan
         return plan.run(stack, call, self.filling) if plan else call()
@@ -220,8 +231,9 @@ class Unpadding:
             why = "the model has a hook that could see the padding"
         may_pay = not why and self.may_pay(stack, call)
         tokens = self.tokens_of(stack, call, may_wait=may_pay and way is not None)
-        if may_pay and way is None:
-            self.is_wanted |= tokens is None or self.plan(stack, Way.PACKED, tokens) is not None
+        if may_pay and way is None and (tokens is None or self.plan(stack, Way.PACKED, tokens)):
+            self.is_wanted = True
+            why = "no trial has run such a call"
         plan = self.plan(stack, way, tokens) if may_pay and way else None
         # Packed or not, the modules run in one order, except for the one that makes a bias.
         if way is Way.PACKED and self._runtime.zero.lockstep and bias_maker(stack.layers[0]):

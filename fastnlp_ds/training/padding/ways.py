@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastnlp_ds.authorship import is_users
 from fastnlp_ds.distributed.consistency import DifferentPlaces
 from fastnlp_ds.hf.stacks import Call, Stack
 from fastnlp_ds.tensors import tensors_in
@@ -25,7 +24,6 @@ def find_way(
     stack: Stack, call: Call, tokens: Tokens, expected: Any, *, is_coarse: bool, with_rows: bool = False
 ) -> Way | None:
     """The first way whose states are the `expected` ones of the padded call, and `with_rows` its pooled ones too."""
-    has_users_modules = any(is_users(type(module)) for module in stack.layers.modules())
 
     def compared(outputs: Any) -> list[torch.Tensor]:
         pooled = [each.float() for each in tensors_in(outputs) if each.ndim != 3]
@@ -44,10 +42,10 @@ def find_way(
         outputs = run.run()
         if not (is_near(outputs) and run.num_attentions >= run.num_layer_calls > 0):
             return False
-        return not has_users_modules or _keeps_rows_apart(stack, call, tokens, outputs)
+        return not stack.has_users_code or _keeps_rows_apart(stack, call, tokens, outputs)
 
     def runs_in_groups() -> bool:
-        is_blurred = is_coarse and has_users_modules  # rounding could hide that one of them reads the padding
+        is_blurred = is_coarse and stack.has_users_code  # rounding could hide that this reads the padding
         return not is_blurred and is_near(barest_plan(Way.GROUPS, tokens).run(stack, call, Filling()))
 
     if stack.can_pack and _holds(packs):

@@ -39,10 +39,15 @@ def from_the_words(model, p):
     return model.encoder(p.words, p.words.ne(0))[0]
 
 
+def from_the_lengths(model, p):
+    is_real = torch.arange(p.words.shape[1]).to(p.words)[None] < p.mask.sum(1).unsqueeze(1)
+    return model.encoder(p.words, attention_mask=is_real.long())[0]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kind", "encode"), [("Bert", padding.plainly), ("Bert", from_the_words), ("DebertaV2", padding.plainly)]
+    ("kind", "encode"), [("Bert", padding.plainly), ("DebertaV2", from_the_words), ("fastNLPBert", from_the_lengths)]
 )
-@pytest.mark.core("kind", [])
 def test_unpadding_adds_no_wait(npu_ranks, kind, encode):
     (waits, left_out, state), (padded_waits, _, expected) = (
         npu_ranks.run(1, on_a_slow_card, script_of(of_tags, kind, encode, options={"unpad": unpad}))[0]

@@ -51,6 +51,15 @@ def test_the_trial_finds_a_head_that_reads_padding(ranks, head):
     assert (result.refusals, result.counts["left out"]) == (READS, 0)
 
 
+def in_pairs(model, p, states):
+    return of_rows(model, p, states[:, 0].view(-1, 2, padding.WIDTH).flip(1).flatten(0, 1))
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_on_three_rows_is_tried_on_all(ranks):
+    assert_unpadded(assert_like_alone(ranks, 1, script_of(in_pairs)))
+
+
 def in_batch(model, p, states):
     return nn.functional.cross_entropy(states[:, 0] @ states[:, 1].T / 50, torch.arange(len(states)))
 
