@@ -1,4 +1,4 @@
-"""Epochs of a text classifier: our presets and sampler, against random batches under DeepSpeed's defaults.
+"""Epochs of a text classifier: our samplers without unpadding, against random batches under DeepSpeed's defaults.
 
 python -m benchmarks.epoch --train train.csv --test test.csv [--ranks 2] [--model NAME] [--epochs 1]
 
@@ -102,7 +102,7 @@ def ours(turn, args, kind):
         DataLoader(task.train, collate_fn=task.collate, **order),
         task.optimizer,
         driver="torch",
-        deepspeed_kwargs={"strategy": "deepspeed_stage_2", "config": {"gradient_clipping": 1.0}},
+        deepspeed_kwargs={"strategy": "deepspeed_stage_2", "unpad": False, "config": {"gradient_clipping": 1.0}},
         n_epochs=args.epochs,
         callbacks=[Follow()],
         progress_bar=None,

@@ -13,7 +13,6 @@ import sys
 
 import torch
 from fastNLP import DataSet, SpanFPreRecMetric, Trainer, Vocabulary, prepare_torch_dataloader, seq_len_to_mask
-from fastnlp_ds.data import RebalancingSampler
 from torch import nn
 
 import arguments
@@ -126,9 +125,7 @@ def main():
             "target": [[tags.to_index(tag) for tag in row] for _, row in sentences],
             "seq_len": [len(row) for row in starts],
         }
-        dataset = DataSet(fields)
-        sampler = RebalancingSampler(dataset, "ids", shuffle=shuffle, seed=args.seed)
-        return prepare_torch_dataloader(dataset, args.batch_size, sampler=sampler)
+        return prepare_torch_dataloader(DataSet(fields), args.batch_size, shuffle=shuffle)
 
     trainer = Trainer(
         model,

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 from fastNLP import Accuracy, DataSet, Trainer, Vocabulary, prepare_torch_dataloader
-from fastnlp_ds.data import RebalancingSampler
 from torch import nn
 
 import arguments
@@ -96,9 +95,7 @@ def main():
     def loader(rows, shuffle):
         ids = model.tokenize([text for text, _ in rows])
         fields = {"ids": ids, "mask": [[1] * len(row) for row in ids], "target": [labels.index(y) for _, y in rows]}
-        dataset = DataSet(fields)
-        sampler = RebalancingSampler(dataset, "ids", shuffle=shuffle, seed=args.seed)
-        return prepare_torch_dataloader(dataset, args.batch_size, sampler=sampler)
+        return prepare_torch_dataloader(DataSet(fields), args.batch_size, shuffle=shuffle)
 
     trainer = Trainer(
         model,
