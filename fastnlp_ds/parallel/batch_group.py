@@ -24,6 +24,16 @@ def running() -> "BatchGroup | None":
     return None if in_user_code() else _running.get()
 
 
+@contextmanager
+def resumed(group: "BatchGroup | None") -> Iterator[None]:
+    """A block that is, or repeats, a forward pass of these ranks."""
+    token = _running.set(group)
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
 class BatchGroup:
     """`peers` are the `size` neighbours that get one batch, and `replicas` one rank of each group. Collective."""
 
@@ -70,11 +80,8 @@ class BatchGroup:
     def in_pass(self, inputs: Any) -> Iterator[None]:
         """A block in which the group runs the model together on these inputs."""
         self.agree(inputs)
-        token = _running.set(self)
-        try:
+        with resumed(self):
             yield
-        finally:
-            _running.reset(token)
 
 
 def digest_of(inputs: Any) -> Any:

@@ -1,6 +1,9 @@
-"""Running a chunk of rows so that it keeps only its inputs, and runs again during backward."""
+"""Running a chunk of rows, or a block, so that it keeps only its inputs, and runs again during backward."""
 
+import functools
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -8,29 +11,68 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
+from fastnlp_ds import overrides
 from fastnlp_ds.devices import randomness
+from fastnlp_ds.parallel import batch_group
+from fastnlp_ds.zero import attributes
+from fastnlp_ds.zero.stage3 import chunks
 
 _LARGEST_CHANGING_BUFFER = 2**16  # statistics are vectors; larger buffers are masks and tables, too costly to copy
+_in_chunk = ContextVar("in_chunk", default=False)
 
 
 def run(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any], device: torch.device) -> Any:
     """Return `forward(*args, **kwargs)`, and keep nothing for backward but the arguments.
 
-    Backward calls `forward` again, with the random state, autocast and buffers of `module` that the first call had.
-    Without gradients this is a plain call.
+    Backward calls `forward` again, with the random state and autocast of the first call, and with the buffers, modes
+    and frozen weights that `module` had then. Without gradients this is a plain call.
 
-    :param forward: the module's forward, or a function that uses no trained weight but the module's. It enters any
-        other context that it needs by itself, since none of the caller's is in place during backward. Any tensor that
-        needs a gradient must come in as an argument, and go out as a result: alone, or within tuples, lists, mappings
-        or dataclasses. It must be given no cache of keys and values.
+    :param forward: the module's forward, or a function that uses the module. It enters any other context that it needs
+        by itself, since none of the caller's is in place during backward. It must be given no cache of keys and values.
 
-    At stages 2 and 3, all ranks must make the same number of calls, and send a gradient into each, if only zeros.
+    At stage 3 all ranks must make the same number of calls, and send a gradient into each, if only zeros. Weights and
+    gradients then stay sharded. At stage 2 the ranks need not, and each holds the module's whole gradient.
     """
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    call = RepeatableCall(module, forward, args, kwargs, device)
+    gathering = chunks.gathering_of(module)
+    repeatable = _as_now(module, forward)
+
+    def chunk(*args: Any, **kwargs: Any) -> Any:
+        torch.clear_autocast_cache()  # chunks that shared a weight's cast would sum their gradients in 16 bits
+        try:
+            with chunks.saving_weights_themselves() if gathering else nullcontext():
+                return repeatable(*args, **kwargs)
+        finally:
+            torch.clear_autocast_cache()
+
     on_device = torch.empty(0, device=device)  # tells torch whose autocast to restore
-    return checkpoint(lambda _: call(), on_device, use_reentrant=False, preserve_rng_state=False)
+    call = functools.partial(RepeatableCall(module, chunk, args, kwargs, device).run, on_device)
+    return chunks.reducing_its_gradients(gathering, call) if gathering else call()
+
+
+def _as_now(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """`forward` as part of a chunk, with the modes, the frozen weights and the group of ranks that there are now."""
+    group = batch_group.running()
+    modes = {inner: inner.training for inner in module.modules()}
+    is_trained = {parameter: parameter.requires_grad for parameter in module.parameters()}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            stack.callback(_in_chunk.reset, _in_chunk.set(True))
+            stack.enter_context(batch_group.resumed(group))
+            stack.enter_context(attributes.requiring_grad(is_trained))
+            for inner, mode in modes.items():
+                if inner.training != mode:
+                    stack.enter_context(overrides.attribute(inner, "training", mode))
+            return forward(*args, **kwargs)
+
+    return call
+
+
+def is_replaying() -> bool:
+    """Whether backward is running a chunk again. Its results are then dropped, and only what it saves counts."""
+    return _in_chunk.get() and torch._C._current_graph_task_id() >= 0
 
 
 class RepeatableCall:
@@ -40,11 +82,13 @@ class RepeatableCall:
         self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, device: torch.device
     ) -> None:
         self._block = block
-        self._forward = forward
+        self._is_in_chunk = _in_chunk.get()
+        self._forward = _as_now(block, forward) if self._is_in_chunk else forward
         self._device = device
         self._given: Any = args, kwargs
         self._leaves, self._structure = tree_flatten(self._given)  # the caller may go on to change a list
-        self._versions = self._count_edits()
+        self._versions = _count_edits(self._leaves)
+        self._places: dict[int, int] = {}  # of the leaves that the checkpoint keeps, among its arguments
         self._random = randomness.capture(device)
         self._buffers = [
             (module._buffers, name, buffer.clone())
@@ -53,20 +97,35 @@ class RepeatableCall:
             if buffer.numel() <= _LARGEST_CHANGING_BUFFER
         ]
 
-    def _count_edits(self) -> list[int]:
-        return [leaf._version for leaf in self._leaves if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]
+    def run(self, *others: torch.Tensor) -> Any:
+        """Make the call under a checkpoint, which also gets the `others`.
 
-    def __call__(self) -> Any:
+        Within a chunk it lets go of its inputs, since the chunk's replay makes them again.
+        """
+        numbers: dict[int, int] = {}
+        tensors: list[torch.Tensor] = []
+        for at, leaf in enumerate(self._leaves if self._is_in_chunk else ()):
+            if type(leaf) is torch.Tensor and not leaf.is_inference():
+                if id(leaf) not in numbers:  # attention takes another path if its query is its key
+                    numbers[id(leaf)] = len(tensors)
+                    tensors.append(leaf)
+                self._places[at] = numbers[id(leaf)]
+                self._leaves[at] = None
+        return checkpoint(self._call, *tensors, *others, use_reentrant=False, preserve_rng_state=False)
+
+    def _call(self, *tensors: torch.Tensor) -> Any:
         if self._given is not None:
             args, kwargs = self._given
             self._given = None
             return self._forward(*args, **kwargs)
-        if self._count_edits() != self._versions:
+        leaves = [tensors[self._places[at]] if at in self._places else leaf for at, leaf in enumerate(self._leaves)]
+        if any(now > then for now, then in zip(_count_edits(leaves), self._versions, strict=True)):
             raise RuntimeError(
-                f"An input of {type(self._block).__name__} was changed in place, so activation_checkpointing cannot "
-                f"run it again. Write `h = h + block(h)` for `h += block(h)`, and begin the block with inplace=False."
+                f"An input of {type(self._block).__name__} was changed in place, so activation_checkpointing or "
+                f"micro_batch_size cannot run it again. Write `h = h + block(h)` for `h += block(h)`, and begin the "
+                f"block with inplace=False."
             )
-        args, kwargs = tree_unflatten(self._leaves, self._structure)
+        args, kwargs = tree_unflatten(leaves, self._structure)
         current = [table[name] for table, name, _ in self._buffers]
         try:
             for table, name, earlier in self._buffers:
@@ -77,3 +136,7 @@ class RepeatableCall:
         finally:
             for (table, name, _), buffer in zip(self._buffers, current, strict=True):
                 table[name] = buffer
+
+
+def _count_edits(leaves: list[Any]) -> list[int]:
+    return [leaf._version for leaf in leaves if isinstance(leaf, torch.Tensor) and not leaf.is_inference()]

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.hf.caches import check_caches, without_caches
@@ -90,8 +89,7 @@ class _Recomputed(overrides.Forward):
         # A second run would add to a cache again.
         if not torch.is_grad_enabled() or (given := without_caches(self.module, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
-        run = RepeatableCall(self.module, self.__wrapped__, *given, self._device)
-        return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+        return RepeatableCall(self.module, self.__wrapped__, *given, self._device).run()
 
 
 class _Tiled(overrides.Forward):

@@ -67,6 +67,8 @@ class Gathering:
         self.announce: Callable[[nn.Parameter], None] = lambda _: None  # is told of each gathering within a pass
         self.edits: dict[nn.Parameter, torch.Tensor] = {}  # the checksums of weights that were edited while whole
         self.is_whole = False
+        self.chunk: object = None  # stands for the chunk of rows that is running for the first time
+        self.chunk_uses: dict[Any, Any] = {}  # for each weight's node, the node by which the latest chunk reaches it
         for parameter in self._names:
             parameter.ds_gathering = self
             parameter.ds_active_sub_modules = _Users(parameter)
@@ -125,6 +127,11 @@ class Gathering:
         """Its name in the model."""
         return self._names[parameter]
 
+    @property
+    def is_in_pass(self) -> bool:
+        """Whether a forward or backward pass is running."""
+        return self._pass is not None
+
     @contextmanager
     def running(self, kind: str) -> Iterator[None]:
         """A block that is a "forward" or "backward" pass, in which a weight is gathered when it is touched."""
@@ -135,6 +142,7 @@ class Gathering:
         finally:
             held = self._for_forward
             self._for_forward = []
+            self.chunk_uses.clear()
             self._let_go(held, _FORWARD)
 
     def gather_for_pass(self, parameter: Any) -> bool:

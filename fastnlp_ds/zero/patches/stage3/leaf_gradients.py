@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds.tensors import map_tensors
+from fastnlp_ds.zero.patches.stage3.second_gradient import empty_buckets
 
 
 def reduce_leaves_last(zero: Any) -> None:
@@ -17,7 +18,7 @@ def reduce_leaves_last(zero: Any) -> None:
     handles = zero._leaf_module_hooks
     zero._leaf_module_hooks = []
     for module, handle in zip(zero.leaf_parameters, handles, strict=True):
-        anchor = _Anchor(handle.hooks_dict_ref()[handle.id])
+        anchor = _Anchor(zero, handle.hooks_dict_ref()[handle.id])
         handle.remove()
         zero._leaf_module_hooks += [
             module.register_forward_pre_hook(anchor.drop),
@@ -28,21 +29,29 @@ def reduce_leaves_last(zero: Any) -> None:
 class _Anchor:
     """A node that is older than all of a module's own. Autograd takes the youngest first, so it takes this last."""
 
-    def __init__(self, reduce: Callable[[nn.Module, None, None], None]) -> None:
+    def __init__(self, zero: Any, reduce: Callable[[nn.Module, None, None], None]) -> None:
+        self._zero = zero
         self._reduce = reduce
         self._node: torch.Tensor | None = None
+        self._chunk: object = None
 
     def drop(self, module: nn.Module, inputs: Any) -> None:
-        """A module that is called again before backward keeps its first node."""
+        """A module that is called again before backward keeps its first node. Each chunk of rows has its own."""
+        gathering = getattr(next(module.parameters()), "ds_gathering", None)
+        chunk = gathering and gathering.chunk
+        if chunk is not None and chunk is not self._chunk:
+            self._node = None
+        self._chunk = chunk
 
         def reached(_: torch.Tensor) -> None:
             self._node = None
             self._reduce(module, None, None)
+            if chunk is not None:  # the next chunk may reach an expert on some ranks alone
+                empty_buckets(self._zero)
 
-        first: Any = next(module.parameters())
-        is_on_trial = hasattr(first, "ds_gathering") and first.ds_gathering.is_on_trial  # which has no backward pass
+        is_on_trial = gathering and gathering.is_on_trial  # which has no backward pass
         if self._node is None and torch.is_grad_enabled() and not is_on_trial:
-            self._node = first.new_zeros((), requires_grad=True).clone()
+            self._node = next(module.parameters()).new_zeros((), requires_grad=True).clone()
             self._node.register_hook(reached)
 
     def tie(self, module: nn.Module, inputs: Any, output: Any) -> Any:

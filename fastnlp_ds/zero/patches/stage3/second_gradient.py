@@ -21,3 +21,10 @@ def reduce_before_second_gradient(zero: Any, parameters: Iterable[nn.Parameter])
                     zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
 
     return [parameter.register_hook(functools.partial(flush, parameter)) for parameter in parameters]
+
+
+def empty_buckets(zero: Any) -> None:
+    """Reduce the gradients that are waiting. Collective."""
+    with raw():
+        for dtype in zero.ipg_buckets:
+            zero._DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads(dtype)
