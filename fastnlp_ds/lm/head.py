@@ -13,6 +13,7 @@ from fastnlp_ds.devices import randomness
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.parallel.tensor import belongs_to_others
 from fastnlp_ds.tensors import raw
+from fastnlp_ds.training.rows import recompute
 from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.parallel import autotp
 from fastnlp_ds.zero.parallel.slices import SliceLayout, slice_of
@@ -75,6 +76,8 @@ class _Chunked(torch.autograd.Function):
         ctx.head = head
         ctx.random = None if head.is_linear else randomness.capture(inputs[0].device)
         ctx.save_for_backward(*inputs)
+        if recompute.is_replaying():  # only to get those inputs back
+            return inputs[0].new_zeros(() if summed else len(inputs[0]), dtype=torch.float32)
         factors = torch.ones((), device=inputs[0].device) if at_once else None
         values, gradients = head.run(inputs, ctx.needs_input_grad[3:], factors)
         ctx.gradients = gradients if at_once else None

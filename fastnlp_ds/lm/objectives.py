@@ -14,9 +14,9 @@ from torch import nn
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.hf.adapters import is_adapters
 from fastnlp_ds.hf.models import adapters_of, arguments_of, is_causal, padding_token
-from fastnlp_ds.lm import trial
+from fastnlp_ds.lm import runs, trial
 from fastnlp_ds.lm.packing import Batch
-from fastnlp_ds.lm.scoring import Route, Scores, score
+from fastnlp_ds.lm.scoring import Route, Scores
 from fastnlp_ds.zero.parameters import is_gathered_in_step
 
 _NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function
@@ -28,10 +28,11 @@ class CausalLM(nn.Module):
 
     Batches come from `pack`, or are padded and have an `attention_mask`. The head runs only where there is a label,
     and in chunks, and a prefix that packed rows share runs once. Before the first batch, a trial checks these
-    shortcuts against the model's own forward.
+    shortcuts against the model's own forward. A batch that does not fit is taken a few documents at a time.
     """
 
     states_loss_weight = True  # so a Trainer runs no trial of the loss
+    cuts_its_batches = True  # and looks for no backbone to cut
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -60,7 +61,7 @@ class CausalLM(nn.Module):
         """
         batch = self._batch(input_ids, labels, inputs)
         if labels is None:
-            return {"generated": self._generate(batch)}
+            return {"generated": runs.generate_in_runs(self, batch, self._generate)}
         scores = self._score(self.model, batch)
         sums, counts = scores.by_document()
         count = len(scores.places)
@@ -81,7 +82,7 @@ class CausalLM(nn.Module):
         route = self._routes[key]
         if route.shares and any(module.training and _noise_rates(module) for module in model.modules()):
             route = dataclasses.replace(route, shares=False)  # dropout has been switched on since the trial
-        return score(model, batch, route, summed=summed)
+        return runs.score_in_runs(model, batch, route, summed=summed)
 
     def _generate(self, batch: Batch) -> list[list[int]]:
         config = self.model.generation_config
@@ -166,20 +167,19 @@ class DPO(CausalLM):
         rejected = self._batch(other.pop("input_ids"), other.pop("labels"), other)
         if len(chosen) != len(rejected) or chosen.inputs.keys() - {"attention_mask", "position_ids"}:
             raise ValueError("DPO takes as many rejected rows as chosen ones, and text alone. Use collate_fn=pack.")
-        batch = chosen.followed_by(rejected)
-        pairs = len(chosen)
+        batch = chosen.paired_with(rejected)
         with torch.no_grad(), self._referring() as reference:
             before = self._score(reference, batch).by_document()[0]
         scores = self._score(self.model, batch)
         sums, counts = scores.by_document()
         rewards = self.beta * (sums - before)
         return {
-            "loss": scores.added_loss - nn.functional.logsigmoid(rewards[:pairs] - rewards[pairs:]).mean(),
-            "loss_weight": pairs,
-            "chosen_reward": rewards[:pairs],
-            "rejected_reward": rewards[pairs:],
-            "log_likelihood": sums[:pairs],
-            "num_labels": counts[:pairs],
+            "loss": scores.added_loss - nn.functional.logsigmoid(rewards[::2] - rewards[1::2]).mean(),
+            "loss_weight": len(chosen),
+            "chosen_reward": rewards[::2],
+            "rejected_reward": rewards[1::2],
+            "log_likelihood": sums[::2],
+            "num_labels": counts[::2],
         }
 
     @contextmanager

@@ -81,11 +81,36 @@ class Batch:
     def __len__(self) -> int:
         return len(self.input_ids if self.lengths is None else self.lengths)
 
-    def followed_by(self, other: "Batch") -> "Batch":
-        """The documents of both, packed."""
-        first = self.documents()
-        second = other.documents()
-        ids, labels = ([*one, *another] for one, another in zip(first, second, strict=True))
+    def widths(self) -> list[int]:
+        """Each document's number of tokens, with its padding."""
+        return self.lengths or [self.input_ids.shape[1]] * len(self)
+
+    def part(self, run: range) -> "Batch":
+        """Some consecutive documents, without the `unsplittable_inputs`."""
+        rows = slice(run.start, run.stop)
+        if self.lengths is not None:
+            tokens = slice(sum(self.lengths[: run.start]), sum(self.lengths[: run.stop]))
+            return Batch(self.input_ids[:, tokens], self.labels[:, tokens], self.lengths[rows])
+        inputs = {name: value for name, value in self.inputs.items() if name not in self.unsplittable_inputs()}
+        inputs |= {name: value[rows] for name, value in inputs.items() if self._has_rows(name)}
+        return Batch(self.input_ids[rows], self.labels[rows], None, inputs)
+
+    def unsplittable_inputs(self) -> list[str]:
+        """The names of those, such as images, that neither have a row for each document nor hold for all."""
+        return [name for name in self.inputs if not (self._has_rows(name) or self._is_common(name))]
+
+    def _has_rows(self, name: str) -> bool:
+        shape = getattr(self.inputs[name], "shape", ())
+        return shape[:2] == self.input_ids.shape or (name == "attention_mask" and shape[:1] == (len(self),))
+
+    def _is_common(self, name: str) -> bool:
+        value = self.inputs[name]
+        return isinstance(value, int | float | str) or getattr(value, "shape", ()) == (1, self.input_ids.shape[1])
+
+    def paired_with(self, other: "Batch") -> "Batch":
+        """The documents of both by turns, packed. A run of them then has whole pairs, which share their prompts."""
+        columns = zip(self.documents(), other.documents(), strict=True)
+        ids, labels = ([each for pair in zip(*column, strict=True) for each in pair] for column in columns)
         return Batch(torch.cat(ids)[None], torch.cat(labels)[None], [len(each) for each in ids])
 
     def documents(self) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
@@ -106,8 +131,7 @@ class Batch:
 
     def numbers(self) -> torch.Tensor:
         """For each token, which document it belongs to."""
-        lengths = self.lengths or [self.input_ids.shape[1]] * len(self)
-        return torch.arange(len(self)).repeat_interleave(torch.tensor(lengths)).to(self.input_ids.device)
+        return torch.arange(len(self)).repeat_interleave(torch.tensor(self.widths())).to(self.input_ids.device)
 
     def targets(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The places, in the flattened batch, of the tokens that a label follows, and those labels."""

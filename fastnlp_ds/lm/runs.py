@@ -1,0 +1,107 @@
+"""Taking a batch that does not fit, or that has more documents than `micro_batch_size`, a run of them at a time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastnlp_ds import messages, overrides
+from fastnlp_ds.hf.models import arguments_of, base_of, padding_token
+from fastnlp_ds.lm.packing import IGNORED, Batch
+from fastnlp_ds.lm.scoring import Route, Scores, score
+from fastnlp_ds.tensors import map_tensors
+from fastnlp_ds.training.rows import budget, recompute
+
+_USUAL_NEW_TOKENS = 20  # Transformers' own limit
+
+
+def score_in_runs(model: Any, batch: Batch, route: Route, *, summed: bool) -> Scores:
+    """What `score` gives. If the batch is cut, each run keeps nothing, and backward runs it again."""
+    if batch.lengths is not None and not route.packs:
+        batch = batch.padded(padding_token(model))
+    lengths = batch.widths()
+    runs = budget.runs(model, lengths, functools.partial(_probe_scoring, model, batch, route))
+    if len(runs) == 1 or _stays_whole(model, batch, route):
+        return score(model, batch, route, summed=summed)
+    forward = functools.partial(_values, model, route, max(lengths))
+    parts = []
+    for run in runs:
+        values = recompute.run(model, forward, (_rows_for(batch, run),), {}, batch.input_ids.device)
+        parts.append(values if run else values[:0])
+    values = torch.cat(parts)
+    return Scores(values.sum() if summed else values, batch, batch.targets()[0])
+
+
+def generate_in_runs(wrapper: Any, batch: Batch, generate: Callable[[Batch], list[list[int]]]) -> list[list[int]]:
+    """Each prompt's answer. The cost is kept for the `wrapper`, since that of its model is for scoring."""
+    model = wrapper.model
+    config = model.generation_config
+    width = max(batch.widths())
+    total = width + (config.max_new_tokens or config.max_length or _USUAL_NEW_TOKENS)
+    runs = budget.runs(wrapper, [total] * len(batch), functools.partial(_probe_generation, model, batch, total))
+    if len(runs) == 1 or _stays_whole(model, batch, Route()):
+        return generate(batch)
+    return [answer for run in runs for answer in generate(_rows_for(batch, run))[: len(run)]]
+
+
+def _rows_for(batch: Batch, run: range) -> Batch:
+    """For an empty run it is the shortest document, which keeps this rank in step with the others."""
+    if not run:
+        lengths = batch.widths()
+        shortest = lengths.index(min(lengths))
+        run = range(shortest, shortest + 1)
+    return batch.part(run)
+
+
+def _values(model: Any, route: Route, longest: int, batch: Batch) -> torch.Tensor:
+    with ExitStack() as stack:
+        for rotary in _rotaries(model, "longrope") if batch.lengths else ():
+            stack.enter_context(overrides.around_forward(rotary, _with_position, longest - 1))
+        return score(model, batch, route).values
+
+
+def _with_position(last: int, forward: Any, x: Any, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Run a rotary embedding that picks its frequencies by the largest position, as it would on the whole batch."""
+    outputs = forward(x, nn.functional.pad(position_ids, (0, 1), value=last), *args, **kwargs)
+    return map_tensors(outputs, lambda tensor: tensor[:, :-1])
+
+
+def _rotaries(model: Any, kind: str) -> list[nn.Module]:
+    return [module for module in model.modules() if kind in str(vars(module).get("rope_type"))]
+
+
+def _stays_whole(model: Any, batch: Batch, route: Route) -> bool:
+    """Whether cutting could change the result. It then says so."""
+    if route.adds_loss:
+        why = "it adds a term of its own to the loss, such as a router's, which may mix rows"
+    elif names := batch.unsplittable_inputs():
+        why = f"nothing shows which part of {messages.some(names)} belongs to which row"
+    elif _rotaries(model, "dynamic"):
+        why = "its dynamic rotary embedding changes with each pass"
+    else:
+        return False
+    messages.warn_once(
+        f"The batches of {type(base_of(model)).__name__} are not cut to micro_batch_size or to the free memory, since "
+        f"{why}. If one does not fit, use a smaller batch_size with more accumulation_steps."
+    )
+    return True
+
+
+def _probe_scoring(model: Any, batch: Batch, route: Route, row: int) -> None:
+    """A head that runs in chunks gets no labels, since its memory does not grow with them."""
+    alone = batch.part(range(row, row + 1))
+    if route.finish is not None:
+        alone = dataclasses.replace(alone, labels=torch.full_like(alone.labels, IGNORED))
+    score(model, alone, route)
+
+
+def _probe_generation(model: Any, batch: Batch, total: int, _: int) -> None:
+    """Fill a cache with `total` tokens for each beam. They are copies of a prompt, so no position is out of range."""
+    prompt = max(batch.documents()[0], key=len)
+    copies = (model.generation_config.num_beams or 1) * -(-total // len(prompt))
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments_of(model) else {}
+    model(input_ids=prompt.expand(copies, -1), use_cache=True, **last_only)
