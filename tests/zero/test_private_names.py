@@ -57,6 +57,8 @@ OF_TORCH = {
     *("_C", "_flat_weights_names", "_forward_pre_hooks", "_get_backend", "_get_build_directory", "_parameters"),
     *("_timeout", "_version", "_will_engine_execute_node", "_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"),
     *("_foreach_supported_types", "_forward_hooks", "_make_subclass", "_nn", "_is_torch_function_enabled"),
+    *("_autograd", "_current_graph_task_id", "_get_sequence_nr", "_is_checkpoint_valid", "_sequence_nr"),
+    "_top_saved_tensors_default_hooks",
 }
 SOURCES = {path.relative_to(ROOT / "fastnlp_ds"): path.read_text() for path in ROOT.glob("fastnlp_ds/**/*.py")}
 
