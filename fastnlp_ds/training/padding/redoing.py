@@ -111,8 +111,7 @@ class Redoing:
         current = self._current
         self._kept = []
         self._current = None
-        for name in {name for name, _ in self._unpadding.ways}:
-            self._unpadding.refuse(name, f"in batch {step.batch_number() + 1} {READS_PADDING}")
+        self._unpadding.stop(f"in batch {step.batch_number() + 1} {READS_PADDING}")
         step.gradients.outside.scale(0.0)
         step.zero_grad(set_to_none=False)
         with ExitStack() as stack:

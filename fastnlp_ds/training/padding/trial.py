@@ -50,6 +50,7 @@ class PaddingTrial:
         self._run_step = run_step
         self._is_read = is_read
         self._is_coarse = is_coarse
+        self._no_zero_weights = _NoZeroWeights()
         self._ways: dict[Form, Way] = dict(unpadding.ways)
         self._forms: set[Form] = set()  # of the calls that could be unpadded
         self._refusals: dict[str, str] = dict(unpadding.refusals)
@@ -74,7 +75,7 @@ class PaddingTrial:
 
     def _outcome(self, run: Callable[[Stack, Call], Any]) -> Outcome:
         with self._unpadding.intercepting(run):
-            return self._run_step(_NoZeroWeights)
+            return self._run_step(lambda: self._no_zero_weights)
 
     def _tokens_of(self, stack: Stack, call: Call) -> Tokens | None:
         """A call's, if it is one that could be unpadded."""
@@ -154,7 +155,7 @@ class _NoZeroWeights(TorchFunctionMode):
         if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
             return tensor
         if id(tensor) not in self._is_zero:
-            self._is_zero[id(tensor)] = not tensor.any()
+            self._is_zero[id(tensor)] = not (tensor.flatten()[-64:].any() or tensor.any())
         if not self._is_zero[id(tensor)]:
             return tensor
         values = stand_in.__wrapped__(tensor.numel(), 0.1, tensor.dtype, tensor.device)

@@ -85,6 +85,7 @@ class Unpadding:
         self.ways: dict[Form, Way] = {}  # in training, and alike on all ranks
         self.ways_in_evaluation: dict[Form, Way | None] = {}
         self.refusals: dict[str, str] = {}  # why a stack stays padded in training, by its name
+        self.stopped: str | None = None  # why all do, if a gradient has shown that. A checkpoint keeps it
         self.is_wanted = False  # whether a call that no trial has seen might have paid
         self._is_in_step = False
         self.counts = Counter[str]()  # of this rank's "places" in training, its "padding", and those "left out"
@@ -112,6 +113,12 @@ class Unpadding:
             precision = self._runtime.precision
             self._prices[stack] = Prices.of(stack, self._runtime.device, precision.autocast or precision.dtype)
         return self._prices[stack]
+
+    def stop(self, why: str) -> None:
+        """Keep all stacks padded in training from now on."""
+        self.stopped = why
+        for stack in self.stacks:
+            self.refuse(stack.name, why)
 
     def refuse(self, name: str, why: str) -> None:
         """Keep a stack padded in training from now on."""
