@@ -31,7 +31,7 @@ from transformers import Trainer as TransformersTrainer  # loaded here, so that 
 
 from benchmarks.encoder_tasks import TASKS, Task, padded, without_padding
 from benchmarks.turns import hardware, parser_for, race
-from fastnlp_ds.zero.patches.cpu_collectives import keep_freed_memory
+from fastnlp_ds.devices.malloc import keep_freed_memory
 from tests.support.pool import Pool
 
 

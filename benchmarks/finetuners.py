@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from fastnlp_ds import lm
 from fastnlp_ds.data import RebalancingSampler
 from fastnlp_ds.devices import accelerator
-from fastnlp_ds.zero.patches.cpu_collectives import keep_freed_memory
+from fastnlp_ds.devices.malloc import keep_freed_memory
 
 RATE, EPOCHS = 1e-5, 1000
 

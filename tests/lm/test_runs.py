@@ -238,10 +238,9 @@ def kept_for_a_document(model):
     return meter.total.live.total() / 20
 
 
-def train_under_a_cap(build, strategy):
+def train_under_a_cap(build, strategy, for_a_document):
     """The weights after a step with default options, and how many documents this rank had in it."""
     model, rank = lm.CausalLM(tiny.seeded(build)), int(os.environ["RANK"])
-    for_a_document = kept_for_a_document(lm.CausalLM(tiny.seeded(build)))
     rows = []
     trainer = Trainer(
         model,
@@ -267,7 +266,8 @@ def train_under_a_cap(build, strategy):
 def test_a_batch_that_keeps_eight_times_the_ulimit_takes_the_same_step(ranks, strategy, build):
     if ranks.num_cards:
         pytest.skip("ulimit -d does not limit a card")
-    results = ranks.run(2, train_under_a_cap, build, strategy, timeout=900)
+    for_a_document = kept_for_a_document(lm.CausalLM(tiny.seeded(build)))
+    results = ranks.run(2, train_under_a_cap, build, strategy, for_a_document, timeout=900)
     print(*ranks.outputs)
     rows = [row for rank, (_, count) in enumerate(results) for row in documents(count, rank)]
     model, num_labels = tiny.seeded(build), sum(len(row["labels"]) - 1 for row in rows)

@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from fastnlp_ds import overrides
-from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices import malloc, randomness
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.zero import attributes
 from fastnlp_ds.zero.stage3 import chunks
@@ -48,7 +49,8 @@ def run(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[
 
     on_device = torch.empty(0, device=device)  # tells torch whose autocast to restore
     call = functools.partial(RepeatableCall(module, chunk, args, kwargs, device).run, on_device)
-    return chunks.reducing_its_gradients(gathering, call) if gathering else call()
+    with malloc.returning_freed_memory() if device.type == CPU else nullcontext():
+        return chunks.reducing_its_gradients(gathering, call) if gathering else call()
 
 
 def _as_now(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

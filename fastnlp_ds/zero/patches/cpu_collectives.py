@@ -4,9 +4,7 @@ gloo's reduce-scatter is an all-reduce of a copy, and its all-gather goes throug
 straight to the rank that owns it moves half the bytes, in place. Every rank adds in rank order, so results repeat.
 """
 
-import ctypes
 import itertools
-import os
 from collections import deque
 from typing import Any
 
@@ -16,12 +14,10 @@ import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
 from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.malloc import keep_freed_memory
 from fastnlp_ds.zero.sharding import FlatSharding, Sharding
 from fastnlp_ds.zero.stage3.sharding import ParameterSharding
 
-_M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
-_REUSED_BYTES = 2**25
 _CHUNK_NUMEL = 2**20  # small enough to be added while it is still in the cache
 _CHUNKS_AHEAD = 2
 _SMALL_NUMEL = 2**18  # below this a copy costs less than an exchange of its own
@@ -43,16 +39,6 @@ def tune_engine(sharding: Sharding) -> None:
     elif isinstance(sharding, ParameterSharding):
         _tune_stage_3(sharding.zero, sharding.hooks.get_param_coordinator())
     keep_freed_memory()
-
-
-def keep_freed_memory() -> None:
-    """Tell glibc to reuse freed blocks, unless the user has tuned it."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "malloc_trim") and not any(name.startswith("MALLOC_") for name in os.environ):
-        libc.malloc_trim(0)  # what the set-up has freed goes back to the system
-        # From here on freed blocks are kept, or each step would fault its gradients' pages in again.
-        libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _tune_stage_1_or_2(zero: Any) -> None:
