@@ -16,6 +16,7 @@ from fastnlp_ds.lm.scoring import Route, Scores, score
 from fastnlp_ds.tensors import map_tensors
 from fastnlp_ds.training.rows import budget, recompute
 
+_WITH_ALL_KEPT = 2  # at most, since a replay also keeps the activations that `fewer_kept` would not
 _USUAL_NEW_TOKENS = 20  # Transformers' own limit
 
 
@@ -24,7 +25,8 @@ def score_in_runs(model: Any, batch: Batch, route: Route, *, summed: bool) -> Sc
     if batch.lengths is not None and not route.packs:
         batch = batch.padded(padding_token(model))
     lengths = batch.widths()
-    runs = budget.runs(model, lengths, functools.partial(_probe_scoring, model, batch, route))
+    growth = _WITH_ALL_KEPT if route.packs and torch.is_grad_enabled() else 1
+    runs = budget.runs(model, lengths, functools.partial(_probe_scoring, model, batch, route), growth)
     if len(runs) == 1 or _stays_whole(model, batch, route):
         return score(model, batch, route, summed=summed)
     forward = functools.partial(_values, model, route, max(lengths))

@@ -31,7 +31,7 @@ CHUNKS_SHARE = 0.5  # of the room. A larger chunk would save no work
 _passes: list["Allowance"] = []
 
 
-def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any]) -> list[range]:
+def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any], growth: float = 1) -> list[range]:
     """The runs of consecutive rows that a model is to take at a time. There is one if nothing is to be cut.
 
     Call it within a forward pass of training or evaluation, and run each of several runs through `recompute.run`.
@@ -43,12 +43,13 @@ def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any])
     :param probe: runs the row of this index alone, as a chunk would but not through `recompute.run`. It is called
         once, on all ranks that keep step, and only if a batch might not fit. Its random draws are undone. All that it
         allocates counts for each token, so leave out what has a fixed size, such as a head that works in chunks.
+    :param growth: how many times as much a row may keep when it is run again in backward.
     """
     if not _passes or _passes[-1].budget.runtime.trial:
         return [range(len(lengths))]
     allowance = _passes[-1]
     most = allowance.budget.most_rows
-    found = _filled([1] * len(lengths), most) if most else _by_memory(allowance, module, lengths, probe)
+    found = _filled([1] * len(lengths), most) if most else _by_memory(allowance, module, lengths, probe, growth)
     count = allowance.maximum([len(found)])[0]
     while len(found) < count:
         at = max(range(len(found)), key=lambda number: len(found[number]))
@@ -58,7 +59,7 @@ def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any])
 
 
 def _by_memory(
-    allowance: "Allowance", module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any]
+    allowance: "Allowance", module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any], growth: float
 ) -> list[range]:
     budget = allowance.budget
     size = Size.of_rows(lengths)
@@ -77,7 +78,7 @@ def _by_memory(
     if cost.of(size) <= allowance.room:
         return [range(len(lengths))]
     needs = [cost.of(Size.of_rows([length])) - cost.fixed for length in lengths]
-    return _filled(needs, CHUNKS_SHARE * (allowance.room - cost.fixed))
+    return _filled(needs, CHUNKS_SHARE * (allowance.room - cost.fixed) / growth)
 
 
 def _measured(budget: "Budget", run: Callable[[], Any], size: Size) -> Cost:

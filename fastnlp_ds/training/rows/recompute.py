@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,16 +41,17 @@ def run(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[
 
     def chunk(*args: Any, **kwargs: Any) -> Any:
         torch.clear_autocast_cache()  # chunks that shared a weight's cast would sum their gradients in 16 bits
-        try:
-            with chunks.saving_weights_themselves() if gathering else nullcontext():
-                return repeatable(*args, **kwargs)
-        finally:
-            torch.clear_autocast_cache()
+        with ExitStack() as stack:
+            stack.callback(torch.clear_autocast_cache)
+            if device.type == CPU:
+                stack.enter_context(malloc.returning_freed_memory())
+            if gathering:
+                stack.enter_context(chunks.saving_weights_themselves())
+            return repeatable(*args, **kwargs)
 
     on_device = torch.empty(0, device=device)  # tells torch whose autocast to restore
     call = functools.partial(RepeatableCall(module, chunk, args, kwargs, device).run, on_device)
-    with malloc.returning_freed_memory() if device.type == CPU else nullcontext():
-        return chunks.reducing_its_gradients(gathering, call) if gathering else call()
+    return chunks.reducing_its_gradients(gathering, call) if gathering else call()
 
 
 def _as_now(module: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
