@@ -10,6 +10,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _REUSED_BYTES = 2**25  # as far as glibc would raise the threshold by itself
 _SMALL_BYTES = 2**16
+_blocks: list[None] = []  # of `returning_freed_memory` that are running
 
 
 @functools.cache
@@ -34,11 +35,13 @@ def returning_freed_memory() -> Iterator[None]:
     A pass that keeps its graph and frees its tensors would leave a node between any two, and so gaps that no later
     tensor fits.
     """
-    if not (libc := _glibc()):
+    if _blocks or not (libc := _glibc()):
         yield
         return
     libc.mallopt(_M_MMAP_THRESHOLD, _SMALL_BYTES)
+    _blocks.append(None)
     try:
         yield
     finally:
+        _blocks.pop()
         libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)

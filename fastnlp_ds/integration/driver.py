@@ -197,7 +197,7 @@ class DeepSpeedDriver(SavingDriver):
         self._optimizers = list(self._runtime.optimizer or ())
         self._has_setup = True
         self._trainer_is_new = False
-        if run.training or self._options.micro_batch_size != "auto":
+        if run.training or self._runtime.step is None or self._options.micro_batch_size != "auto":
             self._runtime.budget.configure(self._options.micro_batch_size)
         step = self._runtime.step
         if step and run.training is not False:  # an Evaluator leaves a Trainer's step as it is

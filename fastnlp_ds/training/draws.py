@@ -15,6 +15,7 @@ from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import without_mode
+from fastnlp_ds.training.chunks.meter import checkpointed_block
 
 DRAWS = {"rand", "randn", "randint", "bernoulli", "multinomial", "normal", "randperm"}
 DRAWS |= {"rand_like", "randn_like", "randint_like", "uniform_", "normal_", "bernoulli_", "random_"}
@@ -57,44 +58,59 @@ def unwatched() -> AbstractContextManager[None]:
     return without_mode(modes[-1]) if modes else nullcontext()
 
 
-def seed_for_decisions() -> int:
-    """A seed for those of one call, which all replicas have if they share their decisions."""
-    modes = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, _SharedDecisions)]
-    return modes[-1].next_seed() if modes else randomness.next_seed()
-
-
-@contextmanager
-def deciding_by(seed: int, device: torch.device) -> Iterator[None]:
-    """A block whose decisions follow from a seed, so that each chunk of a batch and each replay makes the same."""
-    with unwatched(), _SharedDecisions(seed, device, _saving_hooks()):
-        yield
-
-
-def _saving_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-
 class _SharedDecisions(TorchFunctionMode):
     """Repeats each draw of a single number from a seed that all replicas have."""
 
-    def __init__(self, seed: int, device: torch.device, hooks: Any = None) -> None:
+    def __init__(self, seed: int, device: torch.device) -> None:
         super().__init__()
-        self._hooks = hooks  # on saved tensors, as the block begins
         self._seed = seed
         self._device = device
         self.count = 0
 
-    def next_seed(self) -> int:
-        self.count += 1
-        return randomness.mixed((self._seed, self.count))[0]
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in DRAWS or kwargs.get("generator"):
-            return result
         # A block that is recomputed would not draw the same again.
-        if not is_one_decision(result) or _saving_hooks() != self._hooks:
-            return result
+        return self.draw(func, args, kwargs) if _has_decided(func, kwargs, result) and not _saving_hooks() else result
+
+    def draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.count += 1
         with randomness.reseeded(self._device, (self._seed, -self.count), but={"python", "numpy"}):
             return func(*args, **kwargs)
+
+
+class RepeatedDecisions(TorchFunctionMode):
+    """Gives each chunk of one call, and each replay, the decisions of the first. Enter it anew for each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        shared = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, _SharedDecisions)]
+        self._shared = shared[-1] if shared else None
+        self._made: list[torch.Tensor] = []
+        self._next = 0
+        self._hooks: Any = None
+
+    def __enter__(self) -> "RepeatedDecisions":
+        self._next = 0
+        self._hooks = _saving_hooks()
+        return super().__enter__()  # type: ignore[no-untyped-call,no-any-return]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs := kwargs or {}))
+        is_recomputed = _saving_hooks() != self._hooks and checkpointed_block()  # by itself, and so without this mode
+        if is_recomputed or not _has_decided(func, kwargs, result):
+            return result
+        if self._next == len(self._made):
+            self._made.append((self._shared.draw(func, args, kwargs) if self._shared else result).detach().clone())
+        result.detach().copy_(self._made[self._next].reshape(result.shape))
+        self._next += 1
+        return result
+
+
+def _has_decided(func: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in DRAWS or kwargs.get("generator"):
+        return False
+    return is_one_decision(result)
+
+
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)

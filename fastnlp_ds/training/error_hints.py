@@ -55,10 +55,13 @@ def explain(error: BaseException, config: Config) -> None:
 
 def _what_to_try(config: Config) -> str:
     strategy = strategy_of(config)
-    steps = ["a smaller batch with more accumulation_steps", "'activation_checkpointing': True"]
+    steps = ["a small 'micro_batch_size'", "'activation_checkpointing': True"]
     if precision_of(config) not in ("bf16", "fp16"):
         steps.append("'precision': 'bf16'")
     if strategy.offload_param != "nvme":
         leaner = "deepspeed_stage_3_offload_nvme" if strategy.offload_param else stage_of(config).leaner
         steps.append(f"'strategy': {leaner!r}")
-    return f"Memory ran out at ZeRO stage {strategy.stage}. Try, in this order: {'; '.join(steps)}; more devices."
+    return (
+        f"Memory ran out at ZeRO stage {strategy.stage}. Try, in this order: {'; '.join(steps)}; more devices. "
+        f"A single row is never cut, nor is the code outside the model's backbones. Those need shorter rows, or fewer."
+    )

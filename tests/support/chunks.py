@@ -8,15 +8,20 @@ import torch
 
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.training.chunks import room
+from fastnlp_ds.training.trial.sandbox import Sandbox
 from tests.support import sentences, toy
 from tests.support.pool import reusable
 
 _SEEN = queue.SimpleQueue()  # which a trial does not take for the model's state
 
 
+def is_in_trial():
+    return any(isinstance(mode, Sandbox) for mode in torch.overrides._get_current_function_mode_stack())
+
+
 def note_rows(rows):
     """Count a call's rows, unless it is a trial's."""
-    if not any(type(mode).__name__ == "Sandbox" for mode in torch.overrides._get_current_function_mode_stack()):
+    if not is_in_trial():
         _SEEN.put(len(rows))
 
 
@@ -56,12 +61,12 @@ def little_room(num_bytes):
 def on_ranks(script, num_bytes=None):
     rows_seen()
     lines = []
-    with little_room(num_bytes), overrides.attribute(messages, "table", lambda t: lines.append(t.get("Chunks:"))):
+    with little_room(num_bytes), overrides.attribute(messages, "table", lambda table: lines.extend(table.values())):
         trainer = script.new_trainer()
         trainer.run()
     with trainer.driver.weights():
         state = sentences.state_of(trainer.model)
-    return Result(state, rows_seen(), " | ".join(filter(None, lines)), getattr(trainer.model, "num_steps", None))
+    return Result(state, rows_seen(), " | ".join(lines), getattr(trainer.model, "num_steps", None))
 
 
 def assert_like_alone(ranks, num_ranks, script, size, *, tolerance=1e-5, num_replicas=None):
@@ -73,5 +78,6 @@ def assert_like_alone(ranks, num_ranks, script, size, *, tolerance=1e-5, num_rep
     results = ranks.run(num_ranks, on_ranks, script, size if size > 1000 else None)
     for result in results:
         toy.assert_close(result.state, expected.state, tolerance)
+        assert "a trial does not take the path" not in result.line
         assert result.num_steps == expected.num_steps
     return results

@@ -15,10 +15,10 @@ from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import is_users_hook
 from fastnlp_ds.nn import MoE
 from fastnlp_ds.tensors import map_tensors, uncompiled
-from fastnlp_ds.training.chunks import probe
+from fastnlp_ds.training.chunks import logits, probe
 from fastnlp_ds.training.chunks.calls import Call, Chunked, ShapesDiffer
 from fastnlp_ds.training.chunks.costs import Cost, Size
-from fastnlp_ds.training.chunks.left_out import computed
+from fastnlp_ds.training.chunks.left_out import computed, is_in_function
 from fastnlp_ds.training.chunks.meter import checkpointed_block
 from fastnlp_ds.training.chunks.probe import Backbone
 from fastnlp_ds.training.chunks.room import rounded_down
@@ -30,6 +30,8 @@ from fastnlp_ds.training.rows.plans import form_of
 Key = tuple[str, str]
 """A module's name, and the form of its arguments."""
 
+_BYTES_FOR_A_LOGIT = 20  # itself, its widened copy, its logarithm, and two gradients
+_USUAL = (probe.COMPUTES_LOSS, probe.GIVES_LOGITS)  # reasons that need no telling
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -40,6 +42,7 @@ class Known:
     backbones: dict[Key, Backbone] = field(default_factory=dict)
     refusals: dict[Key, str] = field(default_factory=dict)
     unread: dict[Key, frozenset[int]] = field(default_factory=dict)
+    puts_heads_off: bool = False  # once a trial of the step has shown that it can be
     num_calls: Counter[Key] = field(default_factory=Counter)
 
 
@@ -77,15 +80,48 @@ class Backbones:
         if self.cut:
             size = f"{self._budget.most_rows} rows" if self._budget.most_rows else f"{self._tokens:,} tokens"
             parts.append(f"{size} at a time in {messages.some(map(_shown, self.cut), 3)}{why}")
-        refused = [(name, own) for name, own in self.refused.items() if own != probe.COMPUTES_LOSS or not self.cut]
+        refused = [(name, own) for name, own in self.refused.items() if own not in _USUAL or not self.cut]
         if refused and (self.cut or not self._for_whole):
             parts.append(f"{_shown(refused[0][0])} runs whole, as {refused[0][1]}")
         return "; ".join(parts) or None
 
     def _run(self, name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_inside or torch.compiler.is_compiling():
+        if self._is_inside or torch.compiler.is_compiling() or _is_in_checkpoint():
             return forward(*args, **kwargs)
+        if type(module) is nn.Linear:
+            return self._run_head(module, forward, *args, **kwargs)
         return packed.by_rows(functools.partial(self._run_rows, name, module), forward, args, kwargs)
+
+    @uncompiled
+    def _run_head(self, module: nn.Linear, forward: Callable[..., Any], input: torch.Tensor) -> Any:
+        """Put a head off. Most of them feed a cross-entropy, which is then run with it, a chunk at a time."""
+        hidden = computed(input)
+        if not (self._known.puts_heads_off and torch.is_grad_enabled() and hidden.ndim > 1 and logits.is_head(module)):
+            return forward(hidden)
+        count = self._allowance.maximum([self._chunks_for_head(hidden, module.out_features)])[0]
+        if count < 2:
+            return forward(hidden)
+        budget = self._budget
+        num_steps = budget.runtime.engine.global_steps
+
+        def run(states: torch.Tensor) -> Any:
+            if budget.runtime.engine.global_steps != num_steps:
+                raise RuntimeError(
+                    "These logits were left out to save memory, and a step has changed the weights since. To keep "
+                    "them, detach them in train_step or in on_before_backward."
+                )
+            with overrides.attribute(self, "_is_inside", True):
+                return module(states)
+
+        self.cut[budget.names[module]] = None
+        return logits.Head(module, run, hidden, count).logits()
+
+    def _chunks_for_head(self, hidden: torch.Tensor, width: int) -> int:
+        if self._budget.most_rows:
+            return math.ceil(len(hidden) / self._budget.most_rows)
+        needed = _BYTES_FOR_A_LOGIT * width * hidden.shape[:-1].numel()
+        self.most_needed = max(self.most_needed, self._kept + needed)
+        return min(math.ceil(needed / max(CHUNKS_SHARE * (self._room - self._kept), 1)), hidden.shape[:-1].numel())
 
     @uncompiled
     def _run_rows(self, name: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -93,8 +129,6 @@ class Backbones:
         call = Call(name, module, forward, given, self._budget.runtime.device)
         if (form := form_of(given)) is None:
             why = "it takes more than tensors and numbers"
-        elif checkpointed_block() or not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
-            return call.run()  # within a checkpoint, whose replay would not be cut
         else:
             key = name, f"{form} {torch.is_grad_enabled()} {module.training}"
             with overrides.attribute(self, "_is_inside", True):
@@ -194,6 +228,11 @@ class Backbones:
             return None
         self.cut[call.name] = None
         return outputs
+
+
+def _is_in_checkpoint() -> bool:
+    """Whether a checkpoint is running, such as a chunk's. Its replay would not be cut, so neither is it."""
+    return is_in_function() or checkpointed_block() is not None
 
 
 def _shown(name: str) -> str:

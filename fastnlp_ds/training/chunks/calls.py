@@ -1,6 +1,5 @@
 """One call of a backbone, and running it a chunk at a time."""
 
-import contextvars
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,9 +12,10 @@ from torch.overrides import _get_current_function_mode_stack
 
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.hf.caches import is_cache
+from fastnlp_ds.nn.spread import called_by_trainer
 from fastnlp_ds.tensors import map_tensors, tensors_in
-from fastnlp_ds.training import draws
-from fastnlp_ds.training.chunks.left_out import LeftOut
+from fastnlp_ds.training.chunks.left_out import LeftOut, Source
+from fastnlp_ds.training.draws import RepeatedDecisions
 from fastnlp_ds.training.rows import recompute
 from fastnlp_ds.training.rows.plans import Dims, Plan
 from fastnlp_ds.training.trial.snapshot import NOT_STATE
@@ -74,11 +74,11 @@ class Chunked:
         copies = {identity: tensor.clone() for identity, tensor in floats.items() if torch.is_grad_enabled()}
         self._tensors = [copies.get(id(tensor), tensor) for tensor in call.tensors]
         self._attributes = _Attributes(call.module)
-        self._context = contextvars.copy_context()
         self._marks_new = any(isinstance(mode, MarkingNew) for mode in _get_current_function_mode_stack())
-        self._seed = draws.seed_for_decisions() if decides else None
+        self._decisions = RepeatedDecisions() if decides else None
         self._random = randomness.capture(call.device) if plan.unread else {}
         self._autocast = torch.is_autocast_enabled(call.device.type), torch.get_autocast_dtype(call.device.type)
+        self._has_gradients = torch.is_grad_enabled()
         self._first: Any = None  # chunk's outputs, while they are joined
         self._is_last = False
 
@@ -92,7 +92,9 @@ class Chunked:
             if number not in wholes and (rows := self._plan.outputs[number]):
                 shape = list(own.shape)
                 shape[rows[0]] = shape[rows[0]] // max(self._sizes[0], 1) * sum(self._sizes)
-                wholes[number] = LeftOut.like(own, shape, functools.partial(self._after_all, number))
+                wholes[number] = LeftOut.of(
+                    Source(functools.partial(self._after_all, number)), shape, own.dtype, own.device
+                )
         numbers = iter(range(len(wholes)))
         return map_tensors(first, lambda _: wholes[next(numbers)])
 
@@ -100,7 +102,11 @@ class Chunked:
         """An output that was left out, by running the chunks once more."""
         device = self._call.device
         is_cast, dtype = self._autocast
-        with randomness.preserved(device), torch.autocast(device.type, dtype, is_cast), torch.enable_grad():
+        with (
+            randomness.preserved(device),
+            torch.autocast(device.type, dtype, is_cast),
+            torch.set_grad_enabled(self._has_gradients),
+        ):
             randomness.restore(self._random, device)
             whole = self._joined([number], leaves_state=False)[number]
         self._first = None
@@ -134,10 +140,9 @@ class Chunked:
             stack.enter_context(self._attributes.as_they_were(keeps_changes=self._is_last))
             if self._marks_new and is_replay:
                 stack.enter_context(MarkingNew())
-            if self._seed is not None:
-                stack.enter_context(draws.deciding_by(self._seed, self._call.device))
-            for variable, value in self._context.items():
-                stack.callback(variable.reset, variable.set(value))
+            if self._decisions:
+                stack.enter_context(self._decisions)
+            stack.enter_context(called_by_trainer())
             outputs = self._call.run(tensors)
         found = tensors_in(outputs)
         if len(found) != len(self._plan.outputs):

@@ -15,6 +15,7 @@ from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.chunks.backbones import Backbones, Known
 from fastnlp_ds.training.chunks.costs import Cost, Size
 from fastnlp_ds.training.chunks.left_out import computed
+from fastnlp_ds.training.chunks.logits import Logits, is_head
 from fastnlp_ds.training.chunks.step_trial import StepTrial
 from fastnlp_ds.training.error_hints import is_out_of_memory
 from fastnlp_ds.training.rows import plans
@@ -49,26 +50,35 @@ class Cutter:
 
     @functools.cached_property
     def _candidates(self) -> dict[str, nn.Module]:
-        """A linear layer keeps only its input, so running it again would save nothing."""
-        return {name: each for name, each in plans.candidates(self._runtime).items() if type(each) is not nn.Linear}
+        """A linear layer keeps only its input, so running it again would save nothing, unless it gives logits."""
+        within = {inner for module in self._budget.wrapped for inner in module.modules() if inner is not module}
+        found = {name: module for name, module in plans.candidates(self._runtime).items() if module not in within}
+        return {name: module for name, module in found.items() if type(module) is not nn.Linear or is_head(module)}
 
     def forward(self, run: Call, call: Call, batch: Any, *, with_all_ranks: bool) -> Any:
         """Return `run(batch)`, which makes the pass around the script's `call`."""
+        budget = self._budget
         step = self._runtime.step
         by_rows = step.loss.passes.backbones.plans if step and step.loss and step.batch.is_whole else None
-        with self._budget.in_pass(with_all_ranks=with_all_ranks, by_rows=by_rows is not None) as allowance:
+        with budget.in_pass(with_all_ranks=with_all_ranks, by_rows=by_rows is not None) as allowance:
             if self._cuts_itself or (allowance.is_training and step is None):
                 return run(batch)
-            size = Size.of(batch)
-            has_tensors = bool(size.entries)  # or else the step makes them, as from text
-            bound = self._budget.bound_for(self._runtime.model) if has_tensors else None
-            if not self._budget.most_rows and self._fits(allowance, bound, size):
-                return run(batch)
             form = f"{list(batch) if isinstance(batch, dict) else ''} {[each.ndim for each in tensors_in(batch)]}"
+            if allowance.is_training:
+                budget.follow_freezing()
+                form += f" {budget.num_trained}"
+            if not budget.most_rows and self._is_known_to_fit(allowance, form, Size.of(batch)):
+                return run(batch)
             if allowance.is_training:
                 return self._train(allowance, run, call, batch, form, [name for name, _ in by_rows or ()])
             # The model's own forward may be the script's `evaluate_step`, which is not to be called more often.
             return self._call_by_call(allowance, run, batch, form, {n: m for n, m in self._candidates.items() if n})
+
+    def _is_known_to_fit(self, allowance: Allowance, form: str, size: Size) -> bool:
+        """A batch without tensors shows nothing, as when the step makes them from text."""
+        measured = allowance.costs.get(f"step {form}") or allowance.costs.get(f"calls {form}")
+        cost = measured or self._budget.bound_for(self._runtime.model)
+        return self._fits(allowance, cost if size.entries else None, size)
 
     def _fits(self, allowance: Allowance, cost: Cost | None, size: Size) -> bool:
         room = allowance.room
@@ -76,8 +86,6 @@ class Cutter:
 
     def _train(self, allowance: Allowance, run: Call, call: Call, batch: Any, form: str, by_rows: list[str]) -> Any:
         """`by_rows` names the backbones that run on a replica's rows. Only what they get can be cut further."""
-        self._budget.follow_freezing()
-        form += f" {self._budget.num_trained}"
         tried = self._tried_for(allowance)
         costs = allowance.costs
         size = Size.of(batch)
@@ -127,8 +135,6 @@ class Cutter:
         size = Size.of(batch)
         name = f"calls {form}"
         is_by_memory = not self._budget.most_rows
-        if is_by_memory and self._fits(allowance, allowance.costs.get(name), size):
-            return run(batch)
         room = allowance.room if is_by_memory else 0
         backbones = Backbones(allowance, self._tried_for(allowance).known, room, _WHOLE_SHARE)
         outputs = self._cut(backbones, candidates, run, batch, f", since {gib(room)} are free" * is_by_memory)
@@ -139,7 +145,7 @@ class Cutter:
 
     def _cut(self, backbones: Backbones, candidates: dict[str, nn.Module], run: Call, batch: Any, why: str) -> Any:
         with self._explained(backbones, why), backbones.running(candidates):
-            outputs = map_tensors(run(batch), computed)
+            outputs = map_tensors(run(batch), lambda tensor: tensor if isinstance(tensor, Logits) else computed(tensor))
         line = backbones.describe(why)
         topic = repr((torch.is_grad_enabled(), [*backbones.cut], [*backbones.refused]))
         if line and topic not in self._shown:

@@ -12,8 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastnlp_ds.tensors import is_raw, tensors_in
 from fastnlp_ds.training.chunks.costs import Cost, Size
+from fastnlp_ds.zero.stage3 import chunks
 
 _GRADIENTS_AT_ONCE = 2  # of the largest tensor's size, that backward holds besides what was kept
+_CHECKPOINTS = ("torch.utils.checkpoint", chunks.__name__)
 _ALONG_A_DIMENSION = {"gather", "index_select", "index_add", "index_copy", "index_fill", "index_reduce"}
 _ALONG_A_DIMENSION |= {"scatter", "scatter_add", "scatter_reduce"}
 
@@ -133,4 +135,4 @@ def _strided(value: Any) -> list[torch.Tensor]:
 def checkpointed_block() -> Any:
     """What tells the block of torch's `checkpoint` that is running from the others, if one is."""
     hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return id(hooks[0]) if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+    return id(hooks[0]) if hooks and getattr(hooks[0], "__module__", "") in _CHECKPOINTS else None

@@ -13,6 +13,7 @@ from fastnlp_ds.hf.trial import rounds_coarsely
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.chunks.calls import Call
 from fastnlp_ds.training.chunks.costs import Cost, Size
+from fastnlp_ds.training.chunks.logits import is_head
 from fastnlp_ds.training.chunks.meter import Meter, lengths_in
 from fastnlp_ds.training.rows import plans
 from fastnlp_ds.training.rows.budget import Allowance
@@ -26,6 +27,7 @@ from fastnlp_ds.zero.attributes import is_module_mark
 
 MIXES_ROWS = "its outputs for a row depend on the other rows"
 COMPUTES_LOSS = "it computes a loss"
+GIVES_LOGITS = "it gives logits"  # whose head is put off instead
 KEEPS_STATE = "it keeps state from its rows"
 NOT_BY_ROWS = "it cannot run on some of its rows"
 _RUNS = ((0, 1, 2, 3), (0,), (1, 2), (3,))  # a whole, and its parts
@@ -44,7 +46,7 @@ class _Run:
     outputs: Any = None
     refusal: str | None = None
     state: Any = None
-    decides: bool = False
+    num_decisions: int = 0
 
 
 def cost_of(call: Call, allowance: Allowance) -> Cost | None:
@@ -87,7 +89,10 @@ def _compare(call: Call, dims: Dims, rows: list[int], allowance: Allowance) -> B
         plan = None
     if plan is None and any(tensor.is_floating_point() and not tensor.ndim for tensor in tensors_in(whole.outputs)):
         return COMPUTES_LOSS
-    return Backbone(plan, whole.decides) if plan else MIXES_ROWS
+    widths = {module.out_features for module in call.module.modules() if is_head(module) and torch.is_grad_enabled()}
+    if any(tensor.ndim > 2 and tensor.shape[-1] in widths for tensor in tensors_in(whole.outputs)):
+        return GIVES_LOGITS
+    return Backbone(plan, all(run.num_decisions == whole.num_decisions > 0 for run in runs)) if plan else MIXES_ROWS
 
 
 def _varied_rows(call: Call, dims: Dims, size: int) -> list[int]:
@@ -119,7 +124,7 @@ def _run(
     sandbox.in_layer = sandbox.forbids_exchanges = True
     weights = KeepingWeights()
     before = Snapshot([*modules, SimpleNamespace(given=call.tensors)])  # those without rows are not copied
-    versions = [tensor._version for tensor in tensors]
+    versions = _versions_of(tensors)
     run = _Run()
     with allowance.budget.unseen(), before.undoing():
         if not keeps_dropout:
@@ -136,10 +141,10 @@ def _run(
             return run
         changes = [change for change in unchanged.changes() if not is_module_mark(str(change.name))]
     run.state = [change.value for change in changes]
-    run.decides = sandbox.found.num_decisions > 0
+    run.num_decisions = sandbox.found.num_decisions
     if weights.left_out or not all(map(_is_set_anew, changes)):
         run.refusal = KEEPS_STATE
-    elif versions != [tensor._version for tensor in tensors]:
+    elif versions != _versions_of(tensors):
         run.refusal = "it changes its arguments in place"
     else:
         run.refusal = next((why.replace("the step", "it") for why in sandbox.found.mixing), None)
@@ -158,6 +163,10 @@ def _watched(sandbox: Sandbox, weights: KeepingWeights, meter: Meter) -> Iterato
         ):
             stack.enter_context(block)
         yield
+
+
+def _versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
 
 def _is_set_anew(change: Change) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.chunks.backbones import Backbones, Key, Known, why_not
 from fastnlp_ds.training.chunks.calls import Call as ModuleCall
 from fastnlp_ds.training.chunks.costs import Cost, Size
+from fastnlp_ds.training.chunks.logits import is_head
 from fastnlp_ds.training.chunks.meter import Meter, lengths_in
 from fastnlp_ds.training.loss.stated_weights import field_of
 from fastnlp_ds.training.rows import plans
@@ -25,7 +26,7 @@ from fastnlp_ds.zero.forward import Call
 
 _MEASURED_ROWS = 2
 _COMPARED_ROWS = 4
-_MOST_ATTEMPTS = 3
+_MOST_ATTEMPTS = 4
 
 
 class StepTrial:
@@ -48,6 +49,7 @@ class StepTrial:
     def cost_outside(self, known: Known, candidates: Mapping[str, nn.Module]) -> Cost | None:
         """Find the backbones and the outputs that are not read, and return the cost of all that lies around them."""
         expected = self._loss(_COMPARED_ROWS, Meter(()))
+        known.puts_heads_off = expected is not None and any(map(is_head, candidates.values()))
         for _ in range(_MOST_ATTEMPTS if expected is not None else 0):
             backbones = _InTwoChunks(self._allowance, known, self._trial, Meter(()))
             loss = self._loss(_COMPARED_ROWS, backbones.meter, backbones.watching(candidates))
@@ -56,8 +58,9 @@ class StepTrial:
                 backbones = _InTwoChunks(self._allowance, known, self._trial, Meter(self._lengths))
                 self._loss(_COMPARED_ROWS, backbones.meter, backbones.running(candidates))
                 return backbones.meter.total.cost(self._size(_COMPARED_ROWS))
-            for key in backbones.keys:
+            for key in () if known.puts_heads_off else backbones.keys:
                 backbones.refuse(key, "the loss reads more of it than its outputs")
+            known.puts_heads_off = False
         return None
 
     def _is_near(self, loss: float | None, expected: float | None) -> bool:
@@ -79,7 +82,7 @@ class StepTrial:
     ) -> float | None:
         """The loss of so many rows, or None after an error on any rank."""
         trial = self._trial
-        losses = []
+        losses: list[float] = []
 
         def run(batch: Any) -> None:
             assert trial.sandbox is not None
@@ -93,12 +96,16 @@ class StepTrial:
 
         batch = TrialBatch(lambda _: first_rows(self._batch, count, self._num_rows), [None] * count)
         script: Any = _OneCall(run)
-        with nullcontext() if self._allowance.keeps_step else collectives.as_if_alone("a trial"):
-            result = trial.run(
+        with ExitStack() as stack:
+            stack.callback(trial.clear)
+            if not self._allowance.keeps_step:
+                stack.enter_context(collectives.as_if_alone("a trial"))
+                stack.enter_context(suppress(torch.OutOfMemoryError))  # a chunk of fewer rows may still fit
+            if not trial.run(
                 script, batch, Reach(), within=lambda: within or nullcontext(), keeps_dropout=keeps_dropout
-            )
-        trial.clear()
-        return None if result.error or not losses else losses[0]
+            ).error:
+                return next(iter(losses), None)
+        return None
 
 
 class _OneCall:
@@ -140,6 +147,9 @@ class _InTwoChunks(Backbones):
         large = {at for at, (*_, tensor) in self._joined.items() if tensor.ndim > 2 and tensor.is_floating_point()}
         unread = {self._joined[at][:2] for at in large} - {self._joined[at][:2] for at in self._used}
         return {key: frozenset(number for own, number in unread if own == key) for key in self.keys}
+
+    def _chunks_for_head(self, hidden: torch.Tensor, width: int) -> int:
+        return 2
 
     def _num_chunks(self, call: ModuleCall, key: Key) -> int | str:
         with self._unmetered():

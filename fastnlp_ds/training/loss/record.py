@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from fastnlp_ds import overrides
 from fastnlp_ds.authorship import OURS
 from fastnlp_ds.tensors import is_raw, tensors_in, without_mode
+from fastnlp_ds.training.chunks.left_out import LeftOut
 from fastnlp_ds.training.trial.mixing import COMPARING
 from fastnlp_ds.training.trial.snapshot import Snapshot
 from fastnlp_ds.training.trial.writes import written_by
@@ -31,6 +32,7 @@ Place = tuple[Any, ...]
 
 _PASSING_ON = ("torch.", f"{OURS}.")  # an operation, to the next mode
 _NOT_THE_SCRIPT = (*_PASSING_ON, "deepspeed.", "fastNLP.core.", "contextlib")
+_NOT_IN_A_TRIAL = ("deepspeed.", f"{OURS}.training.chunks.")  # stage 3's hooks, and the cutting and joining of rows
 _DIVIDING = {"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"}
 _SCALING = {*_DIVIDING, "mul", "mul_", "multiply", "__mul__", "__rmul__", "__imul__"}
 _FLOORING = {"clamp", "clamp_", "clamp_min", "clamp_min_", "clip", "maximum", "max", "where"}
@@ -104,8 +106,9 @@ class Record(TorchFunctionMode):
         with without_mode(self), overrides.attribute(self, "_in_layer", True):
             outputs = forward(*args, **kwargs)
             for tensor in tensors_in(outputs):
-                if tensor.grad_fn is not None:
-                    noted(tensor).layer = name
+                if isinstance(tensor, LeftOut):
+                    tensor.tell(functools.partial(_note_layer, name))
+                _note_layer(name, tensor)
         self.num_layer_calls += 1
         return outputs
 
@@ -161,7 +164,7 @@ class Record(TorchFunctionMode):
         if place is not None and self._notes_places:
             if name.strip("_") in ("mul", "rmul") and any(isinstance(arg, int | float) and not arg for arg in args):
                 place = (*place, "times 0")  # so that it is new when a coefficient ramps up
-            self.places[place] = result.requires_grad or self.places.get(place, False)
+            self.places[place] = result.requires_grad or isinstance(result, LeftOut) or self.places.get(place, False)
         if result.grad_fn is not None and result.numel() == 1:
             note = noted(result)
             note.count = note.count if count is None else count
@@ -195,6 +198,11 @@ class Record(TorchFunctionMode):
         self._counts = {}
 
 
+def _note_layer(name: str, output: torch.Tensor) -> None:
+    if output.grad_fn is not None:
+        noted(output).layer = name
+
+
 def _constant_added(name: str, args: Any) -> Any:
     if name.strip("_") not in _SIGNS or len(args) != 2:
         return None
@@ -220,7 +228,7 @@ def _frames_of_script() -> Iterator[Place]:
     is_innermost = True
     while frame and frame.f_code is not Record.watch.__code__:
         module = frame.f_globals.get("__name__", "")
-        if is_innermost and module.startswith("deepspeed."):  # stage 3's hooks, which a trial has not
+        if is_innermost and module.startswith(_NOT_IN_A_TRIAL):
             return
         if not module.startswith(_NOT_THE_SCRIPT):
             is_innermost = False

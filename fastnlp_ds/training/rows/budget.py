@@ -17,7 +17,7 @@ from torch import nn
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.config.memory import gib
 from fastnlp_ds.config.presets import strategy_of
-from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices import malloc, randomness
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.chunks import room
 from fastnlp_ds.training.chunks.costs import Cost, Size
@@ -150,6 +150,7 @@ class Budget:
         self._allowances = {(on, among): Allowance(self, on, among) for on in (True, False) for among in Among}
         self._training = [self._allowances[True, among] for among in Among]
         self._parameters = list(runtime.model.parameters())
+        self.wrapped: list[nn.Module] = []  # the modules that are compiled, recomputed or split
         self._setting = ""  # all that the costs depend on
         self.num_trained: int | None = None
         self._is_agreed = False
@@ -161,7 +162,8 @@ class Budget:
         """Take the option, once the model is set up."""
         self.most_rows = micro_batch_size if isinstance(micro_batch_size, int) else None
         runtime = self.runtime
-        recomputed = sum("forward" in vars(m) or bool(getattr(m, "gradient_checkpointing", 0)) for m in self.names)
+        self.wrapped = [m for m in self.names if "forward" in vars(m) or m._compiled_call_impl]
+        recomputed = len(self.wrapped), sum(bool(getattr(m, "gradient_checkpointing", False)) for m in self.names)
         layout = strategy_of(runtime.config).stage, runtime.mesh.size, runtime.split.size, runtime.device.type
         self._setting = repr((*layout, recomputed, runtime.precision.dtype, runtime.precision.autocast))
 
@@ -186,8 +188,10 @@ class Budget:
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             stack.enter_context(overrides.attribute(self, "is_probing", True))
-            stack.enter_context(randomness.preserved(runtime.device))
+            stack.enter_context(randomness.reseeded(runtime.device, (0,), but=()))  # so that all ranks decide alike
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if runtime.accelerator.on_cpu:
+                stack.enter_context(malloc.returning_freed_memory())
             if torch.is_grad_enabled() and not (runtime.trial or runtime.sharding.is_whole):
                 stack.enter_context(runtime.zero.on_trial(()))
             yield

@@ -11,7 +11,7 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.authorship import users_hooks
-from fastnlp_ds.devices import randomness
+from fastnlp_ds.devices import malloc, randomness
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.failure import interception
 from fastnlp_ds.hf.trial import rounds_coarsely
@@ -192,6 +192,8 @@ class Trial:
             for parameter in runtime.model.parameters():
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
             stack.enter_context(randomness.preserved(runtime.device))
+            if runtime.accelerator.on_cpu:
+                stack.enter_context(malloc.returning_freed_memory())
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(overrides.attribute(self, "sandbox", sandbox))
