@@ -87,7 +87,7 @@ class Evaluation:
                 _warn_of_drifting_buffers(runtime)
             if not runtime.sharding.is_whole:
                 self._gather_or_keep_step(stack)
-            if not self._keep_step and UnpaddedEvaluation.is_possible(runtime):
+            if not self._keep_step and runtime.unpadding.stacks and not runtime.layers:
                 self._unpadded = UnpaddedEvaluation(runtime)
                 stack.enter_context(runtime.unpadding.intercepting(self._unpadded.run_stack))
             if runtime.layers.order and not self._keep_step:

@@ -1,232 +1,134 @@
-"""Evaluating without the padding, where the outputs stay the same.
+"""Evaluating without the padding, where the outputs stay the same. `evaluate_step` is called once, as in one process.
 
-`evaluate_step` is called once, as in one process. What it computes from an unpadded stack's states is computed for
-two different stand-ins at the padded places, until the two agree, as after `states[:, 0]` or a mask. If a value that
-differs leaves the step, the stack is run again padded, the value is computed from that, and such calls stay padded.
+The first batch with a form of call runs padded, while `open_values.py` follows what the step makes of the padded
+places. If they do not matter, later batches leave them out. If they come to matter, that batch's call is made again.
 """
 
 import functools
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
+from fastnlp_ds import overrides
+from fastnlp_ds.evaluation.open_values import OpenValues, UnseenUses, later
 from fastnlp_ds.hf.caches import is_cache
 from fastnlp_ds.hf.stacks import Call, Stack
 from fastnlp_ds.hf.trial import rounds_coarsely
-from fastnlp_ds.tensors import is_raw, map_tensors, tensors_in, without_mode
-from fastnlp_ds.training.draws import DRAWS
-from fastnlp_ds.training.padding.filling import Filling, stand_in
-from fastnlp_ds.training.padding.tokens import Tokens, upload
-from fastnlp_ds.training.padding.unpadding import Form, Plan, form_of
-from fastnlp_ds.training.padding.ways import find_way
+from fastnlp_ds.tensors import map_tensors, tensors_in, without_mode
+from fastnlp_ds.training.padding.filling import FAR, Filling
+from fastnlp_ds.training.padding.tokens import Gaps, Tokens
+from fastnlp_ds.training.padding.unpadding import Form, Way, form_of
+from fastnlp_ds.training.padding.ways import are_near, find_way, real_states
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.training.trial.writes import written_by
-from fastnlp_ds.zero.parameters import NEEDS_NOTHING, NEEDS_SHAPE, name_of
-
-_SIZE = 100.0  # of the stand-ins, so that one of the two wins any maximum
-_MOST_OPERATIONS = 24  # on open values, in a batch. With more, padding costs less
-_DROPOUT = torch.nn.functional.dropout
 
 
-@dataclass(frozen=True)
-class _Open:
-    """A value that depends on padded places: for each of the two stand-ins, and how to compute the true one."""
-
-    values: tuple[torch.Tensor, torch.Tensor] | None  # None if not even those are known
-    compute: Callable[[], torch.Tensor]
-
-
-class UnpaddedEvaluation(TorchFunctionMode):
+class UnpaddedEvaluation:
     """Runs the batches of one evaluation. A rank needs no other for that, so all weights must be whole."""
 
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__()
         self._runtime = runtime
         self._unpadding = runtime.unpadding
         self._ways = runtime.unpadding.ways_in_evaluation
-        self._open: dict[int, tuple[weakref.ref[torch.Tensor], _Open]] = {}  # by the id of the step's tensor
-        self._settled_views = WeakIdKeyDictionary()  # of open tensors, which hold real tokens alone
-        self._forms: set[Form] = set()  # of this batch's unpadded calls
-        self._num_operations = 0
-        self._is_in_step = False
+        self._values: OpenValues | None = None  # while a batch runs
+        self._followed: dict[Form, Way | None] = {}  # the forms of its calls that were tried or unpadded
+        self._in_batch = ExitStack()
 
-    @staticmethod
-    def is_possible(runtime: Runtime) -> bool:
-        """TorchScript would use a value unseen."""
-        has_scripts = any(isinstance(module, torch.jit.ScriptModule) for module in runtime.model.modules())
-        return bool(runtime.unpadding.stacks) and not (runtime.layers or has_scripts)
+    @property
+    def _is_coarse(self) -> bool:
+        precision = self._runtime.precision
+        return rounds_coarsely([precision.dtype, precision.autocast], self._runtime.device)
 
     def forward(self, call: Callable[[Any], Any], batch: Any) -> Any:
         """Run `call(batch)`."""
-        if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-            return call(batch)
-        self._num_operations = 0
-        self._forms = set()
-        self._is_in_step = True
-        try:
-            with self:
-                outputs = call(batch)
-            # A view would keep its base alive.
-            outputs = map_tensors(outputs, lambda tensor: tensor.clone() if tensor in self._settled_views else tensor)
-            self._close()
-        finally:
-            self._is_in_step = False
-            self._open = {}
+        values = OpenValues()
+        self._followed = {}
+        with overrides.attribute(self, "_values", values), values, self._in_batch:
+            outputs = call(batch)
+        outputs = values.without_views(outputs)
+        values.close()
+        self._ways.update(dict.fromkeys(self._followed) if values.were_needed else self._followed)
         return outputs
 
     def run_stack(self, stack: Stack, call: Call) -> Any:
-        """Make a stack's call. The first of each form is made padded, and tried on a few of its rows."""
-        if not self._is_in_step or self._runtime.budget.is_probing:
+        """Make a stack's call."""
+        values = self._values
+        if values is None or self._runtime.budget.is_probing:
             return call()
-        with without_mode(self):
-            if any(map(self._find, tensors_in(call.arguments))):
-                self._close()
-            form = form_of(stack, call)
-            is_possible = not (stack.model.training or torch.is_grad_enabled() or stack.why_padded(call.arguments))
-            if not (is_possible and self._ways.get(form, True) and self._unpadding.may_pay(stack, call)):
+        with without_mode(values), overrides.attribute(values, "is_in_operation", True):
+            if any(map(values.find, tensors_in(call.arguments))):
+                values.close()
+            tokens = self._tokens_of(stack, call)
+            if tokens is None:
                 return call()
-            tokens = self._unpadding.tokens_of(stack, call, may_wait=True)
-            if form not in self._ways:
-                return self._try(stack, call, tokens)
-            way = self._ways[form]
-            plan = self._unpadding.plan(stack, way, tokens) if way and not self._unpadding.is_hooked(way) else None
-            return self._run_unpadded(stack, call, plan) if plan else call()
+            form = form_of(stack, call)
+            if (way := self._ways.get(form)) is None:
+                return self._run_padded(stack, call, tokens, values)
+            plan = None if self._unpadding.is_watched(stack, way) else self._unpadding.plan(stack, way, tokens)
+            if plan is None:
+                return call()
+            filling = Filling()
+            outputs = plan.run(stack, call, filling)
+            if filling.take_flag():
+                self._ways[form] = None
+                return call()
+            self._followed[form] = way
+            again = functools.partial(self._run_again, call, tokens, map_tensors(outputs, torch.Tensor.detach))
+            return _follow(values, outputs, tokens, later(again, self._runtime.device))
 
-    def _try(self, stack: Stack, call: Call, tokens: Tokens | None) -> Any:
+    def _tokens_of(self, stack: Stack, call: Call) -> Tokens | None:
+        """A call's, if it is one that could be unpadded."""
+        is_possible = not (stack.model.training or torch.is_grad_enabled() or stack.why_padded(call.arguments))
+        if not (is_possible and self._ways.get(form_of(stack, call), True) and self._unpadding.may_pay(stack, call)):
+            return None
+        tokens = self._unpadding.tokens_of(stack, call, may_wait=True)
+        return None if tokens is None or tokens.has_empty_row or tokens.real.all() else tokens
+
+    def _run_padded(self, stack: Stack, call: Call, tokens: Tokens, values: OpenValues) -> Any:
+        """Make a call of a new form, and try the ways on a few of its rows."""
         outputs = call()
-        if tokens is None or tokens.has_empty_row or tokens.real.all() or self._unpadding.is_hooked(None):
-            return outputs
         form = form_of(stack, call)
-        values = outputs.values() if isinstance(outputs, dict) else outputs
-        if stack.is_decoder or any(is_cache(value) for value in values) or any(t.ndim > 3 for t in tensors_in(outputs)):
-            self._ways[form] = None  # generation will go on from its cache
+        if self._unpadding.is_watched(stack, None):
             return outputs
+        if form not in self._followed:
+            self._followed[form] = self._find_way(stack, call, tokens, outputs)
+            self._in_batch.enter_context(UnseenUses(values))
+        true = [tensor.detach() for tensor in tensors_in(outputs)]
+        return _follow(values, outputs, tokens, lambda: true) if self._followed[form] else outputs
+
+    def _find_way(self, stack: Stack, call: Call, tokens: Tokens, outputs: Any) -> Way | None:
+        fields = outputs.values() if isinstance(outputs, dict) else outputs
+        if stack.is_decoder or any(map(is_cache, fields)) or any(tensor.ndim > 3 for tensor in tensors_in(outputs)):
+            return None  # generation will go on from its cache
         rows = sorted({int(tokens.stops.argmax()), int(tokens.real.sum(1).argmin()), 0})
-        num_rows = len(tokens.real)
 
         def few(value: Any) -> Any:
-            return map_tensors(value, lambda tensor: tensor[rows] if tensor.shape[:1] == (num_rows,) else tensor)
+            return map_tensors(value, lambda own: own[rows] if own.shape[:1] == tokens.real.shape[:1] else own)
 
         small = Call(call.forward, few(call.arguments), call.num_positional)
-        precision = self._runtime.precision
-        is_coarse = rounds_coarsely([precision.dtype, precision.autocast], self._runtime.device)
-        few_tokens = Tokens(tokens.real[rows], tokens.source and Tokens(tokens.source.real[rows]))
-        self._ways[form] = find_way(stack, small, few_tokens, few(outputs), is_coarse=is_coarse, with_rows=True)
-        return outputs
+        own = Tokens(tokens.real[rows], tokens.source and Tokens(tokens.source.real[rows]))
+        return find_way(stack, small, own, few(outputs), is_coarse=self._is_coarse, with_rows=True)
 
-    def _run_unpadded(self, stack: Stack, call: Call, plan: Plan) -> Any:
-        self._forms.add(form_of(stack, call))
-        outputs = map_tensors(plan.run(stack, call, Filling()), torch.Tensor.detach)  # so that each is its views' base
-        padded = _later(lambda: tensors_in(call()), self._runtime.device)
-        real = plan.tokens.real
-        for number, tensor in enumerate(tensors_in(outputs)):
-            values = None
-            if tensor.ndim == 3:
-                (is_real,) = upload([real], tensor.device)
-                fill = stand_in(tensor.shape[2], _SIZE, tensor.dtype, tensor.device)
-                is_real = is_real.view(*real.shape, 1).bool()
-                values = torch.where(is_real, tensor, fill), torch.where(is_real, tensor, -fill)
-            elif real[:, 0].all():  # which is what a pooler reads
-                continue
-            self._note(tensor, _Open(values, functools.partial(_item, padded, number)))
-        return outputs
-
-    # What the step does with them
-
-    def _note(self, tensor: torch.Tensor, value: _Open) -> None:
-        self._open[id(tensor)] = weakref.ref(tensor), value
-
-    def _find(self, tensor: torch.Tensor) -> _Open | None:
-        reference, value = self._open.get(id(tensor), (lambda: None, None))
-        if reference() is tensor:
-            return value
-        is_unseen_view = tensor._base is not None and tensor not in self._settled_views  # as a custom Function makes
-        base = self._find(tensor._base) if is_unseen_view else None  # type: ignore[arg-type]
-        return base and _Open(None, base.compute)
-
-    def _close(self) -> None:
-        """Give the true values to all open tensors that the step still holds."""
-        held = [(tensor, value) for reference, value in self._open.values() if (tensor := reference()) is not None]
-        self._open = {}
-        if held:
-            self._ways.update(dict.fromkeys(self._forms))
-        for tensor, value in held:
-            if 0 in tensor.stride():
-                tensor.data = value.compute()
-            else:
-                tensor.copy_(value.compute())
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not self._open or is_raw() or (name := name_of(func)) in NEEDS_NOTHING or name in NEEDS_SHAPE:
-            return func(*args, **kwargs)
-        given = tensors_in((args, kwargs))
-        found = [self._find(tensor) for tensor in given]
-        # A write could change what a true value would be computed from.
-        is_write = bool(written_by(name, args, kwargs)) or kwargs.get("inplace")
-        if not (any(found) or is_write):
-            result = func(*args, **kwargs)
-            if any(tensor in self._settled_views for tensor in given):
-                self._settled_views.update({view: True for view in tensors_in(result) if view._is_view()})
-            return result
-        self._num_operations += 1
-        is_random = name in DRAWS or ("dropout" in name and (func is not _DROPOUT or kwargs.get("training", True)))
-        if func is _DROPOUT and not is_random:
-            return args[0]
-        is_known = all(value.values for value in found if value) and self._num_operations <= _MOST_OPERATIONS
-        if is_known and not (is_write or is_random) and (results := self._for_both(func, args, kwargs, found)):
-            return self._result(results, func, args, kwargs, found)
-        self._close()
-        return func(*args, **kwargs)
-
-    def _for_both(self, func: Any, args: Any, kwargs: Any, found: list[_Open | None]) -> list[Any]:
-        """The operation's results for the two stand-ins, if they are floating-point tensors of one shape."""
-        results = []
-        for side in (0, 1):
-            values = [value.values[side] if value and value.values else None for value in found]
-            result = _call_with(func, args, kwargs, values)
-            if not (isinstance(result, torch.Tensor) and result.is_floating_point()):
-                return []
-            results.append(result)
-        return results if results[0].shape == results[1].shape else []
-
-    def _result(self, results: list[torch.Tensor], func: Any, args: Any, kwargs: Any, found: list[_Open | None]) -> Any:
-        one, another = results
-        shown = func(*args, **kwargs) if one._is_view() else one.detach()  # a view shares its base's later edits
-        if torch.equal(one, another):
-            if shown._is_view():
-                self._settled_views[shown] = True
-            return shown
-        own_args, own_kwargs = map_tensors(
-            (args, kwargs), torch.Tensor.detach
-        )  # the step's own objects must be free to go
-
-        def compute() -> Any:
-            return _call_with(func, own_args, own_kwargs, [value.compute() if value else None for value in found])
-
-        self._note(shown, _Open((one, another), _later(compute, one.device)))
-        return shown
+    def _run_again(self, call: Call, tokens: Tokens, earlier: Any) -> list[torch.Tensor]:
+        outputs = call()
+        if not are_near(real_states(outputs, tokens), real_states(earlier, tokens), is_coarse=self._is_coarse):
+            raise RuntimeError(
+                "This batch is the first whose evaluate_step reads the states of padded places, and it has changed the "
+                "model or those states since they were left out. Pass deepspeed_kwargs={'unpad': False}."
+            )
+        return tensors_in(outputs)
 
 
-def _call_with(func: Any, args: Any, kwargs: Any, values: list[torch.Tensor | None]) -> Any:
-    """Call a function with these values in place of its tensors, where they are not None."""
-    remaining = iter(values)
-    args, kwargs = map_tensors((args, kwargs), lambda own: own if (value := next(remaining)) is None else value)
-    return func(*args, **kwargs)
-
-
-def _later(compute: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
-    """A function that computes a value once, under the autocast of this moment."""
-    autocast = torch.autocast(
-        device.type, torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
-    )
-    return functools.cache(autocast(compute))
-
-
-def _item(compute: Callable[[], list[torch.Tensor]], number: int) -> torch.Tensor:
-    return compute()[number]
+def _follow(values: OpenValues, outputs: Any, tokens: Tokens, true: Callable[[], list[torch.Tensor]]) -> Any:
+    """A stack's outputs, as open values."""
+    outputs = map_tensors(outputs, torch.Tensor.detach)  # so that each is its views' base
+    tensors = tensors_in(outputs)
+    gaps = Gaps.of(tokens.real, tensors[0].device)
+    for number, tensor in enumerate(tensors):
+        compute = functools.partial(lambda at: true()[at], number)
+        if tensor.ndim == 3:
+            values.add(tensor, Filling(FAR).padded(tensor.flatten(0, 1).index_select(0, gaps.kept), gaps), compute)
+        elif not tokens.real[:, 0].all():  # which is what a pooler reads
+            values.add(tensor, None, compute)
+    return outputs

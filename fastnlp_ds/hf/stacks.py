@@ -1,6 +1,5 @@
 """Finding the Transformers models that run layers over padded rows, and reading the arguments of their calls."""
 
-import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +23,7 @@ class Stack:
     name: str
     model: Any
     layers: nn.ModuleList
+    depth: tuple[int, Any]
 
     @property
     def can_pack(self) -> bool:
@@ -31,10 +31,14 @@ class Stack:
         is_known = getattr(self.model.config, "_attn_implementation", None) in ("sdpa", "eager")
         return is_known and not any(isinstance(module, _MIXING) for module in self.layers.modules())
 
-    @functools.cached_property
-    def has_users_code(self) -> bool:
-        """Whether any of its modules is of a class of the user's."""
-        return any(is_users(type(module)) for module in self.model.modules())
+    def users_modules(self) -> list[nn.Module]:
+        """Those of its modules that are of a class of the user's."""
+        return [module for module in self.model.modules() if is_users(type(module))]
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether it still runs the layers that it had. A script may prune them."""
+        return self.depth == _depth(self.model, self.layers) and any(m is self.layers for m in self.model.modules())
 
     @property
     def is_decoder(self) -> bool:
@@ -62,12 +66,17 @@ def stacks_in(root: nn.Module) -> list[Stack]:
     """All that a model holds, but for those in which a token depends on how many others there are."""
     stacks = []
     for name, model in root.named_modules():
-        if is_transformers(model) and {"attention_mask", "inputs_embeds"} <= set(names_of(model)):
+        if is_transformers(model) and {"attention_mask", "input_ids"} <= set(names_of(model)):
             found = outermost(model, lambda m, own=model: m is not own and (is_transformers(m) or _is_list(m)))  # type: ignore[misc]
             lists = [each for _, each in found if _is_list(each)]
             if lists and not _goes_by_length(model):
-                stacks.append(Stack(name, model, max(lists, key=lambda each: len(list(each.parameters())))))
+                layers = max(lists, key=lambda each: len(list(each.parameters())))
+                stacks.append(Stack(name, model, layers, _depth(model, layers)))
     return stacks
+
+
+def _depth(model: Any, layers: nn.ModuleList) -> tuple[int, Any]:
+    return len(layers), getattr(model.config, "num_hidden_layers", None)
 
 
 def _is_list(module: nn.Module) -> bool:
@@ -85,8 +94,8 @@ def _goes_by_length(model: Any) -> bool:
 
 def seq2seq_models(root: nn.Module) -> list[nn.Module]:
     """The encoder-decoders that make their decoder's input from `labels`, and return the loss on those."""
-    models = [module for module in root.modules() if is_transformers(module)]
-    return [model for model in models if type(model).__name__.endswith("ForConditionalGeneration")]
+    models: list[Any] = [module for module in root.modules() if is_transformers(module)]
+    return [model for model in models if hasattr(model, "lm_head") and model.config.is_encoder_decoder]
 
 
 _names: dict[type, list[str]] = {}

@@ -85,9 +85,8 @@ class Ending:
         if not padding:
             return None
         saved = f"leaving it out saved {left_out / places:.0%} of the layers' work"
-        return f"{padding / places:.0%} of the tokens; " + (
-            saved if left_out else f"kept, since {unpadding.why_padded}"
-        )
+        kept = next(iter(unpadding.latest.values()), "kept, since the work saved would not pay for the added calls")
+        return f"{padding / places:.0%} of the tokens; {saved if left_out else kept}"
 
 
 def _best_of(callbacks: list[Any]) -> str | None:

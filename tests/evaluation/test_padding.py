@@ -60,6 +60,19 @@ def in_a_late_batch(model, p, outputs):
     return outputs[0][torch.arange(len(p.index)), torch.where(p.index == 17, 20, 0)]
 
 
+def best_cosine(model, p, outputs):
+    states = torch.nn.functional.normalize(outputs[0], dim=2)
+    return (model.tagger.weight @ states.mT).amax(2)
+
+
+def size(model, p, outputs):
+    return outputs[0].square().mean(1)
+
+
+def by_vmap(model, p, outputs):
+    return torch.vmap(lambda row: row.mean(0))(outputs[0])
+
+
 def late_maximum(model, p, outputs):
     scores = model.tagger(outputs[0])[..., 0]
     return scores.masked_fill((p.mask == 0) & (p.index != 17)[:, None], -9).amax(1)
@@ -91,7 +104,7 @@ def predicted(head, kind, side, options):
 
 
 READING = [every_place, best_place, on_the_host, through_a_view, through_a_function, out_of_a_function]
-READING += [in_a_late_batch, late_maximum]
+READING += [in_a_late_batch, late_maximum, best_cosine, size, by_vmap]
 CASES = {head.__name__: (head, "Bert", "right", "PACKED") for head in (first_token, embedding, pooled, masked_mean)}
 CASES |= {head.__name__: (head, "Bert", "right", None) for head in READING}
 CASES["in groups"] = masked_mean, "DebertaV2", "right", "GROUPS"

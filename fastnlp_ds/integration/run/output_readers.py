@@ -32,6 +32,10 @@ def _functions(found: list[tuple[str, Any]]) -> Iterator[tuple[str, types.CodeTy
         function = inspect.unwrap(getattr(value, "__func__", value)) if callable(value) else None
         if isinstance(function, types.FunctionType):
             yield name, function.__code__
+            named = [function.__globals__.get(each) for each in function.__code__.co_names]
+            yield from (
+                ("", each.__code__) for each in named if isinstance(each, types.FunctionType) and is_users(each)
+            )
         elif function is not None and name in ("on_before_backward", "batch_step_fn"):
             yield name, None
 
@@ -39,7 +43,7 @@ def _functions(found: list[tuple[str, Any]]) -> Iterator[tuple[str, types.CodeTy
 @functools.lru_cache(maxsize=256)
 def _fields_read(name: str, code: types.CodeType | None) -> frozenset[str]:
     if code is not None and name not in _GIVEN_OUTPUTS and "train_step" not in code.co_names:
-        return frozenset()
+        return frozenset([_ANY] if name == "batch_step_fn" else [])  # which must get them from a helper
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))  # type: ignore[arg-type]
     except (OSError, SyntaxError, TypeError):

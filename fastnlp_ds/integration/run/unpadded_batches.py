@@ -13,6 +13,7 @@ import torch
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import is_users_callback
 from fastnlp_ds.data.sharding.samples import pickled
+from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.run import output_readers
 from fastnlp_ds.integration.run.script import TrainerScript
@@ -20,6 +21,7 @@ from fastnlp_ds.reporting.means import Means
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.rounds import Round
+from fastnlp_ds.training.loss.ways import STATES_WEIGHT
 from fastnlp_ds.training.padding.redoing import Kept
 from fastnlp_ds.training.padding.trial import Outcome, PaddingTrial
 from fastnlp_ds.training.runtime import Runtime
@@ -45,7 +47,7 @@ class UnpaddedBatches:
         self._num_batches = 0
         self._stateful: list[Any] = []  # the modules whose state a step that is done again must find as it was
         self._buffers: list[torch.Tensor] = []  # that it changes in place
-        self._shown: dict[str, str] = {}
+        self._shown: set[tuple[str, str]] = set()
 
     @contextmanager
     def in_epoch(self) -> Iterator[None]:
@@ -77,7 +79,7 @@ class UnpaddedBatches:
         if self._num_batches > 1 and number.bit_count() > 1:
             return False
         is_due = unpadding.is_wanted or bool(unpadding.ways and number.bit_length() % 3 == 1)
-        if self._num_batches == 1:
+        if self._num_batches == 1 and not getattr(self._runtime.model, STATES_WEIGHT, False):  # which packs its rows
             sizes = [(t[..., 0] if t.is_floating_point() and t.ndim > 2 else t).numel() for t in tensors_in(batch)]
             stacks = [stack for stack in unpadding.stacks if stack.name not in unpadding.refusals]
             is_due = any(unpadding.prices(stack).may_pay(_LONGER * max(sizes, default=0)) for stack in stacks)
@@ -100,7 +102,6 @@ class UnpaddedBatches:
             if PaddingTrial(self._unpadding, run_step, is_read, is_coarse=trial.is_coarse).run():
                 break
         self._stateful = trial.layers.open_modules
-        self._show()
 
     def _is_read(self, field: str) -> bool:
         return output_readers.may_read(self._trainer, self._script.own_batch_step, field)
@@ -127,14 +128,10 @@ class UnpaddedBatches:
         return Outcome(None if has_failed else outcome.fields, run.state)
 
     def _show(self) -> None:
-        unpadding = self._unpadding
-        lines = {name: f"left out: {way.value}" for (name, _), way in unpadding.ways.items()}
-        lines |= {name: f"kept, since {why}" for name, why in unpadding.refusals.items()}
-        if lines != self._shown:
-            for line in dict.fromkeys(lines.values()):
-                names = messages.some([name or "the model" for name, own in lines.items() if own == line], 4)
-                messages.table({"Padding:": f"in {names} it is {line}"})
-        self._shown = lines
+        """Say once what becomes of each stack's padding."""
+        for name, line in self._unpadding.latest.items() - self._shown:
+            messages.table({"Padding:": f"in {name or 'the model'} it is {line}"})
+            self._shown.add((name, line))
 
     # Doing a step again
 
@@ -143,16 +140,13 @@ class UnpaddedBatches:
         hooks = [hook for event in _EVENTS_IN_STEP for hook in trainer.callback_manager.callback_fns.get(event, ())]
         owners = self._script.owners(Reach(batch_step=True))
         snapshot = Snapshot([*self._stateful, *owners, *filter(is_users_callback, hooks)])
-        for buffer in self._buffers:
-            snapshot.keep(buffer)
+        for tensor in (*tensors_in(batch), *self._buffers):
+            snapshot.keep(tensor)
+        snapshot.keep_small()
         counts = {name: getattr(trainer, name) for name in _COUNTS}
         again = functools.partial(self._run_again, batch_step, copy.copy(batch), counts)
-        return Kept(
-            copy.copy(self._step.batch),
-            snapshot,
-            again,
-            functools.partial(self._means.forget, trainer.global_forward_batches),
-        )
+        forget = functools.partial(self._means.forget, trainer.global_forward_batches)
+        return Kept(copy.copy(self._step.batch), snapshot, randomness.capture(self._runtime.device), again, forget)
 
     def _run_again(self, batch_step: Callable[[Any, Any], None], batch: Any, counts: dict[str, int]) -> None:
         trainer = self._trainer

@@ -9,7 +9,7 @@ import torch
 
 from fastnlp_ds.parallel.attention import Attending
 from fastnlp_ds.training.padding.prices import Rows
-from fastnlp_ds.training.padding.tokens import Tokens, upload
+from fastnlp_ds.training.padding.tokens import Gaps, Tokens, token_numbers, upload
 
 
 @dataclass(frozen=True)
@@ -30,25 +30,22 @@ class Packing:
         starts = tokens.starts
         stops = tokens.stops
         windows = [slice(int(starts[rows].min()), int(stops[rows].max())) for rows in groups]
-        # A padded place repeats a token of its own row. The mask keeps it from the others, and its output is dropped.
-        counts = real.sum(1, keepdims=True)
-        within = np.where(real, real.cumsum(1) - 1, np.arange(real.shape[1]) % counts)
-        numbers = within + counts.cumsum(0) - counts
+        numbers = token_numbers(real)  # the mask keeps a repeat from the other tokens, and its output is dropped
         sources = np.concatenate([numbers[rows, at].ravel() for rows, at in zip(groups, windows, strict=True)])
         is_real = np.concatenate([real[rows, at].ravel() for rows, at in zip(groups, windows, strict=True)])
         returns = np.flatnonzero(is_real)[sources[is_real].argsort()]
-        indices = [np.flatnonzero(real), np.flatnonzero(~real), sources, returns, *groups]
-        self.places, self.left_out, self._sources, self._returns, *rows = upload(indices, device)
+        self.gaps = Gaps.of(real, device)
+        self._sources, self._returns, *rows = upload([sources, returns, *groups], device)
         self.groups = [_Group(*each) for each in zip(rows, windows, strict=True)]
         self.shape: tuple[int, ...] = real.shape
 
     def packed(self, padded: torch.Tensor) -> torch.Tensor:
         """[1, tokens, ...] from [rows, places, ...], or from a single row that holds for all."""
-        return padded.expand(*self.shape, *padded.shape[2:]).flatten(0, 1).index_select(0, self.places)[None]
+        return padded.expand(*self.shape, *padded.shape[2:]).flatten(0, 1).index_select(0, self.gaps.kept)[None]
 
     def in_groups(self, states: torch.Tensor) -> list[torch.Tensor]:
         """[rows, heads, places, size] for each group, from [1, heads, tokens, size]."""
-        if states.shape[0] != 1 or states.shape[2] != len(self.places):
+        if states.shape[0] != 1 or states.shape[2] != len(self.gaps.kept):
             raise ValueError("Attention has got other tokens than its layer.")
         slots = states.squeeze(0).transpose(0, 1).index_select(0, self._sources)
         shapes = [group.shape for group in self.groups]

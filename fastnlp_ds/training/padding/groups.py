@@ -9,7 +9,7 @@ from fastnlp_ds.hf.stacks import Call, Stack, names_of
 from fastnlp_ds.tensors import map_tensors, raw, tensors_in
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.prices import Rows
-from fastnlp_ds.training.padding.tokens import Tokens, upload
+from fastnlp_ds.training.padding.tokens import Gaps, Tokens, upload
 
 
 def run_in_groups(stack: Stack, call: Call, tokens: Tokens, groups: list[Rows], filling: Filling) -> Any:
@@ -19,9 +19,10 @@ def run_in_groups(stack: Stack, call: Call, tokens: Tokens, groups: list[Rows], 
     lengths = [int(stops[rows].max()) for rows in groups]
     numbers = np.arange(num_rows * width).reshape(num_rows, width)
     kept = np.concatenate([numbers[rows, :length].ravel() for rows, length in zip(groups, lengths, strict=True)])
-    cut = np.concatenate([numbers[rows, length:].ravel() for rows, length in zip(groups, lengths, strict=True)])
     device = tensors_in(call.arguments)[0].device
-    places, left_out, returns, *row_lists = upload([kept, cut, np.concatenate(groups).argsort(), *groups], device)
+    gaps = Gaps.of(tokens.real, device, kept)
+    returns, *row_lists = upload([np.concatenate(groups).argsort(), *groups], device)
+    filling.check_mask(call.arguments.get("attention_mask"), gaps)
 
     def part_of(name: str, tensor: torch.Tensor, rows: torch.Tensor, length: int) -> torch.Tensor:
         if tensor.ndim > 1 and tensor.shape[1] == width and not name.startswith("encoder_"):
@@ -38,7 +39,7 @@ def run_in_groups(stack: Stack, call: Call, tokens: Tokens, groups: list[Rows], 
     def joined(parts: tuple[torch.Tensor, ...]) -> torch.Tensor:
         shapes = [(len(rows), length) for rows, length in zip(groups, lengths, strict=True)]
         if all(part.ndim == 3 and part.shape[:2] == shape for part, shape in zip(parts, shapes, strict=True)):
-            return filling.padded(torch.cat([part.flatten(0, 1) for part in parts]), places, left_out, num_rows)
+            return filling.padded(torch.cat([part.flatten(0, 1) for part in parts]), gaps)
         if all(part.ndim == 2 and len(part) == shape[0] for part, shape in zip(parts, shapes, strict=True)):
             return torch.cat(parts).index_select(0, returns)
         raise ValueError("An output has neither a state for each token nor one for each row.")

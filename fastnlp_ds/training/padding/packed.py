@@ -12,12 +12,14 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.attention import masks_made_by
 from fastnlp_ds.hf.caches import without_caches
 from fastnlp_ds.hf.stacks import Call, Stack, biases
 from fastnlp_ds.parallel import attention
 from fastnlp_ds.tensors import map_tensors, raw, uncompiled
 from fastnlp_ds.training.padding.attention import PackedMask, Packing
+from fastnlp_ds.training.padding.by_token import ByToken
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.prices import Rows
 from fastnlp_ds.training.padding.tokens import Tokens
@@ -35,20 +37,23 @@ class PackedPass:
         self._tokens = tokens
         self._groups = groups
         self._filling = filling
+        self._users_modules = stack.users_modules()
         config = vars(stack.model.config)
         may_skip_layers = any(value for name, value in config.items() if name.endswith("layerdrop"))
-        is_watched = stack.has_users_code or stack.asks_for("output_hidden_states", call.arguments)
+        is_watched = bool(self._users_modules) or stack.asks_for("output_hidden_states", call.arguments)
         self._pads_always = may_skip_layers or is_watched  # after each layer
         self._packings: list[Packing] = []  # of the tokens, and of any source
         self._made: dict[tuple[str, int], tuple[Any, Any]] = {}  # an argument, and what the layers get in its place
         self._is_packed = False
         self.num_layer_calls = 0
-        self.edit_states: Callable[[torch.Tensor], torch.Tensor] = lambda states: states  # as they are packed
 
     def run(self) -> Any:
         """The call's outputs."""
         attention.install()
         with ExitStack() as stack:
+            within = set(self._stack.layers.modules()) if self._users_modules else ()
+            for module in filter(within.__contains__, self._users_modules):
+                stack.enter_context(overrides.around_forward(module, self._run_watched))
             for layer in dict.fromkeys(self._stack.layers):
                 stack.enter_context(overrides.around_forward(layer, self._run_layer, layer))
             stack.enter_context(masks_made_by(self._stack.model.config, _made_without_a_wait))
@@ -77,10 +82,12 @@ class PackedPass:
             if not self._packings:
                 sides = filter(None, (self._tokens, self._tokens.source))
                 self._packings = [Packing(side, self._groups, states.device) for side in sides]
+                for key, packing in zip(("attention_mask", "encoder_attention_mask"), self._packings, strict=False):
+                    self._filling.check_mask(self._call.arguments.get(key), packing.gaps)
             packing = self._packings[0]
             changed |= self._arguments_for(call.arguments)
             if not self._is_packed:
-                changed[name] = self.edit_states(_like(states, packing.packed(states)))
+                changed[name] = _like(states, packing.packed(states))
         outputs = call(**changed)
 
         self._is_packed = not (self._pads_always or layer is self._stack.layers[-1])
@@ -88,8 +95,13 @@ class PackedPass:
             return outputs
         states = outputs if torch.is_tensor(outputs) else outputs[0]
         with raw():
-            padded = self._filling.padded(states.squeeze(0), packing.places, packing.left_out, packing.shape[0])
+            padded = self._filling.padded(states.squeeze(0), packing.gaps)
         return _like(states, padded) if torch.is_tensor(outputs) else (_like(states, padded), *outputs[1:])
+
+    @uncompiled
+    def _run_watched(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with ByToken(self._tokens.count, lambda: self._filling.flag_if(torch.tensor(True, device=CPU))):
+            return forward(*args, **kwargs)
 
     def _arguments_for(self, given: dict[str, Any]) -> dict[str, Any]:
         """What a layer gets in place of the arguments that describe the padded rows."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fastnlp_ds import overrides
+from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
-from fastnlp_ds.training.padding.trial import READS_PADDING
 from fastnlp_ds.training.trial.snapshot import Snapshot
 from fastnlp_ds.training.trial.writes import KeepingWeights
 
@@ -29,6 +29,7 @@ class Kept:
 
     batch: MicroBatch
     snapshot: Snapshot
+    random: randomness.RandomState
     run: Callable[[], None]
     forget: Callable[[], None]  # drops what was noted of its first run
 
@@ -107,11 +108,12 @@ class Redoing:
 
     def _redo(self, place: str) -> None:
         step = self._step
+        device = self._runtime.device
         kept = self._kept
         current = self._current
         self._kept = []
         self._current = None
-        self._unpadding.stop(f"in batch {step.batch_number() + 1} {READS_PADDING}")
+        self._unpadding.stop(f"the step up to batch {step.batch_number() + 1} needed it")
         step.gradients.outside.scale(0.0)
         step.zero_grad(set_to_none=False)
         with ExitStack() as stack:
@@ -123,9 +125,11 @@ class Redoing:
                 each.forget()
                 step.begin_batch(copy.copy(each.batch))
                 if each is not current:
-                    with each.snapshot.going_back():
+                    with each.snapshot.going_back(), randomness.preserved(device):
+                        randomness.restore(each.random, device)
                         each.run()
                     continue
                 each.snapshot.restore()
+                randomness.restore(each.random, device)
                 with overrides.attribute(self, "_stops_at", place), suppress(_Reached):
                     each.run()

@@ -53,6 +53,33 @@ class Tokens:
         return self.real.shape, self.real.tobytes(), self.source and self.source.key
 
 
+@dataclass(frozen=True)
+class Gaps:
+    """The flat places of some padded rows that are `kept`, in the order of their states, and those `left_out`."""
+
+    num_rows: int
+    kept: torch.Tensor
+    left_out: torch.Tensor
+    models: torch.Tensor  # for each place that is left out, the number of a kept state of its row
+
+    @staticmethod
+    def of(real: np.ndarray[Any, Any], device: torch.device, kept: np.ndarray[Any, Any] | None = None) -> "Gaps":
+        """By default just the real places are kept, row by row."""
+        kept = np.flatnonzero(real) if kept is None else kept
+        numbers = np.full(real.size, -1)
+        numbers[kept] = np.arange(len(kept))
+        left_out = np.flatnonzero(numbers < 0)
+        models = numbers[np.flatnonzero(real)][token_numbers(real).ravel()[left_out]]
+        return Gaps(len(real), *upload([kept, left_out, models], device))
+
+
+def token_numbers(real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """For each place, its number among all real tokens. A padded place repeats those of its own row."""
+    counts = real.sum(1, keepdims=True)
+    within = np.where(real, real.cumsum(1) - 1, np.arange(real.shape[1]) % counts)
+    return within + counts.cumsum(0) - counts  # type: ignore[no-any-return]
+
+
 def upload(indices: Sequence[np.ndarray[Any, Any]], device: torch.device) -> list[torch.Tensor]:
     """Several lists of indices on a device, in one copy that the host does not wait for."""
     joined = torch.from_numpy(np.concatenate([each.ravel() for each in indices]).astype(np.int64))

@@ -5,8 +5,9 @@ Then they are run unpadded twice, with different stand-ins at the padded places.
 """
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,15 +18,16 @@ from torch.overrides import TorchFunctionMode
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf.stacks import Call, Stack, has_cache
 from fastnlp_ds.tensors import is_raw, map_tensors, tensors_in
-from fastnlp_ds.training.padding.filling import Filling, stand_in
+from fastnlp_ds.training.padding.filling import FAR, Filling
+from fastnlp_ds.training.padding.selections import exposed, is_selection
 from fastnlp_ds.training.padding.tokens import Tokens
 from fastnlp_ds.training.padding.unpadding import Form, Unpadding, Way, form_of
-from fastnlp_ds.training.padding.ways import barest_plan, find_way
+from fastnlp_ds.training.padding.ways import are_near, barest_plan, find_way
 from fastnlp_ds.training.trial.state import differ
+from fastnlp_ds.training.trial.writes import written_by
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of
 
-_SIZES = (4.0, -9.0)  # of the stand-ins
-READS_PADDING = "the loss reads the states of padded places"
+_READS_PADDING = "the loss reads the states of padded places"
 
 
 @dataclass
@@ -73,9 +75,14 @@ class PaddingTrial:
             self._unpadding.refuse(name, why)
         return True
 
-    def _outcome(self, run: Callable[[Stack, Call], Any]) -> Outcome:
+    def _outcome(self, run: Callable[[Stack, Call], Any], selections: "_Selections | None" = None) -> Outcome:
+        @contextmanager
+        def within() -> Iterator[None]:
+            with selections or nullcontext(), self._no_zero_weights:
+                yield
+
         with self._unpadding.intercepting(run):
-            return self._run_step(lambda: self._no_zero_weights)
+            return self._run_step(within)
 
     def _tokens_of(self, stack: Stack, call: Call) -> Tokens | None:
         """A call's, if it is one that could be unpadded."""
@@ -105,31 +112,43 @@ class PaddingTrial:
 
     def _why_not(self, names: list[str], padded: Outcome) -> str | None:
         """What changes when these stacks are unpadded."""
-        one, another = (self._unpadded(names, Filling(size)) for size in _SIZES)
+        selections = _Selections()
+        one = self._unpadded(names, Filling(), selections)
+        selections.is_second_run = True
+        another = self._unpadded(names, Filling(FAR), selections)
         return collectives.share(self._difference(padded, one, another))
 
-    def _unpadded(self, names: list[str], filling: Filling) -> Outcome:
+    def _unpadded(self, names: list[str], filling: Filling, selections: "_Selections") -> Outcome:
         def run(stack: Stack, call: Call) -> Any:
             way = self._ways.get(form_of(stack, call)) if stack.name in names else None
             tokens = self._tokens_of(stack, call) if way else None
             return barest_plan(way, tokens).run(stack, call, filling) if way and tokens else call()
 
-        return self._outcome(run)
+        return self._outcome(run, selections)
 
     def _difference(self, padded: Outcome, one: Outcome, another: Outcome) -> str | None:
         if padded.fields is None or one.fields is None or another.fields is None:
             return "the step fails without the padding"
-        changed = [name for name in padded.fields if differ(one.fields.get(name), another.fields.get(name))]
+        runs = padded.fields, one.fields, another.fields
+        changed = [name for name in padded.fields if self._differ(*(fields.get(name) for fields in runs))]
         if "loss" in changed or not self._is_near(one.fields.get("loss"), padded.fields.get("loss")):
-            return READS_PADDING
+            return _READS_PADDING
         for name in changed:
             value = padded.fields[name]
             is_shown = isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
             if is_shown or self._is_read(name):
                 return f"the output {name!r} depends on padded places, and may be read"
-        shapes = [[tensor.shape for tensor in tensors_in(run.state)] for run in (padded, one)]
-        is_stored = differ(one.state, another.state) or shapes[0] != shapes[1]
+        is_stored = self._differ(padded.state, one.state, another.state)
         return "the step stores the states of padded places" if is_stored else None
+
+    def _differ(self, padded: Any, one: Any, another: Any) -> bool:
+        """In 16 bits, rounding may change a prediction or a small number."""
+        found = tensors_in(one)
+        wanted = tensors_in(padded)
+        has_shapes = [tensor.shape for tensor in found] == [tensor.shape for tensor in wanted]
+        return differ(one, another) or not (
+            has_shapes and (self._is_coarse or are_near(found, wanted, is_coarse=False))
+        )
 
     def _is_near(self, loss: Any, expected: Any) -> bool:
         if not (torch.is_tensor(loss) and torch.is_tensor(expected)):
@@ -158,5 +177,25 @@ class _NoZeroWeights(TorchFunctionMode):
             self._is_zero[id(tensor)] = not (tensor.flatten()[-64:].any() or tensor.any())
         if not self._is_zero[id(tensor)]:
             return tensor
-        values = stand_in.__wrapped__(tensor.numel(), 0.1, tensor.dtype, tensor.device)
-        return tensor + values.view(tensor.shape)
+        values = 0.1 * torch.arange(1, tensor.numel() + 1, device=tensor.device).float().square().sin()
+        return tensor + values.view(tensor.shape).to(tensor.dtype)
+
+
+class _Selections(TorchFunctionMode):
+    """Notes the inputs of each maximum, threshold and the like in one run, and exposes it to them in the second."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_second_run = False
+        self._inputs = deque[list[torch.Tensor]]()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = tensors_in((args, kwargs)) if is_selection(name := name_of(func)) and not is_raw() else []
+        if any(isinstance(tensor, nn.Parameter) for tensor in given) or not any(map(torch.is_floating_point, given)):
+            return func(*args, **kwargs)
+        if not self.is_second_run:
+            self._inputs.append([tensor.detach().clone() for tensor in given])
+            return func(*args, **kwargs)
+        result = exposed(func, args, kwargs, self._inputs.popleft())  # which fails if the runs have parted
+        return args[0].copy_(result) if written_by(name, args, kwargs) or kwargs.get("inplace") else result

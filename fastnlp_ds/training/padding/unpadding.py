@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 Form = tuple[str, str]
 """A stack's name, and what a call's arguments are like."""
 
-_TOO_LITTLE = "the work saved would not pay for the added calls"
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -89,12 +88,10 @@ class Unpadding:
         self.is_wanted = False  # whether a call that no trial has seen might have paid
         self._is_in_step = False
         self.counts = Counter[str]()  # of this rank's "places" in training, its "padding", and those "left out"
-        self.why_padded = _TOO_LITTLE  # of the latest call that was
+        self.latest: dict[str, str] = {}  # what became of each stack's, in the latest call that was large enough
         self._seq2seq: list[nn.Module] = []
         self._labels: tuple[Any, Any] = None, None  # of the encoder-decoder that is running
         self._prices: dict[Stack, Prices] = {}
-        self._hook_tables: list[dict[int, Any]] = []
-        self._hooked: tuple[Any, set[nn.Module]] = None, set()
         self._plans: dict[Any, Plan | None] = {}  # of this batch's calls, for a backward pass that runs one again
 
     def configure(self, *, is_on: bool) -> None:
@@ -104,7 +101,6 @@ class Unpadding:
         pooling = (SpreadLayer, nn.modules.batchnorm._BatchNorm)
         self.stacks = [each for each in stacks if not any(isinstance(m, pooling) for m in each.layers.modules())]
         self._seq2seq = seq2seq_models(model) if self.stacks else []
-        self._hook_tables = [getattr(m, name) for m in model.modules() for name in _HOOKS] if self.stacks else []
         self._prices = {}
 
     def prices(self, stack: Stack) -> Prices:
@@ -182,21 +178,20 @@ class Unpadding:
             groups = prices.for_packing(tokens)
         else:  # each group is a call of every module
             is_collective = self._runtime.zero.lockstep is not None or bool(self._runtime.layers)
-            groups = prices.for_groups(tokens, at_most_one=is_collective)
+            # A reentrant checkpoint would give a weight several gradients in one backward pass.
+            may_reenter = any(vars(module).get("gradient_checkpointing") for module in stack.model.modules())
+            groups = prices.for_groups(tokens, at_most_one=is_collective or may_reenter)
         return Plan(way, tokens, groups) if groups else None
 
-    def is_hooked(self, way: Way | None) -> bool:
-        """Whether a hook of the user's could see the difference. One on the embeddings of packed layers cannot."""
-        sizes = [*map(len, self._hook_tables)]
-        if sizes != self._hooked[0]:
-            modules = self._runtime.model.modules()
-            self._hooked = sizes, {m for m in modules if any(map(is_users_hook, _hooks_of(m)))}
-        if any(map(is_users_hook, _hooks_of(nn.modules.module, "_global"))):
+    def is_watched(self, stack: Stack, way: Way | None) -> bool:
+        """Whether the user has changed a stack, or has a hook that could see the difference."""
+        if not stack.is_intact or any(map(_may_see_states, _hooks_of(nn.modules.module, "_global"))):
             return True
-        if not self._hooked[1] or way is not Way.PACKED:
-            return bool(self._hooked[1])
-        embeddings = [getattr(each.model, "embeddings", each.model.get_input_embeddings()) for each in self.stacks]
-        return bool(self._hooked[1] - {module for each in embeddings for module in each.modules()})
+        watched = {module for module in self._runtime.model.modules() if any(map(_may_see_states, _hooks_of(module)))}
+        watched.update(module for module in stack.model.modules() if _has_users_forward(module))
+        for each in self.stacks if watched and way is Way.PACKED else ():  # whose embeddings run padded
+            watched.difference_update(getattr(each.model, "embeddings", each.model.get_input_embeddings()).modules())
+        return bool(watched) or (way is Way.GROUPS and bool(stack.users_modules()))
 
     # Training
 
@@ -231,12 +226,14 @@ class Unpadding:
         """A call that gets no gradient stays padded, since nothing would show a read of its padding."""
         form = form_of(stack, call)
         way = self.ways.get(form)
-        why = self.refusals.get(stack.name) or stack.why_padded(call.arguments)
-        if not why and not _gets_gradient(stack, call):
+        may_pay = self.may_pay(stack, call)
+        why = (self.refusals.get(stack.name) or stack.why_padded(call.arguments)) if may_pay else None
+        may_pay = may_pay and not why
+        if may_pay and not _gets_gradient(stack, call):
             why = "it is frozen"
-        if not why and way and self.is_hooked(way):
-            why = "the model has a hook that could see the padding"
-        may_pay = not why and self.may_pay(stack, call)
+        elif may_pay and way and self.is_watched(stack, way):
+            why = "a hook or a change of the model could see the padding"
+        may_pay = may_pay and not why
         tokens = self.tokens_of(stack, call, may_wait=may_pay and way is not None)
         if may_pay and way is None and (tokens is None or self.plan(stack, Way.PACKED, tokens)):
             self.is_wanted = True
@@ -249,8 +246,8 @@ class Unpadding:
             size = tokens.real.size
             self.counts.update({"places": size, "padding": size - tokens.count})
             self.counts["left out"] += size - plan.num_places if plan else 0
-        if not plan:
-            self.why_padded = why or _TOO_LITTLE
+        if plan or why:
+            self.latest[stack.name] = f"left out: {plan.way.value}" if plan else f"kept, since {why}"
         return plan
 
     def _plan_again(self, stack: Stack, call: Call) -> Plan | None:
@@ -283,8 +280,19 @@ def _shape_of(call: Call) -> torch.Size | None:
 
 def _gets_gradient(stack: Stack, call: Call) -> bool:
     given = any(getattr(value, "requires_grad", False) for value in call.arguments.values())
-    last_first = (weight for layer in reversed(stack.layers) for weight in layer.parameters())
-    return given or any(weight.requires_grad for weight in last_first)
+    parts = stack.layers, stack.model.get_input_embeddings()
+    return given or any(weight.requires_grad for part in parts for weight in part.parameters())
+
+
+def _may_see_states(hook: Any) -> bool:
+    return is_users_hook(hook) and not type(hook).__module__.startswith("torch.nn.utils.")  # such as weight_norm's
+
+
+def _has_users_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    while isinstance(forward, overrides.Forward):
+        forward = forward.__wrapped__
+    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
 def _hooks_of(owner: Any, prefix: str = "") -> list[Any]:

@@ -24,42 +24,44 @@ def find_way(
     stack: Stack, call: Call, tokens: Tokens, expected: Any, *, is_coarse: bool, with_rows: bool = False
 ) -> Way | None:
     """The first way whose states are the `expected` ones of the padded call, and `with_rows` its pooled ones too."""
-
-    def compared(outputs: Any) -> list[torch.Tensor]:
-        pooled = [each.float() for each in tensors_in(outputs) if each.ndim != 3]
-        return _real_states(outputs, tokens) + (pooled if with_rows and tokens.real[:, 0].all() else [])
-
-    wanted = compared(expected)
-
-    def is_near(outputs: Any) -> bool:
-        pairs = zip(compared(outputs), wanted, strict=True)
-        return bool(wanted) and all(
-            (own - big).norm() <= (0.05 if is_coarse else 2e-5) * big.norm() for own, big in pairs
-        )
+    wanted = _compared(expected, tokens, with_rows=with_rows)
 
     def packs() -> bool:
-        run = PackedPass(stack, call, tokens, barest_plan(Way.PACKED, tokens).groups, Filling())
-        outputs = run.run()
-        if not (is_near(outputs) and run.num_attentions >= run.num_layer_calls > 0):
-            return False
-        return not stack.has_users_code or _keeps_rows_apart(stack, call, tokens, outputs)
+        filling = Filling()
+        run = PackedPass(stack, call, tokens, barest_plan(Way.PACKED, tokens).groups, filling)
+        found = _compared(run.run(), tokens, with_rows=with_rows)
+        has_attended = run.num_attentions >= run.num_layer_calls > 0
+        return has_attended and not filling.take_flag() and are_near(found, wanted, is_coarse=is_coarse)
 
     def runs_in_groups() -> bool:
-        is_blurred = is_coarse and stack.has_users_code  # rounding could hide that this reads the padding
-        return not is_blurred and is_near(barest_plan(Way.GROUPS, tokens).run(stack, call, Filling()))
+        outputs = barest_plan(Way.GROUPS, tokens).run(stack, call, Filling())
+        return are_near(_compared(outputs, tokens, with_rows=with_rows), wanted, is_coarse=is_coarse)
 
-    if stack.can_pack and _holds(packs):
+    if wanted and stack.can_pack and _holds(packs):
         return Way.PACKED
-    return Way.GROUPS if _holds(runs_in_groups) else None
+    # Code of the user's could begin to mix the rows of a group at any time, unseen.
+    return Way.GROUPS if wanted and not stack.users_modules() and _holds(runs_in_groups) else None
 
 
-def _keeps_rows_apart(stack: Stack, call: Call, tokens: Tokens, outputs: Any) -> bool:
-    """Whether the first row's states are the same, to the bit, beside other tokens."""
-    first = int(tokens.real[0].sum())
-    run = PackedPass(stack, call, tokens, barest_plan(Way.PACKED, tokens).groups, Filling())
-    run.edit_states = lambda states: torch.cat([states[:, :first], -states[:, first:]], 1)
-    pairs = zip(_real_states(run.run(), tokens), _real_states(outputs, tokens), strict=True)
-    return all(torch.equal(one[:first], another[:first]) for one, another in pairs)
+def are_near(found: list[torch.Tensor], wanted: list[torch.Tensor], *, is_coarse: bool) -> bool:
+    """Whether they differ by rounding alone."""
+    if [each.shape for each in found] != [each.shape for each in wanted]:
+        return False
+    pairs = (
+        [each.detach().float().nan_to_num().clamp(-1e4, 1e4) for each in two] for two in zip(found, wanted, strict=True)
+    )
+    return all((own - big).norm() <= (0.05 if is_coarse else 5e-5) * big.norm() + 1e-6 for own, big in pairs)
+
+
+def real_states(outputs: Any, tokens: Tokens) -> list[torch.Tensor]:
+    """Those of the real tokens, from each of a stack's outputs that has one for each place."""
+    states = [each for each in tensors_in(outputs) if each.ndim == 3 and each.shape[:2] == tokens.real.shape]
+    return [each.detach()[torch.from_numpy(tokens.real).to(each.device)] for each in states]
+
+
+def _compared(outputs: Any, tokens: Tokens, *, with_rows: bool) -> list[torch.Tensor]:
+    pooled = [each for each in tensors_in(outputs) if each.ndim != 3]
+    return real_states(outputs, tokens) + (pooled if with_rows and tokens.real[:, 0].all() else [])
 
 
 def _holds(check: Callable[[], bool]) -> bool:
@@ -70,8 +72,3 @@ def _holds(check: Callable[[], bool]) -> bool:
         raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
         return False
-
-
-def _real_states(outputs: Any, tokens: Tokens) -> list[torch.Tensor]:
-    states = [each for each in tensors_in(outputs) if each.ndim == 3 and each.shape[:2] == tokens.real.shape]
-    return [each.detach().float()[torch.from_numpy(tokens.real).to(each.device)] for each in states]

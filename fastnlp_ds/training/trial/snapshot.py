@@ -28,6 +28,8 @@ _ITERATORS: Any = (types.GeneratorType, type(iter([])), type(iter(range(0))), ma
 _OPEN = (types.SimpleNamespace, functools.partial, types.MethodType, Filter)  # like the user's own objects
 _DEEPEST = 5
 _MOST_ITEMS = 1000  # a longer container is not looked into
+_MOST_SMALL = 2**16
+_NUM_SMALL = 16
 _GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
@@ -157,8 +159,14 @@ class Snapshot:
 
     def keep(self, tensor: torch.Tensor) -> None:
         """Copy a tensor that is about to be changed, even if no root holds it."""
-        if id(tensor) not in self._written:
+        if id(tensor) not in self._written and tensor.layout is torch.strided and not tensor.is_inference():
             self._written[id(tensor)] = (None, None), tensor, tensor.data, tensor.data.clone(), tensor._version
+
+    def keep_small(self) -> None:
+        """Copy the first few small tensors, such as running sums, for a step that nothing watches."""
+        small = (tensor for _, tensor in self._tensors if tensor.numel() <= _MOST_SMALL and not tensor.requires_grad)
+        for tensor in itertools.islice(small, _NUM_SMALL):
+            self.keep(tensor)
 
     def changes(self) -> list[Change]:
         """All that has been stored since, in a fixed order."""
@@ -205,7 +213,7 @@ class Snapshot:
             undo()
         with torch._C.DisableTorchFunction():
             for _, tensor, memory, values, _ in self._written.values():
-                tensor.data = memory.copy_(values)
+                tensor.data = values if 0 in memory.stride() else memory.copy_(values)
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator["Snapshot"]:

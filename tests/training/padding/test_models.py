@@ -49,6 +49,11 @@ def test_at_stage_3_every_rank_makes_one_group(ranks):
     assert 0 < result.counts["left out"] < result.counts["padding"]
 
 
+@pytest.mark.slow
+def test_a_reentrant_checkpoint_is_not_run_in_several_groups(ranks):
+    assert_like_alone(ranks, 2, script_of(of_tags, "fastNLPBert", prepare=recomputing))
+
+
 def from_embeddings(model, p):
     embeddings = model.encoder.get_input_embeddings()(p.words)
     return model.encoder(inputs_embeds=1.1 * embeddings, attention_mask=p.words.ne(0))[0]
@@ -149,6 +154,11 @@ def less_the_mean(module, args, output):
     return output - output.mean(1, keepdim=True)
 
 
+def with_fewer_layers(model, p):
+    model.encoder.encoder.layer = model.encoder.encoder.layer[:1]
+    return padding.plainly(model, p)
+
+
 def with_attentions(model, p):
     outputs = model.encoder(p.words, p.mask, output_attentions=True)
     return outputs[0] * outputs.attentions[0].mean((1, 2))[..., None]
@@ -157,6 +167,7 @@ def with_attentions(model, p):
 PADDED = {
     "a hook": script_of(of_tags, prepare=with_a_hook_on_a_layer),
     "attentions": script_of(of_tags, encode=with_attentions, config={"attn_implementation": "eager"}),
+    "pruned": script_of(of_tags, encode=with_fewer_layers),
     "switched off": script_of(of_tags, options={"unpad": False}),
 }
 

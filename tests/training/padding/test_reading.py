@@ -35,11 +35,22 @@ def detached(model, p, states):
     return of_rows(model, p, states[:, 0] + states.detach().mean(1))
 
 
+def best_cosine(model, p, states):
+    """As in ColBERT. Padded states resemble each other, so that only a stand-in like a real state competes."""
+    states = nn.functional.normalize(states, dim=2)
+    return 5 * (states[:, :2] @ states.roll(1, 0).mT).amax(2).square().mean()
+
+
+def accuracy(model, p, states):
+    outputs = of_tags(model, p, states)
+    return outputs | {"accuracy": (outputs["scores"].argmax(2) == p.tags.clamp(min=0)).float().mean()}
+
+
 def from_zero(model):
     nn.init.zeros_(model.tagger.weight)
 
 
-HEADS = {head.__name__: script_of(head) for head in (mean, maximum, pairs, no_mask, detached)}
+HEADS = {head.__name__: script_of(head) for head in (mean, maximum, pairs, no_mask, detached, best_cosine, accuracy)}
 HEADS["a head that begins at zero"] = script_of(mean, prepare=from_zero)
 HEADS["in groups"] = script_of(maximum, "fastNLPBert")
 
@@ -48,7 +59,25 @@ HEADS["in groups"] = script_of(maximum, "fastNLPBert")
 @pytest.mark.core("head", ["maximum"])
 def test_the_trial_finds_a_head_that_reads_padding(ranks, head):
     result = assert_like_alone(ranks, 1, HEADS[head])
-    assert (result.refusals, result.counts["left out"]) == (READS, 0)
+    assert result.refusals.startswith("the output 'accuracy'" if head == "accuracy" else READS)
+    assert result.counts["left out"] == 0
+
+
+def masked_maximum(model, p, states):
+    return of_rows(model, p, (states.relu() + 1e4 * (p.mask[..., None] - 1)).max(1)[0])
+
+
+def masked_distance(model, p, states):
+    """Its gradient is NaN wherever two stand-ins are equal."""
+    scores = model.tagger(states)
+    distances = (scores[:, 1:] - scores[:, :-1]).square().sum(2).sqrt()
+    return (distances * p.mask[:, 1:]).sum() / p.mask[:, 1:].sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", [masked_maximum, masked_distance])
+def test_a_head_that_masks_its_padding_is_unpadded(ranks, head):
+    assert_unpadded(assert_like_alone(ranks, 1, script_of(head)))
 
 
 def in_pairs(model, p, states):
@@ -74,6 +103,42 @@ def one_late_label(model, p, states, index=17):
     is_late = (p.index == index)[:, None] & (torch.arange(p.tags.shape[1]) == 20)
     p.tags = p.tags.masked_fill(is_late, 1)
     return of_tags(model, p, states)
+
+
+def late_cosine(model, p, states):
+    return best_cosine(model, p, states) if model.num_steps > 2 else masked_mean(model, p, states)
+
+
+def with_a_centre(model):
+    model.register_buffer("centre", torch.zeros(padding.WIDTH))
+
+
+def late_and_with_traces(model, p, states):
+    """It edits its batch and a buffer in place, and draws a number."""
+    p.label.add_(1)
+    if model.num_steps < 3:
+        return masked_mean(model, p, states)
+    model.centre.add_(states.detach().mean((0, 1)))
+    return torch.rand(()) * mean(model, p, states)
+
+
+class Mixup(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.is_on = inner, False
+
+    def forward(self, states):
+        return self.inner(0.7 * states + 0.3 * states.flip(0) if self.is_on else states)
+
+
+def with_mixup(model):
+    layer = model.encoder.encoder.layer[0]
+    layer.intermediate = Mixup(layer.intermediate)
+
+
+def mixing_later(model, p):
+    model.encoder.encoder.layer[0].intermediate.is_on = model.num_steps > 2
+    return padding.plainly(model, p)
 
 
 class Fgm(Callback):
@@ -131,6 +196,9 @@ CLIP = partial(TorchGradClipCallback, 0.5)
 LATE = {
     "stage 2": (2, late(strategy=STAGE_2, callbacks=partial(these, CLIP))),
     "stage 3": (2, late(strategy=STAGE_3, callbacks=partial(these, Schedule))),
+    "a maximum": (1, script_of(late_cosine)),
+    "with traces": (1, script_of(late_and_with_traces, prepare=with_a_centre)),
+    "within a layer": (1, script_of(of_tags, encode=mixing_later, prepare=with_mixup)),
     "FGM": (2, late(callbacks=partial(these, Fgm))),
     "only in FGM's pass": (1, script_of(of_tags, callbacks=partial(these, FgmOnAllPlaces))),
     "a step of its own": (1, late(strategy=STAGE_0, trainer={"batch_step_fn": own_step})),
@@ -141,7 +209,7 @@ LATE = {
 @pytest.mark.core("case", ["stage 2"])
 def test_a_step_that_is_the_first_to_read_padding_is_done_again(ranks, case):
     result = assert_like_alone(ranks, *LATE[case])
-    assert result.refusals.startswith("in batch")
+    assert result.refusals.startswith("the step up to batch")
     assert result.counts["left out"] > 0
     assert not result.ways
 
@@ -150,7 +218,7 @@ def test_a_step_that_is_the_first_to_read_padding_is_done_again(ranks, case):
 @pytest.mark.parametrize(("index", "strategy"), [(17, STAGE_2), (25, STAGE_3)])
 def test_under_accumulation_all_the_steps_batches_are(ranks, index, strategy):
     result = padding.assert_like_padded(ranks, 2, late(index, strategy=strategy, trainer={"accumulation_steps": 2}))
-    assert result.refusals == f"in batch 4 {READS}"
+    assert result.refusals == "the step up to batch 4 needed it"
 
 
 @pytest.mark.slow
