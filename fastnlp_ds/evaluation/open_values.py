@@ -77,26 +77,33 @@ class OpenValues(TorchFunctionMode):
                     tensor.copy_(value.compute())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with overrides.attribute(self, "is_in_operation", True):
-            return self._run(func, args, kwargs or {})
-
-    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = kwargs or {}
         if not self._open or is_raw() or (name := name_of(func)) in NEEDS_NOTHING or name in NEEDS_SHAPE:
             return func(*args, **kwargs)
         given = tensors_in((args, kwargs))
         found = [self.find(tensor) for tensor in given]
         # A write could change what a true value would be computed from.
         is_write = bool(written_by(name, args, kwargs)) or kwargs.get("inplace")
-        if not (any(found) or is_write):
-            result = func(*args, **kwargs)
-            if any(tensor in self._settled_views for tensor in given):
-                self._settled_views.update({view: True for view in tensors_in(result) if view._is_view()})
-            return result
+        if not (any(found) or is_write or any(tensor in self._settled_views for tensor in given)):
+            return func(*args, **kwargs)
+        with overrides.attribute(self, "is_in_operation", True):
+            if is_write:
+                self.close()
+            elif any(found):
+                return self._run(name, func, args, kwargs, found)
+            return self._settled(func(*args, **kwargs))
+
+    def _settled(self, result: Any) -> Any:
+        views = [tensor for tensor in tensors_in(result) if tensor._is_view() or tensor.is_inference()]
+        self._settled_views.update(dict.fromkeys(views))
+        return result
+
+    def _run(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], found: list[_Open | None]) -> Any:
         if func is torch.nn.functional.dropout and not kwargs.get("training", True):
             return args[0]
         self._num_operations += 1
         is_known = all(value.other is not None for value in found if value) and self._num_operations <= _MOST_OPERATIONS
-        if is_known and not (is_write or name in DRAWS or "dropout" in name or torch.is_grad_enabled()):
+        if is_known and not (name in DRAWS or "dropout" in name or torch.is_grad_enabled()):
             with suppress(RuntimeError):  # which the true values may not raise
                 if (result := self._followed(name, func, args, kwargs, found)) is not None:
                     return result
@@ -120,8 +127,7 @@ class OpenValues(TorchFunctionMode):
         if result.shape != other.shape:
             return None
         if torch.equal(result, other):
-            if result._is_view():
-                self._settled_views[result] = True
+            self._settled(result)
         elif all(result is not own for own in given):
             own_args, own_kwargs = map_tensors((args, kwargs), torch.Tensor.detach)  # the step's own must be free to go
             compute = functools.partial(_true_result, func, own_args, own_kwargs, found)

@@ -24,6 +24,7 @@ class Stack:
     model: Any
     layers: nn.ModuleList
     depth: tuple[int, Any]
+    is_decoder: bool  # of an encoder-decoder
 
     @property
     def can_pack(self) -> bool:
@@ -40,10 +41,10 @@ class Stack:
         """Whether it still runs the layers that it had. A script may prune them."""
         return self.depth == _depth(self.model, self.layers) and any(m is self.layers for m in self.model.modules())
 
-    @property
-    def is_decoder(self) -> bool:
-        """Whether it is that of an encoder-decoder."""
-        return self.name.rpartition(".")[2] == "decoder"
+    def embeddings(self) -> set[nn.Module]:
+        """The modules that run before its layers, as far as they can be told."""
+        parts = [child for name, child in self.model.named_children() if "embed" in name or name in ("wte", "wpe")]
+        return {module for part in parts for module in part.modules()}
 
     def asks_for(self, option: str, arguments: dict[str, Any]) -> bool:
         """Whether a call, or else the config, switches an option on."""
@@ -65,13 +66,15 @@ def has_cache(arguments: dict[str, Any]) -> bool:
 def stacks_in(root: nn.Module) -> list[Stack]:
     """All that a model holds, but for those in which a token depends on how many others there are."""
     stacks = []
+    parents: list[Any] = [module for module in root.modules() if is_transformers(module)]
+    decoders = [getattr(each, "decoder", None) for each in parents if getattr(each.config, "is_encoder_decoder", False)]
     for name, model in root.named_modules():
         if is_transformers(model) and {"attention_mask", "input_ids"} <= set(names_of(model)):
             found = outermost(model, lambda m, own=model: m is not own and (is_transformers(m) or _is_list(m)))  # type: ignore[misc]
             lists = [each for _, each in found if _is_list(each)]
             if lists and not _goes_by_length(model):
-                layers = max(lists, key=lambda each: len(list(each.parameters())))
-                stacks.append(Stack(name, model, layers, _depth(model, layers)))
+                layers = max(lists, key=lambda each: sum(not isinstance(m, nn.Embedding) for m in each.modules()))
+                stacks.append(Stack(name, model, layers, _depth(model, layers), model in decoders))
     return stacks
 
 
@@ -95,7 +98,9 @@ def _goes_by_length(model: Any) -> bool:
 def seq2seq_models(root: nn.Module) -> list[nn.Module]:
     """The encoder-decoders that make their decoder's input from `labels`, and return the loss on those."""
     models: list[Any] = [module for module in root.modules() if is_transformers(module)]
-    return [model for model in models if hasattr(model, "lm_head") and model.config.is_encoder_decoder]
+    return [
+        model for model in models if hasattr(model, "lm_head") and getattr(model.config, "is_encoder_decoder", False)
+    ]
 
 
 _names: dict[type, list[str]] = {}

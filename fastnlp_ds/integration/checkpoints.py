@@ -23,8 +23,9 @@ def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], progress: P
         "batch_idx_in_epoch": mark.batch,
         "global_forward_batches": mark.global_batch,
     }
-    shared = {"trainer_state": counts, "progress": progress.describe(mark), "why_padded": runtime.unpadding.stopped}
+    shared = {"trainer_state": counts, "progress": progress.describe(mark), "unpadding": runtime.unpadding.describe()}
     random = {"random": mark.random, "epoch_random": mark.epoch_random, "budget": runtime.budget.describe()}
+    random["wants_padding_trial"] = runtime.unpadding.is_wanted
     save(runtime, folder, shared, {"states": states, "random": random}, mark.buffers, **how)
 
 
@@ -62,8 +63,8 @@ def load(
     if resume:
         runtime.budget.restore(random and random.get("budget"))
     if progress is not None and resume:
-        if why := shared.get("why_padded"):
-            runtime.unpadding.stop(why)
+        if "unpadding" in shared:
+            runtime.unpadding.restore(shared["unpadding"], is_wanted=bool(random and random["wants_padding_trial"]))
         loader, batch = progress.restore(shared["progress"], random)
         messages.info(f"Resuming from {folder}, at epoch {shared['progress']['epoch']}, batch {batch}.")
         return states | {"trainer_state": shared["trainer_state"], "dataloader": loader, "batch_idx_in_epoch": batch}

@@ -31,6 +31,8 @@ from fastnlp_ds.training.trial.snapshot import Snapshot
 
 _COUNTS = ("global_forward_batches", "batch_idx_in_epoch", "cur_epoch_idx")
 _EVENTS_IN_STEP = ("on_before_backward", "on_after_backward", "on_before_optimizers_step")
+_EVENTS_BETWEEN = ("on_train_batch_begin", "on_train_batch_end")
+_LONGEST_WAIT = 256  # in batches, of a new form of call for its trial
 _LONGER = 4  # than the first batch, a later one may well be
 
 
@@ -61,9 +63,10 @@ class UnpaddedBatches:
 
     def _run_batch(self, batch_step: Callable[[Any, Any], None], trainer: Any, batch: Any) -> None:
         self._num_batches += 1
-        if self._is_trial_due(batch):
+        is_due, may_add = self._trial_due(batch)
+        if is_due:
             with self._runtime.access.paused("a trial of unpadding"), self._runtime.supervisor.exchanging("a trial"):
-                self._try(self._step.batch.of_rank or self._step.batch)
+                self._try(self._step.batch.of_rank or self._step.batch, may_add=may_add)
         kept = self._kept(batch_step, batch) if self._unpadding.ways else None
         is_watched = bool(self._script.own_batch_step) or self._runtime.access.is_watched("on_after_backward")
         with self._unpadding.in_batch(), self._step.redoing.in_batch(kept, checks_at_once=is_watched):
@@ -72,21 +75,30 @@ class UnpaddedBatches:
 
     # The trial
 
-    def _is_trial_due(self, batch: Any) -> bool:
-        """As a run begins, at batches 8, 64, 512 and so on, and at powers of 2 for a new kind of call. Collective."""
+    def _trial_due(self, batch: Any) -> tuple[bool, bool]:
+        """Whether a trial is due, and whether it may unpad more forms of call. Collective.
+
+        One is due as a run begins, at batches 8, 64, 512 and so on, and after a call of a new form. That of a resumed
+        run only checks the saved ways, since more would change the dropout.
+        """
         unpadding = self._unpadding
         number = self._trainer.global_forward_batches + 1
-        if self._num_batches > 1 and number.bit_count() > 1:
-            return False
-        is_due = unpadding.is_wanted or bool(unpadding.ways and number.bit_length() % 3 == 1)
-        if self._num_batches == 1 and not getattr(self._runtime.model, STATES_WEIGHT, False):  # which packs its rows
+        is_first = self._num_batches == 1
+        is_turn = number.bit_count() == 1 or number % _LONGEST_WAIT == 0
+        if not (is_first or is_turn):
+            return False, False
+        is_again = bool(unpadding.ways) and number.bit_count() == 1 and number.bit_length() % 3 == 1
+        is_wanted = is_turn and (unpadding.is_wanted or is_again)
+        unpadding.is_wanted &= not is_turn
+        packs_itself = getattr(self._runtime.model, STATES_WEIGHT, False)
+        if is_first and not (unpadding.is_resumed or packs_itself):
             sizes = [(t[..., 0] if t.is_floating_point() and t.ndim > 2 else t).numel() for t in tensors_in(batch)]
             stacks = [stack for stack in unpadding.stacks if stack.name not in unpadding.refusals]
-            is_due = any(unpadding.prices(stack).may_pay(_LONGER * max(sizes, default=0)) for stack in stacks)
-        unpadding.is_wanted = False
-        return collectives.maximum([is_due]) == [1]
+            is_wanted = any(unpadding.prices(stack).may_pay(_LONGER * max(sizes, default=0)) for stack in stacks)
+        may_add = collectives.maximum([is_wanted]) == [1]
+        return may_add or (is_first and bool(unpadding.ways)), may_add
 
-    def _try(self, own: MicroBatch) -> None:
+    def _try(self, own: MicroBatch, *, may_add: bool) -> None:
         """Try the longest of a batch's samples, the shortest and one between them. A step may need all of them."""
         shares = Round(own, self._runtime.group, self._script.in_order).shares()
         if not shares:
@@ -99,7 +111,7 @@ class UnpaddedBatches:
         is_read = functools.cache(self._is_read)
         for batch, reach in itertools.product(batches, reaches):
             run_step = functools.partial(self._run_step, trial, batch, reach)
-            if PaddingTrial(self._unpadding, run_step, is_read, is_coarse=trial.is_coarse).run():
+            if PaddingTrial(self._unpadding, run_step, is_read, is_coarse=trial.is_coarse).run(may_add=may_add):
                 break
         self._stateful = trial.layers.open_modules
 
@@ -139,7 +151,10 @@ class UnpaddedBatches:
         trainer = self._trainer
         hooks = [hook for event in _EVENTS_IN_STEP for hook in trainer.callback_manager.callback_fns.get(event, ())]
         owners = self._script.owners(Reach(batch_step=True))
-        snapshot = Snapshot([*self._stateful, *owners, *filter(is_users_callback, hooks)])
+        # Between a step's micro-batches, a callback may change any layer, as when it picks an adapter.
+        may_change = trainer.accumulation_steps > 1 and any(map(self._runtime.access.is_watched, _EVENTS_BETWEEN))
+        modules = self._runtime.model.modules() if may_change else self._stateful
+        snapshot = Snapshot([*modules, *owners, *filter(is_users_callback, hooks)])
         for tensor in (*tensors_in(batch), *self._buffers):
             snapshot.keep(tensor)
         snapshot.keep_small()

@@ -125,7 +125,7 @@ class Redoing:
                 each.forget()
                 step.begin_batch(copy.copy(each.batch))
                 if each is not current:
-                    with each.snapshot.going_back(), randomness.preserved(device):
+                    with each.snapshot.going_back(is_watched=False), randomness.preserved(device):
                         randomness.restore(each.random, device)
                         each.run()
                     continue

@@ -57,13 +57,13 @@ class PaddingTrial:
         self._forms: set[Form] = set()  # of the calls that could be unpadded
         self._refusals: dict[str, str] = dict(unpadding.refusals)
 
-    def run(self) -> bool:
+    def run(self, *, may_add: bool) -> bool:
         """Give the unpadding its ways and refusals, and return whether the step could be run. Collective."""
         padded = self._outcome(self._note_call)
         if padded.fields is None:
             return False
         self._forms = collectives.share(self._forms)
-        if self._forms - self._ways.keys():
+        if may_add and self._forms - self._ways.keys():
             self._outcome(self._try_ways)
         self._ways, self._refusals = collectives.share((self._ways, self._refusals))
         names = sorted({name for name, _ in self._forms & self._ways.keys()} - self._refusals.keys())

@@ -84,7 +84,8 @@ class Unpadding:
         self.ways: dict[Form, Way] = {}  # in training, and alike on all ranks
         self.ways_in_evaluation: dict[Form, Way | None] = {}
         self.refusals: dict[str, str] = {}  # why a stack stays padded in training, by its name
-        self.stopped: str | None = None  # why all do, if a gradient has shown that. A checkpoint keeps it
+        self.stopped: str | None = None  # why all do, if a gradient has shown that
+        self.is_resumed = False
         self.is_wanted = False  # whether a call that no trial has seen might have paid
         self._is_in_step = False
         self.counts = Counter[str]()  # of this rank's "places" in training, its "padding", and those "left out"
@@ -115,6 +116,20 @@ class Unpadding:
         self.stopped = why
         for stack in self.stacks:
             self.refuse(stack.name, why)
+
+    def describe(self) -> dict[str, Any]:
+        """What a resumed run needs to unpad the same calls, and so to draw the same dropout."""
+        return {"ways": [[*form, way.name] for form, way in self.ways.items()], "stopped": self.stopped}
+
+    def restore(self, saved: dict[str, Any], *, is_wanted: bool) -> None:
+        """Go on from what `describe` gave, as far as it suits the present stacks."""
+        stacks = {stack.name: stack for stack in self.stacks if stack.name not in self.refusals}
+        ways = {(name, kinds): Way[way] for name, kinds, way in saved["ways"] if name in stacks}
+        self.ways = {form: way for form, way in ways.items() if way is Way.GROUPS or stacks[form[0]].can_pack}
+        self.is_wanted = is_wanted
+        self.is_resumed = True
+        if saved["stopped"]:
+            self.stop(saved["stopped"])
 
     def refuse(self, name: str, why: str) -> None:
         """Keep a stack padded in training from now on."""
@@ -190,7 +205,7 @@ class Unpadding:
         watched = {module for module in self._runtime.model.modules() if any(map(_may_see_states, _hooks_of(module)))}
         watched.update(module for module in stack.model.modules() if _has_users_forward(module))
         for each in self.stacks if watched and way is Way.PACKED else ():  # whose embeddings run padded
-            watched.difference_update(getattr(each.model, "embeddings", each.model.get_input_embeddings()).modules())
+            watched -= each.embeddings()
         return bool(watched) or (way is Way.GROUPS and bool(stack.users_modules()))
 
     # Training
@@ -280,7 +295,7 @@ def _shape_of(call: Call) -> torch.Size | None:
 
 def _gets_gradient(stack: Stack, call: Call) -> bool:
     given = any(getattr(value, "requires_grad", False) for value in call.arguments.values())
-    parts = stack.layers, stack.model.get_input_embeddings()
+    parts = [child for name, child in stack.model.named_children() if name != "pooler"]
     return given or any(weight.requires_grad for part in parts for weight in part.parameters())
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from fastNLP import Filter
+from fastNLP import Filter, Metric
+from fastNLP.core.metrics.element import Element
 from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -25,7 +26,7 @@ from fastnlp_ds.training.full_tensors.sources import runtime_of
 NOT_STATE = {*vars(nn.Module()), "forward", "_call_impl", "_link", LAZY_HOOKS} - {"training", "_buffers"}
 _PLAIN = (bool, int, float, str, type(None))
 _ITERATORS: Any = (types.GeneratorType, type(iter([])), type(iter(range(0))), map, zip, _BaseDataLoaderIter)
-_OPEN = (types.SimpleNamespace, functools.partial, types.MethodType, Filter)  # like the user's own objects
+_OPEN = (types.SimpleNamespace, functools.partial, types.MethodType, Filter, Metric, Element)  # like the user's own
 _DEEPEST = 5
 _MOST_ITEMS = 1000  # a longer container is not looked into
 _MOST_SMALL = 2**16
@@ -226,10 +227,12 @@ class Snapshot:
                 torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
     @contextlib.contextmanager
-    def going_back(self) -> Iterator[None]:
-        """Have this snapshot's state for a block, and then the present one again."""
+    def going_back(self, *, is_watched: bool = True) -> Iterator[None]:
+        """Have this snapshot's state for a block, and then the present one again. Unwatched, all tensors are copied."""
         present = Snapshot(self._roots)
         for _, tensor, *_ in self._written.values():
+            present.keep(tensor)
+        for _, tensor in () if is_watched else present._tensors:
             present.keep(tensor)
         with present.undoing():
             self.restore()

@@ -155,8 +155,11 @@ def less_the_mean(module, args, output):
 
 
 def with_fewer_layers(model, p):
-    model.encoder.encoder.layer = model.encoder.encoder.layer[:1]
-    return padding.plainly(model, p)
+    layers = model.encoder.encoder.layer
+    model.encoder.encoder.layer = layers[:1]
+    states = padding.plainly(model, p)
+    model.encoder.encoder.layer = layers
+    return states
 
 
 def with_attentions(model, p):

@@ -32,10 +32,19 @@ def whole_and_resumed(script, folder):
     return states, trainer.driver.runtime.unpadding.counts["left out"]
 
 
+def even_at_first(samples, batch_size):
+    samples = [samples[1]] * 2 * batch_size + samples[:16]
+    return padding.loader(samples, batch_size)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("index", [-1, 6], ids=["unpadded", "after a read of padding"])
-def test_a_resumed_run_draws_the_same_dropout(ranks, tmp_path, index):
-    script = padding.script_of(partial(reads_once, index=index), config={"hidden_dropout_prob": 0.2})
+@pytest.mark.parametrize(
+    ("index", "loader"),
+    [(-1, padding.loader), (6, padding.loader), (-1, even_at_first)],
+    ids=["unpadded", "after a read of padding", "before its trial"],
+)
+def test_a_resumed_run_draws_the_same_dropout(ranks, tmp_path, index, loader):
+    script = padding.script_of(partial(reads_once, index=index), config={"hidden_dropout_prob": 0.2}, loader=loader)
     ((states, left_out),) = ranks.run(1, whole_and_resumed, script, str(tmp_path / "saved"))
     toy.assert_close(*states, 0)
     assert (left_out > 0) == (index < 0)
