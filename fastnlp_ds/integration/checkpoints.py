@@ -24,8 +24,8 @@ def save_run(runtime: Runtime, folder: Path, states: dict[str, Any], progress: P
         "global_forward_batches": mark.global_batch,
     }
     shared = {"trainer_state": counts, "progress": progress.describe(mark), "unpadding": runtime.unpadding.describe()}
-    random = {"random": mark.random, "epoch_random": mark.epoch_random, "budget": runtime.budget.describe()}
-    random["wants_padding_trial"] = runtime.unpadding.is_wanted
+    random: dict[str, Any] = {"random": mark.random, "epoch_random": mark.epoch_random}
+    random |= {"budget": runtime.budget.describe(), "wants_padding_trial": runtime.unpadding.is_wanted}
     save(runtime, folder, shared, {"states": states, "random": random}, mark.buffers, **how)
 
 
