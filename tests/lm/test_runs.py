@@ -215,7 +215,7 @@ def test_generation_is_cut_too(ranks, options):
 
 def narrow():
     """It keeps much for each token, and computes little."""
-    sizes = {"hidden_size": 32, "num_hidden_layers": 6, "intermediate_size": 384, "initializer_range": 0.05}
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "intermediate_size": 1280, "initializer_range": 0.05}
     return tiny._built("llama", num_attention_heads=2, **sizes)
 
 
@@ -241,10 +241,12 @@ def kept_for_a_document(model):
 def train_under_a_cap(build, strategy, for_a_document):
     """The weights after a step with default options, and how many documents this rank had in it."""
     model, rank = lm.CausalLM(tiny.seeded(build)), int(os.environ["RANK"])
-    rows = []
+    cap = psutil.Process().memory_info().data + 400 * 2**20
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    rows = documents(int((8.1 + rank / 4) * cap / for_a_document), rank)
     trainer = Trainer(
         model,
-        DataLoader([0], collate_fn=lambda _: lm.pack(rows)),
+        DataLoader(rows, batch_sampler=[list(range(len(rows)))], collate_fn=lm.pack),
         tiny.sgd(model),
         driver="torch",
         deepspeed_kwargs={"strategy": strategy},
@@ -252,9 +254,6 @@ def train_under_a_cap(build, strategy, for_a_document):
         use_dist_sampler=False,
         progress_bar=None,
     )
-    cap = psutil.Process().memory_info().data + 300 * 2**20
-    rows += documents(int((8.1 + rank / 4) * cap / for_a_document), rank)
-    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
     trainer.run()
     print(f"{len(rows)} documents keep {len(rows) * for_a_document / 2**20:.0f} MiB under a cap of {cap / 2**20:.0f}")
     return toy.weights_of(model.model), len(rows)
