@@ -44,7 +44,12 @@ def run(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             if device.type == CPU:
-                stack.enter_context(malloc.returning_freed_memory())
+                with_backward = ExitStack()
+                with_backward.enter_context(malloc.returning_freed_memory())
+                if torch._C._current_graph_task_id() >= 0:  # the gradients would leave the same gaps
+                    torch.autograd.Variable._execution_engine.queue_callback(with_backward.close)
+                else:
+                    stack.push(with_backward)
             if gathering:
                 stack.enter_context(chunks.saving_weights_themselves())
             return repeatable(*args, **kwargs)
