@@ -28,7 +28,7 @@ def own_attribute(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        del vars(owner)[name]
+        vars(owner).pop(name, None)  # Transformers resets some forwards as it picks their kernels
         vars(owner).update(before)
 
 

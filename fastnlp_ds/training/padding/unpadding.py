@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.authorship import is_users_hook
+from fastnlp_ds.authorship import is_users, is_users_hook
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf.caches import check_caches
 from fastnlp_ds.hf.stacks import Call, Stack, bias_maker, seq2seq_models, stacks_in
@@ -307,7 +307,8 @@ def _has_users_forward(module: nn.Module) -> bool:
     forward = vars(module).get("forward")
     while isinstance(forward, overrides.Forward):
         forward = forward.__wrapped__
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    function = getattr(forward, "__func__", None) or getattr(forward, "func", forward)  # of a method, or of a partial
+    return function is not None and function is not type(module).forward and is_users(function)
 
 
 def _hooks_of(owner: Any, prefix: str = "") -> list[Any]:
