@@ -201,7 +201,7 @@ class Step:
             else:
                 factor = self._weigh_own(loss, stack, together=has_exchanges)
             reached_before = set() if batch.count else set(self._reducer.reached)
-            with runtime.precision.rounding(), outside.collecting():
+            with runtime.precision.rounding(), outside.collecting(), runtime.cutter.backward():
                 self._zero.backward(loss if is_one(factor) else loss * factor, retain_graph=retain_graph)
             if not batch.count:  # it only repeats another rank's, and one process would not have run it
                 self._reducer.set_reached(reached_before)

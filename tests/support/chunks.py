@@ -73,7 +73,7 @@ def assert_like_alone(ranks, num_ranks, script, size, *, tolerance=1e-5, num_rep
     """Every rank ends as fastNLP alone does. `size` is `micro_batch_size`, or above 1000 the bytes for "auto"."""
     expected = sentences.alone(script, num_replicas or num_ranks)
     first = sentences.state_of(script.new_model())
-    assert max((expected.state[name] - first[name]).abs().max() for name in first) > 5 * tolerance
+    assert any((expected.state[name] - first[name]).abs().max() > 5 * tolerance for name in first)
     script = script if size > 1000 else replace(script, options=script.options | {"micro_batch_size": size})
     results = ranks.run(num_ranks, on_ranks, script, size if size > 1000 else None)
     for result in results:

@@ -4,7 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -114,7 +114,10 @@ class Backbones:
                 return module(states)
 
         self.cut[budget.names[module]] = None
-        return logits.Head(module, run, hidden, count).logits()
+        return logits.Head(module, run, hidden, count, self._around_chunks).logits()
+
+    def _around_chunks(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _chunks_for_head(self, hidden: torch.Tensor, width: int) -> int:
         if self._budget.most_rows:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from fastnlp_ds import messages
 from fastnlp_ds.config.memory import gib
+from fastnlp_ds.devices import malloc
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.chunks.backbones import Backbones, Known
 from fastnlp_ds.training.chunks.costs import Cost, Size
@@ -47,6 +48,7 @@ class Cutter:
         self._cuts_itself = any(getattr(module, CUTS_ITSELF, False) for module in runtime.model.modules())
         self._tried: dict[Allowance, _Tried] = {}
         self._shown: set[str] = set()
+        self._has_cut = False  # since the last backward pass
 
     @functools.cached_property
     def _candidates(self) -> dict[str, nn.Module]:
@@ -73,6 +75,12 @@ class Cutter:
                 return self._train(allowance, run, call, batch, form, [name for name, _ in by_rows or ()])
             # The model's own forward may be the script's `evaluate_step`, which is not to be called more often.
             return self._call_by_call(allowance, run, batch, form, {n: m for n, m in self._candidates.items() if n})
+
+    def backward(self) -> AbstractContextManager[None]:
+        """A backward pass. On a CPU rank that lacks memory, the gradients of many chunks must leave no gaps in it."""
+        is_tight = self._has_cut and self._runtime.accelerator.on_cpu and not self._budget.most_rows
+        self._has_cut = False
+        return malloc.returning_freed_memory() if is_tight else nullcontext()
 
     def _is_known_to_fit(self, allowance: Allowance, form: str, size: Size) -> bool:
         """A batch without tensors shows nothing, as when the step makes them from text."""
@@ -146,6 +154,7 @@ class Cutter:
     def _cut(self, backbones: Backbones, candidates: dict[str, nn.Module], run: Call, batch: Any, why: str) -> Any:
         with self._explained(backbones, why), backbones.running(candidates):
             outputs = map_tensors(run(batch), lambda tensor: tensor if isinstance(tensor, Logits) else computed(tensor))
+        self._has_cut |= bool(backbones.cut) and torch.is_grad_enabled()
         line = backbones.describe(why)
         topic = repr((torch.is_grad_enabled(), [*backbones.cut], [*backbones.refused]))
         if line and topic not in self._shown:

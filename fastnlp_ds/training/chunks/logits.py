@@ -17,6 +17,7 @@ from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.chunks.left_out import LeftOut, Source, computed
 from fastnlp_ds.training.rows import recompute
+from fastnlp_ds.training.rows.exchange import Around
 from fastnlp_ds.zero.parameters import name_of
 
 _WIDER = 8  # than its input. A feed-forward layer is not
@@ -34,14 +35,23 @@ def is_head(module: nn.Module) -> bool:
 
 
 class Head(Source):
-    """One call of a head, which `run` makes for any states. Its cross-entropy takes `count` chunks."""
+    """One call of a head, which `run` makes for any states. Its cross-entropy takes `count` chunks.
+
+    :param around: makes the block in which those run.
+    """
 
     def __init__(
-        self, module: nn.Module, run: Callable[[torch.Tensor], torch.Tensor], hidden: torch.Tensor, count: int
+        self,
+        module: nn.Module,
+        run: Callable[[torch.Tensor], torch.Tensor],
+        hidden: torch.Tensor,
+        count: int,
+        around: Around,
     ) -> None:
         device = hidden.device
         self.module = module
         self.count = count
+        self.around = around
         self._hidden = hidden.clone()
         self._is_cast = torch.is_autocast_enabled(device.type)
         self._cast = torch.get_autocast_dtype(device.type)
@@ -164,6 +174,7 @@ def _cross_entropy(args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
     states = recipe.hidden.flatten(0, -2)
     sizes = [len(range(number, len(states), head.count)) for number in range(head.count)]
     chunks = zip(states.split(sizes), target.flatten().clone().split(sizes), strict=True)
-    scores = torch.cat([recompute.run(head.module, scores_of, chunk, {}, target.device) for chunk in chunks])
+    with head.around():
+        scores = torch.cat([recompute.run(head.module, scores_of, chunk, {}, target.device) for chunk in chunks])
     classes = (target == ignored) * _IGNORED  # each token's only class is its label
     return functional.nll_loss(scores.view(target.shape).unsqueeze(1), classes, reduction=given["reduction"])

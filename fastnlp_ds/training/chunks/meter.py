@@ -129,7 +129,11 @@ def check_indices(name: str, args: Any) -> None:
 
 
 def _strided(value: Any) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors_in(value) if tensor.layout is torch.strided and not tensor.is_nested]
+    return [
+        tensor
+        for tensor in tensors_in(value)
+        if tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+    ]
 
 
 def checkpointed_block() -> Any:

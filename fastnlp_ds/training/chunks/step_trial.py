@@ -152,13 +152,13 @@ class _InTwoChunks(Backbones):
         return 2
 
     def _num_chunks(self, call: ModuleCall, key: Key) -> int | str:
-        with self._unmetered():
+        with self._around_chunks():
             found = why_not(call.module) or self._backbone(call, key)
         return found if isinstance(found, str) else 2
 
     def _in_chunks(self, call: ModuleCall, key: Key, count: int) -> Any:
         self.keys[key] = None
-        with self._unmetered():
+        with self._around_chunks():
             outputs = super()._in_chunks(call, key, count)
         if outputs is not None:
             rows = self._known.backbones[key].plan.outputs
@@ -170,5 +170,5 @@ class _InTwoChunks(Backbones):
                 self.meter.keep(tensor)
         return outputs
 
-    def _unmetered(self) -> AbstractContextManager[None]:
+    def _around_chunks(self) -> AbstractContextManager[None]:
         return overrides.attribute(self.meter, "is_counting", False)

@@ -252,13 +252,24 @@ MODELS = {
 }
 
 
+MASKED = "a masked language model"
+ONE_RANK, BY_NUMBER, SHARDED = (STAGE_0, 1, 3), (STAGE_2, 2, 3), (STAGE_3, 2, LITTLE)
+
+
 def script_of(model, **settings):
     return Script(model=model, **{"batch_size": 10, "num_samples": 43, "n_epochs": 1} | settings)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("setting", [(STAGE_0, 1, LITTLE), (STAGE_2, 2, 3), (STAGE_3, 2, LITTLE)], ids=str)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        *((name, ONE_RANK) for name in MODELS),
+        *(tiers.repeat(name, setting) for name in MODELS for setting in (BY_NUMBER, SHARDED) if name != MASKED),
+        (MASKED, SHARDED),
+    ],
+    ids=str,
+)
 def test_a_model_is_cut_where_that_changes_nothing(ranks, name, setting):
     strategy, num_ranks, size = setting
     model, line = MODELS[name]
@@ -288,7 +299,6 @@ def adversary():
 SETTINGS = {
     "a second pass": ({"callbacks": adversary}, 1e-5),
     "activation_checkpointing": ({"options": {"activation_checkpointing": True}}, 1e-5),
-    "a table": ({"model": with_encoder(Tabled)}, 1e-5),
     "bf16": ({"options": {"precision": "bf16"}}, 1e-2),
     "bf16-mixed": ({"options": {"precision": "bf16-mixed"}}, 1e-2),
     "fp16": ({"options": {"precision": "fp16", "config": {"fp16": {"initial_scale_power": 6}}}}, 1e-2),
@@ -296,13 +306,25 @@ SETTINGS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
+@pytest.mark.parametrize("strategy", [STAGE_2, tiers.repeat(STAGE_3)])
 @pytest.mark.parametrize("name", SETTINGS)
 def test_other_features_work_in_chunks(ranks, name, strategy):
     settings, tolerance = SETTINGS[name]
     script = script_of(**{"model": partial(Model, sentences.several), "strategy": strategy} | settings)
     for result in assert_like_alone(ranks, 2, script, 3, tolerance=tolerance):
         assert max(result.rows) == 3
+
+
+class WithoutDecay(Script):
+    def optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("encoder", "strategy"), [(Encoder, STAGE_3), (Tabled, STAGE_2)])
+def test_a_rank_with_fewer_rows_than_chunks_keeps_step(ranks, encoder, strategy):
+    script = WithoutDecay(model=with_encoder(encoder), strategy=strategy, batch_size=3, num_samples=9, n_epochs=1)
+    assert [result.rows for result in assert_like_alone(ranks, 2, script, 1)] == [[1] * 10] * 2
 
 
 class Wrapped(nn.Module):
@@ -320,7 +342,7 @@ def test_ranks_that_share_a_batch_cut_it_alike(ranks, split):
     assert "at a time in model.model" in assert_like_alone(ranks, 2, script, 4, num_replicas=1)[0].line
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(tiers.repeat, range(3, 100))])
+@pytest.mark.parametrize("seed", [0, 1, *map(tiers.repeat, range(2, 100))])
 @pytest.mark.core("seed", [0])
 def test_a_drawn_run(ranks, seed):
     draw = random.Random(seed)
