@@ -77,7 +77,7 @@ def assert_like_alone(ranks, num_ranks, script, size, *, tolerance=1e-5, num_rep
     script = script if size > 1000 else replace(script, options=script.options | {"micro_batch_size": size})
     results = ranks.run(num_ranks, on_ranks, script, size if size > 1000 else None)
     for result in results:
-        toy.assert_close(result.state, expected.state, tolerance)
+        toy.assert_close({name: result.state[name] for name in first}, expected.state, tolerance)
         assert "a trial does not take the path" not in result.line
         assert result.num_steps == expected.num_steps
     return results

@@ -252,7 +252,7 @@ MODELS = {
 }
 
 
-MASKED = "a masked language model"
+WITH_HEAD = "a transposed cross-entropy"
 ONE_RANK, BY_NUMBER, SHARDED = (STAGE_0, 1, 3), (STAGE_2, 2, 3), (STAGE_3, 2, LITTLE)
 
 
@@ -265,8 +265,13 @@ def script_of(model, **settings):
     ("name", "setting"),
     [
         *((name, ONE_RANK) for name in MODELS),
-        *(tiers.repeat(name, setting) for name in MODELS for setting in (BY_NUMBER, SHARDED) if name != MASKED),
-        (MASKED, SHARDED),
+        *(
+            tiers.repeat(name, setting)
+            for name in MODELS
+            for setting in (BY_NUMBER, SHARDED)
+            if (name, setting) != (WITH_HEAD, SHARDED)
+        ),
+        (WITH_HEAD, SHARDED),
     ],
     ids=str,
 )
