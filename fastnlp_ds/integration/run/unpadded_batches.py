@@ -18,7 +18,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.run import output_readers
 from fastnlp_ds.integration.run.script import TrainerScript
 from fastnlp_ds.reporting.means import Means
-from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.rounds import Round
 from fastnlp_ds.training.loss.ways import STATES_WEIGHT
@@ -33,6 +33,8 @@ _COUNTS = ("global_forward_batches", "batch_idx_in_epoch", "cur_epoch_idx")
 _EVENTS_IN_STEP = ("on_before_backward", "on_after_backward", "on_before_optimizers_step")
 _EVENTS_BETWEEN = ("on_train_batch_begin", "on_train_batch_end")
 _LONGEST_WAIT = 256  # in batches, of a new form of call for its trial
+_MOST_ROWS = 16
+_MOST_FEATURES = 32  # of each vector that a trial compares
 _LONGER = 4  # than the first batch, a later one may well be
 
 
@@ -99,13 +101,13 @@ class UnpaddedBatches:
         return may_add or (is_first and bool(unpadding.ways)), may_add
 
     def _try(self, own: MicroBatch, *, may_add: bool) -> None:
-        """Try the longest of a batch's samples, the shortest and one between them. A step may need all of them."""
+        """Try the longest of a batch's samples, the shortest and one between them. A step may need more."""
         shares = Round(own, self._runtime.group, self._script.in_order).shares()
         if not shares:
             return
         samples = sorted(shares[0], key=lambda sample: -len(pickled([sample]) or b""))
         chosen = [samples[at] for at in sorted({0, len(samples) // 2, len(samples) - 1})]
-        batches = [TrialBatch(self._script.collate, each) for each in (chosen, shares[0])]
+        batches = [TrialBatch(self._script.collate, each) for each in (chosen, shares[0][:_MOST_ROWS])]
         reaches = dict.fromkeys([Reach(), self._script.narrowed(Reach(on_train_batch_begin=True))])
         trial = Trial(self._runtime)
         is_read = functools.cache(self._is_read)
@@ -128,7 +130,8 @@ class UnpaddedBatches:
 
         def noting(given: Any) -> Any:
             outputs = train_step(given)
-            outcome.fields = _fields_of(outputs)
+            with torch._C.DisableTorchFunction():
+                outcome.fields = map_tensors(_fields_of(outputs), _thinned)
             return outputs
 
         with overrides.own_attribute(trainer, "train_step", noting):
@@ -137,7 +140,7 @@ class UnpaddedBatches:
         is_norm = any(getattr(module, "track_running_stats", False) for module in model.modules())
         self._buffers = list(model.buffers()) if run.written or is_norm else []
         has_failed = collectives.maximum([outcome.fields is None]) == [1]
-        return Outcome(None if has_failed else outcome.fields, run.state)
+        return Outcome(None if has_failed else outcome.fields, map_tensors(run.state, _thinned))
 
     def _show(self) -> None:
         """Say once what becomes of each stack's padding."""
@@ -170,6 +173,13 @@ class UnpaddedBatches:
                 stack.callback(setattr, trainer, name, getattr(trainer, name))
                 setattr(trainer, name, count)
             batch_step(trainer, batch)
+
+
+def _thinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Some features of each token, since three runs' logits would raise the peak."""
+    if tensor.ndim < 3 or tensor.layout is not torch.strided:
+        return tensor.detach()
+    return tensor.detach()[..., :: max(tensor.shape[-1] // _MOST_FEATURES, 1)].clone()
 
 
 def _fields_of(outputs: Any) -> dict[str, Any]:
