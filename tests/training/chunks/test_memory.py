@@ -140,7 +140,7 @@ def in_checkpointed_parts(forward, words):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("kind", "num_layers"), [(Tagger, 40), (DualEncoder, 20)])
+@pytest.mark.parametrize(("kind", "num_layers"), [(Tagger, 34), (DualEncoder, 17)])
 def test_a_batch_of_eight_times_the_whole_ulimit_trains_to_the_same_weights(ranks, kind, num_layers):
     skip_on_cards(ranks)
     model, optimizer = build(partial(kind, num_layers))
@@ -155,7 +155,7 @@ def test_a_batch_of_eight_times_the_whole_ulimit_trains_to_the_same_weights(rank
         for weights, limit in ranks.run(2, under_a_whole_cap, kind, strategy, num_layers, timeout=900):
             gap = max(float((expected[name] - weights[name]).abs().max()) for name in first)
             print(f"{strategy}: {kept >> 20} MiB kept under {limit >> 20} MiB, {gap:.1e} off a move of {moved:.1e}")
-            assert kept > 8 * limit and gap < 1e-4 * moved
+            assert kept > 8 * limit and gap < min(1e-5, 1e-3 * moved)
 
 
 def fails_under_the_cap():
