@@ -140,8 +140,9 @@ def in_checkpointed_parts(forward, words):
 
 
 @pytest.mark.soak
+@pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.parametrize(("kind", "num_layers"), [(Tagger, 34), (DualEncoder, 17)])
-def test_a_batch_of_eight_times_the_whole_ulimit_trains_to_the_same_weights(ranks, kind, num_layers):
+def test_a_batch_of_eight_times_the_whole_ulimit_trains_to_the_same_weights(ranks, kind, num_layers, strategy):
     skip_on_cards(ranks)
     model, optimizer = build(partial(kind, num_layers))
     first = toy.weights_of(model)
@@ -151,11 +152,10 @@ def test_a_batch_of_eight_times_the_whole_ulimit_trains_to_the_same_weights(rank
     reference.run(model, optimizer, loader_of([128, 128], 2048), [], n_epochs=1)
     expected = toy.weights_of(model)
     moved = max(float((expected[name] - first[name]).abs().max()) for name in first)
-    for strategy in (STAGE_2, STAGE_3):
-        for weights, limit in ranks.run(2, under_a_whole_cap, kind, strategy, num_layers, timeout=900):
-            gap = max(float((expected[name] - weights[name]).abs().max()) for name in first)
-            print(f"{strategy}: {kept >> 20} MiB kept under {limit >> 20} MiB, {gap:.1e} off a move of {moved:.1e}")
-            assert kept > 8 * limit and gap < min(1e-5, 1e-3 * moved)
+    for weights, limit in ranks.run(2, under_a_whole_cap, kind, strategy, num_layers, timeout=900):
+        gap = max(float((expected[name] - weights[name]).abs().max()) for name in first)
+        print(f"{strategy}: {kept >> 20} MiB kept under {limit >> 20} MiB, {gap:.1e} off a move of {moved:.1e}")
+        assert kept > 8 * limit and gap < min(1e-5, 1e-3 * moved)
 
 
 def fails_under_the_cap():

@@ -329,7 +329,8 @@ class WithoutDecay(Script):
 @pytest.mark.parametrize(("encoder", "strategy"), [(Encoder, STAGE_3), (Tabled, STAGE_2)])
 def test_a_rank_with_fewer_rows_than_chunks_keeps_step(ranks, encoder, strategy):
     script = WithoutDecay(model=with_encoder(encoder), strategy=strategy, batch_size=3, num_samples=9, n_epochs=1)
-    assert [result.rows for result in assert_like_alone(ranks, 2, script, 1)] == [[1] * 10] * 2
+    one, another = assert_like_alone(ranks, 2, script, 1)
+    assert "encoder.layers.0" in one.line if encoder is Tabled else one.rows == another.rows == [1] * 10
 
 
 class Wrapped(nn.Module):
