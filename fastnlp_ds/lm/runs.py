@@ -14,6 +14,7 @@ from fastnlp_ds.hf.models import arguments_of, base_of, padding_token
 from fastnlp_ds.lm.packing import IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, Scores, score
 from fastnlp_ds.tensors import map_tensors
+from fastnlp_ds.training.chunks.settings import has_hooks_within
 from fastnlp_ds.training.rows import budget, recompute
 
 _WITH_ALL_KEPT = 2  # at most, since a replay also keeps the activations that `fewer_kept` would not
@@ -82,6 +83,8 @@ def _stays_whole(model: Any, batch: Batch, route: Route) -> bool:
         why = "it adds a term of its own to the loss, such as a router's, which may mix rows"
     elif names := batch.unsplittable_inputs():
         why = f"nothing shows which part of {messages.some(names)} belongs to which row"
+    elif has_hooks_within(model):
+        why = "a hook within it must see the whole batch"
     elif _rotaries(model, "dynamic"):
         why = "its dynamic rotary embedding changes with each pass"
     else:

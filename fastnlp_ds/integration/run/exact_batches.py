@@ -12,6 +12,7 @@ from fastnlp_ds.data.sharding import samples
 from fastnlp_ds.data.sharding.reading import Fetched
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.integration.run import output_readers
 from fastnlp_ds.integration.run.script import BEFORE_BACKWARD, BEGIN, TrainerScript
 from fastnlp_ds.tensors import identity_of
 from fastnlp_ds.training.loss.exact import ExactLoss
@@ -46,6 +47,8 @@ class ExactBatches:
         self.script.begin_epoch(loader)
         with ExitStack() as stack:
             stack.enter_context(overrides.attribute(self._step, "loss", self.loss))
+            are_read = functools.partial(output_readers.may_read, self._trainer, self.script.own_batch_step)
+            stack.enter_context(overrides.attribute(self._runtime.cutter, "are_outputs_read", are_read))
             if self.loss and hasattr(loop, "batch_step_fn"):
                 run_batch = functools.partial(self._run_batch, self.loss)
                 stack.enter_context(overrides.own_attribute(loop, "batch_step_fn", run_batch))

@@ -15,14 +15,15 @@ _PASSING_ON = ("backward", "on_before_backward", "extract_loss_from_outputs")
 _GIVEN_OUTPUTS = {"on_before_backward", "backward"}  # as their last argument
 
 
-def may_read(trainer: Any, batch_step: Any, field: str) -> bool:
-    """Whether any may read this field. Code that passes the outputs on, or has no source, may read all."""
+def may_read(trainer: Any, batch_step: Any, field: str | None = None) -> bool:
+    """Whether any may read this field, or by default any but the loss. Code that passes them on may read all."""
     hooks = trainer.callback_manager.callback_fns
     found = [(event, hook) for event, own in hooks.items() for hook in own if is_users_callback(hook)]
     for kind in {type(getattr(hook, "__self__", None)) for _, hook in found} | {trainer._class_before_mixin}:
         found += [each for base in kind.__mro__ if is_users(base) for each in vars(base).items()]
     found.append(("batch_step_fn", batch_step))
-    return any(not _fields_read(name, code).isdisjoint((field, _ANY)) for name, code in _functions(found))
+    read = set[str]().union(*(_fields_read(name, code) for name, code in _functions(found)))
+    return bool(read - {"loss"}) if field is None else field in read or _ANY in read
 
 
 def _functions(found: list[tuple[str, Any]]) -> Iterator[tuple[str, types.CodeType | None]]:

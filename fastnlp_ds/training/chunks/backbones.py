@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.authorship import is_users_hook
+from fastnlp_ds.authorship import is_users
 from fastnlp_ds.nn import MoE
 from fastnlp_ds.tensors import map_tensors, uncompiled
 from fastnlp_ds.training.chunks import logits, probe
@@ -22,6 +22,7 @@ from fastnlp_ds.training.chunks.left_out import computed, is_in_function
 from fastnlp_ds.training.chunks.meter import checkpointed_block
 from fastnlp_ds.training.chunks.probe import Backbone
 from fastnlp_ds.training.chunks.room import rounded_down
+from fastnlp_ds.training.chunks.settings import has_hooks_within, switches_of
 from fastnlp_ds.training.error_hints import is_out_of_memory
 from fastnlp_ds.training.rows import packed, statistics
 from fastnlp_ds.training.rows.budget import CHUNKS_SHARE, Allowance
@@ -32,17 +33,18 @@ Key = tuple[str, str]
 
 _BYTES_FOR_A_LOGIT = 20  # itself, its widened copy, its logarithm, and two gradients
 _USUAL = (probe.COMPUTES_LOSS, probe.GIVES_LOGITS)  # reasons that need no telling
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 @dataclass
 class Known:
-    """What the probes have shown for one kind of pass. A module is tried again at its calls 2, 4, 8 and so on."""
+    """What the probes have shown for one kind of pass. A module is tried again at calls 2, 4, 8, and if it changes."""
 
     backbones: dict[Key, Backbone] = field(default_factory=dict)
     refusals: dict[Key, str] = field(default_factory=dict)
     unread: dict[Key, frozenset[int]] = field(default_factory=dict)
     puts_heads_off: bool = False  # once a trial of the step has shown that it can be
+    edited_weights: set[torch.Tensor] = field(default_factory=set)  # by the step
+    switches: dict[Key, str] = field(default_factory=dict)  # as they were at each one's latest probe
     num_calls: Counter[Key] = field(default_factory=Counter)
 
 
@@ -54,7 +56,7 @@ class Backbones:
     """
 
     def __init__(self, allowance: Allowance, known: Known, room: float, whole_share: float) -> None:
-        self._allowance = allowance
+        self.allowance = allowance
         self._known = known
         self._budget = allowance.budget
         self._room = room
@@ -98,7 +100,7 @@ class Backbones:
         hidden = computed(input)
         if not (self._known.puts_heads_off and torch.is_grad_enabled() and hidden.ndim > 1 and logits.is_head(module)):
             return forward(hidden)
-        count = self._allowance.maximum([self._chunks_for_head(hidden, module.out_features)])[0]
+        count = self.allowance.maximum([self._chunks_for_head(hidden, module.out_features)])[0]
         if count < 2:
             return forward(hidden)
         budget = self._budget
@@ -130,10 +132,10 @@ class Backbones:
     def _run_rows(self, name: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = map_tensors((args, kwargs), computed)
         call = Call(name, module, forward, given, self._budget.runtime.device)
-        if (form := form_of(given)) is None:
+        if form_of(given) is None:
             why = "it takes more than tensors and numbers"
         else:
-            key = name, f"{form} {torch.is_grad_enabled()} {module.training}"
+            key = _key_of(call)
             with overrides.attribute(self, "_is_inside", True):
                 if (count := self._num_chunks(call, key)) == 0:
                     return call.run()
@@ -146,7 +148,7 @@ class Backbones:
     def _num_chunks(self, call: Call, key: Key) -> int | str:
         """0 for a call that runs as it is, or why it cannot be cut. Collective among ranks that keep step."""
         most_rows = self._budget.most_rows
-        why = why_not(call.module)
+        why = self._why_not(call.module)
         if why and most_rows:
             return why
         if not most_rows and self._for_whole and self._fits(call, key, may_measure=not why):
@@ -155,38 +157,48 @@ class Backbones:
         if isinstance(found, str):
             return found
         num_rows = call.num_rows(found.plan.inputs) or 0
-        wanted = math.ceil(num_rows / most_rows) if most_rows else self._chunks_for_room(call, key)
-        count, is_empty = self._allowance.maximum([min(wanted, num_rows), not num_rows])
+        wanted = math.ceil(num_rows / most_rows) if most_rows else self._chunks_for_room(call)
+        count, is_empty = self.allowance.maximum([min(wanted, num_rows), not num_rows])
         # A single chunk keeps nothing until backward, which leaves the room to the other calls.
         is_needless = count == 1 and (most_rows or not torch.is_grad_enabled())
         return 0 if is_empty or is_needless else count
+
+    def _why_not(self, module: nn.Module) -> str | None:
+        edited = self._known.edited_weights
+        is_edited = bool(edited) and torch.is_grad_enabled() and not edited.isdisjoint(module.parameters())
+        hooks = (hook for weight in module.parameters() for hook in (weight._backward_hooks or {}).values())
+        if not self._budget.runtime.sharding.is_whole and any(map(is_users, hooks)):  # which would get each chunk's
+            return "a hook within it must see the whole batch"
+        return "the step edits its weights" if is_edited else why_not(module)
 
     def _fits(self, call: Call, key: Key, *, may_measure: bool) -> bool:
         """Whether a call can run as it is, beside what the earlier ones have kept."""
         size = Size.of(call.given)
         left = self._for_whole - self._kept
-        cost = self._allowance.costs.get(repr(key)) or self._budget.bound_for(call.module)
-        fits = not self._allowance.maximum([cost.of(size) > left])[0]
+        cost = self.allowance.costs.get(repr(key)) or self._budget.bound_for(call.module)
+        fits = not self.allowance.maximum([cost.of(size) > left])[0]
         if not fits and may_measure:
             cost = self._cost(call, key) or cost
-            fits = not self._allowance.maximum([cost.of(size) > left])[0]
-        if fits or repr(key) in self._allowance.costs:
+            fits = not self.allowance.maximum([cost.of(size) > left])[0]
+        if fits or repr(key) in self.allowance.costs:
             self.most_needed = max(self.most_needed, self._kept + cost.of(size))
         if fits and torch.is_grad_enabled():
             self._kept += cost.of(size)
         return fits
 
     def _cost(self, call: Call, key: Key) -> Cost | None:
-        costs = self._allowance.costs
-        if self._allowance.maximum([repr(key) not in costs and key not in self._known.refusals])[0]:
-            if cost := probe.cost_of(call, self._allowance):
+        costs = self.allowance.costs
+        if self.allowance.maximum([repr(key) not in costs and key not in self._known.refusals])[0]:
+            if cost := probe.cost_of(call, self.allowance):
                 costs.setdefault(repr(key), cost)
             else:
                 self._known.refusals[key] = probe.NOT_BY_ROWS
         return costs.get(repr(key))
 
-    def _chunks_for_room(self, call: Call, key: Key) -> int:
-        cost = self._cost(call, key) or self._budget.bound_for(call.module)
+    def _chunks_for_room(self, call: Call) -> int:
+        # A script may repeat a call's dropout with gradients, so both must have the same chunks.
+        with torch.set_grad_enabled(self.allowance.is_training and not torch.is_inference_mode_enabled()):
+            cost = self._cost(call, _key_of(call)) or self._budget.bound_for(call.module)
         size = Size.of(call.given)
         for_token = max(cost.of(size) - cost.fixed, 1) / max(size.tokens, 1)
         tokens = rounded_down(CHUNKS_SHARE * (self._room - self._kept - cost.fixed) / for_token, bits=2)
@@ -198,12 +210,15 @@ class Backbones:
         known.num_calls[key] += 1
         found = known.backbones.get(key)
         is_misfit = found is not None and call.num_rows(found.plan.inputs) is None
-        is_due = found is None or known.num_calls[key].bit_count() == 1
-        any_due, any_refused = self._allowance.maximum([is_due, is_misfit or key in known.refusals])
+        switches = switches_of(call.module)
+        is_due = found is None or found.goes_by_data or known.num_calls[key].bit_count() == 1
+        is_due |= switches != known.switches.get(key)
+        known.switches[key] = switches
+        any_due, any_refused = self.allowance.maximum([is_due, is_misfit or key in known.refusals])
         if any_refused:
             return known.refusals.get(key, probe.NOT_BY_ROWS)
         if any_due:
-            result = probe.backbone_of(call, self._allowance)
+            result = probe.backbone_of(call, self.allowance)
             if isinstance(result, str):
                 return self.refuse(key, result)
             known.backbones[key] = result
@@ -226,11 +241,15 @@ class Backbones:
             keeps_step = not (self._budget.runtime.runs_alone or isinstance(error, ShapesDiffer))
             if keeps_step or is_out_of_memory(error):
                 raise
-        if self._allowance.maximum([outputs is None])[0]:
+        if self.allowance.maximum([outputs is None])[0]:
             self.refuse(key, "the shapes of its outputs depend on the rows")
             return None
         self.cut[call.name] = None
         return outputs
+
+
+def _key_of(call: Call) -> Key:
+    return call.name, f"{form_of(call.given)} {torch.is_grad_enabled()} {call.module.training}"
 
 
 def _is_in_checkpoint() -> bool:
@@ -249,6 +268,6 @@ def why_not(module: nn.Module) -> str | None:
             return "it holds an MoE layer, which routes the whole batch"
         if isinstance(inner, nn.modules.batchnorm._BatchNorm) and statistics.uses_batch(inner):
             return "it holds a batch norm"
-        if inner is not module and any(is_users_hook(h) for name in _HOOKS for h in getattr(inner, name).values()):
-            return "a hook within it must see the whole batch"
-    return None
+        if getattr(inner, "scale_grad_by_freq", False):
+            return "an embedding scales its gradient by the batch's counts"
+    return "a hook within it must see the whole batch" if has_hooks_within(module) else None

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,11 @@ from fastnlp_ds.hf.caches import is_cache
 from fastnlp_ds.nn.spread import called_by_trainer
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.chunks.left_out import LeftOut, Source
+from fastnlp_ds.training.chunks.settings import Settings
 from fastnlp_ds.training.draws import RepeatedDecisions
 from fastnlp_ds.training.rows import recompute
 from fastnlp_ds.training.rows.plans import Dims, Plan
-from fastnlp_ds.training.trial.snapshot import NOT_STATE
 from fastnlp_ds.training.unrounded import MarkingNew
-from fastnlp_ds.zero.attributes import is_module_mark
 
 
 class ShapesDiffer(ValueError):
@@ -73,7 +72,7 @@ class Chunked:
         floats = {id(t): t for t in call.tensors if t.is_floating_point() and not isinstance(t, nn.Parameter)}
         copies = {identity: tensor.clone() for identity, tensor in floats.items() if torch.is_grad_enabled()}
         self._tensors = [copies.get(id(tensor), tensor) for tensor in call.tensors]
-        self._attributes = _Attributes(call.module)
+        self._settings = Settings(call.module)
         self._marks_new = any(isinstance(mode, MarkingNew) for mode in _get_current_function_mode_stack())
         self._decisions = RepeatedDecisions() if decides else None
         self._random = randomness.capture(call.device) if plan.unread else {}
@@ -137,7 +136,7 @@ class Chunked:
     def _run_chunk(self, wanted: list[int], *tensors: torch.Tensor) -> list[torch.Tensor]:
         is_replay = torch._C._current_graph_task_id() >= 0
         with ExitStack() as stack:
-            stack.enter_context(self._attributes.as_they_were(keeps_changes=self._is_last))
+            stack.enter_context(self._settings.as_they_were(keeps_changes=self._is_last))
             if self._marks_new and is_replay:
                 stack.enter_context(MarkingNew())
             if self._decisions:
@@ -171,33 +170,3 @@ def _without_caches(outputs: Any) -> Any:
         if is_cache(value):
             outputs[key] = None
     return outputs
-
-
-class _Attributes:
-    """Those of a module and of all within it. A step may switch a mode or an adapter between its calls."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self._tables = [vars(inner) for inner in module.modules()]
-        self._names = [
-            [name for name in table if name not in NOT_STATE and not is_module_mark(name)] for table in self._tables
-        ]
-        self._values = self._present()
-
-    def _present(self) -> list[dict[str, Any]]:
-        pairs = zip(self._tables, self._names, strict=True)
-        return [{name: table[name] for name in names if name in table} for table, names in pairs]
-
-    def _set(self, values: list[dict[str, Any]]) -> None:
-        for table, own in zip(self._tables, values, strict=True):
-            table.update(own)
-
-    @contextmanager
-    def as_they_were(self, *, keeps_changes: bool) -> Iterator[None]:
-        """Give them their noted values for a block."""
-        present = self._present()
-        self._set(self._values)
-        try:
-            yield
-        finally:
-            if not keeps_changes:
-                self._set(present)

@@ -1,7 +1,7 @@
 """Deciding before each pass whether its batch is cut. One that is known to fit is left alone."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,7 @@ class Cutter:
         self._cuts_itself = any(getattr(module, CUTS_ITSELF, False) for module in runtime.model.modules())
         self._tried: dict[Allowance, _Tried] = {}
         self._shown: set[str] = set()
+        self.are_outputs_read: Callable[[], bool] = lambda: False  # whether code of the user's reads more than the loss
         self._has_cut = False  # since the last backward pass
 
     @functools.cached_property
@@ -109,6 +110,8 @@ class Cutter:
                 return run(batch)
 
         candidates = {name: m for name, m in self._candidates.items() if not any(_holds(name, n) for n in by_rows)}
+        if by_rows:  # a head's chunks would be shared out again
+            candidates = {name: module for name, module in candidates.items() if not is_head(module)}
         is_worth_it = num_rows > most_rows if most_rows else whole in costs
         if allowance.maximum([is_worth_it and form not in tried.checked])[0]:
             self._note(costs, outside, trial().cost_outside(tried.known, candidates), set(), form)
@@ -153,7 +156,12 @@ class Cutter:
 
     def _cut(self, backbones: Backbones, candidates: dict[str, nn.Module], run: Call, batch: Any, why: str) -> Any:
         with self._explained(backbones, why), backbones.running(candidates):
-            outputs = map_tensors(run(batch), lambda tensor: tensor if isinstance(tensor, Logits) else computed(tensor))
+            outputs = run(batch)
+            has_logits = any(isinstance(tensor, Logits) for tensor in tensors_in(outputs))
+            are_read = has_logits and backbones.allowance.maximum([self.are_outputs_read()])[0]
+            outputs = map_tensors(
+                outputs, lambda own: own if isinstance(own, Logits) and not are_read else computed(own)
+            )
         self._has_cut |= bool(backbones.cut) and torch.is_grad_enabled()
         line = backbones.describe(why)
         topic = repr((torch.is_grad_enabled(), [*backbones.cut], [*backbones.refused]))

@@ -18,14 +18,24 @@ class Source:
     def __init__(self, compute: Callable[[], torch.Tensor]) -> None:
         self._compute = compute
         self.values: torch.Tensor | None = None
+        self._version = 0
         self.on_values: Callable[[torch.Tensor], None] = lambda _: None
 
     def computed(self) -> torch.Tensor:
         """The tensor, which is computed only once."""
         if self.values is None:
             self.values = self._compute()
+            self._version = self.values._version
             self.on_values(self.values)
         return self.values
+
+    def unedited(self) -> torch.Tensor:
+        """The tensor as it was before any edit in place."""
+        if self.computed()._version == self._version:
+            return self.computed()
+        values = self._compute()
+        self.on_values(values)
+        return values
 
 
 class LeftOut(torch.Tensor):

@@ -134,7 +134,15 @@ def _derived(func: Any, args: Any, kwargs: dict[str, Any]) -> Logits | None:
         recipe = replace(recipe, steps=(*recipe.steps, lambda values: func(values, *rest, **kwargs)))
     else:
         return None
-    return recipe.stand_in(Source(lambda: func(computed(logits), *rest, **kwargs)), dtype)
+    kind = hidden.device.type
+    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    is_copy = name in _BY_TOKEN and not (name in ("float", "to") and dtype == logits.dtype)
+
+    def compute() -> Any:
+        with torch.enable_grad(), autocast:
+            return func(logits.source.unedited() if is_copy else computed(logits), *rest, **kwargs)
+
+    return recipe.stand_in(Source(compute), dtype)
 
 
 def _keeps_classes(index: Any, ndim: int) -> bool:

@@ -1,16 +1,21 @@
 """Trying a module on a few rows of its own arguments, within a pass: what they cost, and whether it can be cut."""
 
+import pickle
+import random
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
+from fastnlp_ds.authorship import is_users
 from fastnlp_ds.distributed.failure import interception
 from fastnlp_ds.hf.trial import rounds_coarsely
-from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.tensors import is_raw, nodes_behind, tensors_in
 from fastnlp_ds.training.chunks.calls import Call
 from fastnlp_ds.training.chunks.costs import Cost, Size
 from fastnlp_ds.training.chunks.logits import is_head
@@ -23,13 +28,18 @@ from fastnlp_ds.training.trial.sandbox import Sandbox, saving_nothing
 from fastnlp_ds.training.trial.snapshot import Change, Snapshot
 from fastnlp_ds.training.trial.state import differ
 from fastnlp_ds.training.trial.writes import KeepingWeights
+from fastnlp_ds.training.trial.zero_weights import NoZeroWeights
 from fastnlp_ds.zero.attributes import is_module_mark
+from fastnlp_ds.zero.parameters import name_of
 
 MIXES_ROWS = "its outputs for a row depend on the other rows"
 COMPUTES_LOSS = "it computes a loss"
 GIVES_LOGITS = "it gives logits"  # whose head is put off instead
 KEEPS_STATE = "it keeps state from its rows"
 NOT_BY_ROWS = "it cannot run on some of its rows"
+_BYTES_FOR_A_PAIR = 8
+_EXTREMES = (0.0, 0.999)  # of a decision
+_READING = {"item", "tolist", "__int__", "__index__", "_pack_padded_sequence", "max", "amax"}
 _RUNS = ((0, 1, 2, 3), (0,), (1, 2), (3,))  # a whole, and its parts
 
 
@@ -39,6 +49,7 @@ class Backbone:
 
     plan: Plan
     decides: bool
+    goes_by_data: bool = False  # whether the user's code in it reads numbers, such as the longest row's length
 
 
 @dataclass
@@ -47,6 +58,7 @@ class _Run:
     refusal: str | None = None
     state: Any = None
     num_decisions: int = 0
+    reads_numbers: bool = False
 
 
 def cost_of(call: Call, allowance: Allowance) -> Cost | None:
@@ -56,6 +68,11 @@ def cost_of(call: Call, allowance: Allowance) -> Cost | None:
         tensors = _rows(call, dims, _varied_rows(call, dims, size)[:2])
         run = _run(call, tensors, allowance, meter, keeps_dropout=True)
         if not allowance.maximum([run.refusal == NOT_BY_ROWS])[0]:
+            # Without gradients torch has a fused layer, which keeps each head's weights and which no mode gets to see.
+            heads = [m.num_heads for m in call.module.modules() if isinstance(m, torch.nn.MultiheadAttention)]
+            if heads and not torch.is_grad_enabled():
+                rows = Size.of(tensors)
+                meter.total.add("paired", _BYTES_FOR_A_PAIR * max(heads) * rows.tokens * rows.length)
             return meter.total.cost(Size.of(tensors))
     return None
 
@@ -64,17 +81,23 @@ def backbone_of(call: Call, allowance: Allowance) -> Backbone | str:
     """How a call can be cut, or why it cannot. Collective among ranks that keep step."""
     refusals = []
     for size, dims in plans.guesses(call.tensors):
-        found = _compare(call, dims, _varied_rows(call, dims, size), allowance)
+        rows = _varied_rows(call, dims, size)
+        found = _compare(call, dims, rows, allowance)
+        if allowance.maximum([isinstance(found, Backbone) and found.decides])[0]:  # one of its branches may mix rows
+            branches = [_compare(call, dims, rows, allowance, decision) for decision in _EXTREMES]
+            found = next((each for each in branches if isinstance(each, str)), found)
         if not allowance.maximum([isinstance(found, str)])[0]:
             return found
         refusals.append(found if isinstance(found, str) else MIXES_ROWS)
     return next(iter(refusals), NOT_BY_ROWS)
 
 
-def _compare(call: Call, dims: Dims, rows: list[int], allowance: Allowance) -> Backbone | str:
+def _compare(
+    call: Call, dims: Dims, rows: list[int], allowance: Allowance, decision: float | None = None
+) -> Backbone | str:
     runs = []
     for places in _RUNS:
-        runs.append(_run(call, _rows(call, dims, [rows[at] for at in places]), allowance, Meter(())))
+        runs.append(_run(call, _rows(call, dims, [rows[at] for at in places]), allowance, Meter(()), decision=decision))
         if allowance.maximum([runs[-1].refusal is not None])[0]:
             return runs[-1].refusal or MIXES_ROWS
     whole, *parts = runs
@@ -92,7 +115,8 @@ def _compare(call: Call, dims: Dims, rows: list[int], allowance: Allowance) -> B
     widths = {module.out_features for module in call.module.modules() if is_head(module) and torch.is_grad_enabled()}
     if any(tensor.ndim > 2 and tensor.shape[-1] in widths for tensor in tensors_in(whole.outputs)):
         return GIVES_LOGITS
-    return Backbone(plan, all(run.num_decisions == whole.num_decisions > 0 for run in runs)) if plan else MIXES_ROWS
+    decides = all(run.num_decisions == whole.num_decisions > 0 for run in runs)
+    return Backbone(plan, decides, whole.reads_numbers and not decides) if plan else MIXES_ROWS
 
 
 def _varied_rows(call: Call, dims: Dims, size: int) -> list[int]:
@@ -116,13 +140,23 @@ def _rows(call: Call, dims: Dims, rows: list[int]) -> list[torch.Tensor]:
 
 
 def _run(
-    call: Call, tensors: Sequence[torch.Tensor], allowance: Allowance, meter: Meter, *, keeps_dropout: bool = False
+    call: Call,
+    tensors: Sequence[torch.Tensor],
+    allowance: Allowance,
+    meter: Meter,
+    *,
+    keeps_dropout: bool = False,
+    decision: float | None = None,
 ) -> _Run:
     """Make a call so that it leaves no trace."""
     modules = list(call.module.modules())
     sandbox = Sandbox(set(), keeps_dropout=keeps_dropout)
     sandbox.in_layer = sandbox.forbids_exchanges = True
+    sandbox.decision = decision
     weights = KeepingWeights()
+    reads = _Reads()
+    has_users_code = any(is_users(type(module)) for module in modules)
+    is_strict = has_users_code and not keeps_dropout
     before = Snapshot([*modules, SimpleNamespace(given=call.tensors)])  # those without rows are not copied
     versions = _versions_of(tensors)
     run = _Run()
@@ -131,9 +165,11 @@ def _run(
             fixed_draws.switch_off_dropout(modules)
         unchanged = Snapshot(modules)
         sandbox.snapshots += [before, unchanged]
+        drawn = _host_draws()
         try:
-            with _watched(sandbox, weights, meter):
+            with NoZeroWeights() if is_strict else nullcontext(), reads, _watched(sandbox, weights, meter):
                 run.outputs = call.run(tensors)
+            has_drawn = is_strict and drawn != _host_draws()
         except torch.OutOfMemoryError:
             raise
         except Exception:
@@ -142,13 +178,39 @@ def _run(
         changes = [change for change in unchanged.changes() if not is_module_mark(str(change.name))]
     run.state = [change.value for change in changes]
     run.num_decisions = sandbox.found.num_decisions
-    if weights.left_out or not all(map(_is_set_anew, changes)):
+    run.reads_numbers = has_users_code and reads.has_any
+    if has_drawn:
+        run.refusal = "it draws from Python's or NumPy's generator"
+    elif is_strict and _has_users_backward(run.outputs, tensors):
+        run.refusal = "it has a backward of its own"
+    elif weights.left_out or not all(map(_is_set_anew, changes)):
         run.refusal = KEEPS_STATE
     elif versions != _versions_of(tensors):
         run.refusal = "it changes its arguments in place"
     else:
         run.refusal = next((why.replace("the step", "it") for why in sandbox.found.mixing), None)
     return run
+
+
+def _has_users_backward(outputs: Any, inputs: Sequence[torch.Tensor]) -> bool:
+    """Such an autograd.Function could mix the rows' gradients."""
+    own = nodes_behind(tensors_in(outputs)).keys() - nodes_behind(inputs).keys()
+    return any(hasattr(node, "_forward_cls") and is_users(node._forward_cls) for node in own)
+
+
+def _host_draws() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
+
+
+class _Reads(TorchFunctionMode):
+    """Notes whether integers are reduced or read on the host."""
+
+    has_any = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) in _READING and not is_raw():
+            self.has_any |= any(not tensor.is_floating_point() for tensor in tensors_in(args))
+        return func(*args, **kwargs or {})
 
 
 @contextmanager

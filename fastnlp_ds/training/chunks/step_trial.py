@@ -12,7 +12,7 @@ from fastnlp_ds import overrides
 from fastnlp_ds.data.sharding.samples import first_rows
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.tensors import tensors_in
-from fastnlp_ds.training.chunks.backbones import Backbones, Key, Known, why_not
+from fastnlp_ds.training.chunks.backbones import Backbones, Key, Known
 from fastnlp_ds.training.chunks.calls import Call as ModuleCall
 from fastnlp_ds.training.chunks.costs import Cost, Size
 from fastnlp_ds.training.chunks.logits import is_head
@@ -26,7 +26,7 @@ from fastnlp_ds.zero.forward import Call
 
 _MEASURED_ROWS = 2
 _COMPARED_ROWS = 4
-_MOST_ATTEMPTS = 4
+_MOST_ATTEMPTS = 6
 
 
 class StepTrial:
@@ -39,6 +39,7 @@ class StepTrial:
         self._batch = batch
         self._num_rows = num_rows
         self._lengths = lengths_in(tensors_in(batch))
+        self._edited_weights: set[torch.Tensor] = set()
 
     def cost(self) -> Cost | None:
         """That of a pass in which nothing is cut, or None if the step cannot run on two rows."""
@@ -49,10 +50,15 @@ class StepTrial:
     def cost_outside(self, known: Known, candidates: Mapping[str, nn.Module]) -> Cost | None:
         """Find the backbones and the outputs that are not read, and return the cost of all that lies around them."""
         expected = self._loss(_COMPARED_ROWS, Meter(()))
+        known.edited_weights |= self._edited_weights
         known.puts_heads_off = expected is not None and any(map(is_head, candidates.values()))
         for _ in range(_MOST_ATTEMPTS if expected is not None else 0):
             backbones = _InTwoChunks(self._allowance, known, self._trial, Meter(()))
             loss = self._loss(_COMPARED_ROWS, backbones.meter, backbones.watching(candidates))
+            if self._allowance.maximum([bool(backbones.with_used_gradients)])[0]:
+                for key in backbones.with_used_gradients or backbones.keys:
+                    backbones.refuse(key, "the step uses the gradient at one of its outputs")
+                continue
             if not self._allowance.maximum([not self._is_near(loss, expected)])[0]:
                 known.unread |= backbones.unread()
                 backbones = _InTwoChunks(self._allowance, known, self._trial, Meter(self._lengths))
@@ -101,9 +107,11 @@ class StepTrial:
             if not self._allowance.keeps_step:
                 stack.enter_context(collectives.as_if_alone("a trial"))
                 stack.enter_context(suppress(torch.OutOfMemoryError))  # a chunk of fewer rows may still fit
-            if not trial.run(
+            done = trial.run(
                 script, batch, Reach(), within=lambda: within or nullcontext(), keeps_dropout=keeps_dropout
-            ).error:
+            )
+            self._edited_weights |= done.edited_weights
+            if not done.error:
                 return next(iter(losses), None)
         return None
 
@@ -133,14 +141,24 @@ class _InTwoChunks(Backbones):
         self._trial = trial
         self._joined: dict[int, tuple[Key, int, torch.Tensor]] = {}
         self._used: set[int] = set()
+        self.with_used_gradients: set[Key] = set()  # whose joined outputs lack the part that flows through the others
 
     @contextmanager
     def watching(self, candidates: Mapping[str, nn.Module]) -> Iterator[None]:
         """Run them, and note which of their outputs the step uses."""
         assert self._trial.sandbox is not None
         self._trial.sandbox.on_use = lambda tensors: self._used.update(self._joined.keys() & map(id, tensors))
+        self._trial.sandbox.on_gradient_use = self._note_gradient_use
         with self.running(candidates):
             yield
+
+    def _note_gradient_use(self, tensors: list[torch.Tensor]) -> None:
+        for key, _, _ in (self._joined[id(tensor)] for tensor in tensors if id(tensor) in self._joined):
+            if (
+                len({number for own, number, tensor in self._joined.values() if own == key and tensor.requires_grad})
+                > 1
+            ):
+                self.with_used_gradients.add(key)
 
     def unread(self) -> dict[Key, frozenset[int]]:
         """The outputs with a vector for each token that the step has not used."""
@@ -153,7 +171,7 @@ class _InTwoChunks(Backbones):
 
     def _num_chunks(self, call: ModuleCall, key: Key) -> int | str:
         with self._around_chunks():
-            found = why_not(call.module) or self._backbone(call, key)
+            found = self._why_not(call.module) or self._backbone(call, key)
         return found if isinstance(found, str) else 2
 
     def _in_chunks(self, call: ModuleCall, key: Key, count: int) -> Any:

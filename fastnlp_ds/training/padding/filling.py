@@ -54,6 +54,10 @@ class Filling:
         if mask is not None and not mask.is_cpu:
             self.flag_if(mask.flatten().index_select(0, gaps.left_out).any())
 
+    def flag(self) -> None:
+        """Raise the flag."""
+        self._flags.append(lambda: True)
+
     def flag_if(self, is_needed: torch.Tensor) -> None:
         """Raise the flag if this is true, without a wait."""
         self._flags.append(Accelerator(is_needed.device.type).read_later(is_needed))

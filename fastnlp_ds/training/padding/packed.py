@@ -12,7 +12,6 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.attention import masks_made_by
 from fastnlp_ds.hf.caches import without_caches
 from fastnlp_ds.hf.stacks import Call, Stack, biases
@@ -100,7 +99,7 @@ class PackedPass:
 
     @uncompiled
     def _run_watched(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with ByToken(self._tokens.count, lambda: self._filling.flag_if(torch.tensor(True, device=CPU))):
+        with ByToken(self._tokens.count, self._filling.flag):
             return forward(*args, **kwargs)
 
     def _arguments_for(self, given: dict[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf.stacks import Call, Stack, has_cache
-from fastnlp_ds.tensors import is_raw, map_tensors, tensors_in
+from fastnlp_ds.tensors import is_raw, tensors_in
 from fastnlp_ds.training.padding.filling import FAR, Filling
 from fastnlp_ds.training.padding.selections import exposed, is_selection
 from fastnlp_ds.training.padding.tokens import Tokens
@@ -25,7 +25,8 @@ from fastnlp_ds.training.padding.unpadding import Form, Unpadding, Way, form_of
 from fastnlp_ds.training.padding.ways import are_near, barest_plan, find_way
 from fastnlp_ds.training.trial.state import differ
 from fastnlp_ds.training.trial.writes import written_by
-from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of
+from fastnlp_ds.training.trial.zero_weights import NoZeroWeights
+from fastnlp_ds.zero.parameters import name_of
 
 _READS_PADDING = "the loss reads the states of padded places"
 
@@ -52,7 +53,7 @@ class PaddingTrial:
         self._run_step = run_step
         self._is_read = is_read
         self._is_coarse = is_coarse
-        self._no_zero_weights = _NoZeroWeights()
+        self._no_zero_weights = NoZeroWeights()
         self._ways: dict[Form, Way] = dict(unpadding.ways)
         self._forms: set[Form] = set()  # of the calls that could be unpadded
         self._refusals: dict[str, str] = dict(unpadding.refusals)
@@ -156,29 +157,6 @@ class PaddingTrial:
         own, big = (float(each.detach().float().sum().nan_to_num()) for each in (loss, expected))
         tolerance = 0.1 if self._is_coarse else 1e-4
         return math.isclose(own, big, rel_tol=tolerance, abs_tol=tolerance)
-
-
-class _NoZeroWeights(TorchFunctionMode):
-    """Gives values to each weight that is all zeros, as a new gate or adapter is. It would hide what it is given."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._is_zero: dict[int, bool] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if name_of(func) not in NEEDS_NOTHING and not is_raw():
-            args, kwargs = map_tensors((args, kwargs), self._with_values)
-        return func(*args, **kwargs or {})
-
-    def _with_values(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
-            return tensor
-        if id(tensor) not in self._is_zero:
-            self._is_zero[id(tensor)] = not (tensor.flatten()[-64:].any() or tensor.any())
-        if not self._is_zero[id(tensor)]:
-            return tensor
-        values = 0.1 * torch.arange(1, tensor.numel() + 1, device=tensor.device).float().square().sin()
-        return tensor + values.view(tensor.shape).to(tensor.dtype)
 
 
 class _Selections(TorchFunctionMode):

@@ -16,12 +16,13 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.authorship import is_users, is_users_hook
+from fastnlp_ds.devices.randomness import generator_states
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf.caches import check_caches
 from fastnlp_ds.hf.stacks import Call, Stack, bias_maker, seq2seq_models, stacks_in
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import raw, without_mode
+from fastnlp_ds.training.padding import watchers
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.groups import run_in_groups
 from fastnlp_ds.training.padding.host_copies import HostCopies
@@ -34,8 +35,6 @@ if TYPE_CHECKING:
 
 Form = tuple[str, str]
 """A stack's name, and what a call's arguments are like."""
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Way(enum.Enum):
@@ -93,6 +92,7 @@ class Unpadding:
         self._seq2seq: list[nn.Module] = []
         self._labels: tuple[Any, Any] = None, None  # of the encoder-decoder that is running
         self._prices: dict[Stack, Prices] = {}
+        self._drawn: dict[Any, bool] = {}  # whether the call that began with these random states was unpadded
         self._plans: dict[Any, Plan | None] = {}  # of this batch's calls, for a backward pass that runs one again
 
     def configure(self, *, is_on: bool) -> None:
@@ -200,19 +200,17 @@ class Unpadding:
 
     def is_watched(self, stack: Stack, way: Way | None) -> bool:
         """Whether the user has changed a stack, or has a hook that could see the difference."""
-        if not stack.is_intact or any(map(_may_see_states, _hooks_of(nn.modules.module, "_global"))):
+        if not stack.is_intact or (way is Way.GROUPS and stack.users_modules()):
             return True
-        watched = {module for module in self._runtime.model.modules() if any(map(_may_see_states, _hooks_of(module)))}
-        watched.update(module for module in stack.model.modules() if _has_users_forward(module))
-        for each in self.stacks if watched and way is Way.PACKED else ():  # whose embeddings run padded
-            watched -= each.embeddings()
-        return bool(watched) or (way is Way.GROUPS and bool(stack.users_modules()))
+        unchanged = [each.embeddings() for each in self.stacks] if way is Way.PACKED else []
+        return watchers.sees_states(self._runtime.model, stack.model, set[nn.Module]().union(*unchanged))
 
     # Training
 
     def in_batch(self) -> AbstractContextManager[None]:
         """A block for a micro-batch's passes, forward and backward."""
         self._plans = {}
+        self._drawn = {}
         return self.intercepting(self._run_in_training)
 
     @contextmanager
@@ -230,12 +228,26 @@ class Unpadding:
     def _run_by_plan(self, stack: Stack, call: Call) -> Any:
         if torch._C._current_graph_task_id() >= 0:
             plan = self._plan_again(stack, call)
-        else:
-            check_caches(stack.layers[0], (), call.arguments, "Pass use_cache=True to the pass that is to fill it.")
-            plan = self._plan_in_step(stack, call) if self._is_in_step and torch.is_grad_enabled() else None
-            if _checkpoint() and torch.is_grad_enabled() and (plan or self._plans):
-                self._plans[self._key_of(stack, call)] = plan
-        return plan.run(stack, call, self.filling) if plan else call()
+            return plan.run(stack, call, self.filling) if plan else call()
+        check_caches(stack.layers[0], (), call.arguments, "Pass use_cache=True to the pass that is to fill it.")
+        plan = self._plan_in_step(stack, call) if self._is_in_step and torch.is_grad_enabled() else None
+        draws = self._draws_now(stack)
+        was_unpadded = self._drawn.get(draws)  # if the script has put the generators back, to repeat a call's dropout
+        if was_unpadded and not plan:
+            self.filling.flag()
+        plan = None if was_unpadded is False else plan
+        if _checkpoint() and torch.is_grad_enabled() and (plan or self._plans):
+            self._plans[self._key_of(stack, call)] = plan
+        outputs = plan.run(stack, call, self.filling) if plan else call()
+        if draws != self._draws_now(stack):
+            self._drawn[draws] = plan is not None
+        return outputs
+
+    def _draws_now(self, stack: Stack) -> Any:
+        if not (self.ways and stack.model.training):
+            return None
+        with raw():
+            return stack.name, *(state.numpy().tobytes() for state in generator_states(self._runtime.device).values())
 
     def _plan_in_step(self, stack: Stack, call: Call) -> Plan | None:
         """A call that gets no gradient stays padded, since nothing would show a read of its padding."""
@@ -297,19 +309,3 @@ def _gets_gradient(stack: Stack, call: Call) -> bool:
     given = any(getattr(value, "requires_grad", False) for value in call.arguments.values())
     parts = [child for name, child in stack.model.named_children() if name != "pooler"]
     return given or any(weight.requires_grad for part in parts for weight in part.parameters())
-
-
-def _may_see_states(hook: Any) -> bool:
-    return is_users_hook(hook) and not type(hook).__module__.startswith("torch.nn.utils.")  # such as weight_norm's
-
-
-def _has_users_forward(module: nn.Module) -> bool:
-    forward = vars(module).get("forward")
-    while isinstance(forward, overrides.Forward):
-        forward = forward.__wrapped__
-    function = getattr(forward, "__func__", None) or getattr(forward, "func", forward)  # of a method, or of a partial
-    return function is not None and function is not type(module).forward and is_users(function)
-
-
-def _hooks_of(owner: Any, prefix: str = "") -> list[Any]:
-    return [hook for name in _HOOKS for hook in getattr(owner, prefix + name).values()]

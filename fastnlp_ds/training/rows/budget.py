@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.config.memory import gib
 from fastnlp_ds.config.presets import strategy_of
 from fastnlp_ds.devices import malloc, randomness
@@ -22,6 +23,7 @@ from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.training.chunks import room
 from fastnlp_ds.training.chunks.costs import Cost, Size
 from fastnlp_ds.training.chunks.meter import Meter
+from fastnlp_ds.training.trial.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -51,6 +53,8 @@ def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any],
     most = allowance.budget.most_rows
     found = _filled([1] * len(lengths), most) if most else _by_memory(allowance, module, lengths, probe, growth)
     count = allowance.maximum([len(found)])[0]
+    if most and count > 1 and allowance.is_training:
+        allowance.budget.show(f"{most} rows at a time")
     while len(found) < count:
         at = max(range(len(found)), key=lambda number: len(found[number]))
         half = (len(found[at]) + 1) // 2
@@ -83,7 +87,7 @@ def _by_memory(
 
 def _measured(budget: "Budget", run: Callable[[], Any], size: Size) -> Cost:
     meter = Meter({size.length})
-    with budget.unseen(), meter:
+    with budget.unseen(), Snapshot(users_hooks(budget.names)).undoing(), meter:
         run()
     return meter.total.cost(Size.of_rows([size.length]))
 

@@ -22,9 +22,11 @@ def switch_off_dropout(modules: Iterable[nn.Module]) -> None:
                 own[name] = 0.0
 
 
-def fixed(name: str, drawn: torch.Tensor, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
-    """Overwrite what one of the ELEMENTWISE functions has drawn."""
-    uniform = _uniform(drawn.shape).to(drawn.device)
+def fixed(
+    name: str, drawn: torch.Tensor, args: Any, kwargs: dict[str, Any], share: float | None = None
+) -> torch.Tensor:
+    """Overwrite what one of the ELEMENTWISE functions has drawn, perhaps with that `share` of its range."""
+    uniform = (_uniform(drawn.shape) if share is None else torch.tensor(share, device="cpu")).to(drawn.device)
     numbers = [arg for arg in args if isinstance(arg, int | float)]
     if name.startswith("bernoulli"):
         given = [*args[1:], kwargs.get("p", 0.5 if name == "bernoulli_" else args[0])]

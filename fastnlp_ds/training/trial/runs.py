@@ -95,6 +95,7 @@ class Run:
     state: list[Any] = field(default_factory=list)  # what the step has stored
     lasting: list[Any] = field(default_factory=list)  # those of its values that are no mere log
     written: list[Any] = field(default_factory=list)  # and those of them that it has written in place
+    edited_weights: set[torch.Tensor] = field(default_factory=set)
     random: randomness.RandomState = field(default_factory=dict)  # as it was left
 
 
@@ -174,6 +175,7 @@ class Trial:
                 loss = None
             except Exception as error:
                 run.error = f"{type(error).__name__}: {error}"
+            run.edited_weights = weights.edited
             self._note_state(unchanged.changes(), weights.left_out, script.callback_classes())
             if loss is not None and not run.error and not run.found.calls_backward:
                 is_needless = run.is_stated or run.found.calls_distributed or layers != self.layers.names

@@ -64,6 +64,8 @@ class Sandbox(TorchFunctionMode):
         self.is_measuring = True
         self.on_use: Callable[[list[torch.Tensor]], None] = lambda _: None
         self.on_save: Callable[[torch.Tensor], None] = lambda _: None  # is told what a layer would keep for backward
+        self.on_gradient_use: Callable[[list[torch.Tensor]], None] = lambda _: None  # hooked, kept or asked for
+        self.decision: float | None = None  # between 0 and 1, what each draw of a single number is to give
         self.forbids_exchanges = False  # of the script's, where other ranks may not be in the same run
         self.snapshots: list[Snapshot] = []  # which are told before a tensor is changed
         self._weight_shapes = weight_shapes
@@ -75,6 +77,8 @@ class Sandbox(TorchFunctionMode):
         name = name_of(func)
         if name == "register_hook" and not args[0].is_leaf and is_users(args[1]):  # it must see the big batch's
             self._mixes("the step hooks a gradient")
+        if name == "retain_grad" or (name == "register_hook" and is_users(args[1])):
+            self.on_gradient_use([args[0]])
         if name in NEEDS_NOTHING or is_raw():
             return func(*args, **kwargs)
         if func in (torch.Tensor.backward, torch.autograd.backward):
@@ -111,6 +115,7 @@ class Sandbox(TorchFunctionMode):
 
     def _pretend_gradients(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         self._mixes("the step calls torch.autograd.grad")
+        self.on_gradient_use(inputs)
         self.found.differentiates_weights |= any(isinstance(tensor, nn.Parameter) for tensor in inputs)
         return tuple(torch.ones_like(tensor) for tensor in inputs)
 
@@ -128,6 +133,8 @@ class Sandbox(TorchFunctionMode):
         is_decision = is_one_decision(drawn)
         self.found.num_decisions += is_decision
         self.found.draws_on_host |= not is_decision and drawn.device.type == CPU
+        if name in fixed_draws.ELEMENTWISE and is_decision and self.decision is not None:
+            return fixed_draws.fixed(name, drawn, args, kwargs, self.decision)
         if name not in fixed_draws.ELEMENTWISE or not drawn.ndim:
             return drawn
         return fixed_draws.fixed(name, drawn, args, kwargs)

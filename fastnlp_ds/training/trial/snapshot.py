@@ -93,8 +93,9 @@ class Snapshot:
     def _note_class(self, owner: Any, kind: type, depth: int) -> None:
         if id(kind) not in self._seen:
             self._seen.add(id(kind))
-            names, functions = _state_of_class(kind)
-            data = {name: vars(kind)[name] for name in names}
+            data = _variables_of(kind)
+            functions = _functions_with_state(kind)
+            self._undo.append(functools.partial(_remove_others, kind, set(data)))
             self._undo += [functools.partial(_set_if_changed, kind, name, value) for name, value in data.items()]
             self._note_all(owner, [*data.values(), *functions], depth)
 
@@ -262,13 +263,22 @@ def _users_classes(kind: type) -> list[type]:
     return list(filter(is_users, kind.__mro__))
 
 
+def _variables_of(kind: type) -> dict[str, Any]:
+    return {name: value for name, value in vars(kind).items() if name[:2] != "__" and not hasattr(value, "__get__")}
+
+
+def _remove_others(kind: type, known: set[str]) -> None:
+    """`type(self).count += 1` gives a subclass a variable of its own."""
+    for name in _variables_of(kind).keys() - known:
+        delattr(kind, name)
+
+
 @functools.lru_cache(maxsize=256)
-def _state_of_class(kind: type) -> tuple[list[str], list[Any]]:
-    """The names of a class's own variables, and those of its functions that use global or enclosed ones."""
+def _functions_with_state(kind: type) -> list[Any]:
+    """Those of a class that use global or enclosed variables."""
     own = {name: value for name, value in vars(kind).items() if name == "__call__" or not name.startswith("__")}
     functions = [value for value in own.values() if isinstance(value, types.FunctionType)]
-    with_state = [f for f in functions if _globals_of(f) or set(f.__code__.co_freevars) - {"__class__"}]
-    return [name for name, value in own.items() if not hasattr(value, "__get__")], with_state
+    return [f for f in functions if _globals_of(f) or set(f.__code__.co_freevars) - {"__class__"}]
 
 
 def _globals_of(function: types.FunctionType) -> set[str]:

@@ -32,7 +32,8 @@ class KeepingWeights(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.left_out: list[torch.Tensor] = []
-        self._aliases = WeakIdKeyDictionary()
+        self.edited: set[torch.Tensor] = set()  # the parameters that they were meant for
+        self._aliases = WeakIdKeyDictionary()  # with the parameter of each
 
     def _is_weight(self, tensor: Any) -> bool:
         return isinstance(tensor, nn.Parameter) or (isinstance(tensor, torch.Tensor) and tensor in self._aliases)
@@ -43,12 +44,13 @@ class KeepingWeights(TorchFunctionMode):
             return func(*args, **kwargs)
         name = name_of(func)
         sets_grad = name == "grad" and len(args) == 2
-        if any(map(self._is_weight, args[:1] if sets_grad else written_by(name, args, kwargs))):
+        if written := list(filter(self._is_weight, args[:1] if sets_grad else written_by(name, args, kwargs))):
+            self.edited.update(() if sets_grad else (self._aliases.get(tensor, tensor) for tensor in written))
             given = [tensor for tensor in tensors_among((args, kwargs)) if not self._is_weight(tensor)]
             self.left_out += [tensor.detach().float().sum() for tensor in given]
             return None if name in ("data", "grad", "__setitem__") else kwargs.get("out", args[0])
         result = func(*args, **kwargs)
         is_of_weight = isinstance(result, torch.Tensor) and bool(args) and self._is_weight(args[0])
         if is_of_weight and (name in ("data", "grad", "detach") or result._is_view()):
-            self._aliases[result] = True
+            self._aliases[result] = self._aliases.get(args[0], args[0])
         return result

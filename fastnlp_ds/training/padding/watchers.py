@@ -1,0 +1,32 @@
+"""Finding the hooks and patches of the user's that would see whether a stack runs on its padding."""
+
+from typing import Any
+
+from torch import nn
+
+from fastnlp_ds import overrides
+from fastnlp_ds.authorship import is_users, is_users_hook
+from fastnlp_ds.training.chunks.settings import HOOKS
+
+
+def sees_states(model: nn.Module, stack: nn.Module, unchanged: set[nn.Module]) -> bool:
+    """Whether there is any, on other modules than the `unchanged` ones."""
+    watched = {module for module in model.modules() if any(map(_may_see_states, _hooks_of(module)))}
+    watched.update(filter(_has_users_forward, stack.modules()))
+    return bool(watched - unchanged) or any(map(_may_see_states, _hooks_of(nn.modules.module, "_global")))
+
+
+def _may_see_states(hook: Any) -> bool:
+    return is_users_hook(hook) and not type(hook).__module__.startswith("torch.nn.utils.")  # such as weight_norm's
+
+
+def _has_users_forward(module: nn.Module) -> bool:
+    forward = vars(module).get("forward")
+    while isinstance(forward, overrides.Forward):
+        forward = forward.__wrapped__
+    function = getattr(forward, "__func__", None) or getattr(forward, "func", forward)  # of a method, or of a partial
+    return function is not None and function is not type(module).forward and is_users(function)
+
+
+def _hooks_of(owner: Any, prefix: str = "") -> list[Any]:
+    return [hook for name in HOOKS for hook in getattr(owner, prefix + name).values()]
