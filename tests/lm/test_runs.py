@@ -198,7 +198,8 @@ def prompts():
 @reusable
 def generate(options):
     model, sizes = talker(), set()
-    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: sizes.add(len(args[0])))
+    embed = model.model.embed_tokens.forward  # a hook would keep the batch whole
+    model.model.embed_tokens.forward = lambda ids: sizes.add(len(ids)) or embed(ids)
     loader = DataLoader(prompts(), batch_sampler=[[0, 1, 2, 3, 4], [5]], collate_fn=lm.pack)
     options = options | {"micro_batch_size": 2}
     evaluator = Evaluator(lm.CausalLM(model), loader, {"m": lm.Perplexity()}, "torch", deepspeed_kwargs=options)

@@ -54,7 +54,8 @@ def has_hooks_within(module: nn.Module) -> bool:
     """Whether a hook would show the chunks to code outside: the user's, or the Transformers model's that holds it."""
     modules = list(module.modules())
     hooks = [hook for inner in modules[1:] for name in HOOKS for hook in getattr(inner, name).values()]
-    hooks += [hook for name in HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
+    everywhere = [hook for name in HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
+    hooks += [hook for hook in everywhere if package_of(hook) != "torch"]  # whose profilers only count
     is_captured = not any(map(is_transformers, modules)) and any(package_of(hook) == "transformers" for hook in hooks)
     return is_captured or any(map(is_users_hook, hooks))
 
