@@ -9,9 +9,11 @@ from torch.overrides import TorchFunctionMode
 from fastnlp_ds.tensors import is_raw, map_tensors
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, name_of
 
+_NEAR_ZERO = 0.01
+
 
 class NoZeroWeights(TorchFunctionMode):
-    """Gives values to each weight that is all zeros, as a new gate or adapter is."""
+    """Gives values to each weight that is all but zero, as a new gate or adapter is."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -26,7 +28,9 @@ class NoZeroWeights(TorchFunctionMode):
         if not (isinstance(tensor, nn.Parameter) and tensor.requires_grad):
             return tensor
         if id(tensor) not in self._is_zero:
-            self._is_zero[id(tensor)] = not (tensor.flatten()[-64:].any() or tensor.any())
+            self._is_zero[id(tensor)] = not any(
+                (part.abs() > _NEAR_ZERO).any() for part in (tensor.flatten()[-64:], tensor)
+            )
         if not self._is_zero[id(tensor)]:
             return tensor
         values = 0.1 * torch.arange(1, tensor.numel() + 1, device=tensor.device).float().square().sin()
