@@ -20,21 +20,22 @@ def for_evaluation(runtime: "Runtime") -> int:
 def for_training(runtime: "Runtime") -> int:
     """The same, less what is still to come: the optimizer's state, the gradients, and stage 3's gathered weights."""
     strategy = strategy_of(runtime.config)
+    stage = runtime.zero.stage
     settings = runtime.config["zero_optimization"]
     parameters = list(runtime.model.parameters())
     width = runtime.precision.dtype.itemsize
     numel = sum(shape_of(parameter).numel() for parameter in parameters)
     trained = [shape_of(parameter).numel() for parameter in parameters if parameter.requires_grad]
     is_offloaded = strategy.offload_optimizer and not runtime.accelerator.on_cpu
-    share = 0 if is_offloaded else sum(trained) / (runtime.mesh.size if strategy.stage else 1)
+    share = 0 if is_offloaded else sum(trained) / (1 if runtime.sharding.replicated else runtime.mesh.size)
 
     to_come = 2.0 * width * max(trained, default=0)  # a gradient, as it is added to an earlier chunk's
     if runtime.optimizer and not any(map(own_state, runtime.optimizer)):
         to_come += 4 * runtime.optimizer.size().num_states * share
-    if strategy.stage > 1:
+    if stage.reducer.during_backward:
         to_come += 2 * width * min(settings.get("reduce_bucket_size", numel), sum(trained))
-    if strategy.stage < 3:  # a parameter's gradient is only complete with the last chunk
-        to_come += width * (sum(trained) + share * (strategy.stage == 2))
+    if not stage.sharding.shards_weights:  # a parameter's gradient is only complete with the last chunk
+        to_come += width * (sum(trained) + share * stage.reducer.during_backward)
     else:
         to_come += width * min(numel, settings.get("stage3_max_live_parameters", numel))
     return rounded_down(USABLE_SHARE * (_free_bytes(runtime) - to_come))

@@ -122,6 +122,22 @@ def late_and_with_traces(model, p, states):
     return torch.rand(()) * mean(model, p, states)
 
 
+def with_the_same_dropout(model, p, states):
+    """Two calls that draw the same have the same states, so the loss is that of the tags alone."""
+    before = torch.get_rng_state()
+    with torch.no_grad():
+        one = padding.plainly(model, p)
+    torch.set_rng_state(before)
+    torch.testing.assert_close(padding.plainly(model, p)[:, 0], one[:, 0])
+    return of_tags(model, p, states)
+
+
+@pytest.mark.slow
+def test_a_call_that_repeats_a_padded_calls_dropout_is_padded(ranks):
+    script = script_of(with_the_same_dropout, config={"hidden_dropout_prob": 0.3})
+    assert ranks.run(1, padding.on_ranks, script)[0].ways == {"PACKED"}
+
+
 class Mixup(nn.Module):
     def __init__(self, inner):
         super().__init__()
