@@ -12,7 +12,6 @@ import torch
 
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import is_users_callback
-from fastnlp_ds.data.sharding.samples import pickled
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.integration.run import output_readers
@@ -25,7 +24,7 @@ from fastnlp_ds.training.loss.ways import STATES_WEIGHT
 from fastnlp_ds.training.padding.redoing import Kept
 from fastnlp_ds.training.padding.trial import Outcome, PaddingTrial
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.training.trial.batches import TrialBatch
+from fastnlp_ds.training.trial.batches import TrialBatch, size_of
 from fastnlp_ds.training.trial.runs import Reach, Trial
 from fastnlp_ds.training.trial.snapshot import Snapshot
 
@@ -105,7 +104,7 @@ class UnpaddedBatches:
         shares = Round(own, self._runtime.group, self._script.in_order).shares()
         if not shares:
             return
-        samples = sorted(shares[0], key=lambda sample: -len(pickled([sample]) or b""))
+        samples = sorted(shares[0], key=size_of, reverse=True)
         chosen = [samples[at] for at in sorted({0, len(samples) // 2, len(samples) - 1})]
         batches = [TrialBatch(self._script.collate, each) for each in (chosen, shares[0][:_MOST_ROWS])]
         reaches = dict.fromkeys([Reach(), self._script.narrowed(Reach(on_train_batch_begin=True))])

@@ -74,19 +74,20 @@ def whole_and_parts(
         half = len(shares[0]) // 3
         shares = [part for part in (shares[0][half:], shares[0][:half]) if part]
     # The longest samples of one part meet the shortest of the next, so that they are padded differently.
-    shares = [sorted(share, key=_size, reverse=number == 0) for number, share in enumerate(shares)]
+    shares = [sorted(share, key=size_of, reverse=number == 0) for number, share in enumerate(shares)]
     kept = [0] * len(shares)
     for _, number in sorted((at, n) for n, share in enumerate(shares) for at in range(len(share)))[
         : max(num_rows - 1, 1)
     ]:
         kept[number] += 1
     parts = [share[:count] for share, count in zip(shares, kept, strict=True) if count]
-    by_size = sorted((sample for part in parts for sample in part), key=_size, reverse=True)
+    by_size = sorted((sample for part in parts for sample in part), key=size_of, reverse=True)
     parts += [[sample] for sample in by_size[-max(min(num_rows - len(by_size), most_repeats), 1) :]]
     whole = TrialBatch(collate, [sample for part in parts for sample in part])
     firsts = accumulate(map(len, parts), initial=0)
     return whole, [_Part(collate, part, whole, first) for part, first in zip(parts, firsts, strict=False)]
 
 
-def _size(sample: Any) -> int:
+def size_of(sample: Any) -> int:
+    """What grows with a sample's length."""
     return len(pickled([sample]) or b"")

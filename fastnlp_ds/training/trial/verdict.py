@@ -14,7 +14,7 @@ from fastnlp_ds.training.loss.kinds import Kind
 from fastnlp_ds.training.loss.shapes import Feature, features_of
 from fastnlp_ds.training.loss.terms import grouped
 from fastnlp_ds.training.trial import mixing
-from fastnlp_ds.training.trial.batches import TrialBatch, whole_and_parts
+from fastnlp_ds.training.trial.batches import TrialBatch, size_of, whole_and_parts
 from fastnlp_ds.training.trial.proof import Proof, prove
 from fastnlp_ds.training.trial.runs import Reach, Run, Script, Trial
 from fastnlp_ds.training.trial.state import differ
@@ -64,6 +64,7 @@ class Examination:
         self._script = script
         self._reach = reach
         self._shares = shares
+        self._longest = max(shares[0], key=size_of)  # to which the others are padded, so that it shows their cost
         self._most_rows = self._cheap_rows = FEWEST_ROWS
         self._most_repeats = 1  # of single samples, each as a part of its own
         self.working: TrialBatch | None = None  # a batch of several rows that the script can run
@@ -76,7 +77,7 @@ class Examination:
 
     def verdict(self, known: Proof, everything: Callable[[int], list[Any] | None], *, thorough: bool) -> Verdict:
         """Collective. A `thorough` trial takes all the samples that fit, and another only a few."""
-        first = self._run(self._batch(self._shares[0][:1]))
+        first = self._run(self._batch([self._longest]))
         self._note_size(first)
         self._most_repeats = 3 if thorough else 1
         verdict = _by_first_look(first)
@@ -215,7 +216,7 @@ class Examination:
         drawn = {name for name in ("python", "numpy") if repr(one_row.random[name]) != repr(untouched[name])}
         decisions = one_row.found.num_decisions
         if drawn or decisions:
-            two_rows = self._run(self._batch(self._shares[0][:1] * 2))
+            two_rows = self._run(self._batch([self._longest] * 2))
             drawn = {name for name in drawn if repr(one_row.random[name]) == repr(two_rows.random[name])}
             decisions = min(decisions, decisions == two_rows.found.num_decisions)
         if decisions and self._runtime.device.type != CPU and not one_row.found.draws_on_host:

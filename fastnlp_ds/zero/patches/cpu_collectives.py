@@ -67,6 +67,16 @@ def _tune_stage_1_or_2(zero: Any) -> None:
             built[index].flat_partition.zero_()
         return built[index] if index in built else built.setdefault(index, build(index))
 
+    set_up_buckets = zero.setup_buckets
+    buffers: dict[tuple[torch.dtype, int], torch.Tensor] = {}
+
+    def keeping_buckets() -> None:
+        """glibc seldom finds an aligned block in the gap that one of the same size has left, so the heap would grow."""
+        set_up_buckets()
+        for dtype, bucket in zero.ipg_buckets.items():
+            bucket.buffer[:] = [buffers.setdefault((dtype, at), new) for at, new in enumerate(bucket.buffer)]
+
+    zero.setup_buckets = keeping_buckets
     zero.allreduce_and_scatter = reduce
     zero._build_compact_grad_partition_buffer = zeroed
     if zero.dtype == torch.float32 and zero.contiguous_gradients and not zero.cpu_offload:
