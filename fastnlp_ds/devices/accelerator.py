@@ -151,13 +151,14 @@ class Accelerator:
 
     def read_later(self, value: float | torch.Tensor) -> Callable[[], float]:
         """Start to copy a number to the host. The function that reads it waits only if the card is not that far."""
-        if not isinstance(value, torch.Tensor):
-            return lambda: value
+        if self.on_cpu or not isinstance(value, torch.Tensor):  # small tensors that last would split the heap's gaps
+            number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+            return lambda: number
         copy = value.to(CPU, non_blocking=True)
         copied = self.now()
 
         def read() -> float:
-            if not self.on_cpu and not copied.query():
+            if not copied.query():
                 copied.synchronize()
             return float(copy)
 
