@@ -1,5 +1,6 @@
 """Steps that switch, edit or look into a backbone train in chunks as they do under fastNLP alone."""
 
+import os
 from functools import partial
 
 import pytest
@@ -102,7 +103,7 @@ def test_the_weights_are_those_of_the_whole_batch(ranks, case):
 
 class ShowsLogits(Callback):
     def on_before_backward(self, trainer, outputs):
-        if trainer.driver.is_global_zero():
+        if os.environ.get("RANK") == "0":
             outputs["logits"].argmax(-1)
 
 
