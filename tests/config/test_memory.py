@@ -113,7 +113,8 @@ def test_when_nothing_fits_or_memory_runs_out_the_error_says_what_to_try(npu_ran
     for outcome in npu_ranks.attempt(2, train_on_cards_of, (1, 999), Job(strategy="auto", model=Wide)):
         assert "No strategy fits this model" in outcome.error and "Use more devices" in outcome.error
     for mib, batch_size in ((4, 2), (40, 2000)):  # in the set-up, and in a forward pass
-        job = Job(model=Wide, batch_size=batch_size, num_samples=2 * batch_size)
+        uncut = {"micro_batch_size": batch_size}
+        job = Job(model=Wide, batch_size=batch_size, num_samples=2 * batch_size, options=uncut)
         for outcome in npu_ranks.attempt(2, train_on_cards_of, (mib, mib), job):
             assert "'activation_checkpointing': True" in outcome.error and "'deepspeed_stage_3'" in outcome.error
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.tensors import is_raw, tensors_in
 from fastnlp_ds.training.chunks.costs import Cost, Size
 from fastnlp_ds.zero.stage3 import chunks
@@ -124,7 +125,7 @@ def check_indices(name: str, args: Any) -> None:
     elif name.startswith("nll_loss") and name.endswith("forward"):
         limits = [(args[1].masked_fill(args[1] == args[4], 0), args[0].shape[min(args[0].ndim - 1, 1)])]
     for index, size in limits:
-        if not index.is_cpu and index.numel() and not -size <= int(index.min()) <= int(index.max()) < size:
+        if index.device.type != CPU and index.numel() and not -size <= int(index.min()) <= int(index.max()) < size:
             raise IndexError(f"An index of {name} is out of range for {size} entries.")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from fastnlp_ds.devices.accelerator import Accelerator
+from fastnlp_ds.devices.accelerator import CPU, Accelerator
 from fastnlp_ds.tensors import raw
 from fastnlp_ds.training.padding.tokens import Gaps
 
@@ -51,7 +51,7 @@ class Filling:
 
     def check_mask(self, mask: torch.Tensor | None, gaps: Gaps) -> None:
         """Have a card check that its mask has no real token where the host's copy has none."""
-        if mask is not None and not mask.is_cpu:
+        if mask is not None and mask.device.type != CPU:
             self.flag_if(mask.flatten().index_select(0, gaps.left_out).any())
 
     def flag(self) -> None:

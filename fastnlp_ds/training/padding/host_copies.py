@@ -29,12 +29,18 @@ class HostCopies(TorchFunctionMode):
         """Note that these tensors hold the same, as a batch's do before and after its move."""
         for before, after in zip(on_host, on_card, strict=True) if len(on_host) == len(on_card) else ():
             is_alike = before.shape == after.shape and before.dtype == after.dtype and before.layout is torch.strided
-            if is_alike and before.is_cpu and not after.is_cpu and after.is_contiguous() and not after.is_inference():
+            if (
+                is_alike
+                and before.device.type == CPU
+                and after.device.type != CPU
+                and after.is_contiguous()
+                and not after.is_inference()
+            ):
                 self._known[after] = before, after._version
 
     def find(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """The values on the host of such a tensor, or of a view of it, unless it has been changed."""
-        if tensor.is_cpu:
+        if tensor.device.type == CPU:
             return tensor
         base = tensor if tensor._base is None else tensor._base
         before, version = self._known.get(base, (None, None))
@@ -63,7 +69,7 @@ class HostCopies(TorchFunctionMode):
 
     def _repeat(self, name: str, func: Any, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> None:
         is_small = result.ndim <= 3 and result.numel() <= _MOST_ELEMENTS
-        if result.is_cpu or result.requires_grad or result._is_view() or not is_small or "out" in kwargs:
+        if result.device.type == CPU or result.requires_grad or result._is_view() or not is_small or "out" in kwargs:
             return
         given = tensors_in(args[:1] if name in _CONVERTING else (args, kwargs))
         copies = [self.find(tensor) for tensor in given]

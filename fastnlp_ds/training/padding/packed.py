@@ -75,7 +75,7 @@ class PackedPass:
         if not self._is_packed and states.shape[:2] != self._tokens.real.shape:  # it has got some of the rows
             return call()
         self.num_layer_calls += 1
-        call = Call.of(layer, forward, *(without_caches(layer, args, kwargs) or (args, kwargs)))
+        call = Call.of(layer, forward, *(without_caches(self._stack.model, args, kwargs) or (args, kwargs)))
         changed: dict[str, Any] = biases(layer, call.arguments, self._tokens.real.shape[1], states.device)
         with raw():
             if not self._packings:

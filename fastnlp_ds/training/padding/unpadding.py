@@ -229,7 +229,7 @@ class Unpadding:
         if torch._C._current_graph_task_id() >= 0:
             plan = self._plan_again(stack, call)
             return plan.run(stack, call, self.filling) if plan else call()
-        check_caches(stack.layers[0], (), call.arguments, "Pass use_cache=True to the pass that is to fill it.")
+        check_caches(stack.model, (), call.arguments, "Pass use_cache=True to the pass that is to fill it.")
         plan = self._plan_in_step(stack, call) if self._is_in_step and torch.is_grad_enabled() else None
         draws = self._draws_now(stack)
         was_unpadded = self._drawn.get(draws)  # if the script has put the generators back, to repeat a call's dropout
