@@ -215,7 +215,7 @@ def test_the_share_of_attention_is_measured_and_grows_with_the_length():
 
 def test_an_index_is_checked_before_a_card_gets_it():
     class OnCard(torch.Tensor):
-        is_cpu = False
+        device = torch.device("cuda")
 
     table = torch.zeros(2, 3)
     index = torch.tensor([0, 2]).as_subclass(OnCard)
