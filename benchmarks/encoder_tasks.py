@@ -131,7 +131,7 @@ TASKS = {
         score_name="Accuracy",
         rate=4e-4,
         batch_size=32,
-        steps=sized(50, 450),
+        steps=sized(156, 450),
     ),
     "wnut17": Task(
         title="A MiniLM tagger on WNUT-17",
@@ -142,7 +142,7 @@ TASKS = {
         score_name="Entity F1",
         rate=6e-4,
         batch_size=sized(16, 32),
-        steps=sized(45, 200),
+        steps=sized(150, 200),
     ),
     "e2e": Task(
         title="T5-small on E2E",
@@ -153,6 +153,6 @@ TASKS = {
         score_name="Held-out loss",
         rate=1e-3,
         batch_size=sized(8, 32),
-        steps=sized(12, 200),
+        steps=sized(25, 200),
     ),
 }

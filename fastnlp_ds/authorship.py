@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 OURS = "fastnlp_ds"
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")  # a module's tables of them
 
 
 def package_of(code: Any) -> str:
@@ -47,6 +48,18 @@ def is_users_callback(hook: Any) -> bool:
 def is_users_hook(hook: Any) -> bool:
     """Whether a module's or a tensor's hook comes from none of the libraries whose hooks are known to be safe."""
     return package_of(hook) not in (OURS, "deepspeed", "transformers", "peft")
+
+
+def hooks_of(module: Any) -> list[Any]:
+    """A module's hooks, forward and backward."""
+    return [hook for name in HOOKS for hook in getattr(module, name).values()]
+
+
+def global_hooks() -> list[Any]:
+    """The hooks that torch calls for every module."""
+    from torch.nn.modules import module
+
+    return [hook for name in HOOKS for hook in getattr(module, f"_global{name}").values()]
 
 
 def users_hooks(modules: Iterable[Any]) -> list[Any]:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _REUSED_BYTES = 2**25  # as far as glibc would raise the threshold by itself
@@ -26,6 +27,9 @@ def keep_freed_memory() -> None:
         libc.malloc_trim(0)  # what the set-up has freed goes back to the system
         libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        # Aligning a tensor leaves a scrap beside it. If those did not merge, each gap would be a little too small for
+        # the next tensor of its size, and the heap would grow from step to step.
+        libc.mallopt(_M_MXFAST, 0)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from fastnlp_ds import overrides
 from fastnlp_ds.tensors import is_raw, map_tensors, tensors_in
 from fastnlp_ds.training.draws import DRAWS
 from fastnlp_ds.training.padding.selections import call_with, exposed, is_selection
+from fastnlp_ds.training.precision import in_present_autocast
 from fastnlp_ds.training.trial.writes import written_by
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, NEEDS_SHAPE, name_of
 
@@ -142,10 +143,7 @@ def _true_result(func: Any, args: Any, kwargs: Any, found: list[_Open | None]) -
 
 def later(compute: Callable[[], Any], device: torch.device) -> Callable[[], Any]:
     """A function that computes a value once, under the autocast of this moment."""
-    kind = device.type
-    return functools.cache(
-        torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))(compute)
-    )
+    return functools.cache(in_present_autocast(compute, device))
 
 
 class UnseenUses(TorchDispatchMode):

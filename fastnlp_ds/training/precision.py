@@ -18,6 +18,13 @@ from fastnlp_ds.training.unrounded import LOW, WIDE, Unrounded
 from fastnlp_ds.zero.forward import Call
 
 
+def in_present_autocast(compute: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """`compute`, made to run under the autocast of this moment whenever it is called."""
+    kind = device.type
+    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    return autocast(compute)  # type: ignore[no-any-return]
+
+
 @dataclass
 class Precision:
     """Runs the passes of a model whose weights have `dtype`: under autocast, or with its wide tensors unrounded."""

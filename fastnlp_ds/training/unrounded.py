@@ -55,6 +55,11 @@ def as_unrounded(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_subclass(Unrounded) if type(tensor) is torch.Tensor and tensor.dtype in WIDE else tensor
 
 
+def marked_like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor's values, as an Unrounded if the `original` is one."""
+    return as_unrounded(tensor) if isinstance(original, Unrounded) else tensor
+
+
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """The same values as an ordinary tensor."""
     return tensor.as_subclass(torch.Tensor) if isinstance(tensor, Unrounded) else tensor

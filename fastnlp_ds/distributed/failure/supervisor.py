@@ -228,7 +228,10 @@ class Supervisor:
 
         timer = threading.Timer(2 * _GRACE_SECONDS, end)
         timer.daemon = True
-        timer.start()
+        try:
+            timer.start()
+        except RuntimeError:  # `ulimit -d` has left no room for its stack
+            end()
 
     def _report_own_error(self, error: BaseException) -> None:
         if not self._printed:

@@ -16,6 +16,7 @@ from torch.nn import functional
 from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.chunks.left_out import LeftOut, Source, computed
+from fastnlp_ds.training.precision import in_present_autocast
 from fastnlp_ds.training.rows import recompute
 from fastnlp_ds.training.rows.exchange import Around
 from fastnlp_ds.zero.parameters import name_of
@@ -53,15 +54,14 @@ class Head(Source):
         self.count = count
         self.around = around
         self._hidden = hidden.clone()
-        self._is_cast = torch.is_autocast_enabled(device.type)
-        self._cast = torch.get_autocast_dtype(device.type)
-        self.run = torch.enable_grad()(torch.autocast(device.type, self._cast, self._is_cast)(run))
+        self._cast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        self.run = torch.enable_grad()(in_present_autocast(run, device))
         super().__init__(functools.partial(self.run, self._hidden))
 
     def logits(self) -> "Logits":
         """What stands in for its outputs."""
         linear: Any = self.module
-        dtype = self._cast if self._is_cast else linear.weight.dtype
+        dtype = self._cast or linear.weight.dtype
         return _Recipe(self, self._hidden, linear.out_features).stand_in(self, dtype)
 
 
@@ -134,15 +134,13 @@ def _derived(func: Any, args: Any, kwargs: dict[str, Any]) -> Logits | None:
         recipe = replace(recipe, steps=(*recipe.steps, lambda values: func(values, *rest, **kwargs)))
     else:
         return None
-    kind = hidden.device.type
-    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
     is_copy = name in _BY_TOKEN and not (name in ("float", "to") and dtype == logits.dtype)
 
     def compute() -> Any:
-        with torch.enable_grad(), autocast:
+        with torch.enable_grad():
             return func(logits.source.unedited() if is_copy else computed(logits), *rest, **kwargs)
 
-    return recipe.stand_in(Source(compute), dtype)
+    return recipe.stand_in(Source(in_present_autocast(compute, hidden.device)), dtype)
 
 
 def _keeps_classes(index: Any, ndim: int) -> bool:

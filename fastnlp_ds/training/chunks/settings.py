@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnlp_ds.authorship import is_users, is_users_hook, package_of
+from fastnlp_ds.authorship import HOOKS, global_hooks, hooks_of, is_users, is_users_hook, package_of
 from fastnlp_ds.hf.models import is_transformers
 from fastnlp_ds.training.trial.snapshot import NOT_STATE
 from fastnlp_ds.zero.attributes import is_module_mark
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _MOST_ENTRIES = 256  # a longer dict is a vocabulary or the like
 
 
@@ -53,9 +52,8 @@ class Settings:
 def has_hooks_within(module: nn.Module) -> bool:
     """Whether a hook would show the chunks to code outside: the user's, or the Transformers model's that holds it."""
     modules = list(module.modules())
-    hooks = [hook for inner in modules[1:] for name in HOOKS for hook in getattr(inner, name).values()]
-    everywhere = [hook for name in HOOKS for hook in getattr(nn.modules.module, f"_global{name}").values()]
-    hooks += [hook for hook in everywhere if package_of(hook) != "torch"]  # whose profilers only count
+    hooks = [hook for inner in modules[1:] for hook in hooks_of(inner)]
+    hooks += [hook for hook in global_hooks() if package_of(hook) != "torch"]  # whose profilers only count
     is_captured = not any(map(is_transformers, modules)) and any(package_of(hook) == "transformers" for hook in hooks)
     return is_captured or any(map(is_users_hook, hooks))
 

@@ -22,9 +22,9 @@ from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer
 _GONE = 2  # in place of whether a tensor has a gradient
 
 
-def _instances(root: type, objects: list[Any]) -> list[Any]:
-    """Those of a class, found without a Python call for each."""
-    kinds = [root]
+def _instances(objects: list[Any], *roots: type) -> list[Any]:
+    """Those of some classes, found without a Python call for each."""
+    kinds = list(roots)
     for kind in kinds:
         kinds += kind.__subclasses__()
     return list(compress(objects, map(set(kinds).__contains__, map(type, objects))))
@@ -54,12 +54,13 @@ class OutsideGradients:
         self._searched_at = batch
 
     def _search(self) -> None:
-        objects = gc.get_objects()  # nothing else tells of a tensor that only a callback or a closure holds
+        # Nothing else tells of a tensor that only a callback or a closure holds.
+        objects = _instances(gc.get_objects(), torch.Tensor, torch.optim.Optimizer)
         with torch._C.DisableTorchFunction():
-            found = [t for t in _instances(torch.Tensor, objects) if t.requires_grad and t.is_leaf]
+            found = [t for t in _instances(objects, torch.Tensor) if t.requires_grad and t.is_leaf]
             found = [t for t in found if runtime_of(t) is None]
             found = [t for t in found if isinstance(t, nn.Parameter) or t.ndim < 2 or len(t) != self._num_rows]
-        optimizers = _instances(torch.optim.Optimizer, objects)
+        optimizers = _instances(objects, torch.optim.Optimizer)
         groups = [group for optimizer in optimizers for group in getattr(optimizer, "param_groups", ())]
         found += [tensor for group in groups for tensor in group["params"] if runtime_of(tensor) is None]
         inners = [optimizer for optimizer in optimizers if isinstance(optimizer, InnerOptimizer)]

@@ -22,7 +22,7 @@ from fastnlp_ds.training.padding.by_token import ByToken
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.prices import Rows
 from fastnlp_ds.training.padding.tokens import Tokens
-from fastnlp_ds.training.unrounded import Unrounded, as_unrounded
+from fastnlp_ds.training.unrounded import marked_like
 
 _BY_TOKEN = ("position_embeddings", "position_ids")  # arguments of a layer, with the places in their second dimension
 
@@ -86,7 +86,7 @@ class PackedPass:
             packing = self._packings[0]
             changed |= self._arguments_for(call.arguments)
             if not self._is_packed:
-                changed[name] = _like(states, packing.packed(states))
+                changed[name] = marked_like(states, packing.packed(states))
         outputs = call(**changed)
 
         self._is_packed = not (self._pads_always or layer is self._stack.layers[-1])
@@ -95,7 +95,7 @@ class PackedPass:
         states = outputs if torch.is_tensor(outputs) else outputs[0]
         with raw():
             padded = self._filling.padded(states.squeeze(0), packing.gaps)
-        return _like(states, padded) if torch.is_tensor(outputs) else (_like(states, padded), *outputs[1:])
+        return marked_like(states, padded) if torch.is_tensor(outputs) else (marked_like(states, padded), *outputs[1:])
 
     @uncompiled
     def _run_watched(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,9 +107,9 @@ class PackedPass:
         own, source = self._packings[0], self._packings[-1]
         makers: dict[str, Callable[[Any], Any]] = {"attention_mask": lambda mask: PackedMask(mask, own, own)}
         for name in given.keys() & _BY_TOKEN:
-            makers[name] = lambda value: map_tensors(value, lambda tensor: _like(tensor, own.packed(tensor)))
+            makers[name] = lambda value: map_tensors(value, lambda tensor: marked_like(tensor, own.packed(tensor)))
         if given.get("encoder_hidden_states") is not None:
-            makers["encoder_hidden_states"] = lambda states: _like(states, source.packed(states))
+            makers["encoder_hidden_states"] = lambda states: marked_like(states, source.packed(states))
             makers["encoder_attention_mask"] = lambda mask: PackedMask(mask, own, source)
         changed = {}
         for name, make in makers.items():
@@ -118,10 +118,6 @@ class PackedPass:
                 self._made[name, id(value)] = value, make(value)
             changed[name] = self._made[name, id(value)][1]
         return changed
-
-
-def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return as_unrounded(tensor) if isinstance(original, Unrounded) else tensor
 
 
 def _made_without_a_wait(make: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

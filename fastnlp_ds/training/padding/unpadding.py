@@ -236,6 +236,7 @@ class Unpadding:
         if was_unpadded and not plan:
             self.filling.flag()
         plan = None if was_unpadded is False else plan
+        self.counts["left out"] += plan.tokens.real.size - plan.num_places if plan else 0
         if _checkpoint() and torch.is_grad_enabled() and (plan or self._plans):
             self._plans[self._key_of(stack, call)] = plan
         outputs = plan.run(stack, call, self.filling) if plan else call()
@@ -272,7 +273,6 @@ class Unpadding:
         if tokens:
             size = tokens.real.size
             self.counts.update({"places": size, "padding": size - tokens.count})
-            self.counts["left out"] += size - plan.num_places if plan else 0
         if plan or why:
             self.latest[stack.name] = f"left out: {plan.way.value}" if plan else f"kept, since {why}"
         return plan

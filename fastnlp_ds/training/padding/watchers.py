@@ -5,15 +5,14 @@ from typing import Any
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.authorship import is_users, is_users_hook
-from fastnlp_ds.training.chunks.settings import HOOKS
+from fastnlp_ds.authorship import global_hooks, hooks_of, is_users, is_users_hook
 
 
 def sees_states(model: nn.Module, stack: nn.Module, unchanged: set[nn.Module]) -> bool:
     """Whether there is any, on other modules than the `unchanged` ones."""
-    watched = {module for module in model.modules() if any(map(_may_see_states, _hooks_of(module)))}
+    watched = {module for module in model.modules() if any(map(_may_see_states, hooks_of(module)))}
     watched.update(filter(_has_users_forward, stack.modules()))
-    return bool(watched - unchanged) or any(map(_may_see_states, _hooks_of(nn.modules.module, "_global")))
+    return bool(watched - unchanged) or any(map(_may_see_states, global_hooks()))
 
 
 def _may_see_states(hook: Any) -> bool:
@@ -26,7 +25,3 @@ def _has_users_forward(module: nn.Module) -> bool:
         forward = forward.__wrapped__
     function = getattr(forward, "__func__", None) or getattr(forward, "func", forward)  # of a method, or of a partial
     return function is not None and function is not type(module).forward and is_users(function)
-
-
-def _hooks_of(owner: Any, prefix: str = "") -> list[Any]:
-    return [hook for name in HOOKS for hook in getattr(owner, prefix + name).values()]

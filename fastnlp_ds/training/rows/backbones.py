@@ -18,7 +18,7 @@ from fastnlp_ds.training.rows import exchange, packed
 from fastnlp_ds.training.rows.exchange import Cut
 from fastnlp_ds.training.rows.meeting import Exchanges
 from fastnlp_ds.training.rows.plans import Plan, Plans, form_of
-from fastnlp_ds.training.unrounded import Unrounded, as_unrounded, plain
+from fastnlp_ds.training.unrounded import marked_like, plain
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, is_gathered_in_step, name_of, tensors_among
 
 
@@ -121,7 +121,9 @@ class Backbones:
             return self._exchanges.shared(whole) if has_gradient and whole.grad_fn is not None else whole
         cut = cut.along(dim)
         if has_gradient:
-            own = _like(whole, exchange.take(plain(whole), cut, self._exchanges.expect_backward("a backbone's input")))
+            own = marked_like(
+                whole, exchange.take(plain(whole), cut, self._exchanges.expect_backward("a backbone's input"))
+            )
         else:
             own = whole.split(cut.sizes, dim)[cut.replicas.rank]
         # A replica without rows runs the first, to keep in step.
@@ -148,13 +150,9 @@ class Backbones:
         part = plain(own).narrow(cut.dim, 0, cut.own_size)
         is_left_out = number in plan.unread and own.is_floating_point() and torch._C._current_graph_task_id() < 0
         values = self._unread.stand_in(part, cut) if is_left_out else None
-        whole = _like(own, exchange.gather(part, cut, *after if own.requires_grad else (), values=values))
+        whole = marked_like(own, exchange.gather(part, cut, *after if own.requires_grad else (), values=values))
         self.on_gather(key, number, whole)
         return whole
-
-
-def _like(original: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return as_unrounded(tensor) if isinstance(original, Unrounded) else tensor
 
 
 class _Unread(TorchFunctionMode):

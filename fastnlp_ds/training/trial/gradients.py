@@ -15,6 +15,7 @@ from fastnlp_ds.training.unrounded import plain
 
 _MOST_WEIGHTS = 8  # whose gradients are sketched, of those that a term reads outside any layer
 _MATCHED_FEATURES = 64
+_MATCHED_AT_ONCE = 256
 _MOST_PAIRS = 2**25
 
 
@@ -68,8 +69,8 @@ class Outputs:
             self.are_matched = False
             return vectors
         known = torch.cat(whole) if len(whole) > 1 else whole[0]
-        own, others = (_finite(each[:, :_MATCHED_FEATURES]).cpu() for each in (vectors, known))
-        places = torch.cdist(own, others, compute_mode="donot_use_mm_for_euclid_dist").argmin(1)
+        own, others = (_finite(each[:, :_MATCHED_FEATURES]).cpu().double() for each in (vectors, known))
+        places = torch.cat([torch.cdist(block, others).argmin(1) for block in own.split(_MATCHED_AT_ONCE)])
         nearest = known[places.to(known.device)]
         sizes = _finite(vectors).norm(dim=1)
         is_near = (_finite(nearest) - _finite(vectors)).norm(dim=1) <= self._rounding * (sizes + sizes.mean())

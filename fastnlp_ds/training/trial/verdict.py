@@ -133,6 +133,9 @@ class Examination:
         if num_rows < 2:
             return Verdict(Way.UNKNOWN, "two samples at once would not fit in memory")
         batch, part_batches = whole_and_parts(self._script.collate, self._shares, num_rows, self._most_repeats)
+        if batch.num_samples > 2 * self._cheap_rows:  # a few rows find the layers, or all would be run twice
+            few, _ = whole_and_parts(self._script.collate, self._shares, FEWEST_ROWS, 1)
+            trial.run_whole(self._script, few, self._reach)
         whole = trial.run_whole(self._script, batch, self._reach)
         if verdict := _by_first_look(whole):
             return verdict
