@@ -9,7 +9,8 @@ from contextlib import contextmanager
 _M_MXFAST = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
-_REUSED_BYTES = 2**25  # as far as glibc would raise the threshold by itself
+_REUSED_BYTES = 2**26  # enough for the gradient of a small encoder's embedding
+_REUSED_BYTES_BEFORE_2_35 = 2**25  # the most that an older glibc takes
 _SMALL_BYTES = 2**16
 _blocks: list[None] = []  # of `returning_freed_memory` that are running
 
@@ -25,7 +26,7 @@ def keep_freed_memory() -> None:
     """Reuse freed blocks from now on, or each step would fault its gradients' pages in again."""
     if libc := _glibc():
         libc.malloc_trim(0)  # what the set-up has freed goes back to the system
-        libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+        _reuse_large_blocks(libc)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
         # Aligning a tensor leaves a scrap beside it. If those did not merge, each gap would be a little too small for
         # the next tensor of its size, and the heap would grow from step to step.
@@ -48,4 +49,9 @@ def returning_freed_memory() -> Iterator[None]:
         yield
     finally:
         _blocks.pop()
-        libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+        _reuse_large_blocks(libc)
+
+
+def _reuse_large_blocks(libc: ctypes.CDLL) -> None:
+    if not libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES):
+        libc.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES_BEFORE_2_35)

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero import stage3
 
+from fastnlp_ds import overrides
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.malloc import keep_freed_memory
 from fastnlp_ds.zero.sharding import FlatSharding, Sharding
@@ -72,7 +73,8 @@ def _tune_stage_1_or_2(zero: Any) -> None:
 
     def keeping_buckets() -> None:
         """glibc seldom finds an aligned block in the gap that one of the same size has left, so the heap would grow."""
-        set_up_buckets()
+        with overrides.attribute(zero, "reduce_bucket_size", 0 if buffers else zero.reduce_bucket_size):
+            set_up_buckets()
         for dtype, bucket in zero.ipg_buckets.items():
             bucket.buffer[:] = [buffers.setdefault((dtype, at), new) for at, new in enumerate(bucket.buffer)]
 
