@@ -175,6 +175,7 @@ CONTENDERS = {
     "bucketed": ("fastNLP's DDP, BucketedBatchSampler", bucketed_ddp),
     "padded": ("fastnlp_ds, unpad=False", ours, {"unpad": False}),
     "ours": ("fastnlp_ds", ours, {}),
+    "chunked": ("fastnlp_ds, micro_batch_size=8", ours, {"micro_batch_size": 8}),
     "bound": ("forward and backward on the real tokens alone", bound),
 }
 
