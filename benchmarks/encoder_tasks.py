@@ -140,9 +140,9 @@ TASKS = {
         read=_wnut17,
         count=_right_entities,
         score_name="Entity F1",
-        rate=6e-4,
+        rate=2e-4,
         batch_size=sized(16, 32),
-        steps=sized(150, 200),
+        steps=sized(212, 200),
     ),
     "e2e": Task(
         title="T5-small on E2E",

@@ -36,6 +36,14 @@ def test_a_rank_that_raises_is_the_one_blamed(script, rank, where):
     assert ("could not save on KeyError" in job.output) == (where in ("training", "saving"))
 
 
+@pytest.mark.parametrize("script", WARM_THEN_COLD[:1], indirect=True)
+@pytest.mark.slow
+def test_a_rank_that_can_start_no_thread_still_shows_its_error(script):
+    job = script.start(*JOB, 1, "starve", "training")
+    assert ended(job) == 1
+    assert "KeyError: 'the real cause'" in job.output and "new thread" not in job.output, job.output
+
+
 @pytest.mark.parametrize(
     ("rank", "where", "message"), [(1, "training", "Rank 1 was killed by SIGKILL"), (0, "saving", "rank 1]")]
 )

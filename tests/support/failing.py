@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 
 from fastNLP import Accuracy, Callback, CheckpointCallback
@@ -24,7 +25,9 @@ if multiprocessing.parent_process() or "TORCHELASTIC_RUN_ID" in os.environ:  # s
 def fail_if(where):
     if where == WHERE and os.environ.get("RANK", "0") == RANK:
         os.write(2, f"failing at {time.time()}\n".encode())
-        if HOW == "raise":
+        if HOW == "starve":  # as under a `ulimit -d` that is used up
+            threading.stack_size(2**46)
+        if HOW in ("raise", "starve"):
             raise KeyError("the real cause")
         if HOW == "kill":
             os.kill(os.getpid(), signal.SIGKILL)

@@ -150,6 +150,30 @@ def padded_apart(samples, batch_size):
     return DataLoader([padded(each) for each in toy.chunks(samples, batch_size)], None)
 
 
+class Adversary(Callback):
+    """FGM: a second pass, with the embeddings moved along their gradient."""
+
+    def __init__(self, directly=False):
+        self.directly = directly
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        self.batch = batch
+
+    def on_after_backward(self, trainer):
+        weight = trainer.model.encoder.embedding.weight
+        before = weight.data.clone()
+        weight.data.add_(0.3 * weight.grad / (weight.grad.norm() + 1e-8))
+        if self.directly:
+            trainer.model.train_step(*(self.batch[key] for key in ("words", "tags", "label")))["loss"].backward()
+        else:
+            trainer.driver.backward(0.5 * trainer.train_step(self.batch)["loss"])
+        weight.data.copy_(before)
+
+
+def adversary(directly=False):
+    return [Adversary(directly)]
+
+
 def no_callbacks():
     return []
 

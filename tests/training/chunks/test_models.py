@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 import transformers
-from fastNLP import Callback
 from fastNLP.models.torch import BiLSTMCRF
 from torch import nn
 from torch.nn import functional
@@ -16,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from fastnlp_ds.nn import MoE, ShardedEmbedding
 from tests.support import sentences, tiers
 from tests.support.chunks import Encoder, Model, assert_like_alone
-from tests.support.sentences import Script
+from tests.support.sentences import Script, adversary
 from tests.support.toy import STAGE_0, STAGE_2, STAGE_3, STAGES
 
 SIZES = {"vocab_size": 23, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
@@ -281,24 +280,6 @@ def test_a_model_is_cut_where_that_changes_nothing(ranks, name, setting):
     script = script_of(model, strategy=strategy, learning_rate=0.05)
     shown = assert_like_alone(ranks, num_ranks, script, size, tolerance=2e-5)[0].line
     assert (line if num_ranks == 1 else "at a time in") in shown
-
-
-class Adversary(Callback):
-    """FGM: a second pass, with the embeddings moved along their gradient."""
-
-    def on_train_batch_begin(self, trainer, batch, indices):
-        self.batch = batch
-
-    def on_after_backward(self, trainer):
-        weight = trainer.model.encoder.embedding.weight
-        before = weight.data.clone()
-        weight.data.add_(0.3 * weight.grad / (weight.grad.norm() + 1e-8))
-        trainer.driver.backward(0.5 * trainer.train_step(self.batch)["loss"])
-        weight.data.copy_(before)
-
-
-def adversary():
-    return [Adversary()]
 
 
 SETTINGS = {

@@ -12,6 +12,7 @@ from fastNLP.core.callbacks import fitlog_callback
 from tests.support import sentences
 from tests.support.pool import reusable
 from tests.support.sentences import (
+    adversary,
     assert_like_alone,
     by_hand,
     clamped,
@@ -27,30 +28,6 @@ from tests.support.sentences import (
     tokens,
 )
 from tests.support.toy import STAGE_1, STAGE_2, STAGE_3, STAGES, assert_close
-
-
-class Adversary(Callback):
-    """FGM: a second pass, with the embeddings moved along their gradient."""
-
-    def __init__(self, directly=False):
-        self.directly = directly
-
-    def on_train_batch_begin(self, trainer, batch, indices):
-        self.batch = batch
-
-    def on_after_backward(self, trainer):
-        weight = trainer.model.encoder.embedding.weight
-        before = weight.data.clone()
-        weight.data.add_(0.3 * weight.grad / (weight.grad.norm() + 1e-8))
-        if self.directly:
-            trainer.model.train_step(*(self.batch[key] for key in ("words", "tags", "label")))["loss"].backward()
-        else:
-            trainer.driver.backward(0.5 * trainer.train_step(self.batch)["loss"])
-        weight.data.copy_(before)
-
-
-def adversary(directly):
-    return [Adversary(directly)]
 
 
 @pytest.mark.parametrize("directly", [False, True])

@@ -12,6 +12,7 @@ from torch import nn
 from fastnlp_ds.devices.accelerator import Accelerator
 from fastnlp_ds.training.rows import exchange, memory
 from fastnlp_ds.training.rows.search import Found
+from fastnlp_ds.training.trial.runs import Trial
 from tests.support import sentences
 from tests.support.sentences import Encoder, Model, Script, clamped, in_batch, several, tokens
 from tests.support.toy import STAGE_1, STAGE_2, STAGE_3, assert_close
@@ -64,6 +65,35 @@ def test_by_rows_a_sample_is_run_once_and_only_what_is_read_is_gathered(ranks, s
 
 def test_an_output_that_is_first_read_later_is_gathered_then(ranks):
     sentences.assert_like_alone(ranks, 2, Script(model=partial(Pooling, late=4)), "ROWS")
+
+
+class Wrapped(nn.Module):
+    """As around a Transformers model, whose loss shows that it is no layer."""
+
+    class Inner(Model):
+        forward = Model.train_step
+
+    def __init__(self):
+        super().__init__()
+        self.inner = self.Inner(tokens)
+
+    def train_step(self, words, tags, label):
+        return self.inner(words, tags, label)
+
+
+def rows_of_trials(script):
+    trainer, rows, run = script.new_trainer(), [], Trial.run
+    Trial.run = lambda trial, own, batch, *args, **kwargs: (
+        rows.append(batch.num_samples) or run(trial, own, batch, *args, **kwargs)
+    )
+    trainer.run()
+    return rows
+
+
+def test_the_first_trial_runs_all_its_rows_together_once(ranks):
+    script = Script(model=Wrapped, batch_size=12, num_samples=24, n_epochs=1, few_rows=True)
+    rows = ranks.run(2, rows_of_trials, script)[0]
+    assert sum(count >= 24 for count in rows) == 1, rows
 
 
 def test_by_weights_nothing_is_gathered(ranks):
