@@ -20,6 +20,7 @@ from fastnlp_ds.training.chunks.calls import Call
 from fastnlp_ds.training.chunks.costs import Cost, Size
 from fastnlp_ds.training.chunks.logits import is_head
 from fastnlp_ds.training.chunks.meter import Meter, lengths_in
+from fastnlp_ds.training.error_hints import is_out_of_memory
 from fastnlp_ds.training.rows import plans
 from fastnlp_ds.training.rows.budget import Allowance
 from fastnlp_ds.training.rows.plans import Dims, Plan
@@ -112,6 +113,8 @@ def _compare(
         plan = None
     if plan is None and any(tensor.is_floating_point() and not tensor.ndim for tensor in tensors_in(whole.outputs)):
         return COMPUTES_LOSS
+    if plan is None and plans.form_of(whole.outputs) is None and not torch.is_grad_enabled():
+        return "it returns a cache, or more than tensors and numbers"
     widths = {module.out_features for module in call.module.modules() if is_head(module) and torch.is_grad_enabled()}
     if any(tensor.ndim > 2 and tensor.shape[-1] in widths for tensor in tensors_in(whole.outputs)):
         return GIVES_LOGITS
@@ -170,9 +173,9 @@ def _run(
             with NoZeroWeights() if is_strict else nullcontext(), reads, _watched(sandbox, weights, meter):
                 run.outputs = call.run(tensors)
             has_drawn = is_strict and drawn != _host_draws()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
             run.refusal = "it calls torch.distributed" if sandbox.found.calls_distributed else NOT_BY_ROWS
             return run
         changes = [change for change in unchanged.changes() if not is_module_mark(str(change.name))]

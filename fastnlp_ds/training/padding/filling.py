@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -11,6 +13,24 @@ from fastnlp_ds.training.padding.tokens import Gaps
 
 FAR = -15.0
 """A `spread` that gives stand-ins unlike any real state."""
+
+
+def running_checkpoint() -> Any:
+    """What stands for the checkpoint that is running, if one is and is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def keeping_indices() -> AbstractContextManager[None]:
+    """A block whose indices a checkpoint keeps.
+
+    Backward would otherwise begin the replay here, and so earlier than on a rank that ran padded. At stage 3 the two
+    would then gather different weights.
+    """
+    return torch.autograd.graph.saved_tensors_hooks(_same, _same) if running_checkpoint() else nullcontext()
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 class Filling:
@@ -35,7 +55,8 @@ class Filling:
         flat = states.new_empty(len(gaps.kept) + len(gaps.left_out), states.shape[-1])
         with torch.no_grad():
             flat.index_put_((gaps.left_out,), self.stand_ins(states.index_select(0, gaps.models), gaps.left_out))
-        flat.index_put_((gaps.kept,), states)
+        with keeping_indices():
+            flat.index_put_((gaps.kept,), states)
         if flat.grad_fn is not None and len(gaps.left_out):
             flat.grad_fn.register_prehook(functools.partial(self._check_gradient, gaps))
         return flat.view(gaps.num_rows, -1, states.shape[-1])

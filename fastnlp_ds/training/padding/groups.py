@@ -7,7 +7,7 @@ import torch
 
 from fastnlp_ds.hf.stacks import Call, Stack, names_of
 from fastnlp_ds.tensors import map_tensors, raw, tensors_in
-from fastnlp_ds.training.padding.filling import Filling
+from fastnlp_ds.training.padding.filling import Filling, keeping_indices
 from fastnlp_ds.training.padding.prices import Rows
 from fastnlp_ds.training.padding.tokens import Gaps, Tokens, upload
 
@@ -41,7 +41,8 @@ def run_in_groups(stack: Stack, call: Call, tokens: Tokens, groups: list[Rows], 
         if all(part.ndim == 3 and part.shape[:2] == shape for part, shape in zip(parts, shapes, strict=True)):
             return filling.padded(torch.cat([part.flatten(0, 1) for part in parts]), gaps)
         if all(part.ndim == 2 and len(part) == shape[0] for part, shape in zip(parts, shapes, strict=True)):
-            return torch.cat(parts).index_select(0, returns)
+            with keeping_indices():
+                return torch.cat(parts).index_select(0, returns)
         raise ValueError("An output has neither a state for each token nor one for each row.")
 
     columns = zip(*map(tensors_in, outputs), strict=True)

@@ -9,6 +9,7 @@ import torch
 from fastnlp_ds.distributed.consistency import DifferentPlaces
 from fastnlp_ds.hf.stacks import Call, Stack
 from fastnlp_ds.tensors import tensors_in
+from fastnlp_ds.training.error_hints import is_out_of_memory
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.packed import PackedPass
 from fastnlp_ds.training.padding.tokens import Tokens
@@ -68,7 +69,9 @@ def _holds(check: Callable[[], bool]) -> bool:
     """An error only shows that the model cannot be run so."""
     try:
         return check()
-    except (torch.OutOfMemoryError, DifferentPlaces):
+    except DifferentPlaces:
         raise
-    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         return False

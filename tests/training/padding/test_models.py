@@ -1,5 +1,6 @@
 """Backbones of many kinds run without their padding, and train to the weights of one process with it."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -112,6 +113,30 @@ USES = {
 @pytest.mark.core("use", ["hidden states"])
 def test_other_uses_are_unpadded_too(ranks, use):
     assert_unpadded(assert_like_alone(ranks, 2, USES[use]))
+
+
+def with_a_full_batch(samples, batch_size):
+    """After the first round, rank 0's rows have no padding."""
+
+    def resized(sample):
+        length = 3 if sample["index"] % 8 in (5, 7) else 90
+        return sample | {"index": 1, "words": sample["words"].repeat(45)[:length]}
+
+    return padding.loader([sample if sample["index"] < 8 else resized(sample) for sample in samples], batch_size)
+
+
+def pooled(model, p):
+    return model.encoder(p.words, p.mask)[1]
+
+
+REPLAYS = {"packed": script_of(of_tags), "groups": script_of(padding.of_rows, "fastNLPBert", encode=pooled)}
+
+
+@pytest.mark.parametrize("way", REPLAYS)
+@pytest.mark.core("way", ["packed"])
+def test_at_stage_3_a_chunk_without_padding_keeps_step_with_an_unpadded_one(ranks, way):
+    script = replace(REPLAYS[way], strategy=STAGE_3, loader=with_a_full_batch, options={"micro_batch_size": 2})
+    assert assert_like_alone(ranks, 2, script).counts["left out"] > 0
 
 
 @pytest.mark.slow
