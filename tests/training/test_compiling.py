@@ -55,7 +55,7 @@ CASES |= {
 }
 
 
-@pytest.mark.parametrize("case", [*map(repeat, STAGES[:2]), *list(CASES)[2:]])
+@pytest.mark.parametrize("case", [repeat(case) if case in (*STAGES[:2], "offloaded") else case for case in CASES])
 @pytest.mark.slow
 def test_compiled_blocks_take_the_same_steps_and_new_lengths_compile_nothing(ranks, case):
     size, script, options = CASES[case]
