@@ -2,7 +2,7 @@
 
 from fastnlp_ds.tensors.containers import map_tensors, moved, tensors_in
 from fastnlp_ds.tensors.edits import checksum, identity_of, is_aliased, is_raw, on_raw, raw
-from fastnlp_ds.tensors.graphs import SavedTensor, nodes_behind, uncompiled, without_mode
+from fastnlp_ds.tensors.graphs import SavedTensor, nodes_behind, saving_hooks, uncompiled, without_mode
 
 __all__ = [
     "SavedTensor",
@@ -15,6 +15,7 @@ __all__ = [
     "nodes_behind",
     "on_raw",
     "raw",
+    "saving_hooks",
     "tensors_in",
     "uncompiled",
     "without_mode",

@@ -11,6 +11,11 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from fastnlp_ds.overrides import F
 
 
+def saving_hooks() -> Any:
+    """The innermost hooks on saved tensors, or None. Each running checkpoint that is not reentrant has its own."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def uncompiled(function: F) -> F:
     """Keep a function, and all that it calls, out of torch.compile's graphs."""
     return torch.compiler.disable(function)  # type: ignore[no-any-return]

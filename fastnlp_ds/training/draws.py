@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.tensors import without_mode
+from fastnlp_ds.tensors import saving_hooks, without_mode
 from fastnlp_ds.training.chunks.meter import checkpointed_block
 
 DRAWS = {"rand", "randn", "randint", "bernoulli", "multinomial", "normal", "randperm"}
@@ -70,7 +70,7 @@ class _SharedDecisions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         # A block that is recomputed would not draw the same again.
-        return self.draw(func, args, kwargs) if _has_decided(func, kwargs, result) and not _saving_hooks() else result
+        return self.draw(func, args, kwargs) if _has_decided(func, kwargs, result) and not saving_hooks() else result
 
     def draw(self, func: Any, args: Any, kwargs: Any) -> Any:
         self.count += 1
@@ -91,12 +91,12 @@ class RepeatedDecisions(TorchFunctionMode):
 
     def __enter__(self) -> "RepeatedDecisions":
         self._next = 0
-        self._hooks = _saving_hooks()
+        self._hooks = saving_hooks()
         return super().__enter__()  # type: ignore[no-untyped-call,no-any-return]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        is_recomputed = _saving_hooks() != self._hooks and checkpointed_block()  # by itself, and so without this mode
+        is_recomputed = saving_hooks() != self._hooks and checkpointed_block()  # by itself, and so without this mode
         if is_recomputed or not _has_decided(func, kwargs, result):
             return result
         if self._next == len(self._made):
@@ -110,7 +110,3 @@ def _has_decided(func: Any, kwargs: dict[str, Any], result: Any) -> bool:
     if torch.compiler.is_compiling() or getattr(func, "__name__", "") not in DRAWS or kwargs.get("generator"):
         return False
     return is_one_decision(result)
-
-
-def _saving_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)

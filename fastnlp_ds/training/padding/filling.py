@@ -3,21 +3,15 @@
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 
 from fastnlp_ds.devices.accelerator import CPU, Accelerator
-from fastnlp_ds.tensors import raw
+from fastnlp_ds.tensors import raw, saving_hooks
 from fastnlp_ds.training.padding.tokens import Gaps
 
 FAR = -15.0
 """A `spread` that gives stand-ins unlike any real state."""
-
-
-def running_checkpoint() -> Any:
-    """What stands for the checkpoint that is running, if one is and is not reentrant."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def keeping_indices() -> AbstractContextManager[None]:
@@ -26,7 +20,7 @@ def keeping_indices() -> AbstractContextManager[None]:
     Backward would otherwise begin the replay here, and so earlier than on a rank that ran padded. At stage 3 the two
     would then gather different weights.
     """
-    return torch.autograd.graph.saved_tensors_hooks(_same, _same) if running_checkpoint() else nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_same, _same) if saving_hooks() else nullcontext()
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:

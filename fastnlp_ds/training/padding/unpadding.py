@@ -21,9 +21,9 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf.caches import check_caches
 from fastnlp_ds.hf.stacks import Call, Stack, bias_maker, seq2seq_models, stacks_in
 from fastnlp_ds.nn.spread import SpreadLayer
-from fastnlp_ds.tensors import raw, without_mode
+from fastnlp_ds.tensors import raw, saving_hooks, without_mode
 from fastnlp_ds.training.padding import watchers
-from fastnlp_ds.training.padding.filling import Filling, running_checkpoint
+from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.groups import run_in_groups
 from fastnlp_ds.training.padding.host_copies import HostCopies
 from fastnlp_ds.training.padding.packed import PackedPass
@@ -148,13 +148,13 @@ class Unpadding:
 
     def _note_labels(self, model: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         labels = Call.of(model, forward, args, kwargs).arguments.get("labels")
-        with overrides.attribute(self, "_labels", (labels, running_checkpoint())):
+        with overrides.attribute(self, "_labels", (labels, saving_hooks())):
             return forward(*args, **kwargs)
 
     def _labels_for(self, shape: Any) -> torch.Tensor | None:
         """A decoder that is run on some of the rows, or again by itself in backward, cannot go by the labels."""
         labels, checkpoint = self._labels
-        is_apart = checkpoint != running_checkpoint() and not self._runtime.trial
+        is_apart = checkpoint != saving_hooks() and not self._runtime.trial
         return labels if getattr(labels, "shape", ()) == shape and not is_apart else None
 
     def tokens_of(self, stack: Stack, call: Call, *, may_wait: bool) -> Tokens | None:
@@ -237,7 +237,7 @@ class Unpadding:
             self.filling.flag()
         plan = None if was_unpadded is False else plan
         self.counts["left out"] += plan.tokens.real.size - plan.num_places if plan else 0
-        if running_checkpoint() and torch.is_grad_enabled() and (plan or self._plans):
+        if saving_hooks() and torch.is_grad_enabled() and (plan or self._plans):
             self._plans[self._key_of(stack, call)] = plan
         outputs = plan.run(stack, call, self.filling) if plan else call()
         if draws != self._draws_now(stack):
@@ -279,7 +279,7 @@ class Unpadding:
 
     def _plan_again(self, stack: Stack, call: Call) -> Plan | None:
         """That of the call which a checkpoint repeats. A reentrant one has made it without gradients, and so padded."""
-        return self._plans.get(self._key_of(stack, call)) if self._plans and running_checkpoint() else None
+        return self._plans.get(self._key_of(stack, call)) if self._plans and saving_hooks() else None
 
     def _key_of(self, stack: Stack, call: Call) -> Any:
         tokens = self.tokens_of(stack, call, may_wait=True)
