@@ -41,7 +41,7 @@ def _model(args):
     return peft.get_peft_model(model, adapter) if args.lora else model
 
 
-def _adamw(model):
+def adamw(model):
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], RATE, weight_decay=0.0, fused=True)
 
 
@@ -66,7 +66,7 @@ def ours(turn, args, rows):
     fastNLP.Trainer(
         model,
         DataLoader(rows, args.batch_size, sampler=sampler, collate_fn=lm.pack),
-        _adamw(model),
+        adamw(model),
         driver="torch",
         deepspeed_kwargs={"strategy": args.strategy, "precision": args.precision},
         n_epochs=EPOCHS,
@@ -96,15 +96,23 @@ def floor(turn, args, rows):
 def _run(turn, kind, config, args, trainer_arguments, **settings):
     class Tick(transformers.TrainerCallback):
         def on_epoch_begin(self, *_, **__):
-            _next_epoch(turn)
+            turn.tick()
 
-    usual = {"per_device_train_batch_size": args.batch_size, "num_train_epochs": EPOCHS, "learning_rate": RATE}
-    usual |= {"optim": "adamw_torch_fused", "bf16": args.precision == "bf16", "gradient_checkpointing": False}
+    settings = {"per_device_train_batch_size": args.batch_size, "bf16": args.precision == "bf16"} | settings
+    train(turn, kind, config, _model(args), trainer_arguments | {"callbacks": [Tick()]}, **settings)
+
+
+def train(turn, kind, config, model, trainer_arguments, **settings):
+    """Run Transformers' Trainer, or a subclass with its own class of config, with nothing logged or saved."""
+    if turn.accelerator.on_cpu:
+        keep_freed_memory()
+    usual = {"num_train_epochs": EPOCHS, "learning_rate": RATE, "optim": "adamw_torch_fused"}
+    usual |= {"gradient_checkpointing": False}
     usual |= {"use_cpu": turn.accelerator.on_cpu, "ddp_backend": turn.accelerator.backend}
     usual |= {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
     usual |= {"logging_strategy": "no", "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
-        trainer = kind(_model(args), config(folder, **usual | settings), callbacks=[Tick()], **trainer_arguments)
+        trainer = kind(model, config(folder, **usual | settings), **trainer_arguments)
         if trainer.accelerator.ddp_handler:
             trainer.accelerator.ddp_handler.gradient_as_bucket_view = True
         trainer.train()
@@ -144,7 +152,7 @@ def lightning_trainer(turn, args, rows):
             return self.model(**batch).loss
 
         def configure_optimizers(self):
-            return _adamw(self)
+            return adamw(self)
 
     os.environ.setdefault("TORCHELASTIC_RUN_ID", "benchmark")  # the ranks have been started
     lightning.Trainer(

@@ -79,7 +79,7 @@ def test_cards_that_torch_cannot_use_are_an_error_unless_they_were_hidden(monkey
 def test_no_other_module_names_a_kind_of_device():
     package = Path(accelerator.__file__).parents[1]
     found = []
-    for file in set(package.rglob("*.py")) - {*package.glob("devices/*.py"), package / "nn/npu.py"}:
+    for file in set(package.rglob("*.py")) - {*package.glob("devices/**/*.py"), package / "nn/npu.py"}:
         for node in ast.walk(ast.parse(file.read_text())):
             word = getattr(node, "attr", None) or getattr(node, "id", None) or getattr(node, "value", None)
             if word == "npu" and isinstance(node, ast.Name) and file.parent.name == "nn":
