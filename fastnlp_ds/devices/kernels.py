@@ -1,7 +1,10 @@
 """What a device can compute and exchange, and how to reach it without waiting."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastnlp_ds.devices.accelerator import CPU, detect
@@ -30,5 +33,16 @@ def device_for(backend: str, tensor: torch.Tensor) -> torch.device:
 
 def without_waiting(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:
     """A tensor of numbers on a device. `torch.tensor` would wait until a card has done all its work."""
-    tensor = torch.tensor(values, dtype=dtype, device="cpu")
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return sent(torch.tensor(values, dtype=dtype, device=CPU), device)
+
+
+def sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A tensor of the host's on a device, by a copy that the host does not wait for."""
+    return tensor if device.type == CPU else tensor.contiguous().pin_memory().to(device, non_blocking=True)
+
+
+def upload(indices: Sequence[np.ndarray[Any, Any]], device: torch.device) -> list[torch.Tensor]:
+    """Several lists of indices on a device, in one such copy."""
+    joined = sent(torch.from_numpy(np.concatenate([each.ravel() for each in indices]).astype(np.int64)), device)
+    stops = list(accumulate(each.size for each in indices))
+    return [joined[stop - each.size : stop] for each, stop in zip(indices, stops, strict=True)]

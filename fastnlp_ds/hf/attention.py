@@ -1,8 +1,9 @@
-"""Stepping in where a Transformers model looks up its attention function, and where it makes its mask."""
+"""Stepping in where a Transformers model looks up its attention function, and reading a call of that."""
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -24,17 +25,47 @@ def implementation_of(config: Any) -> str:
     return str(config.get_text_config()._attn_implementation)
 
 
-@contextmanager
-def masks_made_by(config: Any, make: Callable[..., Any]) -> Iterator[None]:
-    """A block in which such a model gets its mask from `make(usual, ...)`, where `usual` is its own function."""
-    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+def attention_run_by(config: Any, run: Callable[..., Any]) -> AbstractContextManager[None]:
+    """A block in which such a model calls `run(usual, ...)`, where `usual` is its own attention. Not for "eager"."""
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    name = implementation_of(config)
-    usual = ALL_MASK_ATTENTION_FUNCTIONS[name]
-    ALL_MASK_ATTENTION_FUNCTIONS[name] = functools.partial(make, usual)
+    return registered(ALL_ATTENTION_FUNCTIONS, implementation_of(config), run)
+
+
+@contextmanager
+def registered(functions: Any, name: str, run: Callable[..., Any]) -> Iterator[None]:
+    """A block in which an entry of one of Transformers' registers, if it has that, is `run(usual, ...)`."""
+    if (usual := functions.get(name)) is None:
+        yield
+        return
+    functions[name] = functools.partial(run, usual)
     try:
         yield
     finally:
-        ALL_MASK_ATTENTION_FUNCTIONS.pop(name)
-        if ALL_MASK_ATTENTION_FUNCTIONS[name] is not usual:
-            ALL_MASK_ATTENTION_FUNCTIONS[name] = usual
+        functions.pop(name)
+        if functions.get(name) is not usual:
+            functions[name] = usual
+
+
+@dataclass(frozen=True)
+class Sdpa:
+    """The settings with which torch's scaled_dot_product_attention is called. `is_causal` counts without a mask."""
+
+    dropout: float
+    scale: float | None
+    is_causal: bool
+
+
+def sdpa_of(attention: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Sdpa | None:
+    """Those of a call of Transformers' "sdpa" that has no bias. `args` are any that follow the mask."""
+    if attention is not _sdpa() or args or any(kwargs.get(name) is not None for name in ("position_bias", "softcap")):
+        return None
+    is_causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    return Sdpa(kwargs.get("dropout", 0.0), kwargs.get("scaling"), is_causal)
+
+
+@functools.cache
+def _sdpa() -> Callable[..., Any]:
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+    return sdpa_attention_forward

@@ -113,6 +113,17 @@ def asks_for(name: str, config: Any, kwargs: dict[str, Any]) -> bool:
     return bool(getattr(config, name, False) if kwargs.get(name) is None else kwargs[name])
 
 
+def width_of(model: Any) -> int:
+    """The size of a token's state."""
+    return int(getattr(model.config.get_text_config(), "hidden_size", 1))
+
+
+def computing_dtype(model: Any, device: torch.device) -> torch.dtype:
+    """The type of a model's products at this moment."""
+    is_cast = torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if is_cast else next(model.parameters()).dtype
+
+
 def padding_token(model: Any) -> int:
     """The token to pad with. Any would do, as it is masked, but some models count positions by this one."""
     token = getattr(model.config.get_text_config(), "pad_token_id", None)

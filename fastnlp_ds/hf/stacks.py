@@ -32,6 +32,11 @@ class Stack:
         is_known = getattr(self.model.config, "_attn_implementation", None) in ("sdpa", "eager")
         return is_known and not any(isinstance(module, _MIXING) for module in self.layers.modules())
 
+    @property
+    def has_plain_sdpa(self) -> bool:
+        """Whether its attention is torch's, without a bias."""
+        return getattr(self.model.config, "_attn_implementation", None) == "sdpa" and not bias_maker(self.layers[0])
+
     def users_modules(self) -> list[nn.Module]:
         """Those of its modules that are of a class of the user's."""
         return [module for module in self.model.modules() if is_users(type(module))]

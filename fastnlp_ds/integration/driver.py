@@ -39,6 +39,7 @@ from fastnlp_ds.training import closing, error_hints
 from fastnlp_ds.training.full_tensors.sources import Kind
 from fastnlp_ds.training.full_tensors.user_code import EVERYTHING, Access
 from fastnlp_ds.training.full_tensors.weight_blocks import users_block
+from fastnlp_ds.training.padding import host_copies
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import startup
 from fastnlp_ds.training.step import forward_pass
@@ -220,11 +221,11 @@ class DeepSpeedDriver(SavingDriver):
             super().check_dataloader_legality(dataloader)
 
     def move_data_to_device(self, batch: Any) -> Any:
-        if self._runtime is None or self._runtime.accelerator.on_cpu or not self._runtime.unpadding.stacks:
+        if self._runtime is None or self._runtime.accelerator.on_cpu:
             return self._moved(batch)
         on_host = tensors_in(batch)
         batch = self._moved(batch)
-        self._runtime.unpadding.copies.note(on_host, tensors_in(batch))
+        host_copies.note(on_host, tensors_in(batch))
         return batch
 
     def _moved(self, batch: Any) -> Any:

@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 
-from fastnlp_ds.tensors import SavedTensor
+from fastnlp_ds.devices.accelerator import Accelerator
+from fastnlp_ds.hf.models import computing_dtype, width_of
+from fastnlp_ds.tensors import SavedTensor, saving_hooks
 
 _CHEAP: dict[str, Callable[..., torch.Tensor]] = {"MulBackward0": torch.mul, "SiluBackward0": torch.nn.functional.silu}
 _DEEPEST = 2  # enough for a normalisation and a gated MLP
+_LEAST_SECONDS_ON_CARD = 2e-3  # of a layer's work. The host needs about that to issue a layer with the hooks
+_LEAST_SECONDS_ON_CPU = 3e-2  # so that the hooks add a fiftieth
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +35,22 @@ _Saved = dict[Any, SavedTensor | _Recipe]
 """What stands for each saved tensor, by its edge in the graph."""
 
 
+def pays(model: Any, num_tokens: int, device: torch.device) -> bool:
+    """Whether a layer has so much work that the hooks of `fewer_kept`, under a millisecond in Python, cost no time."""
+    accelerator = Accelerator(device.type)
+    itemsize = computing_dtype(model, device).itemsize
+    num_weights = 12 * width_of(model) ** 2
+    seconds = 6 * num_weights * num_tokens / accelerator.nominal_rates(itemsize)[0]
+    return seconds >= (_LEAST_SECONDS_ON_CPU if accelerator.on_cpu else _LEAST_SECONDS_ON_CARD)
+
+
 @contextmanager
 def fewer_kept() -> Iterator[None]:
     """A block in which autograd keeps no product or SiLU whose operands it keeps. The gradients stay bit for bit.
 
     It gives way to other hooks on saved tensors, such as those of `save_on_cpu` or of a checkpoint around it.
     """
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is not None:
+    if saving_hooks() is not None:
         yield
         return
     saved: _Saved = {}

@@ -1,5 +1,6 @@
 """The log-probabilities of labels from a model's head, a chunk of tokens at a time, without the whole logits."""
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds.devices import randomness
+from fastnlp_ds.lm.sums import Sum, SummingLinear
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.parallel.tensor import belongs_to_others
 from fastnlp_ds.tensors import raw
@@ -37,11 +39,11 @@ def log_probabilities(
     :param places: for each target, its row of `hidden`.
     """
     if (group := batch_group.running()) is None:
-        return _of_rows(head, finish, hidden[places], targets, None, summed=summed)
+        return _of_rows(head, finish, hidden.index_select(0, places), targets, None, summed=summed)
     peers = group.peers
     hidden = autotp.enter(hidden, group.peers)
     if part := slice_of(next(head.parameters())):  # each rank has a part of the vocabulary, and finds the same values
-        values = _of_rows(head, finish, hidden[places], targets, part, summed=summed)
+        values = _of_rows(head, finish, hidden.index_select(0, places), targets, part, summed=summed)
         return autotp.scaling_gradient(values, peers.size)
     own = torch.arange(len(places), device=places.device).tensor_split(peers.size)[peers.rank]
     values = _of_rows(head, finish, hidden[places[own]], targets[own], None, summed=summed)
@@ -116,63 +118,71 @@ class _Head:
         """The log-probabilities, and the wanted gradients of their sum with these `factors`, if there are any."""
         hidden, *weights = (tensor.detach() for tensor in inputs)
         wanted = [each and factors is not None for each in wanted]
+        rows = max(hidden.shape[1] // 2, _FEWEST_ROWS)  # the logits of a chunk are half the size of the weight
+        sums = [Sum(has_many_terms=len(hidden) > rows) if needs else None for needs in wanted[1:]]
         if self.is_linear:
             weights = [weight.to(self.autocast or weight.dtype) for weight in weights]
             hidden = hidden.to(weights[0].dtype)
+            chunk = functools.partial(self._linear_chunk, weights, sums)
         else:
             weights = [nn.Parameter(weight, needs) for weight, needs in zip(weights, wanted[1:], strict=True)]
-        chunk = self._linear_chunk if self.is_linear else self._any_chunk
-        rows = max(hidden.shape[1] // 2, _FEWEST_ROWS)  # the logits of a chunk are half the size of the weight
+            chunk = functools.partial(self._any_chunk, self._copy(weights, sums), weights, sums)
         values = []
-        sums = list[Any]([torch.empty_like(hidden) if wanted[0] else None, *(None for _ in weights)])
+        to_hidden = torch.empty_like(hidden) if wanted[0] else None
         with torch.autocast(hidden.device.type, self.autocast, enabled=self.autocast is not None, cache_enabled=False):
             for start in range(0, max(len(hidden), 1), rows):
                 part = slice(start, start + rows)
                 own = None if factors is None or not any(wanted) else factors.expand(len(hidden))[part]
-                values.append(chunk(hidden, weights, part, own, wanted, sums))
-        return torch.cat(values), sums
+                values.append(
+                    chunk(hidden[part], self.targets[part], own, None if to_hidden is None else to_hidden[part])
+                )
+        return torch.cat(values), [to_hidden, *(each.total if each else None for each in sums)]
 
     def _linear_chunk(
-        self, hidden: torch.Tensor, weights: Any, part: slice, factors: Any, wanted: Sequence[bool], sums: list[Any]
+        self, weights: Any, sums: Any, hidden: torch.Tensor, targets: torch.Tensor, factors: Any, to_hidden: Any
     ) -> torch.Tensor:
-        """By hand, so that the weight's gradient is added in place, where autograd would make one for each chunk."""
-        own = hidden[part]
-        dtype = hidden.dtype
+        """By hand, which lets go of the logits sooner than autograd would."""
         traced = factors is not None and bool(self.finish)
-        output = nn.functional.linear(own, *weights).requires_grad_(traced)
+        output = nn.functional.linear(hidden, *weights).requires_grad_(traced)
         with torch.set_grad_enabled(traced):
             logits = self._finished(output.clone() if traced else output)
-        values, slope = _picked(logits.detach(), self.targets[part], factors, self.part)
+        values, slope = _picked(logits.detach(), targets, factors, self.part)
         if slope is None:
             return values
-        slope = torch.autograd.grad(logits, output, slope)[0] if traced else slope.to(dtype)
+        slope = torch.autograd.grad(logits, output, slope)[0] if traced else slope.to(hidden.dtype)
         del output, logits
-        if wanted[0]:
-            sums[0][part] = slope @ weights[0]
-        if wanted[1] and sums[1] is not None and dtype == torch.float32:
-            sums[1].addmm_(slope.T, own)
-        elif wanted[1]:
-            sums[1] = _added(sums[1], slope.T @ own)
-        if any(wanted[2:]):
-            sums[2] = _added(sums[2], slope.sum(0))
+        if to_hidden is not None:
+            to_hidden.copy_(slope @ weights[0])
+        if sums[0]:
+            sums[0].add_product(slope.T, hidden)
+        if any(sums[1:]):
+            sums[1].add(slope.sum(0))
         return values
 
-    def _any_chunk(
-        self, hidden: torch.Tensor, weights: Any, part: slice, factors: Any, wanted: Sequence[bool], sums: list[Any]
-    ) -> torch.Tensor:
+    def _copy(self, weights: list[Any], sums: list[Sum | None]) -> nn.Module:
+        """The head with these weights. Its widest linear layers cast theirs once, and sum its gradient in place."""
         module = copy_with_weights(self.module, dict(zip(self.module.parameters(), weights, strict=True)).__getitem__)
-        inputs = [hidden[part].requires_grad_(wanted[0]), *weights]
+        sum_of = dict(zip(weights, sums, strict=True))
+        largest = max(weight.numel() for weight in weights)
+        for layer in module.modules():
+            if type(layer) is nn.Linear and layer.weight in sum_of and layer.weight.numel() == largest:
+                vars(layer)["forward"] = SummingLinear(layer.weight, layer.bias, sum_of[layer.weight], self.autocast)
+        return module
+
+    def _any_chunk(
+        self, module: Any, weights: Any, sums: Any, hidden: torch.Tensor, targets: Any, factors: Any, to_hidden: Any
+    ) -> torch.Tensor:
+        hidden.requires_grad_(to_hidden is not None)
         with torch.set_grad_enabled(factors is not None):
-            logits = self._finished(module.forward(inputs[0][None])[0])
-        values, slope = _picked(logits.detach(), self.targets[part], factors)
+            logits = self._finished(module.forward(hidden[None])[0])
+        values, slope = _picked(logits.detach(), targets, factors)
         if slope is not None and logits.requires_grad:
-            places = [at for at, needs in enumerate(wanted) if needs]
-            found = torch.autograd.grad(logits, [inputs[at] for at in places], slope, allow_unused=True)
-            for at, gradient in zip(places, found, strict=True):
-                if at == 0:
-                    sums[0][part] = gradient
-                elif gradient is not None:
-                    sums[at] = _added(sums[at], gradient)
+            adders = {weight: each.add for weight, each in zip(weights, sums, strict=True) if each}
+            adders |= {} if to_hidden is None else {hidden: to_hidden.copy_}
+            found = torch.autograd.grad(logits, list(adders), slope, allow_unused=True)
+            for add, gradient in zip(adders.values(), found, strict=True):
+                if gradient is not None:
+                    add(gradient)
         return values
 
     def _finished(self, logits: torch.Tensor) -> torch.Tensor:
@@ -208,8 +218,3 @@ def _over_slices(logits: torch.Tensor, targets: torch.Tensor, part: SliceLayout)
         dist.all_gather_into_tensor(each, own, part.peers.group)
     total = each[0::2].logsumexp(0)
     return logits - total[:, None], targets, ~foreign, each[1::2].sum(0) - total
-
-
-def _added(total: torch.Tensor | None, more: torch.Tensor) -> torch.Tensor:
-    """In fp32 from the second term on."""
-    return more if total is None else total.float().add_(more)

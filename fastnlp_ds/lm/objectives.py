@@ -12,14 +12,16 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.adapters import is_adapters
 from fastnlp_ds.hf.models import adapters_of, arguments_of, is_causal, padding_token
-from fastnlp_ds.lm import runs, trial
+from fastnlp_ds.lm import reading, runs, trial
 from fastnlp_ds.lm.packing import Batch
 from fastnlp_ds.lm.scoring import Route, Scores
 from fastnlp_ds.zero.parameters import is_gathered_in_step
 
 _NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function
+_NOT_PASSED_ON = {"input_ids", "labels", "use_cache", "return_dict"}
 _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -38,19 +40,28 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model: Any = _checked(model, "model")
         self._routes: dict[tuple[Any, ...], Route] = {}
+        self._reader = reading.Reader()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_routes": {}}
+        return vars(self) | {"_routes": {}, "_reader": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_reader": reading.Reader()})  # type: ignore[no-untyped-call]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward."""
         return self.model(*args, **kwargs)
 
     def train_step(self, input_ids: torch.Tensor, labels: torch.Tensor, **inputs: Any) -> dict[str, Any]:
-        """The `loss`, and as `loss_weight` the number of labels."""
-        scores = self._score(self.model, self._batch(input_ids, labels, inputs), summed=True)
+        """The `loss`, and as `loss_weight` the number of labels, or in DPO of pairs."""
+        fields, factor = self._reader.read({"input_ids": input_ids, "labels": labels, **inputs})
+        loss, weight = self._loss(fields, _device_of(input_ids))
+        return {"loss": loss if factor is None else loss * factor, "loss_weight": weight}
+
+    def _loss(self, fields: dict[str, Any], device: torch.device) -> tuple[torch.Tensor, int]:
+        scores = self._score(self.model, self._batch(fields, device), summed=True)
         count = len(scores.places)
-        return {"loss": scores.added_loss - scores.values / max(count, 1), "loss_weight": count}
+        return scores.added_loss - scores.values / max(count, 1), count
 
     def evaluate_step(
         self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, **inputs: Any
@@ -59,7 +70,8 @@ class CausalLM(nn.Module):
 
         Rows without labels are prompts. For them it returns the `generated` tokens, by the model's generation_config.
         """
-        batch = self._batch(input_ids, labels, inputs)
+        fields = reading.on_host({"input_ids": input_ids, "labels": labels, **inputs})
+        batch = self._batch(fields, _device_of(input_ids))
         if labels is None:
             return {"generated": runs.generate_in_runs(self, batch, self._generate)}
         scores = self._score(self.model, batch)
@@ -67,9 +79,10 @@ class CausalLM(nn.Module):
         count = len(scores.places)
         return {"loss": -sums.sum() / max(count, 1), "loss_weight": count, "log_likelihood": sums, "num_labels": counts}
 
-    def _batch(self, input_ids: torch.Tensor, labels: torch.Tensor | None, fields: dict[str, Any]) -> Batch:
-        known = (arguments_of(self.model) | {"position_ids", "attention_mask"}) - {"use_cache", "return_dict"}
-        return Batch.of(input_ids, labels, {name: v for name, v in fields.items() if name in known and v is not None})
+    def _batch(self, fields: dict[str, Any], device: torch.device) -> Batch:
+        known = (arguments_of(self.model) | {"position_ids", "attention_mask"}) - _NOT_PASSED_ON
+        inputs = {name: value for name, value in fields.items() if name in known and value is not None}
+        return Batch.of(fields["input_ids"], fields["labels"], inputs, device)
 
     def _score(self, model: Any, batch: Batch, *, summed: bool = False) -> Scores:
         # Training has a trial of its own, which all ranks reach together. Evaluation may leave a rank without a batch.
@@ -78,7 +91,7 @@ class CausalLM(nn.Module):
         settings = config._attn_implementation, getattr(config, "output_router_logits", None)
         key = id(model), id(model.get_output_embeddings()), training, model.training, *settings
         if key not in self._routes:
-            self._routes[key] = trial.find_route(model, batch.input_ids.device, training=training)
+            self._routes[key] = trial.find_route(model, batch.device, training=training)
         route = self._routes[key]
         if route.shares and any(module.training and _noise_rates(module) for module in model.modules()):
             route = dataclasses.replace(route, shares=False)  # dropout has been switched on since the trial
@@ -96,8 +109,7 @@ class CausalLM(nn.Module):
             rooms = [*left]
             limit = {"max_length": batch.input_ids.shape[1] + max(*left, 1)}
         sequences = self.model.generate(
-            input_ids=batch.input_ids,
-            **batch.inputs,
+            **batch.padded_inputs(),
             **limit,
             pad_token_id=ends[0] if ends and config.pad_token_id is None else config.pad_token_id,
             num_return_sequences=1,
@@ -143,10 +155,9 @@ class DPO(CausalLM):
             self.reference.eval()
         return self
 
-    def train_step(self, input_ids: torch.Tensor, labels: torch.Tensor, **inputs: Any) -> dict[str, Any]:
-        """The `loss`, and as `loss_weight` the number of pairs."""
-        outputs = self._compare(input_ids, labels, inputs)
-        return {"loss": outputs["loss"], "loss_weight": outputs["loss_weight"]}
+    def _loss(self, fields: dict[str, Any], device: torch.device) -> tuple[torch.Tensor, int]:
+        outputs = self._compare(fields, device)
+        return outputs["loss"], outputs["loss_weight"]
 
     def evaluate_step(
         self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, **inputs: Any
@@ -154,17 +165,18 @@ class DPO(CausalLM):
         """Each pair's `chosen_reward` and `rejected_reward`, beside what CausalLM returns for the chosen answers."""
         if labels is None:
             return super().evaluate_step(input_ids, **inputs)
-        return self._compare(input_ids, labels, inputs)
+        fields = reading.on_host({"input_ids": input_ids, "labels": labels, **inputs})
+        return self._compare(fields, _device_of(input_ids))
 
-    def _compare(self, input_ids: torch.Tensor, labels: torch.Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
-        other = {name.removeprefix("rejected_"): v for name, v in inputs.items() if name.startswith("rejected_")}
+    def _compare(self, fields: dict[str, Any], device: torch.device) -> dict[str, Any]:
+        other = {name.removeprefix("rejected_"): v for name, v in fields.items() if name.startswith("rejected_")}
         if not {"input_ids", "labels"} <= other.keys():
             raise ValueError(
                 "DPO needs pairs, and this batch has no rejected_input_ids and rejected_labels. Give ChatDataset "
                 "records with 'chosen' and 'rejected', or train on these with CausalLM."
             )
-        chosen = self._batch(input_ids, labels, inputs)
-        rejected = self._batch(other.pop("input_ids"), other.pop("labels"), other)
+        chosen = self._batch(fields, device)
+        rejected = self._batch(other, device)
         if len(chosen) != len(rejected) or chosen.inputs.keys() - {"attention_mask", "position_ids"}:
             raise ValueError("DPO takes as many rejected rows as chosen ones, and text alone. Use collate_fn=pack.")
         batch = chosen.paired_with(rejected)
@@ -195,6 +207,11 @@ class DPO(CausalLM):
                     self.model.disable_adapters()
                     stack.callback(self.model.enable_adapters)
             yield self.reference or self.model
+
+
+def _device_of(input_ids: Any) -> torch.device:
+    """What is no tensor is refused as the batch is read."""
+    return getattr(input_ids, "device", torch.device(CPU))
 
 
 def _noise_rates(module: nn.Module) -> list[str]:

@@ -5,10 +5,15 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.kernels import sent
+
 IGNORED = -100
+BY_TOKEN = ("input_ids", "labels", "position_ids", "attention_mask")
 
 
 def pack(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -35,48 +40,73 @@ def _joined(input_ids: Any, labels: Any, masks: Any) -> dict[str, torch.Tensor]:
     documents = []
     targets = []
     for number, given in enumerate(input_ids):
-        ids = torch.as_tensor(given, dtype=torch.long)
-        own = ids if labels is None else torch.as_tensor(labels[number], dtype=torch.long)
-        if ids.dim() != 1 or own.shape != ids.shape:
+        ids = np.asarray(given, np.int64)
+        own = ids if labels is None else np.asarray(labels[number], np.int64)
+        if ids.ndim != 1 or own.shape != ids.shape:
             raise ValueError(
                 f"A row has input_ids of shape {list(ids.shape)} and labels of shape {list(own.shape)}. For pack, "
                 f"each is one sequence, and there is a label for each token: -100 where there is no loss."
             )
         if masks is not None:
-            kept = torch.as_tensor(masks[number]).bool()
+            kept = np.asarray(masks[number], bool)
             ids = ids[kept]
             own = own[kept]
         if not len(ids):
             raise ValueError("A row has no tokens. Leave it out of the dataset.")
         documents.append(ids)
-        targets += [own.new_full((1,), IGNORED), own[1:]]  # nothing predicts a document's first token
-    joined = {"input_ids": torch.cat(documents), "position_ids": torch.cat([torch.arange(len(d)) for d in documents])}
-    return joined if labels is None else joined | {"labels": torch.cat(targets)}
+        targets.append(own)
+    positions = positions_in([len(ids) for ids in documents])
+    joined = {"input_ids": np.concatenate(documents), "position_ids": positions}
+    if labels is not None:  # nothing predicts a document's first token
+        joined["labels"] = np.where(positions == 0, IGNORED, np.concatenate(targets))
+    return {name: torch.from_numpy(values) for name, values in joined.items()}
+
+
+def positions_in(lengths: Sequence[int]) -> np.ndarray[Any, Any]:
+    """Each token's place in its document."""
+    return np.arange(sum(lengths)) - (np.cumsum(lengths) - lengths).repeat(lengths)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Documents: packed into one row if it has `lengths`, and otherwise one to a row."""
+    """Documents for a `device`: packed into one row if it has `lengths`, and otherwise one to a row.
+
+    Its tokens, labels and mask are on the host, so that nothing that is worked out from them waits for a card.
+    """
 
     input_ids: torch.Tensor
     labels: torch.Tensor
+    device: torch.device
     lengths: list[int] | None = None
     inputs: dict[str, Any] = field(default_factory=dict)  # the model's other arguments, such as attention_mask
 
     @staticmethod
-    def of(input_ids: torch.Tensor, labels: torch.Tensor | None, inputs: dict[str, Any]) -> "Batch":
+    def of(input_ids: Any, labels: Any, inputs: dict[str, Any], device: torch.device) -> "Batch":
         """What a collate function gave. Without an attention mask, `position_ids` tell where documents begin."""
         labels = torch.full_like(input_ids, IGNORED) if labels is None else labels
         if getattr(input_ids, "ndim", None) != 2 or getattr(labels, "shape", None) != input_ids.shape:
             raise ValueError("input_ids and labels must be tensors of one shape, [rows, tokens]. Use collate_fn=pack.")
         if "position_ids" not in inputs or "attention_mask" in inputs:
-            return Batch(input_ids, labels.long(), None, inputs)
+            return Batch(input_ids, labels.long(), device, None, inputs)
         if others := inputs.keys() - {"position_ids"}:
             raise ValueError(f"A packed batch cannot have {', '.join(others)}. Use a collate function that pads.")
         positions = inputs["position_ids"].expand_as(input_ids)
         begins = (positions.diff(prepend=positions[:, :1]) != 1).flatten()
         lengths = [stop - start for start, stop in pairwise([*begins.nonzero()[:, 0].tolist(), len(begins)])]
-        return Batch(input_ids.reshape(1, -1), labels.long().reshape(1, -1).masked_fill(begins, IGNORED), lengths)
+        labels = labels.long().reshape(1, -1).masked_fill(begins, IGNORED)
+        return Batch(input_ids.reshape(1, -1), labels, device, lengths)
+
+    @property
+    def mask(self) -> torch.Tensor | None:
+        """The `attention_mask`, if it has one entry for each token."""
+        mask = self.inputs.get("attention_mask")
+        return mask if getattr(mask, "shape", None) == self.input_ids.shape else None
+
+    def padded_inputs(self) -> dict[str, Any]:
+        """The model's arguments for rows that are not packed, on the device."""
+        inputs = {"input_ids": self.input_ids, **self.inputs}
+        on_host = [name for name in BY_TOKEN if torch.is_tensor(inputs.get(name)) and inputs[name].device.type == CPU]
+        return inputs | {name: sent(inputs[name], self.device) for name in on_host}
 
     def __len__(self) -> int:
         return len(self.input_ids if self.lengths is None else self.lengths)
@@ -90,10 +120,10 @@ class Batch:
         rows = slice(run.start, run.stop)
         if self.lengths is not None:
             tokens = slice(sum(self.lengths[: run.start]), sum(self.lengths[: run.stop]))
-            return Batch(self.input_ids[:, tokens], self.labels[:, tokens], self.lengths[rows])
+            return Batch(self.input_ids[:, tokens], self.labels[:, tokens], self.device, self.lengths[rows])
         inputs = {name: value for name, value in self.inputs.items() if name not in self.unsplittable_inputs()}
         inputs |= {name: value[rows] for name, value in inputs.items() if self._has_rows(name)}
-        return Batch(self.input_ids[rows], self.labels[rows], None, inputs)
+        return Batch(self.input_ids[rows], self.labels[rows], self.device, None, inputs)
 
     def unsplittable_inputs(self) -> list[str]:
         """The names of those, such as images, that neither have a row for each document nor hold for all."""
@@ -111,7 +141,7 @@ class Batch:
         """The documents of both by turns, packed. A run of them then has whole pairs, which share their prompts."""
         columns = zip(self.documents(), other.documents(), strict=True)
         ids, labels = ([each for pair in zip(*column, strict=True) for each in pair] for column in columns)
-        return Batch(torch.cat(ids)[None], torch.cat(labels)[None], [len(each) for each in ids])
+        return Batch(torch.cat(ids)[None], torch.cat(labels)[None], self.device, [len(each) for each in ids])
 
     def documents(self) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
         """The tokens and the labels of each document, without padding."""
@@ -127,14 +157,15 @@ class Batch:
         ids, labels = self.documents()
         columns = (ids, token), (labels, IGNORED), ([torch.ones_like(each) for each in ids], 0)
         input_ids, targets, mask = (pad_sequence(list(each), True, value, side) for each, value in columns)
-        return Batch(input_ids, targets, None, {"attention_mask": mask})
+        return Batch(input_ids, targets, self.device, None, {"attention_mask": mask})
 
-    def numbers(self) -> torch.Tensor:
+    def numbers(self) -> np.ndarray[Any, Any]:
         """For each token, which document it belongs to."""
-        return torch.arange(len(self)).repeat_interleave(torch.tensor(self.widths())).to(self.input_ids.device)
+        return np.arange(len(self)).repeat(self.widths())
 
-    def targets(self) -> tuple[torch.Tensor, torch.Tensor]:
+    def targets(self) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
         """The places, in the flattened batch, of the tokens that a label follows, and those labels."""
-        following = torch.nn.functional.pad(self.labels[:, 1:], (0, 1), value=IGNORED).flatten()
-        places = (following != IGNORED).nonzero()[:, 0]
-        return places, following[places]
+        following = np.full(self.labels.shape, IGNORED)
+        following[:, :-1] = self.labels.numpy()[:, 1:]
+        places = np.flatnonzero(following != IGNORED)
+        return places, following.ravel()[places]

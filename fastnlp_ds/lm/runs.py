@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.devices.kernels import sent
 from fastnlp_ds.hf.models import arguments_of, base_of, padding_token
+from fastnlp_ds.lm import activations
 from fastnlp_ds.lm.packing import IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, Scores, score
 from fastnlp_ds.tensors import map_tensors
@@ -27,13 +29,15 @@ def score_in_runs(model: Any, batch: Batch, route: Route, *, summed: bool) -> Sc
         batch = batch.padded(padding_token(model))
     lengths = batch.widths()
     growth = _WITH_ALL_KEPT if route.packs and torch.is_grad_enabled() else 1
-    runs = budget.runs(model, lengths, functools.partial(_probe_scoring, model, batch, route), growth)
+    leanest = dataclasses.replace(route, keeps_fewer=growth > 1)
+    runs = budget.runs(model, lengths, functools.partial(_probe_scoring, model, batch, leanest), growth)
     if len(runs) == 1 or _stays_whole(model, batch, route):
-        return score(model, batch, route, summed=summed)
+        is_worth_it = activations.pays(model, sum(lengths), batch.device) or budget.is_tight(model, lengths, growth)
+        return score(model, batch, leanest if is_worth_it else route, summed=summed)
     forward = functools.partial(_values, model, route, max(lengths))
     parts = []
     for run in runs:
-        values = recompute.run(model, forward, (_rows_for(batch, run),), {}, batch.input_ids.device)
+        values = recompute.run(model, forward, (_rows_for(batch, run),), {}, batch.device)
         parts.append(values if run else values[:0])
     values = torch.cat(parts)
     return Scores(values.sum() if summed else values, batch, batch.targets()[0])
@@ -109,4 +113,4 @@ def _probe_generation(model: Any, batch: Batch, total: int, _: int) -> None:
     prompt = max(batch.documents()[0], key=len)
     copies = (model.generation_config.num_beams or 1) * -(-total // len(prompt))
     last_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments_of(model) else {}
-    model(input_ids=prompt.expand(copies, -1), use_cache=True, **last_only)
+    model(input_ids=sent(prompt, batch.device).expand(copies, -1), use_cache=True, **last_only)

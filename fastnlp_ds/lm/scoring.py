@@ -5,9 +5,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from fastnlp_ds import overrides
+from fastnlp_ds.devices.kernels import sent, upload
 from fastnlp_ds.hf.models import padding_token
 from fastnlp_ds.lm import activations, attention, head, prefixes
 from fastnlp_ds.lm.packing import Batch
@@ -21,6 +23,7 @@ class Route:
     finish: Sequence[head.Operation] | None = None  # what follows its head, if that can run in chunks
     shares: bool = False  # whether a prefix that packed documents have in common runs once. It needs both of the above
     adds_loss: bool = False  # whether its loss is more than the cross-entropy
+    keeps_fewer: bool = False  # whether backward computes the cheapest activations again
 
 
 @dataclass(frozen=True)
@@ -29,15 +32,14 @@ class Scores:
 
     values: torch.Tensor
     batch: Batch
-    places: torch.Tensor
+    places: np.ndarray[Any, Any]
     added_loss: torch.Tensor | float = 0.0
 
     def by_document(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each document's log-likelihood, and its number of labels."""
         numbers = self.batch.numbers()[self.places]
-        zeros = self.values.new_zeros(len(self.batch))
-        counts = zeros.index_add(0, numbers, torch.ones_like(self.values))
-        return zeros.index_add(0, numbers, self.values), counts.long()
+        documents, counts = upload([numbers, np.bincount(numbers, minlength=len(self.batch))], self.batch.device)
+        return self.values.new_zeros(len(self.batch)).index_add(0, documents, self.values), counts.clone()
 
 
 def score(model: Any, batch: Batch, route: Route, *, summed: bool = False) -> Scores:
@@ -47,23 +49,23 @@ def score(model: Any, batch: Batch, route: Route, *, summed: bool = False) -> Sc
     places, targets = batch.targets()
     sharing = prefixes.find(batch.input_ids, batch.lengths) if route.shares and batch.lengths else None
     with ExitStack() as stack:
-        inputs = {"input_ids": batch.input_ids, "use_cache": False, "return_dict": True, **batch.inputs}
-        if batch.lengths is not None:
-            inputs |= stack.enter_context(attention.packed(model.config, batch.input_ids, batch.lengths, sharing))
-        if route.packs:
+        inputs = {"use_cache": False, "return_dict": True}
+        inputs |= stack.enter_context(attention.inputs_for(model, batch, sharing))
+        if route.keeps_fewer:
             stack.enter_context(activations.fewer_kept())
         if route.finish is not None:
-            run = sharing.sources[places] if sharing else places
-            return Scores(_in_chunks(model, inputs, route.finish, run, targets, summed), batch, places)
-        outputs = model(**inputs, **({"labels": batch.labels} if route.adds_loss else {}))
-    values = of_logits(outputs.logits, batch, places, targets)
+            rows, labels = upload([sharing.sources[places] if sharing else places, targets], batch.device)
+            return Scores(_in_chunks(model, inputs, route.finish, rows, labels, summed), batch, places)
+        outputs = model(**inputs, **({"labels": sent(batch.labels, batch.device)} if route.adds_loss else {}))
+    values = of_logits(outputs.logits, batch)
     added = outputs.loss + values.mean() if route.adds_loss and len(values) else 0.0
     return Scores(values.sum() if summed else values, batch, places, added)
 
 
-def of_logits(logits: torch.Tensor, batch: Batch, places: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The targets' log-probabilities. Any tokens that prompt tuning has put in front are passed over."""
-    rows = logits[:, -batch.input_ids.shape[1] :].flatten(0, 1)[places]
+def of_logits(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """The labels' log-probabilities. Any tokens that prompt tuning has put in front are passed over."""
+    places, targets = upload(batch.targets(), batch.device)
+    rows = logits[:, -batch.input_ids.shape[1] :].flatten(0, 1).index_select(0, places)
     return -torch.nn.functional.cross_entropy(rows.float(), targets, reduction="none")
 
 

@@ -10,7 +10,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.randomness import generator_states
+from fastnlp_ds.hf.attention import attention_run_by
 from fastnlp_ds.hf.models import arguments_of, base_of, why_place_matters
 from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
 from fastnlp_ds.lm import attention
@@ -25,18 +27,20 @@ _NEIGHBOUR = 7  # of those around it
 
 def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
     """Compare each shortcut with the model's own forward, and say which ones it cannot take. It leaves no trace."""
-    ids = few_tokens(model, _LENGTH, device)
-    alone = Batch(ids, ids.masked_fill(torch.arange(_LENGTH, device=device) == 0, IGNORED))
+    ids = few_tokens(model, _LENGTH, torch.device(CPU))
+    alone = Batch(ids, nn.functional.pad(ids[:, 1:], (1, 0), value=IGNORED), device)
     name = type(base_of(model)).__name__
     with leaving_no_trace(device):
         with overrides.evaluation_mode(model):
-            logits, finish = _own_logits(model, ids)
-            expected = of_logits(logits, alone, *alone.targets())
+            logits, finish = _own_logits(model, ids.to(device))
+            expected = of_logits(logits, alone)
             agrees = functools.partial(_agrees, expected, _tolerance(model, logits))
             if finish is not None and not agrees(lambda: score(model, alone, Route(finish=finish)).values):
                 finish = None
             follows_positions = "position_ids" in arguments_of(model) and not why_place_matters(model)
             packs = follows_positions and agrees(lambda: _between_nans(model, alone, finish))
+            if packs and device.type != CPU:  # where attention may have a kernel, which that did not use
+                packs = agrees(lambda: score(model, _with_neighbours(alone), Route(packs=True, finish=finish)).values)
         if training and _adds_loss(model, alone, logits):
             messages.warn_once(
                 f"{name} adds a term of its own to the loss, such as a router's, so it trains on padded batches with "
@@ -44,7 +48,7 @@ def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
                 f"micro-batch, so with the batch size of a rank and with rebalancing."
             )
             return Route(adds_loss=True)
-        can_share = packs and finish is not None and attention.is_split(model.config)
+        can_share = packs and finish is not None and attention.is_dense(model.config)
         can_share &= not any(getattr(module, "scale_grad_by_freq", False) for module in model.modules())
         shares = can_share and agrees(lambda: _after_a_sibling(model, alone, finish))
     if not packs:
@@ -72,24 +76,45 @@ def _agrees(expected: torch.Tensor, tolerance: torch.Tensor, run: Callable[[], t
     return not isinstance(agreement, str) and bool(agreement)
 
 
-def _between_nans(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:
-    """Score a document that is packed between two of NaN. Any leak then shows, whatever the weights and precision."""
+def _with_neighbours(alone: Batch) -> Batch:
     around = (_NEIGHBOUR, _NEIGHBOUR)
     ids = nn.functional.pad(alone.input_ids, around, value=4)
     labels = nn.functional.pad(alone.labels, around, value=IGNORED)
-    outside = nn.functional.pad(torch.zeros_like(alone.input_ids), around, value=1).bool()[..., None]
-    with model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.masked_fill(outside, math.nan)):
-        batch = Batch(ids, labels, [_NEIGHBOUR, _LENGTH, _NEIGHBOUR])
+    return Batch(ids, labels, alone.device, [_NEIGHBOUR, _LENGTH, _NEIGHBOUR])
+
+
+def _between_nans(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:
+    """Score a document that is packed between two of NaN. Any leak then shows, whatever the weights and precision."""
+    batch = _with_neighbours(alone)
+    outside = torch.from_numpy(batch.numbers() != 1).to(alone.device)[None, :, None]
+    with (
+        model.get_input_embeddings().register_forward_hook(lambda _, __, out: out.masked_fill(outside, math.nan)),
+        attention_run_by(model.config, _with_finite_neighbours),
+    ):
         return score(model, batch, Route(packs=True, finish=finish)).values
+
+
+def _with_finite_neighbours(run: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Attention with two different numbers in place of NaN. An output that depends on them is NaN again.
+
+    Flex attention and some flash kernels multiply hidden values by zero, so NaN itself would pass their masks.
+    """
+    query, key, value, *rest = args
+    first, second = (
+        run(module, query.nan_to_num(0.0), key.nan_to_num(0.0), value.nan_to_num(number), *rest, **kwargs)[0]
+        for number in (100.0, -100.0)
+    )
+    is_outside = query.isnan().any(-1, keepdim=True).transpose(1, 2)
+    return first.masked_fill(is_outside | (first != second), math.nan), None
 
 
 def _after_a_sibling(model: Any, alone: Batch, finish: list[Operation] | None) -> torch.Tensor:
     """Score a document whose first half is run as part of another, in the model's present mode."""
-    device = alone.input_ids.device
+    device = alone.device
     ids = alone.input_ids
     sibling = nn.functional.pad(ids[:, : _LENGTH // 2], (0, _NEIGHBOUR), value=1)  # which sorts first
     labels = nn.functional.pad(alone.labels, (sibling.shape[1], 0), value=IGNORED)
-    batch = Batch(torch.cat([sibling, ids], dim=1), labels, [sibling.shape[1], _LENGTH])
+    batch = Batch(torch.cat([sibling, ids], dim=1), labels, device, [sibling.shape[1], _LENGTH])
     before = generator_states(device)
     values = score(model, batch, Route(packs=True, finish=finish, shares=True)).values
     if not all(torch.equal(before[name], state) for name, state in generator_states(device).items()):
@@ -99,9 +124,10 @@ def _after_a_sibling(model: Any, alone: Batch, finish: list[Operation] | None) -
 
 def _adds_loss(model: Any, alone: Batch, earlier_logits: torch.Tensor) -> bool:
     """Whether the model's loss is more than a cross-entropy. Some older decoders take labels as already shifted."""
-    outputs = model(input_ids=alone.input_ids, labels=alone.labels, use_cache=False, return_dict=True)
+    labels = alone.labels.to(alone.device)
+    outputs = model(**alone.padded_inputs(), labels=labels, use_cache=False, return_dict=True)
     logits = (earlier_logits if outputs.logits is None else outputs.logits)[0, -_LENGTH:].float()
-    plain = [nn.functional.cross_entropy(rows, alone.labels[0, 1:]) for rows in (logits[:-1], logits[1:])]
+    plain = [nn.functional.cross_entropy(rows, labels[0, 1:]) for rows in (logits[:-1], logits[1:])]
     rounding = 4 * torch.finfo(outputs.loss.dtype).eps
     return not any(torch.isclose(outputs.loss.float(), each, rtol=rounding, atol=0, equal_nan=True) for each in plain)
 

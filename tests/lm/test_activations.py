@@ -12,6 +12,11 @@ from fastnlp_ds.lm import activations
 from tests.support import lm as tiny
 
 
+@pytest.fixture(autouse=True)
+def wide_enough(monkeypatch):
+    monkeypatch.setattr(activations, "_LEAST_SECONDS_ON_CPU", 0)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("build", [tiny.tied, tiny.capped, tiny.windowed, tiny.absolute, tiny.experts, tiny.dora])
 def test_the_gradients_stay_bit_for_bit(build, autocast, monkeypatch):

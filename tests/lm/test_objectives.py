@@ -88,12 +88,17 @@ def test_a_bare_model_keeps_packed_documents_apart():
     assert model(**lm.pack(rows)).loss.item() == pytest.approx(model(**tiny.padded(rows)).loss.item(), abs=1e-5)
 
 
-class Largest(TorchDispatchMode):
-    numel = 0
+class Made(TorchDispatchMode):
+    """Notes the shape of each new tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        self.numel = max(self.numel, result.numel() if isinstance(result, torch.Tensor) else 0)
+        if isinstance(result, torch.Tensor) and not (func.is_view or func._schema.is_mutable):
+            self.shapes.append(tuple(result.shape))
         return result
 
 
@@ -102,10 +107,27 @@ class Largest(TorchDispatchMode):
 def test_neither_the_whole_logits_nor_a_whole_mask_exist(build, wrapper):
     rows = [row for row in tiny.rows(100, pairs=wrapper is lm.DPO) if len(row["input_ids"]) < 20]
     model, batch = wrapper(tiny.seeded(build)), lm.pack(rows)
-    with Largest() as largest:
+    with Made() as made:
         model.train_step(**batch)["loss"].backward()
     tokens = sum(ids.numel() for name, ids in batch.items() if name.endswith("input_ids"))
-    assert largest.numel <= tokens * 24 < tokens * tiny.VOCABULARY / 2  # 24 is the width of the MLP
+    assert max(math.prod(shape) for shape in made.shapes if tiny.VOCABULARY in shape) == 128 * tiny.VOCABULARY
+    assert tokens > 5 * 128
+    assert max(map(math.prod, made.shapes)) <= 2 * tokens * 4 * 13  # a weight for each head and key of a padded row
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, "autocast"])
+@pytest.mark.parametrize("build", [tiny.biased, tiny.lora_on_head, tiny.lora_and_head])
+def test_more_chunks_make_no_more_tensors_of_the_heads_size(build, dtype):
+    model, counts = tiny.seeded(build).to(torch.float32 if dtype == "autocast" else dtype), []
+    wrapper, rows = lm.CausalLM(model), tiny.rows(6)
+    for copies in (1, 1, 4):  # the first has the trial
+        with Made() as made, torch.autocast("cpu", enabled=dtype == "autocast"):
+            loss = wrapper.train_step(**lm.pack(rows * copies))["loss"]
+        counts.append(sum(sorted(shape) == [16, tiny.VOCABULARY] for shape in made.shapes))
+    assert counts[2] == counts[1]
+    found = gradients(model, loss)
+    for name, expected in gradients(model, model.float()(**tiny.padded(rows)).loss).items():
+        assert (found[name] - expected).norm() <= 0.08 * expected.norm() + 1e-3, name
 
 
 def test_twice_the_documents_cost_twice_the_attention():

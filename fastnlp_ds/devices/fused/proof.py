@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -24,6 +25,7 @@ class Kernel:
 
     device: torch.device
     dtype: torch.dtype
+    has_gradient: ClassVar[bool] = True
 
     def describe(self) -> str:
         """The operator and these settings, for a message."""
@@ -58,14 +60,14 @@ def fault_of(kernel: Kernel) -> str | None:
         generator = torch.Generator().manual_seed(0)
         inputs = [torch.randn(shape, generator=generator, device=CPU).to(kernel.dtype) for shape in kernel.shapes()]
         try:
-            found = _results(kernel.fused, [each.to(kernel.device) for each in inputs])
-            expected = _results(kernel.plain, [each.float() for each in inputs])
+            found = _results(kernel, kernel.fused, [each.to(kernel.device) for each in inputs])
+            expected = _results(kernel, kernel.plain, [each.float() for each in inputs])
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             return f"raises {type(error).__name__}: {first_line_of(error)}"
     tolerance = max(3 * torch.finfo(kernel.dtype).eps, _LEAST_TOLERANCE)
-    for name, own, right in zip(("output", "gradient"), found, expected, strict=True):
+    for name, own, right in zip(("output", "gradient"), found, expected, strict=False):
         if [each.shape for each in own] != [each.shape for each in right]:
             return f"differs from the plain way in the shape of its {name}"
         distance = torch.stack([(a - b).norm() / b.norm() for a, b in zip(own, right, strict=True)]).max()
@@ -74,14 +76,16 @@ def fault_of(kernel: Kernel) -> str | None:
     return None
 
 
-def _results(run: Callable[..., Outputs], inputs: list[torch.Tensor]) -> list[list[torch.Tensor]]:
+def _results(kernel: Kernel, run: Callable[..., Outputs], inputs: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     """The outputs and the inputs' gradients, in fp32 on the host."""
-    leaves = [each.detach().requires_grad_() for each in inputs]
+    leaves = [each.detach().requires_grad_(kernel.has_gradient) for each in inputs]
     outputs = tensors_in(run(*leaves))
-    generator = torch.Generator().manual_seed(1)
-    slopes = [torch.randn(each.shape, generator=generator, device=CPU).to(each) for each in outputs]
-    gradients = torch.autograd.grad(outputs, leaves, slopes)
-    return [[each.detach().to(CPU).float() for each in tensors] for tensors in (outputs, gradients)]
+    results = [outputs]
+    if kernel.has_gradient:
+        generator = torch.Generator().manual_seed(1)
+        slopes = [torch.randn(each.shape, generator=generator, device=CPU).to(each) for each in outputs]
+        results.append(list(torch.autograd.grad(outputs, leaves, slopes)))
+    return [[each.detach().to(CPU).float() for each in tensors] for tensors in results]
 
 
 @contextmanager

@@ -69,6 +69,11 @@ class Filling:
         if mask is not None and mask.device.type != CPU:
             self.flag_if(mask.flatten().index_select(0, gaps.left_out).any())
 
+    def check_real(self, mask: torch.Tensor | None, gaps: Gaps) -> None:
+        """Have a card check that a mask hides none of the tokens that are kept."""
+        if mask is not None and mask.device.type != CPU:
+            self.flag_if(~mask.flatten().index_select(0, gaps.kept).all())
+
     def flag(self) -> None:
         """Raise the flag."""
         self._flags.append(lambda: True)

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastnlp_ds.devices.kernels import upload
 from fastnlp_ds.hf.stacks import Call, Stack, names_of
 from fastnlp_ds.tensors import map_tensors, raw, tensors_in
+from fastnlp_ds.training.attention.groups import Rows
 from fastnlp_ds.training.padding.filling import Filling, keeping_indices
-from fastnlp_ds.training.padding.prices import Rows
-from fastnlp_ds.training.padding.tokens import Gaps, Tokens, upload
+from fastnlp_ds.training.padding.tokens import Gaps, Tokens
 
 
 def run_in_groups(stack: Stack, call: Call, tokens: Tokens, groups: list[Rows], filling: Filling) -> Any:

@@ -15,44 +15,46 @@ _COMPUTING = {"eq", "ne", "lt", "le", "gt", "ge", "invert", "and", "or", "add", 
 _COMPUTING |= {"logical_not", "logical_and", "logical_or", "masked_fill", "where", "cat", "stack", "repeat", "getitem"}
 _COMPUTING |= {"reshape", "arange", "ones", "ones_like", "new_ones", "zeros_like"}
 _MOST_ELEMENTS = 2**22
+_known = WeakIdKeyDictionary()  # for a card's tensor, its copy and the version at which they were the same
+
+
+def note(on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
+    """Note that these tensors hold the same, as a batch's do before and after its move."""
+    for before, after in zip(on_host, on_card, strict=True) if len(on_host) == len(on_card) else ():
+        is_alike = before.shape == after.shape and before.dtype == after.dtype and before.layout is torch.strided
+        if (
+            is_alike
+            and before.device.type == CPU
+            and after.device.type != CPU
+            and after.is_contiguous()
+            and not after.is_inference()
+        ):
+            _known[after] = before, after._version
+
+
+def find(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The values on the host of such a tensor, or of a view of it, unless it has been changed."""
+    if tensor.device.type == CPU:
+        return tensor
+    base = tensor if tensor._base is None else tensor._base
+    before, version = _known.get(base, (None, None))
+    if before is None or base._version != version or base.dtype != tensor.dtype:
+        return None
+    whole = before.contiguous()
+    offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
+    return whole.as_strided(tensor.shape, tensor.stride(), offset)  # type: ignore[no-any-return]
 
 
 class HostCopies(TorchFunctionMode):
-    """Holds the host's copy of some of a card's tensors. As a mode, it repeats there what is computed from them."""
+    """Reads a card's tensors from their copies. As a mode, it repeats on the host what is computed from them."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._known = WeakIdKeyDictionary()
         self.has_waited = False  # whether a mask has had no copy, so that the mode is worth its cost
-
-    def note(self, on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
-        """Note that these tensors hold the same, as a batch's do before and after its move."""
-        for before, after in zip(on_host, on_card, strict=True) if len(on_host) == len(on_card) else ():
-            is_alike = before.shape == after.shape and before.dtype == after.dtype and before.layout is torch.strided
-            if (
-                is_alike
-                and before.device.type == CPU
-                and after.device.type != CPU
-                and after.is_contiguous()
-                and not after.is_inference()
-            ):
-                self._known[after] = before, after._version
-
-    def find(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The values on the host of such a tensor, or of a view of it, unless it has been changed."""
-        if tensor.device.type == CPU:
-            return tensor
-        base = tensor if tensor._base is None else tensor._base
-        before, version = self._known.get(base, (None, None))
-        if before is None or base._version != version or base.dtype != tensor.dtype:
-            return None
-        whole = before.contiguous()
-        offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
-        return whole.as_strided(tensor.shape, tensor.stride(), offset)  # type: ignore[no-any-return]
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """The values of any tensor. It waits for the card if they have no copy."""
-        found = self.find(tensor)
+        found = find(tensor)
         self.has_waited |= found is None
         return tensor.to(CPU) if found is None else found
 
@@ -72,12 +74,12 @@ class HostCopies(TorchFunctionMode):
         if result.device.type == CPU or result.requires_grad or result._is_view() or not is_small or "out" in kwargs:
             return
         given = tensors_in(args[:1] if name in _CONVERTING else (args, kwargs))
-        copies = [self.find(tensor) for tensor in given]
+        copies = [find(tensor) for tensor in given]
         if any(copy is None for copy in copies) or any(tensor is result for tensor in given):
             return
         remaining: Any = iter(copies)
         if name in _CONVERTING:
-            self.note([next(remaining).to(result.dtype, copy=True)], [result])
+            note([next(remaining).to(result.dtype, copy=True)], [result])
         else:
             args, kwargs = map_tensors((args, kwargs), lambda _: next(remaining))
-            self.note([func(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))], [result])
+            note([func(*args, **kwargs | ({"device": CPU} if "device" in kwargs else {}))], [result])

@@ -1,14 +1,13 @@
 """Which tokens of a call are real, as the host knows it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 
-from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.kernels import upload
+from fastnlp_ds.training.attention.packing import numbers_in
 
 IGNORED = -100
 
@@ -69,21 +68,12 @@ class Gaps:
         numbers = np.full(real.size, -1)
         numbers[kept] = np.arange(len(kept))
         left_out = np.flatnonzero(numbers < 0)
-        models = numbers[np.flatnonzero(real)][token_numbers(real).ravel()[left_out]]
+        counts = real.sum(1, keepdims=True)
+        tokens = counts.cumsum(0) - counts + numbers_in(real)
+        models = numbers[np.flatnonzero(real)][tokens.ravel()[left_out]]
         return Gaps(len(real), *upload([kept, left_out, models], device))
 
-
-def token_numbers(real: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """For each place, its number among all real tokens. A padded place repeats those of its own row."""
-    counts = real.sum(1, keepdims=True)
-    within = np.where(real, real.cumsum(1) - 1, np.arange(real.shape[1]) % counts)
-    return within + counts.cumsum(0) - counts  # type: ignore[no-any-return]
-
-
-def upload(indices: Sequence[np.ndarray[Any, Any]], device: torch.device) -> list[torch.Tensor]:
-    """Several lists of indices on a device, in one copy that the host does not wait for."""
-    joined = torch.from_numpy(np.concatenate([each.ravel() for each in indices]).astype(np.int64))
-    if device.type != CPU:
-        joined = joined.pin_memory().to(device, non_blocking=True)
-    stops = list(accumulate(each.size for each in indices))
-    return [joined[stop - each.size : stop] for each, stop in zip(indices, stops, strict=True)]
+    def packed(self, padded: torch.Tensor) -> torch.Tensor:
+        """[1, kept places, ...] from [rows, places, ...], or from a single row that holds for all."""
+        width = (len(self.kept) + len(self.left_out)) // self.num_rows
+        return padded.expand(self.num_rows, width, *padded.shape[2:]).flatten(0, 1).index_select(0, self.kept)[None]

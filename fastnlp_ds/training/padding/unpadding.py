@@ -22,12 +22,13 @@ from fastnlp_ds.hf.caches import check_caches
 from fastnlp_ds.hf.stacks import Call, Stack, bias_maker, seq2seq_models, stacks_in
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import raw, saving_hooks, without_mode
-from fastnlp_ds.training.padding import watchers
+from fastnlp_ds.training.attention.groups import Rows
+from fastnlp_ds.training.padding import host_copies, watchers
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.groups import run_in_groups
 from fastnlp_ds.training.padding.host_copies import HostCopies
 from fastnlp_ds.training.padding.packed import PackedPass
-from fastnlp_ds.training.padding.prices import Prices, Rows
+from fastnlp_ds.training.padding.prices import Prices
 from fastnlp_ds.training.padding.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ class Unpadding:
         if not tensors or any(each is not None and getattr(each, "shape", ()) != size for each, size in wanted):
             return None
         with raw():
-            if not may_wait and any(self.copies.find(tensor) is None for tensor in tensors):
+            if not may_wait and any(host_copies.find(tensor) is None for tensor in tensors):
                 return None
             real = self._real(mask, shape) if labels is None else Tokens.of_labels(self.copies.read(labels))
             return Tokens(real, None if source is None else Tokens(self._real(source_mask, source_shape)))

@@ -62,6 +62,19 @@ def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any],
     return sorted(found, key=lambda run: not run)
 
 
+def is_tight(module: nn.Module, lengths: Sequence[int], growth: float) -> bool:
+    """Whether rows that `runs` has left whole would no longer fit, if they kept `growth` times as much."""
+    if not _passes:
+        return False
+    allowance = _passes[-1]
+    cost = allowance.costs.get(_key_of(allowance.budget, module))
+    return cost is not None and growth * cost.of(Size.of_rows(lengths)) > (allowance.known_room or 0)
+
+
+def _key_of(budget: "Budget", module: nn.Module) -> str:
+    return f"{budget.names.get(module)}, {'with' if torch.is_grad_enabled() else 'without'} gradients"
+
+
 def _by_memory(
     allowance: "Allowance", module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any], growth: float
 ) -> list[range]:
@@ -69,7 +82,7 @@ def _by_memory(
     size = Size.of_rows(lengths)
     if allowance.is_training:
         budget.follow_freezing()
-    key = f"{budget.names.get(module)}, {'with' if torch.is_grad_enabled() else 'without'} gradients"
+    key = _key_of(budget, module)
     if key not in allowance.costs:
         if not allowance.maximum([len(lengths) > 1 and budget.bound_for(module).of(size) > allowance.room])[0]:
             return [range(len(lengths))]

@@ -17,7 +17,7 @@ if not os.environ.get("ASCEND_HOME_PATH"):
 
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from . import copies, hccl, kernels, npu, operators, patches, threads
+from . import attention, copies, hccl, kernels, npu, operators, patches, threads
 
 __version__ = "2.13.0+simulated"
 
@@ -26,12 +26,9 @@ kernels.install()
 copies.install()
 hccl.install()
 globals().update(operators.install())
+npu_fusion_attention = attention.npu_fusion_attention
 threads.install()
 patches.install()
-
-
-def npu_fusion_attention(*args, **kwargs):
-    raise NotImplementedError("Transformers imports this, and calls it only for flash attention.")
 
 
 def _autoload():

@@ -1,0 +1,1 @@
+"""Attention over the tokens of rows that lie end to end, for unpadded encoders and for `lm`."""
