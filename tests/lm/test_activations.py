@@ -9,6 +9,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastnlp_ds import lm
 from fastnlp_ds.lm import activations
+from fastnlp_ds.tensors import saving_hooks
+from fastnlp_ds.training.rows import budget
 from tests.support import lm as tiny
 
 
@@ -39,6 +41,18 @@ def test_the_outputs_of_norms_and_gates_are_freed_before_backward_and_the_rest_w
     assert [module for module, storage in seen.items() if not storage.expired()] == [layer.mlp.act_fn]
     del kept
     assert loss() is None and seen[layer.mlp.act_fn].expired()
+
+
+def test_a_small_pass_has_no_hooks_unless_memory_is_tight(monkeypatch):
+    monkeypatch.undo()
+    model, hooks = lm.CausalLM(tiny.seeded(tiny.tied)), []
+    model.model.model.norm.register_forward_hook(lambda *_: hooks.append(saving_hooks()))
+    for is_tight in (False, True):
+        monkeypatch.setattr(budget, "is_tight", lambda *_, is_tight=is_tight: is_tight)
+        model.train_step(**lm.pack(tiny.rows(3)))
+        assert (hooks[-1] is not None) == is_tight
+    model.model.config.hidden_size = 4096
+    assert activations.pays(model.model, 64, torch.device("cpu"))
 
 
 def test_a_product_that_was_changed_in_place_is_kept():

@@ -1,6 +1,7 @@
 """A simulation on the CPU of torch's flash kernel for packed rows on CUDA, with its limits.
 
 The operator's signature and its derivative are torch's own. Only the two kernels behind them are made here.
+They also take fp32, which the real ones refuse, so that a test can be exact.
 """
 
 import functools
@@ -13,11 +14,9 @@ import torch
 
 from fastnlp_ds.devices.fused import attention, proof
 
-HALF = (torch.float16, torch.bfloat16)
-
 
 def _attend(query, key, value, bounds, key_bounds, most, most_keys, dropout, is_causal, seed, **named):
-    assert query.dtype == key.dtype == value.dtype in HALF and key.shape == value.shape
+    assert query.dtype == key.dtype == value.dtype and key.shape == value.shape
     assert query.shape[2] == key.shape[2] <= 256 and key.shape[2] % 8 == 0 and query.shape[1] % key.shape[1] == 0
     assert all(each.stride(-1) == 1 for each in (query, key, value)) and len(bounds) == len(key_bounds) <= 2**16
     for own, longest, states in ((bounds, most, query), (key_bounds, most_keys, key)):
@@ -62,7 +61,7 @@ def simulated(change=lambda named: named):
     usual = torch._C._dispatch_tls_local_exclude_set()  # a kernel runs with autograd switched off
     with (
         torch.library._scoped_library("aten", "IMPL") as library,
-        mock.patch.object(attention, "has_packed_attention", lambda device, dtype: dtype in HALF),
+        mock.patch.object(attention, "has_packed_attention", lambda device, dtype: True),
         mock.patch.object(attention, "_most_cuda_head_size", lambda device: 256),
         mock.patch.object(attention, "is_proven", functools.cache(inspect.unwrap(proof.is_proven))),
     ):

@@ -60,6 +60,12 @@ def windowed():
     return model
 
 
+def half_windowed():
+    """With fewer key heads, of a size that all kernels take."""
+    window = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    return _built("qwen2", head_dim=8, **window, **_ATTENTION)
+
+
 def absolute():
     return _built("gpt2", n_head=2, n_positions=160, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
 

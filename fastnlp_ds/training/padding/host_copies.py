@@ -1,5 +1,6 @@
 """Knowing on the host what a card holds of a batch, and of the masks that the step makes of it, without a wait."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ _COMPUTING = {"eq", "ne", "lt", "le", "gt", "ge", "invert", "and", "or", "add", 
 _COMPUTING |= {"logical_not", "logical_and", "logical_or", "masked_fill", "where", "cat", "stack", "repeat", "getitem"}
 _COMPUTING |= {"reshape", "arange", "ones", "ones_like", "new_ones", "zeros_like"}
 _MOST_ELEMENTS = 2**22
-_known = WeakIdKeyDictionary()  # for a card's tensor, its copy and the version at which they were the same
+_known = WeakIdKeyDictionary()  # by a card's storage: the copy, the tensor, and the version at which they were alike
 
 
 def note(on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
@@ -27,22 +28,23 @@ def note(on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
             and before.device.type == CPU
             and after.device.type != CPU
             and after.is_contiguous()
+            and after.nbytes == after.untyped_storage().nbytes()
             and not after.is_inference()
         ):
-            _known[after] = before, after._version
+            _known[after.untyped_storage()] = before, weakref.ref(after), after._version
 
 
 def find(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The values on the host of such a tensor, or of a view of it, unless it has been changed."""
+    """The values on the host of such a tensor, or of an alias such as stage 3 passes on, unless it has changed."""
     if tensor.device.type == CPU:
         return tensor
-    base = tensor if tensor._base is None else tensor._base
-    before, version = _known.get(base, (None, None))
-    if before is None or base._version != version or base.dtype != tensor.dtype:
+    if tensor.layout is not torch.strided or tensor.is_inference() or tensor.untyped_storage() not in _known:
+        return None
+    before, noted, version = _known[tensor.untyped_storage()]
+    if (base := noted()) is None or not base._version == tensor._version == version or base.dtype != tensor.dtype:
         return None
     whole = before.contiguous()
-    offset = whole.storage_offset() + tensor.storage_offset() - base.storage_offset()
-    return whole.as_strided(tensor.shape, tensor.stride(), offset)  # type: ignore[no-any-return]
+    return whole.as_strided(tensor.shape, tensor.stride(), whole.storage_offset() + tensor.storage_offset())  # type: ignore[no-any-return]
 
 
 class HostCopies(TorchFunctionMode):

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from fastnlp_ds.hf.stacks import Call, stacks_in
+from fastnlp_ds.training.attention import packing
 from fastnlp_ds.training.padding.filling import Filling
 from fastnlp_ds.training.padding.tokens import Tokens
 from fastnlp_ds.training.padding.unpadding import Plan, Way
-from tests.support import padding
+from tests.support import flash, padding
 
 
 def drawn_mask(random, num_rows):
@@ -24,8 +25,26 @@ def drawn_mask(random, num_rows):
     ("kind", "way"), [("Bert", Way.PACKED), ("Llama", Way.PACKED), ("T5", Way.PACKED), ("Bart", Way.GROUPS)]
 )
 def test_any_mask_in_any_groups(kind, way):
+    check(kind, way)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["ModernBert", "Llama", "T5"])
+def test_any_mask_in_groups_that_are_rounded_up(kind, implementation, monkeypatch):
+    monkeypatch.setattr(packing, "rounded_shape", lambda num_rows, length, _: (num_rows + 1, length + 3))
+    check(kind, Way.PACKED, attn_implementation=implementation)
+
+
+@pytest.mark.parametrize(("kind", "has_kernel"), [("ModernBert", True), ("Llama", True), ("Bart", True), ("T5", False)])
+def test_any_mask_in_the_simulated_kernel_of_cuda(kind, has_kernel):
+    with flash.simulated() as calls:
+        check(kind, Way.PACKED)
+    assert len(calls) >= 12 if has_kernel else not calls
+
+
+def check(kind, way, **settings):
     torch.manual_seed(0)
-    stack = stacks_in(padding.backbone(kind))[-1]
+    stack = stacks_in(padding.backbone(kind, **settings))[-1]
     weights = list(stack.layers.parameters())
     for seed in range(8):
         random = np.random.default_rng(seed)

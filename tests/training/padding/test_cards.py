@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from fastNLP import Callback
 
 from fastnlp_ds.devices.accelerator import Accelerator
+from fastnlp_ds.devices.fused import attention
 from fastnlp_ds.hf.stacks import stacks_in
 from fastnlp_ds.training.padding.prices import Prices
 from fastnlp_ds.training.padding.tokens import Tokens
@@ -56,6 +58,20 @@ def test_unpadding_adds_no_wait(npu_ranks, kind, encode):
     assert left_out > 0
     assert waits.total() <= padded_waits.total(), (waits, padded_waits)
     toy.assert_close(state, expected)
+
+
+def with_ascends_kernel(script):
+    attention._HALF_DTYPES += (torch.float32,)  # which the operator takes too
+    return on_a_slow_card(script)[2], sys.modules["torch_npu"].operators.CALLS["npu_fusion_attention"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [partial(padding.Model, of_tags, "ModernBert"), partial(padding.Seq2Seq, "Bart")])
+def test_an_encoder_trains_alike_with_ascends_kernel(npu_ranks, model):
+    script = padding.Script(model=model, num_samples=12)
+    ((state, num_calls),) = npu_ranks.run(1, with_ascends_kernel, script)
+    toy.assert_close(state, sentences.alone(script, 1).state, 1e-5)
+    assert num_calls >= 6 and "plain way" not in npu_ranks.outputs[0]
 
 
 @pytest.mark.parametrize(
