@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.fused.attention import Lengths
 from fastnlp_ds.devices.kernels import sent, upload
 from fastnlp_ds.hf import masks
@@ -18,6 +19,7 @@ from fastnlp_ds.parallel.attention import install
 from fastnlp_ds.training.attention.groups import AttentionPrices
 from fastnlp_ds.training.attention.masks import PackedMask, hiding, part_of
 from fastnlp_ds.training.attention.packing import Group, Packing, Sharing
+from fastnlp_ds.training.padding import host_copies
 
 _DENSE = ("sdpa", "eager")
 
@@ -54,9 +56,11 @@ def inputs_for(model: Any, batch: Batch, sharing: Sharing | None) -> Iterator[di
     else:
         yield inputs
         return
+    # Given a padding mask, the model describes the mask of a single document, sliding window and all.
+    ones = torch.ones_like(inputs["position_ids"])
+    host_copies.note([torch.ones_like(ones, device=CPU)], [ones])  # which shows that there is nothing to unpad
     with masks.masks_made_by(config, make):
-        # Given a padding mask, the model describes the mask of a single document, sliding window and all.
-        yield inputs | {"attention_mask": torch.ones_like(inputs["position_ids"])}
+        yield inputs | {"attention_mask": ones}
 
 
 def _packing(model: Any, lengths: Any, device: torch.device, sharing: Sharing | None) -> Packing:

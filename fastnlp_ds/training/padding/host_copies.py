@@ -1,6 +1,5 @@
 """Knowing on the host what a card holds of a batch, and of the masks that the step makes of it, without a wait."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ _COMPUTING = {"eq", "ne", "lt", "le", "gt", "ge", "invert", "and", "or", "add", 
 _COMPUTING |= {"logical_not", "logical_and", "logical_or", "masked_fill", "where", "cat", "stack", "repeat", "getitem"}
 _COMPUTING |= {"reshape", "arange", "ones", "ones_like", "new_ones", "zeros_like"}
 _MOST_ELEMENTS = 2**22
-_known = WeakIdKeyDictionary()  # by a card's storage: the copy, the tensor, and the version at which they were alike
+_known = WeakIdKeyDictionary()  # by a card's storage: its copy, and the version at which they were alike
 
 
 def note(on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
@@ -31,7 +30,7 @@ def note(on_host: list[torch.Tensor], on_card: list[torch.Tensor]) -> None:
             and after.nbytes == after.untyped_storage().nbytes()
             and not after.is_inference()
         ):
-            _known[after.untyped_storage()] = before, weakref.ref(after), after._version
+            _known[after.untyped_storage()] = before, after._version
 
 
 def find(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -40,8 +39,8 @@ def find(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor
     if tensor.layout is not torch.strided or tensor.is_inference() or tensor.untyped_storage() not in _known:
         return None
-    before, noted, version = _known[tensor.untyped_storage()]
-    if (base := noted()) is None or not base._version == tensor._version == version or base.dtype != tensor.dtype:
+    before, version = _known[tensor.untyped_storage()]
+    if tensor._version != version or tensor.dtype != before.dtype:
         return None
     whole = before.contiguous()
     return whole.as_strided(tensor.shape, tensor.stride(), whole.storage_offset() + tensor.storage_offset())  # type: ignore[no-any-return]
