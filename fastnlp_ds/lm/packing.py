@@ -40,15 +40,15 @@ def _joined(input_ids: Any, labels: Any, masks: Any) -> dict[str, torch.Tensor]:
     documents = []
     targets = []
     for number, given in enumerate(input_ids):
-        ids = np.asarray(given, np.int64)
-        own = ids if labels is None else np.asarray(labels[number], np.int64)
+        ids = _array(given)
+        own = ids if labels is None else _array(labels[number])
         if ids.ndim != 1 or own.shape != ids.shape:
             raise ValueError(
                 f"A row has input_ids of shape {list(ids.shape)} and labels of shape {list(own.shape)}. For pack, "
                 f"each is one sequence, and there is a label for each token: -100 where there is no loss."
             )
         if masks is not None:
-            kept = np.asarray(masks[number], bool)
+            kept = _array(masks[number]) != 0
             ids = ids[kept]
             own = own[kept]
         if not len(ids):
@@ -60,6 +60,10 @@ def _joined(input_ids: Any, labels: Any, masks: Any) -> dict[str, torch.Tensor]:
     if labels is not None:  # nothing predicts a document's first token
         joined["labels"] = np.where(positions == 0, IGNORED, np.concatenate(targets))
     return {name: torch.from_numpy(values) for name, values in joined.items()}
+
+
+def _array(values: Any) -> np.ndarray[Any, Any]:
+    return np.asarray(values.cpu() if torch.is_tensor(values) else values).astype(np.int64)
 
 
 def positions_in(lengths: Sequence[int]) -> np.ndarray[Any, Any]:
