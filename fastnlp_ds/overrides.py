@@ -2,6 +2,7 @@
 
 import functools
 import os
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar, cast
@@ -68,6 +69,27 @@ def around_forward(module: Any, function: Callable[..., Any], *given: Any) -> It
     with own_attribute(module, "forward", module.forward):
         _Around(module, functools.partial(function, *given))
         yield
+
+
+def is_wrapped_for_a_block(module: Any) -> bool:
+    """Whether a module is within `around_forward`."""
+    return isinstance(vars(module).get("forward"), _Around)
+
+
+def put_innermost(module: Any, kind: type[Forward]) -> None:
+    """Give a module this kind of forward, within any others of ours. One that the user has given it stays as it is."""
+    outer = None
+    forward = module.forward
+    while isinstance(forward, Forward) and not isinstance(forward, kind):
+        outer = forward
+        forward = forward.__wrapped__
+    if forward != types.MethodType(type(module).forward, module):
+        return
+    if outer is None:
+        kind(module)
+        return
+    with own_attribute(module, "forward", forward):
+        outer.__wrapped__ = kind(module)
 
 
 def remove_forwards(attributes: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`make cards`: the tests marked `cards`, then two benchmarks, into one report that is written as they go.
+"""`make cards`: the tests marked `cards`, the fused kernels and the benchmarks, into a report that grows as they go.
 
 python -m tests.cards_report [--report cards-report.md] [--no-benchmark] [pytest's arguments]
 """
@@ -19,9 +19,11 @@ import pytest
 import torch
 
 from fastnlp_ds.devices import accelerator, diagnosis
-from tests.support.pool import is_simulated
+from tests.support.kernels import compare_kernels
+from tests.support.pool import Pool, RanksFailed, is_simulated
 
 LAST_TEST_SECONDS = 300  # no test starts later. One more may then take its ranks' start and a job's timeout
+KERNELS_SECONDS = 120  # with the start of their rank
 TOTAL_SECONDS = 460
 NEVER_RUN = "NVMe offload, which needs a compiler; the launchers; several hosts"
 
@@ -46,7 +48,7 @@ def heading():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     listed = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
-    return f"{first}\n\nVersions: {listed}.\n\nNot covered: {not_run}.\n\n## Tests\n"
+    return f"{first}\n\nVersions: {listed}.\n\nNot covered: {not_run}."
 
 
 class Results:
@@ -72,10 +74,19 @@ class Results:
             self.write(f"- {report.outcome}, {report.duration:.1f} s: {report.nodeid}{reason}{details}")
 
 
+def kernels():
+    """A line for each fused kernel, and whether all agree. A rank compares them, as one may leave its card unusable."""
+    try:
+        return Pool().run(1, compare_kernels, timeout=KERNELS_SECONDS)[0]
+    except RanksFailed as error:
+        return [f"FAILED: {str(error)[-3000:]}"], False
+
+
 def benchmarks():
     size = "10M" if accelerator.detect().on_cpu or is_simulated() else "100M"
     return {
         "Fine-tuning on one card": ["benchmarks.one_card"],
+        "An encoder on one card": ["benchmarks.one_card", "--encoder"],
         "A training step": ["benchmarks.step", "--sizes", size, "--rounds", "4"],
     }
 
@@ -106,10 +117,15 @@ def main():
             print(text, file=file, flush=True)
 
         write(heading())
+        lines, kernels_agree = kernels()
+        write(
+            "\n## Fused kernels, beside the plain way\n\n" + "".join(f"- {line}\n" for line in lines) + "\n## Tests\n"
+        )
         results = Results(write)
         pytest.main(["-m", "cards", "-v", "--tb=short", "--continue-on-collection-errors", *for_pytest], [results])
         summary = ", ".join(f"{count} {outcome}" for outcome, count in results.counts.items()) or "No test ran"
         summary += ". INCOMPLETE: the time for tests ran out" * results.out_of_time
+        summary += ". A fused kernel FAILED" * (not kernels_agree)
         write(f"\n{summary}.")
         measured = True
         for title, arguments in benchmarks().items():
@@ -117,7 +133,8 @@ def main():
             measured &= args.no_benchmark or benchmark(file, arguments)
         write(f"\n{'' if measured else 'A benchmark failed. '}It all took {elapsed():.0f} s.")
     print(f"{summary}. The report is {args.report}.")
-    return int(bool(results.counts["failed"]) or results.out_of_time or not results.counts["passed"] or not measured)
+    tests_pass = results.counts["passed"] and not results.counts["failed"] and not results.out_of_time
+    return int(not (tests_pass and kernels_agree and measured))
 
 
 if __name__ == "__main__":

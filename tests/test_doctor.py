@@ -42,6 +42,7 @@ def test_its_examination_trains_on_two_ranks(cpu_script):
     assert output.count("on 2 rank(s) ends") == output.count("from plain PyTorch: ok") == 4, (
         output
     )  # each rank, each stage
+    assert output.count('"kernels", "text": "none on cpu"') == 2
 
 
 def test_it_reports_when_importing_torch_crashes_the_process(tmp_path, monkeypatch, capsys):

@@ -113,3 +113,4 @@ def test_the_report_of_a_host_with_one_simulated_card(npu_script):
     npu_script.run("-m", "tests.cards_report", *arguments, env={"ASCEND_RT_VISIBLE_DEVICES": "0", "TEST_WITHOUT": ""})
     report = (npu_script.folder / "report.md").read_text()
     assert report.startswith("Simulated, no real card: 1 x Ascend910B3") and "\n6 passed." in report, report
+    assert "- npu_rms_norm (torch.bfloat16, size 4096): ok\n" in report and "FAILED" not in report

@@ -236,6 +236,7 @@ def test_doctor_starts_two_ranks_on_the_visible_cards(npu_script):
     output = npu_script.run("-m", "fastnlp_ds", "doctor", env={"ASCEND_RT_VISIBLE_DEVICES": "2,5,6"})
     assert "npu, with hccl" in output and output.count("Ascend910B3") == 3 and "fp32, bf16, fp16" in output
     assert output.count("on 2 rank(s) ends") == output.count("from plain PyTorch: ok") == 2
+    assert output.count("npu_rms_norm") == output.count("size 4096): ok") == 3 and "FAILED" not in output
 
 
 def threads_of_backward(job):

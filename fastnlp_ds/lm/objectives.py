@@ -15,7 +15,7 @@ from fastnlp_ds import messages, overrides
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.adapters import is_adapters
 from fastnlp_ds.hf.models import adapters_of, arguments_of, is_causal, padding_token
-from fastnlp_ds.lm import reading, runs, trial
+from fastnlp_ds.lm import fused, reading, runs, trial
 from fastnlp_ds.lm.packing import Batch
 from fastnlp_ds.lm.scoring import Route, Scores
 from fastnlp_ds.zero.parameters import is_gathered_in_step
@@ -85,6 +85,7 @@ class CausalLM(nn.Module):
         return Batch.of(fields["input_ids"], fields["labels"], inputs, device)
 
     def _score(self, model: Any, batch: Batch, *, summed: bool = False) -> Scores:
+        fused.use_kernels(model, batch.device)
         # Training has a trial of its own, which all ranks reach together. Evaluation may leave a rank without a batch.
         training = torch.is_grad_enabled()
         config = model.config.get_text_config()
@@ -98,6 +99,7 @@ class CausalLM(nn.Module):
         return runs.score_in_runs(model, batch, route, summed=summed)
 
     def _generate(self, batch: Batch) -> list[list[int]]:
+        fused.use_kernels(self.model, batch.device)
         config = self.model.generation_config
         ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
         if batch.lengths is not None or batch.inputs.keys() <= {"attention_mask"}:

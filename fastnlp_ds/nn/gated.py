@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from fastnlp_ds.devices.accelerator import CPU
-from fastnlp_ds.nn import npu
+from fastnlp_ds.devices.fused import gate as kernel
 
 _HOST_CHUNK_NUMEL = 2**16  # so that the fp32 copies stay in the cache
 _CARD_CHUNK_NUMEL = 2**24
@@ -22,8 +22,8 @@ def swiglu(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
         raise TypeError(f"swiglu needs a floating-point tensor, not {x.dtype}.")
     if x.size(dim) % 2:
         raise ValueError(f"swiglu halves dimension {dim}, whose size {x.size(dim)} is odd (shape {tuple(x.shape)}).")
-    if npu.can_swiglu(x):
-        return npu.swiglu(x, dim)
+    if kernel.can_swiglu(x, dim):
+        return kernel.swiglu(x, dim)
     if torch.compiler.is_compiling():  # the compiler fuses this by itself
         return _formula(x, dim)
     return _SwiGLU.apply(x, dim % x.dim())  # type: ignore[no-any-return]

@@ -1,9 +1,8 @@
-"""Ascend's operators, and the limits within which they may be called. None of this has met hardware."""
+"""Ascend's fused dispatch and combine, and their limits. None of this has met hardware."""
 
 import functools
 import operator
 import os
-import re
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,62 +11,11 @@ import torch
 import torch.distributed as dist
 
 from fastnlp_ds import messages
+from fastnlp_ds.devices.fused import ascend
 from fastnlp_ds.nn.exchange import Peers
 
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
-_MOST_PERMUTED = 2**24 - 2
 _MIB = 2**20
-
-
-def _chip(tensor: torch.Tensor) -> str | None:
-    return _generation(tensor.device.index) if tensor.device.type == "npu" else None
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _generation(index: int) -> str | None:
-    """A constant to the compiler, which would look past a cache, and break its graph to ask the card."""
-    return _ask_generation(index)
-
-
-@functools.cache
-def _ask_generation(index: int) -> str | None:
-    name = vars(torch)["npu"].get_device_name(index)  # a bare Ascend910B is of the first generation
-    return "A3" if name.startswith("Ascend910_93") else "A2" if re.match(r"Ascend910B\w", name) else None
-
-
-def _operator(name: str) -> Any:
-    """None in a release of torch_npu that lacks it."""
-    import torch_npu
-
-    return getattr(torch_npu, name, None)
-
-
-def can_swiglu(x: torch.Tensor) -> bool:
-    """Whether the NPU's SwiGLU operator takes this tensor."""
-    return _chip(x) == "A2" and x.dtype in (torch.float32, *_HALF_DTYPES) and x.dim() <= 8 and x.numel() > 0
-
-
-def swiglu(x: torch.Tensor, dim: int) -> torch.Tensor:
-    """SwiGLU by the NPU's operator."""
-    return _operator("npu_swiglu")(x.contiguous(), dim)  # type: ignore[no-any-return]
-
-
-def can_permute(rows: torch.Tensor, choices: torch.Tensor) -> bool:
-    """Whether the NPU's permute and unpermute operators take these tensors."""
-    sized = 0 < choices.numel() <= _MOST_PERMUTED and choices.shape[1] <= 512 and rows.numel() > 0
-    return _chip(rows) is not None and sized and rows.dtype in (torch.float32, *_HALF_DTYPES)
-
-
-def permute(x: torch.Tensor, expert_ids: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Sort the tokens' copies by expert, and return them with each choice's place among them."""
-    rows, places = _operator("npu_moe_token_permute")(x, expert_ids)
-    return rows, places.view(expert_ids.shape)
-
-
-def unpermute(rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Sum each token's weighted rows. The operator takes its weights in the dtype of the rows."""
-    call = _operator("npu_moe_token_unpermute")
-    return call(rows, places.flatten().int(), probs=weights.to(rows.dtype))  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -136,7 +84,7 @@ _DEFAULT_ALGORITHMS = ("", "fullmesh")  # the others need a newer driver or anot
 
 def _variants() -> Sequence[_Variant]:
     """With the limits of the installed release. torch-npu 2.9 came with op-plugin 7.3."""
-    if not _operator("__version__").startswith("2.9."):
+    if not ascend.operator("__version__").startswith("2.9."):
         return _VARIANTS
     return [replace(variant, **_LIMITS_IN_7_3.get((variant.chip, variant.comm_alg), {})) for variant in _VARIANTS]
 
@@ -163,12 +111,12 @@ class FusedOptions:
 
 def fusable(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: int, options: FusedOptions) -> int:
     """A bit for each variant that this rank could take."""
-    if _chip(x) is None or x.dtype not in _HALF_DTYPES or not len(x):
+    if ascend.chip_of(x.device) is None or x.dtype not in _HALF_DTYPES or not len(x):
         return 0
     return sum(
         1 << bit
         for bit, variant in enumerate(_variants())
-        if variant.chip == _chip(x)
+        if variant.chip == ascend.chip_of(x.device)
         and (variant.comm_alg == options.comm_alg if options.comm_alg else variant.comm_alg in _DEFAULT_ALGORITHMS)
         and (variant.reports_waits or options.performance_info is None)
         and (options.weights is not None or not variant.wants_weights)
@@ -177,7 +125,7 @@ def fusable(x: torch.Tensor, expert_ids: torch.Tensor, num_experts: int, size: i
         and x.shape[1] in variant.hidden
         and expert_ids.shape[1] <= variant.most_choices
         and num_experts <= min(variant.most_experts, variant.most_local_experts * size)
-        and _operator(f"npu_moe_distribute_dispatch{variant.suffix}")
+        and ascend.operator(f"npu_moe_distribute_dispatch{variant.suffix}")
     )
 
 
@@ -237,7 +185,7 @@ class Fused:
         early = (
             self._weights.float().contiguous() if self._weights is not None and self._variant.wants_weights else None
         )
-        call = _operator(f"npu_moe_distribute_dispatch{self._variant.suffix}")
+        call = ascend.operator(f"npu_moe_distribute_dispatch{self._variant.suffix}")
         outputs = call(x.contiguous(), self._ids, expert_scales=early, expert_token_nums_type=1, **self._shared)
         self._padded, _, self._index, _, self._received, _, self._scales = outputs
         return self._padded  # type: ignore[no-any-return]
@@ -262,5 +210,5 @@ class Fused:
         keywords = self._shared | ({"expand_scales": self._scales} if self._variant.wants_weights else {})
         if self._variant.comm_alg.startswith("fullmesh_v"):  # only the dispatch knows those
             keywords["comm_alg"] = ""
-        call = _operator(f"npu_moe_distribute_combine{self._variant.suffix}")
+        call = ascend.operator(f"npu_moe_distribute_combine{self._variant.suffix}")
         return call(padded, self._ids, self._index, self._received, weights.float().contiguous(), **keywords)  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fastnlp_ds.devices.fused import permutation
 from fastnlp_ds.devices.kernels import without_waiting
 from fastnlp_ds.nn import npu
 from fastnlp_ds.nn.exchange import FLOATS, Peers, inverse, stable_order, with_gradient
@@ -145,8 +146,8 @@ def _unknown_expert(expert_ids: torch.Tensor, num_experts: int) -> str | None:
 def _send(
     x: torch.Tensor, expert_ids: torch.Tensor, sent: list[int], arrived: list[list[int]], peers: Peers
 ) -> tuple[torch.Tensor, _Route]:
-    if npu.can_permute(x, expert_ids):
-        rows, places = npu.permute(x, expert_ids)
+    if permutation.can_permute(x, expert_ids):
+        rows, places = permutation.permute(x, expert_ids)
     else:
         order = stable_order(expert_ids.flatten())
         places = inverse(order).view(expert_ids.shape)
@@ -197,8 +198,8 @@ def bring_back(expert_output: torch.Tensor, sent: Dispatched, weights: torch.Ten
         return route.combine(expert_output, weights)
     rows = _transposed(expert_output, [list(column) for column in zip(*route.arrived, strict=True)])
     rows = sent._peers.exchange(rows, [sum(row) for row in route.arrived], route.sent, after=sent.tokens)
-    if npu.can_permute(rows, route.places):
-        return npu.unpermute(rows, route.places, weights)
+    if permutation.can_permute(rows, route.places):
+        return permutation.unpermute(rows, route.places, weights)
     return _WeightedSum.apply(rows, route.places, weights)  # type: ignore[no-any-return]
 
 

@@ -85,11 +85,29 @@ def on_the_npu():
     from torch_npu.operators import CALLS
 
     for dtype in DTYPES:
+        swiglu(torch.ones(2, 2).to("npu", dtype))  # which also proves the kernel
+    assert CALLS.pop("npu_swiglu") == 6
+    for dtype in DTYPES:
         assert_rounded_once(torch.randn(6, 3).to("npu", dtype).T, 1)
     within_limits = CALLS["npu_swiglu"]
     assert_rounded_once(torch.randn([1] * 8 + [4]).to("npu"), -1)
     assert swiglu(torch.empty(0, 2).to("npu")).shape == (0, 1)
     return within_limits, CALLS["npu_swiglu"]
+
+
+def compiled_on_the_npu():
+    from torch_npu.operators import CALLS
+
+    x = torch.randn(3, 4)
+    found = torch.compile(swiglu, backend="aot_eager", fullgraph=True, dynamic=True)(x.to("npu").requires_grad_())
+    found.sum().backward()
+    torch.testing.assert_close(found.cpu(), swiglu(x))
+    return CALLS["npu_swiglu"]
+
+
+@pytest.mark.slow
+def test_the_npu_operator_is_proven_without_breaking_a_graph(npu_ranks):
+    assert npu_ranks.run(1, compiled_on_the_npu) == [2]
 
 
 def test_the_npu_operator_is_called_within_its_limits(npu_ranks):

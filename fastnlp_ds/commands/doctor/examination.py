@@ -22,6 +22,7 @@ def main(wanted: str) -> int:
             fix = "pip install 'setuptools<81'" if "pkg_resources" in str(error) else "pip check"
             return _fail("import", f"{name}: {type(error).__name__}: {error}. Run `{fix}`.")
     from fastnlp_ds.commands.doctor import trial
+    from fastnlp_ds.devices.fused import listing
     from fastnlp_ds.distributed.launch import launch
     from fastnlp_ds.distributed.launch.placement import place
     from fastnlp_ds.zero.stage3 import nvme
@@ -55,6 +56,8 @@ def main(wanted: str) -> int:
         text = f"{strategy} on {len(devices)} rank(s) ends {error_size:.1e} from plain PyTorch: {verdict}"
         Finding("training", text, fatal=wrong).send()
         failed |= wrong
+    for line in listing.compare_all(chosen.device(launch.local_rank()))[0]:  # last, as one may leave a card unusable
+        Finding("kernels", line).send()
     return int(failed)
 
 

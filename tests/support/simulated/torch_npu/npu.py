@@ -12,6 +12,7 @@ from .streams import Event, Stream, current_stream, default_stream, stream, sync
 _current = 0
 _generators = {}
 _seed = 0
+_compile_mode = {"jit": False}
 _allocated, _peak = Counter(), Counter()
 
 
@@ -85,6 +86,14 @@ def count_bytes(index, change):
 def get_device_properties(device=None):
     name = os.environ.get("SIMULATED_NPU_NAME", "Ascend910B3")
     return types.SimpleNamespace(name=name, total_memory=int(os.environ.get("SIMULATED_NPU_MIB", 2**14)) << 20)
+
+
+def set_compile_mode(jit_compile=False):
+    _compile_mode["jit"] = jit_compile
+
+
+def is_jit_compile_false():
+    return not _compile_mode["jit"]
 
 
 def get_device_name(device=None):

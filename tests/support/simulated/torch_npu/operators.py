@@ -1,6 +1,7 @@
 """The custom operators, declared by the signatures of torch_npu 2.13, with plain kernels that enforce their limits.
 
-As on the real device, the fused dispatch and combine have no derivative. `CALLS` counts the calls by name.
+As on the real device, the fused dispatch and combine have no derivative, and the norm and SwiGLU are one operator in
+each direction. The rotation's derivative is left out. `CALLS` counts the calls by name, but not the derivatives'.
 """
 
 import os
@@ -28,6 +29,10 @@ _COMBINE = (
 _SEVEN = f"({', '.join(['Tensor'] * 7)})"
 SCHEMAS = {
     "npu_swiglu": "(Tensor self, int dim=-1) -> Tensor",
+    "npu_swiglu_backward": "(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
+    "npu_rms_norm": "(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
+    "npu_rms_norm_backward": "(Tensor dy, Tensor self, Tensor gamma, Tensor rstd) -> (Tensor, Tensor)",
+    "npu_rotary_mul": '(Tensor self, Tensor r1, Tensor r2, str rotary_mode="half") -> Tensor',
     "npu_moe_token_permute": (
         "(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False) -> (Tensor, Tensor)"
     ),
@@ -54,6 +59,7 @@ SCHEMAS = {
     ),
 }
 CALLS = Counter()
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _libraries = []
 
 
@@ -63,9 +69,61 @@ def _is_a2():
 
 def _swiglu(x, dim=-1):
     assert _is_a2() and x.is_contiguous() and x.numel() and x.dim() <= 8 and x.size(dim) % 2 == 0
-    assert x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    assert x.dtype in _DTYPES
     gate, up = x.float().chunk(2, dim)
     return (gate * gate.sigmoid() * up).to(x.dtype)
+
+
+def _swiglu_backward(gradient, x, dim=-1):
+    (gate, up), given = x.float().chunk(2, dim), gradient.float()
+    return torch.cat([torch.ops.aten.silu_backward(given * up, gate), given * gate * gate.sigmoid()], dim).to(x.dtype)
+
+
+def _rms_norm(x, gamma, epsilon=1e-6):
+    assert 2 <= x.dim() <= 8 and x.numel() and gamma.shape == x.shape[-1:] and gamma.dtype == x.dtype in _DTYPES
+    rstd = (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (x * rstd * gamma).to(x.dtype), rstd
+
+
+def _rms_norm_backward(gradient, x, gamma, rstd):
+    assert gradient.dtype == x.dtype and gamma.shape == x.shape[-1:]
+    normed, scaled = x * rstd, gradient.float() * gamma
+    to_x = rstd * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
+    return to_x.to(x.dtype), (gradient * normed).flatten(0, -2).sum(0)
+
+
+def _rotary_mul(x, cos, sin, rotary_mode="half"):
+    """A layout names the dimensions: rows, heads and tokens. The tables are shared by the heads, or by rows too."""
+    assert rotary_mode == "half" and npu.is_jit_compile_false() and x.dim() == 4 and x.numel()
+    assert x.shape[3] < 896 and x.shape[3] % 2 == 0 and sin.shape == cos.shape
+    assert x.dtype == cos.dtype == sin.dtype in _DTYPES and (x.is_meta or max(cos.abs().max(), sin.abs().max()) <= 1)
+
+    def fits(layout):
+        sizes = dict(zip(layout, x.shape, strict=True))
+        tables = [tuple(1 if name in shared else sizes[name] for name in layout) for shared in ("BN", "N", "")]
+        return sizes["B"] < 1000 and sizes["N"] < 1000 and cos.shape in tables
+
+    assert any(map(fits, ("BNSD", "BSND", "SBND")))
+    first, second = x.float().chunk(2, -1)
+    return (x.float() * cos + torch.cat([-second, first], -1) * sin).to(x.dtype)
+
+
+def _keep_for_swiglu(ctx, inputs, output):
+    ctx.save_for_backward(inputs[0])
+    ctx.dim = inputs[1]
+
+
+def _derive_swiglu(ctx, gradient):
+    return torch.ops.npu.npu_swiglu_backward(gradient, *ctx.saved_tensors, ctx.dim), None
+
+
+def _keep_for_rms_norm(ctx, inputs, output):
+    ctx.save_for_backward(*inputs[:2], output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _derive_rms_norm(ctx, gradient, _):
+    return *torch.ops.npu.npu_rms_norm_backward(gradient, *ctx.saved_tensors), None
 
 
 def _permute(tokens, indices):
@@ -182,10 +240,10 @@ def _combine(version, rows, ids, index, ends, weights, name, size, rank, experts
     return total.to(rows.dtype)
 
 
-def _on_host(name, kernel, version):
+def _on_host(name, kernel, *first):
     def run(*args, **kwargs):
-        CALLS[name] += 1
-        results = kernel(version, *tree_map(kernels.to_host, args), **tree_map(kernels.to_host, kwargs))
+        CALLS.update([] if name.endswith("_backward") else [name])
+        results = kernel(*first, *tree_map(kernels.to_host, args), **tree_map(kernels.to_host, kwargs))
         return tree_map(lambda result: kernels.to_card(result, args[0].device.index), results)
 
     return run
@@ -200,9 +258,18 @@ def install():
     _libraries.append(library)
     for name, schema in SCHEMAS.items():
         library.define(name + schema)
-    for name, kernel in zip(SCHEMAS, (_swiglu, _permute, _unpermute), strict=False):
+    for kernel in (_swiglu, _swiglu_backward, _rms_norm, _rms_norm_backward, _rotary_mul):
+        name = f"npu{kernel.__name__}"
+        library.impl(name, _on_host(name, kernel), "PrivateUse1")
+        library.impl(name, kernel, "Meta")
+    torch.library.register_autograd("npu::npu_swiglu", _derive_swiglu, setup_context=_keep_for_swiglu, lib=library)
+    torch.library.register_autograd(
+        "npu::npu_rms_norm", _derive_rms_norm, setup_context=_keep_for_rms_norm, lib=library
+    )
+    for kernel in (_permute, _unpermute):
+        name = f"npu_moe_token{kernel.__name__}"
         library.impl(name, _counted(name, kernel), "CompositeImplicitAutograd")
-    for name in list(SCHEMAS)[3:]:
+    for name in (name for name in SCHEMAS if "distribute" in name):
         kernel = _dispatch if "dispatch" in name else _combine
         library.impl(name, _on_host(name, kernel, 2 if name.endswith("_v2") else 1), "PrivateUse1")
     return {name: getattr(torch.ops.npu, name) for name in SCHEMAS}
