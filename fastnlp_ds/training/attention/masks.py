@@ -4,11 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from fastnlp_ds.devices.fused import attention as kernel
 from fastnlp_ds.devices.fused.attention import CAUSAL, WHOLE, Band, Settings
+from fastnlp_ds.devices.kernels import upload
 from fastnlp_ds.hf.attention import Sdpa, sdpa_of
 from fastnlp_ds.parallel.attention import Attending
 from fastnlp_ds.training.attention.packing import Group, Packing
@@ -47,7 +49,10 @@ class PackedMask(Attending):
         sdpa = sdpa_of(attention, module, args, kwargs)
         if sdpa and (output := self._by_kernel(states, sdpa)) is not None:
             return output.unsqueeze(0)
-        grouped = [side.grouped.split(each) for each, side in zip(states, sides, strict=True)]
+        if self._keys is self._queries:
+            grouped = self._queries.grouped.split(*states)
+        else:
+            grouped = self._queries.grouped.split(states[0]) + self._keys.grouped.split(*states[1:])
         biases = self._cut(kwargs.get("position_bias"), hides=False)
         outputs = []
         for *own, mask, bias in zip(*grouped, self._masks, biases, strict=True):
@@ -113,8 +118,8 @@ def part_of(table: torch.Tensor, queries: Group, keys: Group, *, hides: bool) ->
     """A group's part of a mask or a bias. A mask `hides` the keys beyond its edge, and no query sees nothing."""
     has_queries = table.shape[2] > 1
     part = table[:, :, queries.columns if has_queries else slice(None), keys.columns]
-    if len(part) > 1 and queries.rows is not None:
-        part = part.index_select(0, queries.rows)
+    if len(part) > 1 and not np.array_equal(queries.rows, np.arange(len(part))):
+        part = part.index_select(0, *upload([queries.rows], part.device))
     if has_queries and (missing := queries.is_real.shape[1] - part.shape[2]):
         part = functional.pad(part, (0, 0, 0, missing), value=part.dtype == torch.bool)
     if missing := keys.is_real.shape[1] - part.shape[3]:

@@ -3,11 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import torch
 
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.fused.attention import Lengths
 from fastnlp_ds.devices.kernels import upload
 from fastnlp_ds.training.attention.groups import Rows, rounded_shape
@@ -27,9 +29,10 @@ class Sharing:
 class Group:
     """Some of the padded rows, cut to some `columns`. It may repeat rows, and reach beyond their last column."""
 
-    rows: torch.Tensor | None  # None stands for all, in order
+    rows: Rows
     columns: slice
     is_real: Array  # [rows, places]
+    is_own: Array  # the same, but for the rows that are repeats
 
 
 class Packing:
@@ -82,55 +85,70 @@ class Grouped:
     def __init__(self, packing: Packing, groups: list[Rows]) -> None:
         real = packing.real
         firsts = packing.counts.cumsum() - packing.counts
-        self._is_bare = len(real) == 1 and bool(real.all())  # so that a long document is not copied
-        parts = [_padded(real, rows, packing.device) for rows in groups]
-        sources = np.concatenate([(firsts[rows, None] + numbers_in(is_real)).ravel() for rows, _, is_real in parts])
-        is_own = [
-            is_real & (np.arange(len(rows)) < len(own))[:, None]
-            for (rows, _, is_real), own in zip(parts, groups, strict=True)
-        ]
-        slots = np.flatnonzero(np.concatenate([each.ravel() for each in is_own]))
+        self.groups = [_group_of(real, rows, packing.device) for rows in sorted(groups, key=min)]
+        tokens = [firsts[group.rows, None] + numbers_in(group.is_real) for group in self.groups]
+        sources = np.concatenate([each.ravel() for each in tokens])
+        slots = np.flatnonzero(np.concatenate([group.is_own.ravel() for group in self.groups]))
         returns = np.empty_like(slots)
         returns[sources[slots]] = slots
+        self._is_shared = packing.sharing is not None
+        self._is_in_place = not self._is_shared and np.array_equal(sources, np.arange(len(returns)))
         if sharing := packing.sharing:
             sources = sharing.sources[sources]
             returns = returns[sharing.distinct]
-        self._sources, self._returns, *on_device = upload(
-            [sources, returns, *(part[0] for part in parts)], packing.device
-        )
-        self.groups = [
-            Group(None if np.array_equal(rows, np.arange(len(real))) else own, columns, is_real)
-            for (rows, columns, is_real), own in zip(parts, on_device, strict=True)
-        ]
+        self._sources, self._returns = upload([sources, returns], packing.device)
 
-    def split(self, states: torch.Tensor) -> list[torch.Tensor]:
-        """[rows, heads, places, size] for each group, from [states, heads, size]."""
-        slots = states if self._is_bare else states.index_select(0, self._sources)
-        parts = slots.split([group.is_real.size for group in self.groups]) if len(self.groups) > 1 else [slots]
+    def split(self, *states: torch.Tensor) -> list[list[torch.Tensor]]:
+        """For each of some [states, heads, size], each group's [rows, heads, places, size]."""
+        if self._is_shared:
+            states = tuple(each.index_select(0, self._sources) for each in states)
+        elif not self._is_in_place:
+            states = _Padded.apply(self._sources, self._returns, *states)  # type: ignore[no-untyped-call]
+        shapes = [group.is_real.shape for group in self.groups]
+        sizes = [rows * places for rows, places in shapes]
         return [
-            part.unflatten(0, group.is_real.shape).transpose(1, 2)
-            for part, group in zip(parts, self.groups, strict=True)
+            [part.view(*shape, *part.shape[1:]).transpose(1, 2) for part, shape in zip(parts, shapes, strict=True)]
+            for parts in (each.split(sizes) if len(sizes) > 1 else [each] for each in states)
         ]
 
     def join(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
         """[states, heads, size] from each group's [rows, places, heads, size]."""
         flat = [output.flatten(0, 1) for output in outputs]
         slots = torch.cat(flat) if len(flat) > 1 else flat[0]
-        return slots if self._is_bare else slots.index_select(0, self._returns)
+        return slots if self._is_in_place else slots.index_select(0, self._returns)
 
 
-def _padded(real: Array, rows: Rows, device: torch.device) -> tuple[Rows, slice, Array]:
-    """A group's rows, its columns and its real places, in a rounded shape."""
+class _Padded(torch.autograd.Function):
+    """Selects the tokens' states for the groups. Padding gets no gradient, so backward has nothing to add up."""
+
+    @staticmethod
+    def forward(ctx: Any, sources: torch.Tensor, returns: torch.Tensor, *states: torch.Tensor) -> Any:
+        ctx.returns = returns
+        slots = tuple(each.index_select(0, sources) for each in states)
+        ctx.mark_non_differentiable(*compress(slots, (not needs for needs in ctx.needs_input_grad[2:])))
+        return slots
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        wanted = zip(gradients, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(each.index_select(0, ctx.returns) if needs else None for each, needs in wanted)
+
+
+def _group_of(real: Array, rows: Rows, device: torch.device) -> Group:
+    """These rows, in a rounded shape. A lone row stays as it is on a CPU, which then need not copy it."""
     used = np.flatnonzero(real[rows].any(0))
     start = int(used[0])
-    num_rows, length = rounded_shape(len(rows), int(used[-1]) + 1 - start, device)
+    num_rows = len(rows)
+    length = int(used[-1]) + 1 - start
+    if num_rows > 1 or device.type != CPU:
+        num_rows, length = rounded_shape(num_rows, length, device)
     if real.all():  # such rows may have no mask that could hide more
         length = real.shape[1]
-    rows = np.resize(rows, num_rows)
-    own = real[rows, start : start + length]
+    repeated = np.resize(rows, num_rows)
+    own = real[repeated, start : start + length]
     is_real = np.zeros((num_rows, length), bool)
     is_real[:, : own.shape[1]] = own
-    return rows, slice(start, start + length), is_real
+    return Group(repeated, slice(start, start + length), is_real, is_real & (np.arange(num_rows) < len(rows))[:, None])
 
 
 def numbers_in(is_real: Array) -> Array:
