@@ -1,21 +1,21 @@
 """What only a card feels, counted on the simulated one: the host's waits, copies to the host, and missing kernels."""
 
-import os
+import linecache
 import sys
 from collections import Counter
 from itertools import pairwise
 
-import deepspeed
 import pytest
 import torch
-import torch.distributed as dist
 from fastNLP import Callback, RawTextCallback, TorchGradClipCallback
+from torch import nn
 from torch.utils.data import DataLoader
 
 from fastnlp_ds.callbacks import PreemptionCallback, ThroughputCallback
 from fastnlp_ds.nn import MoE
 from tests.support import spread, toy
 from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.pool import reusable
 from tests.support.toy import OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_2, STAGE_3, STAGES, Job
 
 
@@ -35,44 +35,77 @@ class Counting(Callback):
         return sys.modules["torch_npu"].streams.WAITS[start:stop], after - before
 
 
-def waits_of_ours(job, folder):
-    counting = Counting()
-    logging = RawTextCallback(print_every=1), ThroughputCallback(jsonl=folder / "log.jsonl")
-    trainer = job.new_trainer(counting, PreemptionCallback(folder), *logging, progress_bar=None)
-    trainer.run()
-    return counting.steady()[0], trainer.driver.config
-
-
-def waits_of_bare_deepspeed(job, config):
-    torch.npu.set_device(int(os.environ["RANK"]))
-    dist.init_process_group("hccl")
-    model, counting = job.new_model(), Counting()
-    model.forward = lambda index, words, x, target: torch.nn.functional.cross_entropy(
-        toy.Toy.forward(model, words, x.to(model.scale.dtype)), target
-    )
-    config = config | {"managed_gradient_accumulation": True}
-    engine, *_ = deepspeed.initialize(model=model, optimizer=job.optimizer(model), config=config)
-    for batch in DataLoader(toy.samples(24), 2):
-        counting.on_fetch_data_begin()
-        engine.backward(engine(**{key: value.to(engine.device, non_blocking=True) for key, value in batch.items()}))
-        engine.step()
-    return counting.steady()[0]
-
-
 def clip(optimizer):
     return [TorchGradClipCallback(0.1)]
 
 
+class Deep(toy.Toy):
+    """It has two parameters for each of its `depth` further layers, and runs them in two operators."""
+
+    def __init__(self, depth=1, states_weight=False):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(13, 13) for _ in range(depth))
+        self.states_weight = states_weight
+
+    def features(self, words, x):
+        hidden = super().features(words, x)
+        for layer in self.layers:
+            hidden = layer(hidden).tanh()
+        return hidden
+
+    def train_step(self, index, words, x, target):
+        if self.states_weight:
+            return toy.tagging_loss(self(words, x), index, words)
+        return super().train_step(words, x, target)
+
+
+def short_job(strategy, precision, num_ranks, *, clips=True, accumulation=1, **model_kwargs):
+    """Seven steps, of which the sixth has no trial. Stage 3 keeps the small weights, as it does a large model's."""
+    config = {"zero_optimization": {"stage3_param_persistence_threshold": 20} if "3" in strategy else {}}
+    config |= {"fp16": {"initial_scale_power": 4}} if "fp16" in precision else {}
+    job = Job(strategy=strategy, model=Deep, model_kwargs=model_kwargs, optimizer=toy.adamw, n_epochs=1)
+    job.options, job.num_samples = {"precision": precision, "config": config}, 14 * num_ranks * accumulation
+    job.callbacks, job.trainer = clip if clips else toy.no_callbacks, {"accumulation_steps": accumulation}
+    return job
+
+
+def bounds_memory(place):
+    """Stage 3 lets the host run two fetches or two buckets ahead of the card, and waits for the event before those."""
+    path, line = place.rsplit(":", 1)
+    return "_events.popleft().synchronize()" in linecache.getline(path, int(line))
+
+
+@reusable
+def waits_of_a_step(job, folder):
+    counting = Counting()
+    logging = RawTextCallback(print_every=1), ThroughputCallback(jsonl=folder / "log.jsonl")
+    trainer = job.new_trainer(counting, PreemptionCallback(folder), *logging, progress_bar=None)
+    trainer.run()
+    assert not trainer.driver.model.skipped_steps
+    return [place for place in counting.steady(job.trainer["accumulation_steps"])[0] if not bounds_memory(place)]
+
+
+@pytest.mark.parametrize("states_weight", [False, True])
 @pytest.mark.parametrize("clips", [False, True])
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("strategy", [*STAGES, OFFLOAD_2, OFFLOAD_3])
-@pytest.mark.core(("strategy", "precision", "clips"), [(STAGE_2, "bf16", True)])
-def test_a_steady_step_adds_at_most_one_wait_to_bare_deepspeeds(npu_ranks, tmp_path, strategy, precision, clips):
-    job = Job(strategy=strategy, optimizer=toy.adamw, num_samples=48, n_epochs=1, options={"precision": precision})
-    job.callbacks = clip if clips else toy.no_callbacks
-    ours, config = npu_ranks.run(2, waits_of_ours, job, tmp_path)[0]
-    bare = npu_ranks.run(2, waits_of_bare_deepspeed, job, config)[0]
-    assert 0 < len(ours) <= len(bare) + 1, (Counter(ours), Counter(bare))
+@pytest.mark.parametrize("num_ranks", [1, 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-mixed", "fp16-mixed"])
+@pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.core(
+    ("strategy", "precision", "num_ranks", "clips", "states_weight"),
+    [(STAGE_0, "bf16", 1, True, True), (STAGE_2, "bf16", 2, True, False), (STAGE_3, "fp16", 2, False, True)],
+)
+def test_a_steady_step_waits_once(npu_ranks, tmp_path, strategy, precision, num_ranks, clips, states_weight):
+    job = short_job(strategy, precision, num_ranks, clips=clips, states_weight=states_weight)
+    for waits in npu_ranks.run(num_ranks, waits_of_a_step, job, tmp_path):
+        assert len(waits) == 1, Counter(waits)
+
+
+@pytest.mark.parametrize(("strategy", "accumulation", "most"), [(OFFLOAD_2, 2, 4), (OFFLOAD_3, 1, 3)])
+@pytest.mark.slow
+def test_an_offloaded_step_waits_no_more_for_more_parameters(npu_ranks, tmp_path, strategy, accumulation, most):
+    jobs = [short_job(strategy, "bf16", 2, accumulation=accumulation, depth=n, states_weight=True) for n in (1, 4)]
+    few, many = (npu_ranks.run(2, waits_of_a_step, job, tmp_path)[0] for job in jobs)
+    assert len(few) == len(many) <= most, (Counter(few), Counter(many))
 
 
 class Routed(toy.Toy):

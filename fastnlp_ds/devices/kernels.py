@@ -9,6 +9,8 @@ import torch
 
 from fastnlp_ds.devices.accelerator import CPU, detect
 
+_MOST_PINNED_BYTES = 2**26
+
 
 def has_kernel(operator: str, device: torch.device) -> bool:
     """Whether the device has a kernel of its own for an ATen operator. An NPU runs any other on the CPU."""
@@ -29,6 +31,14 @@ def device_for(backend: str, tensor: torch.Tensor) -> torch.device:
     if tensor.device.type != CPU or (found := detect()).on_cpu or backend != found.backend:
         return tensor.device
     return found.device(torch.get_device_module(found.kind).current_device())
+
+
+def pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """A batch's tensor in memory from which a card copies without a wait, unless it is too large to keep so much."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.requires_grad
+    if not is_plain or tensor.device.type != CPU or tensor.is_nested or not 0 < tensor.nbytes <= _MOST_PINNED_BYTES:
+        return tensor
+    return tensor.pin_memory() if tensor.is_contiguous() else tensor.clone().pin_memory()
 
 
 def without_waiting(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> torch.Tensor:

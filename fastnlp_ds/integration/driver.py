@@ -22,6 +22,7 @@ from fastnlp_ds.config.resolve import with_config_keys
 from fastnlp_ds.data import batches
 from fastnlp_ds.data.comparison.fingerprints import Fingerprint
 from fastnlp_ds.data.sharding import loaders, orders
+from fastnlp_ds.devices.kernels import pinned
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.launch import first_draws, launch
@@ -229,6 +230,8 @@ class DeepSpeedDriver(SavingDriver):
         return batch
 
     def _moved(self, batch: Any) -> Any:
+        if self.non_blocking and self._runtime is not None and not self._runtime.accelerator.on_cpu:
+            batch = map_tensors(batch, pinned)
         if batches.is_other_mapping(batch) and not hasattr(batch, "to"):  # fastNLP would guess at its constructor
             return map_tensors(batch, lambda tensor: tensor.to(self.data_device, non_blocking=self.non_blocking))
         return super().move_data_to_device(batch)

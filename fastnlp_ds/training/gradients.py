@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices import foreach
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.parallel.layers import SpreadLayers
@@ -48,6 +48,8 @@ class Gradients:
         self._same_everywhere = zero.sharding.replicated and all(layout_of(p).is_common for p in self._names)
         self._stepped: dict[torch.Tensor, torch.Tensor] = {}  # this rank's part of the last step's, if they are kept
         self.tables = [table for table in self._layers.tables if table.is_trained]  # which the engine does not see
+        self._are_all_alike = not self._layers.tables and (self._same_everywhere or not zero.sharding.replicated)
+        self.clipped_norm: float | None = None  # of all gradients, from a clipping until they are next touched
 
     @property
     def have_piled_up(self) -> bool:
@@ -91,6 +93,7 @@ class Gradients:
     def finish(self) -> None:
         """Complete the weighing and the averaging, and add what an earlier engine had accumulated."""
         self._reducer.check()
+        self.clipped_norm = None
         if self._inherited:
             self._make_buffers()
         self.weights.settle()
@@ -127,37 +130,52 @@ class Gradients:
 
     def norm(self, parameters: Parameters = None) -> float:
         """The 2-norm of these parameters' gradients, over all ranks."""
-        return math.sqrt(self._squared_norm(parameters).item())
+        return math.sqrt(self._squared_norms(parameters)[0])
 
-    def _squared_norm(self, parameters: Parameters) -> torch.Tensor:
-        alike: dict[tuple[torch.device, float], list[torch.Tensor]] = {}
+    def _squared_norms(self, *wanted: Parameters) -> list[float]:
+        """That of each set of parameters, for one exchange and one wait."""
+        sums = []
+        for parameters in wanted:
+            total = torch.zeros((), device=self._zero.device)
+            for divisor, gradients in self._by_divisor(parameters).items():
+                for square in foreach.squared_norms(gradients):
+                    total += square / divisor  # a card takes the host's number without a wait
+            sums.append(total)
+        squares = torch.stack(sums)
+        if not self._same_everywhere and dist.get_world_size() > 1:
+            dist.all_reduce(squares)
+        return squares.tolist()
+
+    def _by_divisor(self, parameters: Parameters) -> dict[float, list[torch.Tensor]]:
+        """This rank's gradients, by what their squares must be divided by to count once and without the loss scale."""
+        if parameters is None and self._are_all_alike:
+            self.finish()
+            return {self._zero.gradient_scale**2: self._zero.sharding.gradients()}
+        found: dict[float, list[torch.Tensor]] = {}
         for layout in self._finished(parameters):
             gradient, scale = layout.gradient()
-            divisor = scale if self._same_everywhere else scale * math.sqrt(layout.num_copies)
-            if gradient.numel():
-                norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
-                alike.setdefault((gradient.device, divisor), []).append(norm)
-        squares = torch.zeros((), device=self._zero.device)
-        for (_, divisor), norms in alike.items():
-            squares += (torch.stack(norms) / divisor).square().sum()  # a card takes the host's number without a wait
-        if not self._same_everywhere:
-            dist.all_reduce(squares)
-        return squares
+            found.setdefault(scale**2 * (1 if self._same_everywhere else layout.num_copies), []).append(gradient)
+        return found
 
     def clip_norm(self, max_norm: float, parameters: Parameters = None) -> None:
         """Scale gradients down so that their norm is at most `max_norm`, as torch's `clip_grad_norm_` does."""
         parameters = None if parameters is None else list(parameters)
-        factor = max_norm / (self._squared_norm(parameters).sqrt() + 1e-6)
-        if factor.device.type != CPU and not self._zero.engine.zero_offload_optimizer():
-            # This is cheaper than a wait for the card. Without a dimension, it would be rounded to the gradient's type.
-            self.multiply(factor.nan_to_num(1.0).clamp(max=1.0).view(1), parameters)
-        elif (value := factor.item()) < 1:
-            self.multiply(value, parameters)
+        squares = self._squared_norms(None) if parameters is None else self._squared_norms(parameters, None)
+        factor = min(1.0, max_norm / (math.sqrt(squares[0]) + 1e-6))
+        if factor < 1:
+            self.multiply(factor, parameters)
+        self.clipped_norm = math.sqrt(abs(squares[-1] - squares[0]) + squares[0] * factor**2)
 
-    def multiply(self, factor: Weight, parameters: Parameters) -> None:
+    def multiply(self, factor: float, parameters: Parameters) -> None:
         """Multiply these parameters' gradients."""
-        for layout in self._finished(parameters):
-            torch.atleast_1d(layout.gradient()[0]).mul_(factor)
+        if parameters is None and self._are_all_alike:
+            self.finish()
+            foreach.multiply(self._zero.sharding.gradients(), factor)
+            self._zero.sharding.gradients_changed()
+            return
+        layouts = self._finished(parameters)
+        foreach.multiply([layout.gradient()[0] for layout in layouts], factor)
+        for layout in layouts:
             layout.gradient_changed()
 
     def clip_value(self, limit: float, parameters: Parameters = None) -> None:
@@ -216,13 +234,6 @@ class Gradients:
             self._reducer.set_reached([*self._reducer.reached, *given])
             for layout in self._finished(given):
                 layout.set_gradient(given[layout.parameter])
-
-    def spread_overflow(self) -> None:
-        """Make all gradients NaN if a table's is not finite, so that the engine skips the step."""
-        if self.tables and not math.isfinite(self.norm(table.parameter for table in self.tables)):
-            for layout in self._layouts.values():
-                self._zero.sharding.gradient(layout.piece).fill_(math.nan)
-                layout.gradient_changed()
 
     def discard(self, parameters: Parameters = None) -> None:
         """Set gradients to zero. If that is all of them, no step is pending any more."""

@@ -184,6 +184,7 @@ class Step:
         outside = self.gradients.outside
         with self._access.paused("a backward pass", [Kind.GRADIENT]), self.unwatched(), ExitStack() as stack:
             self._reducer.check()
+            self.gradients.clipped_norm = None
             loss = plain(torch.as_tensor(loss)).float()  # a batch without labels may give a plain 0
             weighing = self.loss.weigh(loss) if self.loss else None
             has_exchanges = self.loss is not None and self.loss.passes.exchanges.are_waiting()
@@ -211,8 +212,13 @@ class Step:
             self.latest = loss.detach(), weighing.shown if weighing else None
         return self.latest[1]
 
-    def _weighable(self) -> list[torch.Tensor]:
-        return [*self._trained, *self.gradients.outside.candidates]
+    def _zero_if_weightless(self, weight: Weight, stack: ExitStack) -> None:
+        hooked = self.gradients.outside.candidates
+        if isinstance(weight, torch.Tensor):
+            stack.enter_context(self._reducer.zeroing_unless(weight != 0))
+        elif weight == 0:
+            hooked = [*self._trained, *hooked]
+        stack.enter_context(zeroed_if_weightless(weight, hooked, self._runtime.layers))
 
     def _weigh_round(self, weighing: Weighing, stack: ExitStack) -> Weight:
         """Give each term its factor, and return the round's, which is the same on all ranks."""
@@ -222,7 +228,7 @@ class Step:
         if counts or batch.agreed is None:
             batch.agreed = self.loss.round_weights.next(weighing, is_first=not self.pending)
         stack.enter_context(factors.applied(weighing.factors))
-        stack.enter_context(zeroed_if_weightless(batch.count, self._weighable(), self._runtime.layers))
+        self._zero_if_weightless(batch.count, stack)
         return self.gradients.weights.agreed_factor(batch.agreed, counts=counts)
 
     def _weigh_own(self, loss: torch.Tensor, stack: ExitStack, *, together: bool) -> Weight:
@@ -232,7 +238,7 @@ class Step:
             is_weighty = (weight > 0).float() if isinstance(weight, torch.Tensor) else float(weight > 0)
             stack.enter_context(factors.applied([(term, is_weighty) for term in terms_of(loss)]))
         else:
-            stack.enter_context(zeroed_if_weightless(weight, self._weighable(), self._runtime.layers))
+            self._zero_if_weightless(weight, stack)
         return self.gradients.weights.factor(weight, counts=self.batch.count_once(), together=together)
 
     # Once for each accumulation
@@ -263,6 +269,8 @@ class Step:
         self.redoing.settle("the last check for a read of padding")
         access = self._access
         may_be_read = piles_up or access.in_user_code or any(map(access.is_watched, _AFTER_STEP))
+        if piles_up or access.in_user_code or access.is_watched("on_before_optimizers_step"):
+            self.gradients.clipped_norm = None  # the user's code may have changed them since
         with access.paused("an optimizer step", EVERYTHING), self.unwatched(), raw():
             if self.gradients.have_piled_up:
                 self.gradients.take_up_stepped()
@@ -280,7 +288,8 @@ class Step:
         """Weigh, average and clip the gradients ahead of a step, and return whether they are finite. Collective."""
         self.redoing.settle("the last check for a read of padding")
         with self._access.paused("the end of a closure", [Kind.GRADIENT]), self.unwatched(), raw():
-            return not (self.pending and self._finish_gradients(must_check=True))
+            self.gradients.clipped_norm = None
+            return not self.pending or math.isfinite(self._finish_gradients())
 
     def _agree(self) -> set[nn.Parameter]:
         """Check that all ranks take the same step, follow any edits, and return the parameters that have a gradient."""
@@ -295,8 +304,11 @@ class Step:
         is_even = 0 < min(counts) == most and len(reducer.reached) >= len(counts)
         edited = set(state.edited())
         own = self.batch_number(), settings_of(self.optimizer)
-        flags = bool(edited), not is_even, whole_states.has_edits(self._zero)
-        differing, (any_edited, any_uneven, any_new_state) = consistency.compare("an optimizer step", own, *flags)
+        flags = bool(edited), not is_even, whole_states.has_edits(self._zero), self.gradients.clipped_norm is None
+        differing, maxima = consistency.compare("an optimizer step", own, *flags)
+        any_edited, any_uneven, any_new_state, any_lacks_norm = maxima
+        if any_lacks_norm:
+            self.gradients.clipped_norm = None
         if differing:
             refuse_differences(*zip(*differing, strict=True))
         for table in self.gradients.tables:
@@ -316,20 +328,19 @@ class Step:
         self._checks.warn_of_frozen({p for p in active if not (p.requires_grad or p in reducer.reached)})
         return active
 
-    def _finish_gradients(self, *, must_check: bool) -> bool:
-        """Weigh, average and clip them. Returns whether they are not finite, if it `must_check` that."""
-        self.gradients.finish()
-        self.gradients.spread_overflow()
+    def _finish_gradients(self) -> float:
+        """Weigh, average and clip them, and return their norm. To read that is a step's one wait for the card."""
+        gradients = self.gradients
         if self._max_norm:
-            self.gradients.clip_norm(self._max_norm)
-        return must_check and not math.isfinite(self.gradients.norm())
+            gradients.clip_norm(self._max_norm)
+        return gradients.norm() if gradients.clipped_norm is None else gradients.clipped_norm
 
     def _update(self, steps: Steps, active: set[nn.Parameter], kept: KeptGradients | None, lr_kwargs: Any) -> bool:
         """Step the optimizers: whole, in the engine, and on the rows of tables. Returns False after an overflow."""
         zero = self._zero
         assert zero.inner is not None
         whole = [optimizer for optimizer in zero.inner.replicated if optimizer in steps]
-        overflow = self._finish_gradients(must_check=bool(whole) or not zero.checks_overflow)
+        norm = self._finish_gradients()
         should_skip = self.gradients.weights.should_skip_step
         held = self.optimizer.by_parameter() if self.gradients.tables else {}
         tables = [table for table in self.gradients.tables if held[table.parameter] in steps]
@@ -337,13 +348,13 @@ class Step:
         self.updating = True
         with self._runtime.views.updating(zero):
             for optimizer in whole:
-                if not (overflow or should_skip()):
+                if math.isfinite(norm) and not should_skip():
                     replicated.step(zero, optimizer, steps[optimizer], active)
             self.gradients.unscale()
             update = Update(
                 steps={optimizer: call for optimizer, call in steps.items() if optimizer not in whole},
                 active=active,
-                overflow=overflow and not zero.checks_overflow,
+                norm=norm,
                 should_skip=should_skip,
                 advances_schedule=not steps or next(iter(self.optimizer)) in steps,
                 kept=kept,
@@ -363,6 +374,7 @@ class Step:
         gradients = self.gradients
         present = set(gradients.present) if gradients.weights.should_skip_step() else active
         self._reducer.reset()
+        gradients.clipped_norm = None
         gradients.outside.end_step()
         for table in () if piles_up else gradients.tables:
             table.forget_gradient()

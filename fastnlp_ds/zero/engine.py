@@ -18,8 +18,9 @@ from fastnlp_ds.zero.layout import Layout, layout_of
 from fastnlp_ds.zero.optimizer import whole_states
 from fastnlp_ds.zero.optimizer.inner_optimizer import InnerOptimizer, Update
 from fastnlp_ds.zero.optimizer.state_view import own_state, showing_own_state, views_of
-from fastnlp_ds.zero.patches import autograd_grad
+from fastnlp_ds.zero.patches import autograd_grad, grown_scale
 from fastnlp_ds.zero.patches.gradient_order import Gate
+from fastnlp_ds.zero.patches.speed import second_norm, throughput_timer, unfused_step
 from fastnlp_ds.zero.patches.stage3.unchecked_paths import Lockstep
 from fastnlp_ds.zero.stage3.sharding import ParameterSharding
 from fastnlp_ds.zero.stages import STAGES
@@ -80,6 +81,12 @@ class Zero:
             vars(engine)[name] = on_raw(getattr(engine, name))
         if inner and sharding.zero is not inner:
             sharding.zero.zero_grad = on_raw(sharding.zero.zero_grad)
+            if sharding.replicated:
+                unfused_step.step_all_at_once(sharding.zero, inner)
+            else:
+                second_norm.use_known_norm(sharding.zero, inner)
+                grown_scale.update_scale_last(sharding.zero)
+        throughput_timer.switch_off_unless_wanted(engine)
         if inner:
             inner.bind(sharding)
             engine._config.gradient_clipping = sharding.zero.clip_grad = 0.0  # `Gradients` does all the clipping
@@ -157,11 +164,6 @@ class Zero:
         """Surround torch.autograd.grad on the outputs of a forward pass."""
         with overrides.attribute(self, "_is_differentiating", True), self.sharding.running("backward", again=True):
             yield
-
-    @property
-    def checks_overflow(self) -> bool:
-        """Whether the engine itself skips a step on gradients that are not finite. At stage 0 in fp32 it does not."""
-        return self.engine.optimizer is not self.inner
 
     @property
     def _scaler(self) -> Any:

@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -11,7 +11,9 @@ from deepspeed.runtime.base_optimizer import ZeROOptimizer
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.tensors import is_aliased, on_raw
+from fastnlp_ds.devices import foreach
+from fastnlp_ds.tensors import on_raw
+from fastnlp_ds.zero import zeroing
 from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.parameters import is_slice, on_plain_tensors
 from fastnlp_ds.zero.patches import (
@@ -22,6 +24,7 @@ from fastnlp_ds.zero.patches import (
     unscaled_loss,
 )
 from fastnlp_ds.zero.patches.gradient_order import FixedOrder, Gate
+from fastnlp_ds.zero.patches.speed import blocking_fetch, draining
 from fastnlp_ds.zero.patches.stage3 import early_release, leaf_gradients, reuse_scan, rnn_order, second_gradient
 from fastnlp_ds.zero.sharding import Sharding
 
@@ -43,6 +46,8 @@ class Reducer:
         self._model = model
         self._gate = gate
         self._reduced = False
+        self._zeroable = dict.fromkeys(p for p in sharding.pieces if not layout_of(p).is_exchanged)
+        self._set_aside: zeroing.SetAside | None = None
         self._backward = self._engine.backward  # DeepSpeed's, and not the one that a callback later finds there
         self.arrivals: Counter[torch.Tensor] = Counter()  # how many gradients each parameter got since the last step
         self.reached: set[torch.Tensor] = set()  # the same parameters, but a pass that was discarded counts too
@@ -67,7 +72,10 @@ class Reducer:
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         self.arrivals[parameter] += 1
         self.reached.add(parameter)
-        self._reopen()
+        if self._reduced:
+            self._reopen()
+        if self._set_aside and parameter in self._zeroable:
+            self._set_aside.note(parameter)
 
     def _reopen(self) -> None:
         """Allow another backward pass after a reduction. Experts and slices would be divided twice: scale them back."""
@@ -109,28 +117,35 @@ class Reducer:
     @on_raw
     def finish(self) -> None:
         """Complete the averaging, so that the sharding's gradients can be read. Collective."""
-        if self._sharding.replicated and self._engine.world_size == 1:  # DeepSpeed would still copy each gradient twice
+        if self._sharding.replicated:
             self._fill_missing()
-        elif not self._reduced:
+            if self._engine.world_size == 1:  # DeepSpeed would still copy each gradient twice
+                return
+        if not self._reduced:
             with overrides.attribute(self._engine, "_running_engine_step", True):
                 self._engine.allreduce_gradients(self._engine.zero_reduce_bucket_size())
             self._reduced = True
 
     def scale(self, factor: float | torch.Tensor) -> None:
         """Multiply what has accumulated. Once any of it has been reduced, all ranks must give the same factor."""
-        for parameter in self._sharding.pieces:
-            if (gradient := parameter.grad) is not None:  # autograd may have given another the same memory
-                parameter.grad = gradient * factor if is_aliased(gradient) else gradient.mul_(factor)
+        foreach.multiply([zeroing.unshared_gradient(p) for p in self._sharding.pieces if p.grad is not None], factor)
 
     def _scale_shard(self, factor: float | torch.Tensor) -> None:
         self.finish()
-        for piece in self._sharding.pieces.values():
-            gradient = self._sharding.gradient(piece)
-            if isinstance(factor, torch.Tensor) and gradient.device != factor.device and gradient.numel():
-                factor = factor.item()  # the gradients are offloaded, and reading them has waited for the card
-            if gradient.numel():
-                gradient.mul_(factor)
-                self._sharding.gradient_changed(piece)
+        foreach.multiply(self._sharding.gradients(), factor)
+        self._sharding.gradients_changed()
+
+    def zeroing_unless(self, is_kept: torch.Tensor) -> AbstractContextManager[Any]:
+        """A pass whose gradients on this rank are 0 unless a boolean on the card is true.
+
+        It leaves out those of experts and tables, which hold the other ranks' gradients too.
+        """
+        self._reopen()
+        stack = ExitStack()
+        set_aside = zeroing.SetAside(self._zeroable, is_kept)
+        stack.callback(set_aside.end)
+        stack.enter_context(overrides.attribute(self, "_set_aside", set_aside))
+        return stack
 
     def expect_late(self, parameters: set[nn.Parameter]) -> None:
         """Note the parameters that some rank's backward passes missed."""
@@ -214,7 +229,11 @@ class OrderedReducer(_DuringBackward):
         shared_gradients.copy_shared_gradients(self._zero)
         if self._zero.cpu_offload:
             offloaded_gradients.offload_gradients_once(self._zero)
+        draining.order_streams_at_stage_2(self._zero)
         self._order = FixedOrder(self._zero, self._gate)
+
+    def zeroing_unless(self, is_kept: torch.Tensor) -> AbstractContextManager[Any]:
+        return zeroing.in_buckets_of_stage_2(self._zero, self._zeroable, is_kept)
 
     def expect_late(self, parameters: set[nn.Parameter]) -> None:
         self._order.postpone(parameters)
@@ -232,9 +251,14 @@ class LockstepReducer(_DuringBackward):
     def _set_up(self) -> None:
         early_release.keep_for_backward(self._zero.parameter_offload.get_param_coordinator())
         reuse_scan.index_reuses(self._zero.parameter_offload.get_param_coordinator())
+        draining.order_streams_at_stage_3(self._zero)
+        blocking_fetch.fetch_without_waiting(self._zero)
         leaf_gradients.reduce_leaves_last(self._zero)
         rnn_order.reduce_rnns_in_order(self._zero, self._model)
         self.handles += second_gradient.reduce_before_second_gradient(self._zero, self._sharding.pieces)
+
+    def zeroing_unless(self, is_kept: torch.Tensor) -> AbstractContextManager[Any]:
+        return zeroing.in_buckets_of_stage_3(self._zero, self._zeroable, is_kept)
 
     def _run_backward(self, run: Callable[[], Any]) -> None:
         super()._run_backward(run)

@@ -14,6 +14,8 @@ from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.layout import layout_of
 
+_PART_NUMEL = 2**20  # a norm of many more loses digits on the CPU
+
 
 @dataclass(frozen=True, eq=False)
 class Piece:
@@ -108,6 +110,13 @@ class Sharding:
         gradient = piece.parameter.grad
         assert gradient is not None
         return gradient
+
+    def gradients(self) -> list[torch.Tensor]:
+        """The same of all pieces, in as few tensors as they lie in."""
+        return [self.gradient(piece) for piece in self.pieces.values()]
+
+    def gradients_changed(self) -> None:
+        """Tell the engine that those were edited."""
 
     def gradient_changed(self, piece: Piece) -> None:
         """Tell the engine that the piece's gradient was edited."""
@@ -290,10 +299,29 @@ class FlatSharding(Sharding):
             zero.widen_sum(parameter)
         return piece.of(self.blocks[index].master.grad)  # type: ignore[arg-type]
 
+    def gradients(self) -> list[torch.Tensor]:
+        zero = self.zero
+        found: list[torch.Tensor] = []
+        for block in self.blocks:
+            pieces = [piece for piece in block.pieces if piece.start < piece.stop]
+            if not pieces or zero.cpu_offload:
+                found += map(self.gradient, pieces)
+            elif zero._use_compact_grad_partition_buffer(block.index):
+                found += zero._get_compact_grad_partition_buffer(block.index).flat_partition.split(_PART_NUMEL)
+            else:
+                wholes = zero.all_grad_tensors[block.index]
+                for piece in pieces:
+                    whole = wholes[self._places[piece.parameter][1]]
+                    found.append(whole if whole.numel() == piece.stop - piece.start else self.gradient(piece))
+        return found
+
+    def gradients_changed(self) -> None:
+        if self.zero.cpu_offload:
+            for piece in self.pieces.values():
+                self.gradient_changed(piece)
+
     def gradient_changed(self, piece: Piece) -> None:
         zero = self.zero
         if zero.cpu_offload and not zero.partition_gradients and piece.start < piece.stop:
-            # Stage 1 has already handed this gradient to the optimizer and noted its norm.
-            key = zero.get_param_id(piece.parameter)
-            zero.norm_for_param_grads[key] = self.gradient(piece).norm(2)
-            zero._offload_partition_only_param_ids.add(key)
+            # Stage 1 has already handed this gradient to the optimizer.
+            zero._offload_partition_only_param_ids.add(zero.get_param_id(piece.parameter))

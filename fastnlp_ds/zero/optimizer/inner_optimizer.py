@@ -5,6 +5,7 @@ the length of their step, each parameter's `.data` and `.grad` are the fp32 valu
 """
 
 import copy
+import math
 from collections import ChainMap
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -50,8 +51,8 @@ class Update:
 
     steps: Steps
     active: Container[nn.Parameter]  # the parameters that have a gradient
-    overflow: bool  # whether the gradients are not finite, where the engine does not check that itself
-    should_skip: Callable[[], bool]  # is asked after the engine's check, since that has waited for the card
+    norm: float  # of the gradients, without the loss scale. If it is not finite, the step is skipped
+    should_skip: Callable[[], bool]  # whether the batches weigh nothing
     advances_schedule: bool  # the config's, which goes by the first optimizer's steps
     kept: KeptGradients | None  # if given, it gets each piece's gradient
 
@@ -88,10 +89,15 @@ class InnerOptimizer(Optimizer):
         self.param_groups = list[Any](groups)
         self.owners = dict(owners)
         self.states: dict[torch.Tensor, WholeState] = {}  # by master
-        self.overflow = False  # which the engine reads where no wrapper of DeepSpeed's stands in between
+        self.norm = 0.0  # of the gradients, during an update
         self.updating = False
         self.around_step: Callable[[Optimizer, Stepped], Any] = lambda *_: nullcontext()  # gives a context manager
         self._kept: KeptGradients | None = None
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the update's gradients are not finite. The engine or its wrapper reads this."""
+        return not math.isfinite(self.norm)
 
     def bind(self, sharding: Sharding) -> None:
         """Take charge of the engine's blocks, and of any state that the user's optimizers hold for their masters."""
@@ -124,7 +130,7 @@ class InnerOptimizer(Optimizer):
         """Allow the calls of `step` that make up one update."""
         self._update = update
         self._kept = update.kept
-        self.overflow = update.overflow
+        self.norm = update.norm
         self._waiting: dict[WholeState, torch.Tensor | None] = {}
         self._before = self._plain_values()
         self._unstepped = set(self.user)
@@ -134,6 +140,7 @@ class InnerOptimizer(Optimizer):
             yield
         finally:
             self.updating = False
+            self.norm = 0.0
             self._waiting = {}
             self._kept = None
             del self._update

@@ -13,13 +13,14 @@ from fastnlp_ds import overrides
 
 
 def offload_gradients_once(zero: Any) -> None:
-    """Accumulate them in the masters' own gradients, and check them there.
+    """Accumulate them in the masters' own gradients.
 
     A 16-bit sum that later micro-batches will fetch stays in 16 bits, in the first half of its place. So whatever reads
     that place must first wait for the copies, and then call `zero.widen_sum`.
     """
     accumulate = zero.async_accumulate_grad_in_cpu_via_gpu
     narrow: dict[nn.Parameter, torch.dtype] = {}
+    under_way: set[nn.Parameter] = set()
 
     def on_host(parameter: nn.Parameter) -> torch.Tensor:
         group, _, offset, numel = zero.grad_position[zero.get_param_id(parameter)]
@@ -31,9 +32,15 @@ def offload_gradients_once(zero: Any) -> None:
             dtype = zero.get_param_gradient_attribute(parameter).dtype
             if zero.gradient_accumulation_steps == 1 or dtype.itemsize >= zero.master_weights_and_grads_dtype.itemsize:
                 zero.async_inplace_copy_grad_to_fp32_buffer_from_gpu(parameter)
+                under_way.add(parameter)
                 return
             narrow[parameter] = dtype
-        accumulate(parameter)
+        if parameter in under_way:  # a pass sends each once, so one wait serves for all that the last one has sent
+            zero._wait_for_offload_copies()
+            under_way.clear()
+        with overrides.own_attribute(zero, "_wait_for_offload_copies", lambda: None):
+            accumulate(parameter)
+        under_way.add(parameter)
 
     def widen_sum(parameter: nn.Parameter) -> None:
         if parameter in narrow:
@@ -41,17 +48,15 @@ def offload_gradients_once(zero: Any) -> None:
             del narrow[parameter]
             on_host(parameter).copy_(values)
 
-    def check(parameter: nn.Parameter) -> None:
+    def publish(parameter: nn.Parameter) -> None:
         zero._wait_for_offload_copies()
+        under_way.clear()
         widen_sum(parameter)
-        norm = torch.linalg.vector_norm(on_host(parameter), dtype=torch.float32)
-        zero.norm_for_param_grads[zero.get_param_id(parameter)] = norm
-        zero.local_overflow = zero.local_overflow or not norm.isfinite().item()
 
     overrides.call_before(
         zero, "async_inplace_copy_grad_to_fp32_buffer_from_gpu", lambda parameter: narrow.pop(parameter, None)
     )
     zero._get_cpu_offload_accumulator_slice = on_host
-    zero._publish_host_accumulated_grad = check
+    zero._publish_host_accumulated_grad = publish
     zero.async_accumulate_grad_in_cpu_via_gpu = send_down
     zero.widen_sum = widen_sum

@@ -11,6 +11,7 @@ from torch import nn
 
 from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero.forward import user_model
+from fastnlp_ds.zero.patches.speed import draining
 from fastnlp_ds.zero.sharding import MasterBlock, Piece, Sharding
 from fastnlp_ds.zero.stage3.gathering import Gathering
 
@@ -86,6 +87,7 @@ class ParameterSharding(Sharding):
         return self.gathering.holding(parameters)
 
     def running(self, kind: str, *, again: bool = False) -> AbstractContextManager[None]:
+        draining.gather_after_writes(self.hooks)
         if again:
             self.gathering.hold_all_until_step()
         return self.gathering.running(kind)
