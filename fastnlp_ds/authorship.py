@@ -50,6 +50,18 @@ def is_users_hook(hook: Any) -> bool:
     return package_of(hook) not in (OURS, "deepspeed", "transformers", "peft")
 
 
+def modules_of(root: Any) -> list[Any]:
+    """What `root.modules()` gives, level by level. It makes no names, and so is quick enough for every batch."""
+    found = [root]
+    seen = {id(root), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
 def hooks_of(module: Any) -> list[Any]:
     """A module's hooks, forward and backward."""
     return [hook for name in HOOKS for hook in getattr(module, name).values()]

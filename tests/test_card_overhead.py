@@ -3,7 +3,9 @@
 import linecache
 import sys
 from collections import Counter
+from functools import partial
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +15,10 @@ from torch.utils.data import DataLoader
 
 from fastnlp_ds.callbacks import PreemptionCallback, ThroughputCallback
 from fastnlp_ds.nn import MoE
+from fastnlp_ds.zero import zeroing
 from tests.support import spread, toy
 from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.operators import Operators
 from tests.support.pool import reusable
 from tests.support.toy import OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_2, STAGE_3, STAGES, Job
 
@@ -40,7 +44,7 @@ def clip(optimizer):
 
 
 class Deep(toy.Toy):
-    """It has two parameters for each of its `depth` further layers, and runs them in two operators."""
+    """It has two parameters for each of its `depth` further layers."""
 
     def __init__(self, depth=1, states_weight=False):
         super().__init__()
@@ -106,6 +110,66 @@ def test_an_offloaded_step_waits_no_more_for_more_parameters(npu_ranks, tmp_path
     jobs = [short_job(strategy, "bf16", 2, accumulation=accumulation, depth=n, states_weight=True) for n in (1, 4)]
     few, many = (npu_ranks.run(2, waits_of_a_step, job, tmp_path)[0] for job in jobs)
     assert len(few) == len(many) <= most, (Counter(few), Counter(many))
+
+
+class CountingOperators(Callback):
+    """Counts those of the sixth batch."""
+
+    def __init__(self):
+        self.operators = Operators()
+
+    def on_train_batch_begin(self, trainer, batch, indices):
+        if trainer.global_forward_batches == 5:
+            self.operators.__enter__()
+
+    def on_train_batch_end(self, trainer):
+        if trainer.global_forward_batches == 6:
+            self.operators.__exit__(None, None, None)
+
+
+@reusable
+def operators_beside_the_models(job):
+    counting, model = CountingOperators(), job.new_model()
+    with Operators() as own:
+        model.train_step(**toy.collate(toy.samples(2), [0, 1]))["loss"].backward()
+    job.new_trainer(counting).run()
+    return counting.operators.counts.total() - own.counts.total()
+
+
+@pytest.mark.parametrize("num_ranks", [1, 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("strategy", STAGES[:3])
+@pytest.mark.core(("strategy", "precision", "num_ranks"), [(STAGE_0, "bf16", 1), (STAGE_2, "fp32", 2)])
+def test_a_step_has_no_operator_for_each_parameter(cpu_ranks, strategy, precision, num_ranks):
+    """Stage 3 gathers each module's weights, and so has some."""
+    jobs = [short_job(strategy, precision, num_ranks, depth=depth) for depth in (2, 22)]
+    few, many = (cpu_ranks.run(num_ranks, operators_beside_the_models, job)[0] for job in jobs)
+    assert 0 < few < 200
+    assert many - few <= 8  # for 40 more parameters. Other ranks own other slices, and another step may be clipped
+
+
+@reusable
+def train_in_small_parts(job):
+    with mock.patch.object(zeroing, "_WAITING_NUMEL", 100):
+        return toy.train(job)
+
+
+@pytest.mark.parametrize("strategy", [*STAGES, OFFLOAD_2])
+@pytest.mark.core("strategy", [STAGE_0, STAGE_2])
+def test_a_weight_of_zero_on_the_card_leaves_no_nan(npu_ranks, strategy):
+    """Samples 0 to 3 have no labels. The two ranks meet them in a first micro-batch, and in a later one."""
+    order = [0, 1, 4, 5, 6, 7, 2, 3, 8, 9, 11, 12, *range(13, 25)]
+    options = {"config": {"zero_optimization": {"reduce_bucket_size": 230}}}
+    job = Job(strategy=strategy, model=toy.Tagger, options=options, num_samples=25, n_epochs=1, callbacks=clip)
+    job.loader, job.trainer = partial(picked, order), {"accumulation_steps": 3}
+    results = npu_ranks.run(2, train_in_small_parts, job)
+    assert [0, 1] in (results[0][1][0], results[1][1][0])
+    assert [2, 3] in (results[0][1][1], results[1][1][1])
+    toy.assert_like_big_batches(results, job, toy.chunks(order, 12))
+
+
+def picked(order, samples):
+    return DataLoader([samples[index] for index in order], 2)
 
 
 class Routed(toy.Toy):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnlp_ds.authorship import is_users, package_of
+from fastnlp_ds.authorship import is_users, modules_of, package_of
 from fastnlp_ds.hf.caches import is_cache
 from fastnlp_ds.hf.models import asks_for, is_transformers, outermost, why_place_matters
 
@@ -39,7 +39,9 @@ class Stack:
 
     def users_modules(self) -> list[nn.Module]:
         """Those of its modules that are of a class of the user's."""
-        return [module for module in self.model.modules() if is_users(type(module))]
+        modules = modules_of(self.model)
+        classes = set(filter(is_users, set(map(type, modules))))
+        return [module for module in modules if type(module) in classes] if classes else []
 
     @property
     def is_intact(self) -> bool:

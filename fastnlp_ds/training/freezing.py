@@ -17,6 +17,9 @@ from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
 
+Flags = tuple[list[nn.Parameter], list[bool]]
+"""Parameters, and whether each requires a gradient. To walk the model for their names would slow every batch."""
+
 
 class Freezing:
     """Has a runtime's engine rebuilt when there is more to train. A parameter that is frozen again stays in it."""
@@ -27,7 +30,7 @@ class Freezing:
         self._optimizers = runtime.optimizer or Optimizers([])
         self._at_start = self._describe() if runtime.optimizer else {}
         # A resume replays the accumulation, and mutes events that may have frozen or unfrozen something in it.
-        self._frozen_at: dict[int, list[str]] = {}  # by the numbers of the accumulation's batches
+        self._frozen_at: dict[int, Flags] = {}  # by the numbers of the accumulation's batches
         self._to_replay: list[tuple[float, list[str]]] = []  # the share of it that is done, and what is then frozen
 
     def _describe(self) -> dict[str, Any]:
@@ -35,8 +38,14 @@ class Freezing:
         groups = [[[names.get(p) for p in g["params"]] for g in each.param_groups] for each in self._optimizers]
         return {"frozen": self._frozen(), "groups": groups}
 
-    def _frozen(self) -> list[str]:
-        return [name for name, parameter in self._model.named_parameters() if not parameter.requires_grad]
+    def _flags(self) -> Flags:
+        parameters = self._runtime.sharding.parameters
+        return parameters, [parameter.requires_grad for parameter in parameters]
+
+    def _frozen(self, flags: Flags | None = None) -> list[str]:
+        """The names of the parameters that are frozen now, or were when `flags` were taken."""
+        earlier = dict(zip(*flags, strict=True)) if flags else {}
+        return [name for name, p in self._model.named_parameters() if not earlier.get(p, p.requires_grad)]
 
     def _freeze(self, names: list[str]) -> None:
         for name, parameter in self._model.named_parameters():
@@ -58,7 +67,7 @@ class Freezing:
         if not (runtime.has_gradients or is_repeat):
             self._frozen_at = {}
         if batch not in self._frozen_at:
-            self._frozen_at[batch] = self._frozen()
+            self._frozen_at[batch] = self._flags()
         if any(p.requires_grad and p not in pieces and layout_of(p).holder not in pieces for p in held):
             self._check(held)
             runtime.rebuild(set())
@@ -96,7 +105,7 @@ class Freezing:
         step = self._runtime.require_step()
         changes = []
         if step.pending and self._frozen_at:
-            frozen_at = dict(self._frozen_at)
+            frozen_at = {batch: self._frozen(flags) for batch, flags in self._frozen_at.items()}
             frozen_at.setdefault(step.batch_number(), now["frozen"])
             listed = [(self._share_done(batch), frozen) for batch, frozen in frozen_at.items()]
             now["frozen"] = listed[0][1]

@@ -110,12 +110,20 @@ def rounding_for_layers(rnns: list[nn.RNNBase]) -> Iterator[None]:
     """Round the inputs of torch's layers and ours in a block. They check types themselves, or run code unseen here."""
     with ExitStack() as stack:
         if _HOOK not in (hooks := nn.modules.module._global_forward_pre_hooks):
-            hooks[_HOOK] = _round_inputs
+            hooks[_HOOK] = _round_wide_inputs
             stack.callback(hooks.pop, _HOOK)
         for rnn in rnns:  # only a module's own hook sees keywords
             hook = rnn.register_forward_pre_hook(lambda m, *given: _round_inputs(m, given), with_kwargs=True)
             stack.enter_context(hook)
         yield
+
+
+def _round_wide_inputs(module: nn.Module, args: tuple[Any, ...]) -> Any:
+    """Every module's call comes here, so the usual one must leave at once."""
+    for value in args:
+        if type(value) is not torch.Tensor or value.dtype in WIDE:
+            return _round_inputs(module, args)
+    return None
 
 
 def _round_inputs(module: nn.Module, args: Any) -> Any:

@@ -24,7 +24,7 @@ from fastnlp_ds.zero.patches import (
     unscaled_loss,
 )
 from fastnlp_ds.zero.patches.gradient_order import FixedOrder, Gate
-from fastnlp_ds.zero.patches.speed import blocking_fetch, draining
+from fastnlp_ds.zero.patches.speed import blocking_fetch, bucket_filling, copying_back, draining, needless_passes
 from fastnlp_ds.zero.patches.stage3 import early_release, leaf_gradients, reuse_scan, rnn_order, second_gradient
 from fastnlp_ds.zero.sharding import Sharding
 
@@ -62,7 +62,7 @@ class Reducer:
                 setattr(self._zero, name, on_plain_tensors(getattr(self._zero, name)))
 
     def _set_up(self) -> None:
-        pass
+        copying_back.copy_back_at_once(self._engine)
 
     @property
     def pending(self) -> bool:
@@ -174,6 +174,8 @@ class FlatReducer(Reducer):
 
     def _set_up(self) -> None:
         shared_gradients.copy_shared_gradients(self._zero)
+        bucket_filling.fill_buckets_at_once(self._zero)
+        needless_passes.skip_them(self._engine)
         missing_gradients.fill_before_reducing(self._zero, self._fill_missing)
         self._in_shard = False
 
@@ -229,6 +231,8 @@ class OrderedReducer(_DuringBackward):
         shared_gradients.copy_shared_gradients(self._zero)
         if self._zero.cpu_offload:
             offloaded_gradients.offload_gradients_once(self._zero)
+        bucket_filling.fill_buckets_at_once(self._zero)
+        needless_passes.skip_them(self._engine)
         draining.order_streams_at_stage_2(self._zero)
         self._order = FixedOrder(self._zero, self._gate)
 

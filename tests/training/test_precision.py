@@ -68,6 +68,22 @@ def test_fp16_mixed_skips_overflows_and_resumes_its_scale(ranks, tmp_path, strat
     assert 0.01 < (expected[0][0]["head.weight"] - first).abs().max() < 1
 
 
+@reusable
+def train_and_read_scale(job):
+    (trainer := job.new_trainer(recorder := toy.Recorder())).run()
+    return toy.weights_of(trainer.model), recorder.batches, trainer.driver.runtime.zero.loss_scale
+
+
+@pytest.mark.parametrize("strategy", [*toy.STAGES, toy.OFFLOAD_2])
+@pytest.mark.core("strategy", [STAGE_0, STAGE_2])
+def test_a_step_at_which_the_loss_scale_grows_takes_the_whole_gradient(ranks, strategy):
+    options = {"precision": "fp16", "config": {"fp16": {"initial_scale_power": 2, "loss_scale_window": 1}}}
+    job = Job(strategy=strategy, options=options, num_samples=16, n_epochs=1)
+    results = ranks.run(2, train_and_read_scale, job)
+    assert results[0][2] >= 32
+    toy.assert_like_script(results, job, 5e-3)
+
+
 def step_under_autocast(trainer, batch):
     with torch.autocast(trainer.driver.model_device.type, torch.bfloat16):
         outputs = trainer.train_step(batch)

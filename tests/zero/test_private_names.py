@@ -17,6 +17,7 @@ NAMES = {
     "runtime/config.py": "_param_dict",
     "runtime/engine.py": """_config _is_gradient_accumulation_boundary _running_engine_step _unmanaged_backward_count
         enable_backward_allreduce has_moe_layers basic_optimizer torch_autocast_z0_gradscaler ds_optim_param
+        _running_engine_backward allreduce_and_copy allreduce_bucket
         _backward_prologue _backward_prologue_per_tensor _destroyed ds_zero_placement_family autoep_expert
         ds_zero_partition_group_name _zero3_consolidated_16bit_state_dict _keeps_params_in_fp32 tput_timer""",
     "runtime/fp16/unfused_optimizer.py": "loss_scale_config _skip_invalid_grad_norm _global_grad_norm _update_scale",
@@ -45,7 +46,8 @@ NAMES = {
         _publish_host_accumulated_grad _offload_accumulated_param_ids async_accumulate_grad_in_cpu_via_gpu
         async_inplace_copy_grad_to_fp32_buffer_from_gpu get_param_gradient_attribute master_weights_and_grads_dtype
         _finalize_cpu_offload_gradient_accumulation _wait_for_offload_copies check_grad_overflow reduce_ipg_grads
-        set_norm_for_param_grad_in_gpu update_offload_overflow_tracker _record_bucket_producer reduction_stream""",
+        set_norm_for_param_grad_in_gpu update_offload_overflow_tracker _record_bucket_producer reduction_stream
+        ready_for_gradients _update_model_bit16_weights should_refresh_expected_hook_count use_grad_accum_attribute""",
     "runtime/zero/stage3.py": """_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _leaf_module_hooks
         _offload_boundary_param_ids _optimizer_states_and_gradient_swap_in _swappable_optimizer_subgroup
         _reassign_or_swap_out_partitioned_parameters _writeback_swap_state reduce_ready_partitions_and_remove_grads

@@ -1,17 +1,21 @@
 """Finding the hooks and patches of the user's that would see whether a stack runs on its padding."""
 
+import operator
 from typing import Any
 
 from torch import nn
 
 from fastnlp_ds import overrides
-from fastnlp_ds.authorship import global_hooks, hooks_of, is_users, is_users_hook
+from fastnlp_ds.authorship import HOOKS, global_hooks, hooks_of, is_users, is_users_hook, modules_of
+
+_hook_tables = operator.attrgetter(*HOOKS)
 
 
 def sees_states(model: nn.Module, stack: nn.Module, unchanged: set[nn.Module]) -> bool:
     """Whether there is any, on other modules than the `unchanged` ones."""
-    watched = {module for module in model.modules() if any(map(_may_see_states, hooks_of(module)))}
-    watched.update(filter(_has_users_forward, stack.modules()))
+    hooked = (module for module in modules_of(model) if any(_hook_tables(module)))
+    watched = {module for module in hooked if any(map(_may_see_states, hooks_of(module)))}
+    watched.update(module for module in modules_of(stack) if "forward" in vars(module) and _has_users_forward(module))
     return bool(watched - unchanged) or any(map(_may_see_states, global_hooks()))
 
 

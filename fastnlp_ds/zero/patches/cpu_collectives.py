@@ -29,8 +29,6 @@ def tune_process() -> None:
     backend = deepspeed.comm.comm.cdb
     backend.all_gather_function = _all_gather
     stage3.reduce_scatter_coalesced = _reduce_scatter
-    # Norms in float64 first copy every gradient. PyTorch takes them in float32.
-    deepspeed.get_accelerator().is_fp64_supported = lambda: False
 
 
 def tune_engine(sharding: Sharding) -> None:
@@ -73,6 +71,8 @@ def _tune_stage_1_or_2(zero: Any) -> None:
 
     def keeping_buckets() -> None:
         """glibc seldom finds an aligned block in the gap that one of the same size has left, so the heap would grow."""
+        if zero.ready_for_gradients:
+            return
         with overrides.attribute(zero, "reduce_bucket_size", 0 if buffers else zero.reduce_bucket_size):
             set_up_buckets()
         for dtype, bucket in zero.ipg_buckets.items():

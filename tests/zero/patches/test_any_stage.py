@@ -212,6 +212,29 @@ def test_unscaled_loss(cpu_ranks):
     assert are_close(at_stage_0, wrong, tolerance=0.01), fixed("unscaled_loss")
 
 
+def last_step_as_the_scale_grows(stage):
+    get_accelerator().is_fp16_supported = lambda: True
+    bare.join()
+    fp16 = {"enabled": True, "initial_scale_power": 2, "loss_scale_window": 1}
+    engine = bare.new_engine(bare.seeded(Layers), stage, config={"fp16": fp16})
+    engine.optimizer.param_groups[0]["lr"] = 0.0
+    bare.train_step(engine)
+    before, scale = bare.weights_of(engine.module), engine.optimizer.loss_scale
+    engine.optimizer.param_groups[0]["lr"] = 1.0
+    bare.train_step(engine)
+    assert engine.optimizer.loss_scale == 2 * scale
+    return {name: before[name] - weight for name, weight in bare.weights_of(engine.module).items()}
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
+def test_grown_scale(cpu_ranks, stage):
+    """A step at which the loss scale doubles takes half the gradient."""
+    [found] = cpu_ranks.run(1, last_step_as_the_scale_grows, stage)
+    wrong = {name: gradient / 2 for name, gradient in bare.plain_gradients(Layers, [0]).items()}
+    assert are_close(found, wrong, tolerance=0.01), fixed("grown_scale")
+
+
 class Operators(TorchDispatchMode):
     """Notes each operator that runs in a block, with the type and the size of the first tensor that it is given."""
 
@@ -240,11 +263,10 @@ def operators_of_a_step(stage):
         pytest.param(2, "c10d::allreduce_", torch.float32, 2 * WIDTH**2, id="all-reduce of a whole bucket"),
         pytest.param(3, "c10d::_reduce_scatter_base_", torch.float32, WIDTH**2, id="reduce-scatter"),
         pytest.param(3, "c10d::_allgather_base_", torch.float32, WIDTH**2, id="all-gather"),
-        pytest.param(2, "aten::linalg_vector_norm", torch.float64, WIDTH**2, id="norm of a float64 copy"),
     ],
 )
 @pytest.mark.slow
 def test_cpu_collectives(cpu_ranks, stage, operator, dtype, numel):
-    """CPU ranks use operators that copy or send more than they need: gloo's collectives, and norms in float64."""
+    """CPU ranks use operators that copy or send more than they need: gloo's collectives."""
     seen = cpu_ranks.run(2, operators_of_a_step, stage)[0]
     assert (operator, dtype, numel) in seen, fixed("cpu_collectives")

@@ -1,0 +1,18 @@
+"""Counting the operators that a block runs."""
+
+from collections import Counter
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class Operators(TorchDispatchMode):
+    """Counts, by name, those that are no views."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not operator.is_view:
+            self.counts[operator.name()] += 1
+        return operator(*args, **kwargs or {})
