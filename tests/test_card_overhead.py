@@ -158,13 +158,12 @@ def train_in_small_parts(job):
 @pytest.mark.core("strategy", [STAGE_0, STAGE_2])
 def test_a_weight_of_zero_on_the_card_leaves_no_nan(npu_ranks, strategy):
     """Samples 0 to 3 have no labels. The two ranks meet them in a first micro-batch, and in a later one."""
-    order = [0, 1, 4, 5, 6, 7, 2, 3, 8, 9, 11, 12, *range(13, 25)]
+    order = [0, 4, 1, 5, 6, 2, 7, 3, *range(8, 24)]
     options = {"config": {"zero_optimization": {"reduce_bucket_size": 230}}}
-    job = Job(strategy=strategy, model=toy.Tagger, options=options, num_samples=25, n_epochs=1, callbacks=clip)
+    job = Job(strategy=strategy, model=toy.Tagger, options=options, n_epochs=1, callbacks=clip)
     job.loader, job.trainer = partial(picked, order), {"accumulation_steps": 3}
     results = npu_ranks.run(2, train_in_small_parts, job)
-    assert [0, 1] in (results[0][1][0], results[1][1][0])
-    assert [2, 3] in (results[0][1][1], results[1][1][1])
+    assert (results[0][1][0], results[1][1][1]) == ([0, 1], [2, 3])
     toy.assert_like_big_batches(results, job, toy.chunks(order, 12))
 
 

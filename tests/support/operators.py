@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -13,6 +14,8 @@ class Operators(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten._local_scalar_dense.default and not torch.is_tensor(args[0]):
+            return args[0]  # a mode gets a number that autograd has saved as that number
         if not operator.is_view:
             self.counts[operator.name()] += 1
         return operator(*args, **kwargs or {})
