@@ -66,14 +66,15 @@ class _Around(Forward):
 @contextmanager
 def around_forward(module: Any, function: Callable[..., Any], *given: Any) -> Iterator[None]:
     """In a block, have a module call `function(*given, forward, *args, **kwargs)` in place of its forward."""
-    with own_attribute(module, "forward", module.forward):
-        _Around(module, functools.partial(function, *given))
+    attributes = vars(module)
+    had_own = "forward" in attributes
+    wrapper = _Around(module, functools.partial(function, *given))
+    try:
         yield
-
-
-def is_wrapped_for_a_block(module: Any) -> bool:
-    """Whether a module is within `around_forward`."""
-    return isinstance(vars(module).get("forward"), _Around)
+    finally:
+        attributes.pop("forward", None)
+        if had_own or isinstance(wrapper.__wrapped__, Forward):  # one from `put_innermost` outlasts the block
+            attributes["forward"] = wrapper.__wrapped__
 
 
 def put_innermost(module: Any, kind: type[Forward]) -> None:

@@ -29,11 +29,10 @@ def use_kernels(model: nn.Module, device: torch.device) -> None:
         kinds[_Attention] = formulas.is_rotating
     if gate.is_offered(device):
         kinds[_Mlp] = formulas.is_gated_mlp
-    found = [(kind, module) for module in model.modules() for kind, fits in kinds.items() if fits(module)]
-    if any(overrides.is_wrapped_for_a_block(module) for _, module in found):  # by a trial, whose end would drop ours
-        return
-    for kind, module in found:
-        overrides.put_innermost(module, kind)
+    for module in model.modules():
+        for kind, fits in kinds.items():
+            if fits(module):
+                overrides.put_innermost(module, kind)
     vars(model)[_DONE] = True
 
 
@@ -83,11 +82,7 @@ def _rotate(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class _Mlp(_Fused):
     """The linear layers run as they are, with their adapters and hooks. Only `act_fn` is passed over."""
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module)
-        self._needs_act_fn = True
-        if type(module.act_fn) in formulas.silu_classes():
-            _remove_engines_hooks(module.act_fn)
+    _needs_act_fn = True
 
     def _run(self, x: torch.Tensor) -> Any:
         module = self.module
@@ -105,7 +100,11 @@ class _Mlp(_Fused):
 def _is_more_than_silu(activation: nn.Module) -> bool:
     if type(activation) not in formulas.silu_classes() or "forward" in vars(activation):
         return True
-    return bool(hooks_of(activation)) or any(map(is_users_hook, global_hooks()))
+    if hooks_of(activation):
+        _remove_engines_hooks(activation)
+        if hooks_of(activation):
+            return True
+    return any(map(is_users_hook, global_hooks()))
 
 
 def _remove_engines_hooks(activation: nn.Module) -> None:

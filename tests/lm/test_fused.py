@@ -104,6 +104,26 @@ def test_experts_and_scaled_angles_keep_their_own_way(npu_ranks):
     check(npu_ranks, 1, short(built("qwen3_moe", rope_parameters=YARN, **EXPERTS)), {}, used=[NORM])
 
 
+class Outer(nn.Module):
+    """A script's own model around ours. Its modules are wrapped for the length of each trial and pass."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.lm = lm.CausalLM(model)
+
+    @property
+    def model(self):
+        return self.lm.model
+
+    def train_step(self, input_ids, labels, attention_mask):
+        return {"loss": self.lm.train_step(input_ids, labels, attention_mask=attention_mask)["loss"]}
+
+
+@pytest.mark.slow
+def test_within_a_model_of_the_scripts_own(npu_ranks):
+    check(npu_ranks, 2, short(wrapper=Outer, collate=tiny.padded, accumulation=1), {"strategy": STAGE_3})
+
+
 def in_16_bits(script, precision):
     """Also the types that a layer's parts give, with the kernels and in a copy, which has none."""
     trainer = script.trainer_for({"strategy": STAGE_2, "precision": precision})
