@@ -85,14 +85,16 @@ class TrackedParameter(nn.Parameter):
     def data(self) -> torch.Tensor:
         """The values, as torch gives them."""
         values: torch.Tensor = _DATA.__get__(self)
-        _note_use(self)
+        if _is_plain_use():
+            _note_use(self)
         return values
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        if isinstance(self, ShardedParameter) and values is not self and _is_plain_use():
-            _DATA.__get__(self)  # which gathers it
-        _note_use(self)
+        if _is_plain_use():
+            if isinstance(self, ShardedParameter) and values is not self:
+                _DATA.__get__(self)  # which gathers it
+            _note_use(self)
         _DATA.__set__(self, values)
 
 
@@ -102,7 +104,7 @@ def _is_plain_use() -> bool:
 
 
 def _note_use(parameter: nn.Parameter) -> None:
-    if _SEEN not in vars(parameter) and _is_plain_use():
+    if _SEEN not in vars(parameter):
         with torch._C.DisableTorchFunction():
             vars(parameter).update({_SEEN: checksum(parameter)} if parameter.numel() else {})
 

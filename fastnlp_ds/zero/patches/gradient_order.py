@@ -64,13 +64,13 @@ class FixedOrder:
             with torch.enable_grad():
                 self._agree([p for p in reversed(self._parameters) if p.requires_grad and will_run(edge(p).node)])
         self._arrived[parameter] = None
-        self._unoffered_numel += parameter.numel()
-        if self.is_held():
-            return
-        if self._gate is None:
-            self.send(self.num_ready())
-        elif self._unoffered_numel >= self._bucket_numel:
-            self._gate.offer_gradients()
+        if self._gate:
+            self._unoffered_numel += parameter.numel()
+            if self._unoffered_numel >= self._bucket_numel and not self.is_held():
+                self._gate.offer_gradients()
+        elif not self.is_held():
+            while self._next < len(self._order) and self._order[self._next] in self._arrived:
+                self._send_next()
 
     def num_ready(self) -> int:
         """How many of the next gradients in the order this rank has."""
@@ -80,12 +80,16 @@ class FixedOrder:
     def send(self, count: int) -> None:
         """Reduce the next `count` gradients. Collective."""
         self._unoffered_numel = 0
-        for parameter in self._order[self._next : self._next + count]:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            self._next += 1
-            self._sent.add(parameter)
-            self._reduce(parameter, self._groups[parameter])
+        for _ in range(min(count, len(self._order) - self._next)):
+            self._send_next()
+
+    def _send_next(self) -> None:
+        parameter = self._order[self._next]
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        self._next += 1
+        self._sent.add(parameter)
+        self._reduce(parameter, self._groups[parameter])
 
     def _finish(self) -> None:
         if self._gate:
