@@ -154,17 +154,20 @@ def train_in_small_parts(job):
         return toy.train(job)
 
 
-@pytest.mark.parametrize("strategy", [*STAGES, OFFLOAD_2])
-@pytest.mark.core("strategy", [STAGE_0, STAGE_2])
-def test_a_weight_of_zero_on_the_card_leaves_no_nan(npu_ranks, strategy):
-    """Samples 0 to 3 have no labels. The two ranks meet them in a first micro-batch, and in a later one."""
+@pytest.mark.parametrize(
+    ("strategy", "precision"), [*((each, "fp32") for each in (*STAGES, OFFLOAD_2)), (STAGE_0, "fp16")]
+)
+@pytest.mark.core(("strategy", "precision"), [(STAGE_0, "fp16"), (STAGE_2, "fp32")])
+def test_a_weight_of_zero_on_the_card_leaves_no_nan(npu_ranks, strategy, precision):
+    """Samples 0 to 3 have no labels, in a first micro-batch and in a later one. fp16 rescales the sum at each."""
     order = [0, 4, 1, 5, 6, 2, 7, 3, *range(8, 24)]
-    options = {"config": {"zero_optimization": {"reduce_bucket_size": 230}}}
+    options = {"precision": precision, "config": {"zero_optimization": {"reduce_bucket_size": 230}}}
+    options["config"]["fp16"] = {"loss_scale": 64}
     job = Job(strategy=strategy, model=toy.Tagger, options=options, n_epochs=1, callbacks=clip)
     job.loader, job.trainer = partial(picked, order), {"accumulation_steps": 3}
     results = npu_ranks.run(2, train_in_small_parts, job)
     assert (results[0][1][0], results[1][1][1]) == ([0, 1], [2, 3])
-    toy.assert_like_big_batches(results, job, toy.chunks(order, 12))
+    toy.assert_like_big_batches(results, job, toy.chunks(order, 12), 1e-5 if precision == "fp32" else 1e-3)
 
 
 def picked(order, samples):

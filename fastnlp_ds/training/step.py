@@ -198,11 +198,14 @@ class Step:
                 stack.enter_context(self.loss.passes.backward())
                 stack.enter_context(self._reducer.holding_while(self.loss.passes.exchanges.are_waiting))
             if weighing:
+                weight: Weight = batch.count
                 factor = self._weigh_round(weighing, stack)
             else:
+                weight = 1.0 if has_exchanges and batch.count else batch.weight  # then its terms are zeroed instead
                 factor = self._weigh_own(loss, stack, together=has_exchanges)
             reached_before = set() if batch.count else set(self._reducer.reached)
-            with runtime.precision.rounding(), outside.collecting(), runtime.cutter.backward():
+            zeroed = self._zeroed_if_weightless(weight)
+            with zeroed, runtime.precision.rounding(), outside.collecting(), runtime.cutter.backward():
                 self._zero.backward(loss if is_one(factor) else loss * factor, retain_graph=retain_graph)
             if not batch.count:  # it only repeats another rank's, and one process would not have run it
                 self._reducer.set_reached(reached_before)
@@ -212,13 +215,17 @@ class Step:
             self.latest = loss.detach(), weighing.shown if weighing else None
         return self.latest[1]
 
-    def _zero_if_weightless(self, weight: Weight, stack: ExitStack) -> None:
+    @contextmanager
+    def _zeroed_if_weightless(self, weight: Weight) -> Iterator[None]:
+        """Surround the pass alone. The gradients that have accumulated may be set aside for its length."""
         hooked = self.gradients.outside.candidates
-        if isinstance(weight, torch.Tensor):
-            stack.enter_context(self._reducer.zeroing_unless(weight != 0))
-        elif weight == 0:
+        if not isinstance(weight, torch.Tensor) and weight == 0:
             hooked = [*self._trained, *hooked]
-        stack.enter_context(zeroed_if_weightless(weight, hooked, self._runtime.layers))
+        with (
+            self._reducer.zeroing_unless(weight != 0) if isinstance(weight, torch.Tensor) else nullcontext(),
+            zeroed_if_weightless(weight, hooked, self._runtime.layers),
+        ):
+            yield
 
     def _weigh_round(self, weighing: Weighing, stack: ExitStack) -> Weight:
         """Give each term its factor, and return the round's, which is the same on all ranks."""
@@ -228,7 +235,6 @@ class Step:
         if counts or batch.agreed is None:
             batch.agreed = self.loss.round_weights.next(weighing, is_first=not self.pending)
         stack.enter_context(factors.applied(weighing.factors))
-        self._zero_if_weightless(batch.count, stack)
         return self.gradients.weights.agreed_factor(batch.agreed, counts=counts)
 
     def _weigh_own(self, loss: torch.Tensor, stack: ExitStack, *, together: bool) -> Weight:
@@ -237,8 +243,6 @@ class Step:
         if together and self.batch.count:  # its rows are in the statistics, so they have a gradient without any label
             is_weighty = (weight > 0).float() if isinstance(weight, torch.Tensor) else float(weight > 0)
             stack.enter_context(factors.applied([(term, is_weighty) for term in terms_of(loss)]))
-        else:
-            self._zero_if_weightless(weight, stack)
         return self.gradients.weights.factor(weight, counts=self.batch.count_once(), together=together)
 
     # Once for each accumulation
