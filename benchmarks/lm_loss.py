@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchmarks.turns import hardware, parser_for, race
-from fastnlp_ds.lm.head import log_probabilities
+from fastnlp_ds.lm.shortcuts.head import log_probabilities
 from tests.support.pool import Pool
 
 

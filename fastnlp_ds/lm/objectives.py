@@ -15,9 +15,10 @@ from fastnlp_ds import messages, overrides
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.adapters import is_adapters
 from fastnlp_ds.hf.models import adapters_of, arguments_of, is_causal, padding_token
-from fastnlp_ds.lm import fused, reading, runs, trial
+from fastnlp_ds.lm import reading, runs, trial
 from fastnlp_ds.lm.packing import Batch
 from fastnlp_ds.lm.scoring import Route, Scores
+from fastnlp_ds.lm.shortcuts import fused
 from fastnlp_ds.zero.parameters import is_gathered_in_step
 
 _NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function

@@ -12,9 +12,9 @@ from torch import nn
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.devices.kernels import sent
 from fastnlp_ds.hf.models import arguments_of, base_of, padding_token
-from fastnlp_ds.lm import activations
 from fastnlp_ds.lm.packing import IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, Scores, score
+from fastnlp_ds.lm.shortcuts import activations
 from fastnlp_ds.tensors import map_tensors
 from fastnlp_ds.training.chunks.settings import has_hooks_within
 from fastnlp_ds.training.rows import budget, recompute

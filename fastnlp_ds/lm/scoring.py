@@ -11,8 +11,8 @@ import torch
 from fastnlp_ds import overrides
 from fastnlp_ds.devices.kernels import sent, upload
 from fastnlp_ds.hf.models import padding_token
-from fastnlp_ds.lm import activations, attention, head, prefixes
 from fastnlp_ds.lm.packing import Batch
+from fastnlp_ds.lm.shortcuts import activations, attention, head, prefixes
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,10 +15,10 @@ from fastnlp_ds.devices.randomness import generator_states
 from fastnlp_ds.hf.attention import attention_run_by
 from fastnlp_ds.hf.models import arguments_of, base_of, why_place_matters
 from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
-from fastnlp_ds.lm import attention
-from fastnlp_ds.lm.head import Operation
 from fastnlp_ds.lm.packing import IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, of_logits, score
+from fastnlp_ds.lm.shortcuts import attention
+from fastnlp_ds.lm.shortcuts.head import Operation
 from fastnlp_ds.tensors import tensors_in
 
 _LENGTH = 16  # of the trial's document

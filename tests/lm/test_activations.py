@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastnlp_ds import lm
-from fastnlp_ds.lm import activations
+from fastnlp_ds.lm.shortcuts import activations
 from fastnlp_ds.tensors import saving_hooks
 from fastnlp_ds.training.rows import budget
 from tests.support import lm as tiny

@@ -1,14 +1,18 @@
 """`lm` on the simulated NPU: one call of attention in a layer, and no wait."""
 
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 from fastNLP import Callback, Trainer
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import lm
 from fastnlp_ds.devices.fused import attention
+from fastnlp_ds.lm.shortcuts import activations
+from fastnlp_ds.nn import swiglu
 from tests.support import lm as tiny
 from tests.support import reference, toy
 from tests.support.toy import STAGE_2, STAGE_3
@@ -55,7 +59,7 @@ def test_a_pass_has_no_wait_and_the_results_of_the_padded_model(npu_ranks, build
     plain = tiny.trained_plainly(tiny.Plain(tiny.seeded(build)), tiny.rows())
     for weights, (waits, calls) in npu_ranks.run(2, fine_tune, build, {"strategy": strategy}, lm.CausalLM, collate):
         toy.assert_close(weights, toy.weights_of(plain), 1e-5)
-        assert ([wait for wait in waits if "deepspeed" not in wait], calls) == ([], num_calls)
+        assert (waits, calls) == ([], num_calls)
     assert "plain way" not in npu_ranks.outputs[0]
 
 
@@ -88,6 +92,27 @@ def test_labels_that_a_callback_changes_on_the_card_are_followed(npu_ranks, by_d
     reference.run(plain, tiny.sgd(plain), DataLoader(rows, 2, collate_fn=tiny.padded), [callback], n_epochs=1)
     toy.assert_close(weights, toy.weights_of(plain.model), 1e-5)
     assert ("seen too late" in npu_ranks.outputs[0]) == is_late
+
+
+def gradients_with_fewer_kept():
+    found = []
+    for block in (activations.fewer_kept, nullcontext):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(shape).to("npu").requires_grad_() for shape in ((4, 6), (3, 6)))
+        with block():
+            gated = [swiglu(x.sin(), dim) for dim in (-1, 0)]
+            loss = (gated[0] @ weight).sum() + (gated[1] @ weight.T).sum()
+        storages = [StorageWeakRef(each.untyped_storage()) for each in gated]
+        del gated
+        found.append(([each.expired() for each in storages], [g.cpu() for g in torch.autograd.grad(loss, (x, weight))]))
+    return found
+
+
+@pytest.mark.slow
+def test_the_fused_swiglu_is_computed_again_in_backward(npu_ranks):
+    (((freed, gradients), (freed_plainly, expected)),) = npu_ranks.run(1, gradients_with_fewer_kept)
+    assert (freed, freed_plainly) == ([True, False], [False, False])
+    torch.testing.assert_close(gradients, expected, atol=0, rtol=0)
 
 
 def beyond_the_limits():

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastnlp_ds import lm
-from fastnlp_ds.lm import prefixes
+from fastnlp_ds.lm.shortcuts import prefixes
 from tests.support import lm as tiny
 from tests.support import toy
 from tests.support.lm import FAST, gradients

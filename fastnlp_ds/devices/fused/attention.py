@@ -9,6 +9,7 @@ import torch
 
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.fused import ascend
 from fastnlp_ds.devices.fused.proof import Kernel, is_proven
 from fastnlp_ds.devices.kernels import without_waiting
 
@@ -61,9 +62,11 @@ class Settings:
 
 def has_packed_attention(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a device has such a kernel for states of this type."""
-    if dtype not in _HALF_DTYPES or device.type == CPU:
+    if dtype not in _HALF_DTYPES:
         return False
-    return device.type == "npu" or (_most_cuda_head_size(device) > 0 and torch.backends.cuda.flash_sdp_enabled())
+    if device.type == "npu":
+        return ascend.chip_of(device) is not None
+    return device.type == "cuda" and _most_cuda_head_size(device) > 0 and torch.backends.cuda.flash_sdp_enabled()
 
 
 def shares_key_heads(query: torch.Tensor, value: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -135,9 +138,7 @@ def _on_cuda(states: Sequence[torch.Tensor], band: Band, settings: Settings) -> 
 
 
 def _on_ascend(states: Sequence[torch.Tensor], band: Band, settings: Settings) -> torch.Tensor:
-    import torch_npu
-
-    return torch_npu.npu_fusion_attention(  # type: ignore[no-any-return]
+    return ascend.operator("npu_fusion_attention")(  # type: ignore[no-any-return]
         *states,
         states[0].shape[1],
         "TND",

@@ -1,8 +1,11 @@
 """All the fused kernels of a card, for a report that compares each with the plain way."""
 
+import functools
+
 import torch
 
-from fastnlp_ds.devices.fused import ascend, gate, norm, permutation, rotary
+from fastnlp_ds.devices.fused import ascend, attention, gate, norm, permutation, products, rotary
+from fastnlp_ds.devices.fused.attention import CAUSAL, WHOLE, Band, PackedAttention
 from fastnlp_ds.devices.fused.proof import Kernel, fault_of
 
 
@@ -10,6 +13,16 @@ def kernels_for(device: torch.device) -> list[Kernel]:
     """Each kernel that the device has, in each type, at the sizes of a usual model."""
     dtypes = ascend.DTYPES
     kernels: list[Kernel] = []
+    for dtype in (torch.bfloat16, torch.float16):
+        if attention.has_packed_attention(device, dtype):
+            decoder = functools.partial(
+                PackedAttention, device=device, dtype=dtype, head_size=128, has_fewer_key_heads=True
+            )
+            encoder = functools.partial(PackedAttention, device=device, dtype=dtype, head_size=64, has_dropout=True)
+            kernels += [decoder(band=CAUSAL), decoder(band=Band(2, 0))]
+            kernels += [encoder(band=WHOLE), encoder(band=Band(2, 1)), encoder(band=WHOLE, is_crossing=True)]
+        if products.is_offered(device):
+            kernels.append(products.WideProduct(device=device, dtype=dtype))
     if norm.is_offered(device):
         kernels += [norm.RmsNorm(device=device, dtype=dtype, size=4096) for dtype in dtypes]
     if rotary.is_offered(device):

@@ -4,17 +4,22 @@ from dataclasses import dataclass
 
 import torch
 
-from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.fused import ascend
 from fastnlp_ds.devices.fused.proof import Kernel, is_proven
 
 _NUM_BLOCKS = 8
+
+
+def is_offered(device: torch.device) -> bool:
+    """Whether the device multiplies 16-bit matrices into fp32."""
+    return device.type == "cuda" or ascend.chip_of(device) is not None
 
 
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """`total += left @ right`. A card multiplies 16-bit matrices straight into it, and otherwise it goes by blocks."""
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif total.device.type != CPU and is_proven(WideProduct(device=total.device, dtype=left.dtype)):
+    elif is_offered(total.device) and is_proven(WideProduct(device=total.device, dtype=left.dtype)):
         _add_widely(total, left, right)
     else:
         for rows, own in zip(total.chunk(_NUM_BLOCKS), left.chunk(_NUM_BLOCKS), strict=True):

@@ -10,7 +10,7 @@ import torch
 from fastNLP import Callback
 
 from fastnlp_ds.devices.accelerator import Accelerator
-from fastnlp_ds.devices.fused import attention
+from fastnlp_ds.devices.fused import ascend, attention
 from fastnlp_ds.hf.stacks import stacks_in
 from fastnlp_ds.training.padding.prices import Prices
 from fastnlp_ds.training.padding.tokens import Tokens
@@ -77,7 +77,8 @@ def test_an_encoder_trains_alike_with_ascends_kernel(npu_ranks, model):
 @pytest.mark.parametrize(
     ("width", "num_rows", "num_places", "pays"), [(384, 32, 64, False), (768, 32, 64, False), (1024, 64, 256, True)]
 )
-def test_a_card_unpads_only_passes_that_keep_it_busy(width, num_rows, num_places, pays):
+def test_a_card_unpads_only_passes_that_keep_it_busy(width, num_rows, num_places, pays, monkeypatch):
+    monkeypatch.setattr(ascend, "chip_of", lambda device: "A2")
     with torch.device("meta"):
         (stack,) = stacks_in(padding.backbone("Bert", hidden_size=width, intermediate_size=4 * width))
     lengths = np.append(np.full(num_rows - 1, num_places // 3), num_places)

@@ -118,6 +118,12 @@ def _convolution_backward(gradient, inputs, weight, *settings):
     return _run(aten.convolution_backward.default, gradient, inputs, weight, [len(weight)], *settings)
 
 
+def _addmm_widely(total, left, right, out_dtype, *, beta=1, alpha=1, out):
+    """The CPU has no kernel for it."""
+    assert left.dtype == right.dtype in (torch.float16, torch.bfloat16) and out_dtype == out.dtype == torch.float32
+    return torch.addmm(total, left.float(), right.float(), beta=beta, alpha=alpha, out=out)
+
+
 def _lstm_cell(inputs, hidden, cell, input_bias=None, hidden_bias=None):
     gates = inputs + hidden + (0 if input_bias is None else input_bias + hidden_bias)
     keep, forget, new, output = gates.chunk(4, 1)
@@ -172,6 +178,7 @@ def install():
         operators.impl(op, functools.partial(op.redispatch, _CPU_KERNEL), "PrivateUse1")
     for op in (aten.empty.memory_format, aten.empty_strided.default, aten.mse_loss.default, aten._fused_adamw_.default):
         operators.impl(op, functools.partial(_run, op), "PrivateUse1")
+    operators.impl(aten.addmm.dtype_out, _addmm_widely, "PrivateUse1")
     operators.impl("convolution_overrideable", functools.partial(_run, aten.convolution.default), "PrivateUse1")
     operators.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # or Module.to would replace the parameters

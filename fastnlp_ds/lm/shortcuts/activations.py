@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fastnlp_ds.devices.accelerator import Accelerator
+from fastnlp_ds.devices.fused import gate
 from fastnlp_ds.hf.models import computing_dtype, width_of
 from fastnlp_ds.tensors import SavedTensor, saving_hooks
 
@@ -46,9 +47,10 @@ def pays(model: Any, num_tokens: int, device: torch.device) -> bool:
 
 @contextmanager
 def fewer_kept() -> Iterator[None]:
-    """A block in which autograd keeps no product or SiLU whose operands it keeps. The gradients stay bit for bit.
+    """A block in which autograd keeps no product, SiLU or fused SwiGLU whose operands it keeps.
 
-    It gives way to other hooks on saved tensors, such as those of `save_on_cpu` or of a checkpoint around it.
+    The gradients stay bit for bit. It gives way to other hooks on saved tensors, such as those of `save_on_cpu` or of
+    a checkpoint around it.
     """
     if saving_hooks() is not None:
         yield
@@ -71,9 +73,23 @@ def _pack(saved: _Saved, tensor: torch.Tensor) -> SavedTensor | _Recipe:
     return packed
 
 
+@functools.cache
+def _cheap_operation(node_name: str) -> Callable[..., torch.Tensor] | None:
+    is_fused_gate = "npuswiglu" in node_name.replace("_", "").lower()
+    return _swiglu if is_fused_gate else _CHEAP.get(node_name)
+
+
+def _swiglu(x: torch.Tensor) -> torch.Tensor:
+    return gate.swiglu(x, -1)
+
+
+def _shape_of(saved: SavedTensor | _Recipe) -> torch.Size:
+    return saved.shape if isinstance(saved, _Recipe) else saved.tensor.shape
+
+
 def _recipe(saved: _Saved, tensor: torch.Tensor) -> _Recipe | None:
     whole = tensor if tensor._base is None else tensor._base  # a linear layer saves its input as a matrix
-    if (node := whole.grad_fn) is None or (operation := _CHEAP.get(node.name())) is None or whole._version:
+    if (node := whole.grad_fn) is None or (operation := _cheap_operation(node.name())) is None or whole._version:
         return None
     if not (whole.is_contiguous() and tensor.is_contiguous() and whole.numel() == tensor.numel()):
         return None
@@ -82,5 +98,7 @@ def _recipe(saved: _Saved, tensor: torch.Tensor) -> _Recipe | None:
     if not all(edge in saved for edge in edges):
         return None
     operands = [saved[edge] for edge in edges]
+    if operation is _swiglu and _shape_of(operands[0]) != (*whole.shape[:-1], 2 * whole.shape[-1]):
+        return None
     depth = 1 + max(operand.depth if isinstance(operand, _Recipe) else 0 for operand in operands)
     return _Recipe(operation, operands, tensor.shape, depth) if depth <= _DEEPEST else None

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fastnlp_ds.devices import randomness
-from fastnlp_ds.lm.sums import Sum, SummingLinear
+from fastnlp_ds.lm.shortcuts.sums import Sum, SummingLinear
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.parallel.tensor import belongs_to_others
 from fastnlp_ds.tensors import raw
