@@ -203,3 +203,26 @@ def test_edits_through_data_hold_in_fp32(ranks, strategy):
     job = Job(strategy=strategy, callbacks=clamp)
     results = ranks.run(2, toy.train, job)
     assert_like_plain(results, job, after_step=lambda o: lambda: o.param_groups[0]["params"][-2].data.clamp_(-0.1, 0.1))
+
+
+class Spoiler(Callback):
+    """Puts a NaN into the second step's gradients, which have been clipped by then."""
+
+    def on_before_optimizers_step(self, trainer, optimizers):
+        if trainer.global_forward_batches == 1:
+            trainer.model.head.bias.grad[0] = torch.nan
+
+
+@reusable
+def skips_and_norm(job, *callbacks):
+    (trainer := job.new_trainer(*callbacks)).run()
+    is_finite = all(weight.isfinite().all() for weight in toy.weights_of(trainer.model).values())
+    return trainer.driver.model.skipped_steps, is_finite, float(trainer.driver.model.get_global_grad_norm())
+
+
+@pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.core("strategy", [STAGE_0])
+def test_the_step_goes_by_the_clippings_norm_unless_a_callback_has_come_since(ranks, strategy):
+    job = Job(strategy=strategy, callbacks=clip_norm, options={"precision": "bf16"}, num_samples=12, n_epochs=1)
+    assert ranks.run(2, skips_and_norm, job) == [(0, True, pytest.approx(0.5, rel=1e-4))] * 2
+    assert ranks.run(2, skips_and_norm, job, Spoiler()) == [(1, True, pytest.approx(0.5, rel=1e-2))] * 2

@@ -96,12 +96,14 @@ class _Buckets:
         if is_beside:
             zero.reduction_stream.wait_stream(accelerator.current_stream())
             flat.record_stream(zero.reduction_stream)
-        with accelerator.stream(zero.reduction_stream if is_beside else None):
+        # DeepSpeed would join the slices in a copy. Experts' go to other ranks, and still need that.
+        flatten = (lambda _: flat) if len(by_ranks) == 1 else zero.flatten
+        stream = zero.reduction_stream if is_beside else None
+        with accelerator.stream(stream), overrides.attribute(zero, "flatten", flatten):
             flat.div_(dist.get_world_size(zero.dp_process_group))
             for ranks, parts in by_ranks.items():
-                limit = zero.reduce_bucket_size
                 zero.allreduce_and_scatter(
-                    parts, self._dtype, numel_per_bucket=limit, divide=False, process_group=ranks
+                    parts, self._dtype, numel_per_bucket=flat.numel(), divide=False, process_group=ranks
                 )
 
     def _joined(self, gradients: list[torch.Tensor]) -> torch.Tensor:
