@@ -104,6 +104,19 @@ def test_a_steady_step_waits_once(npu_ranks, tmp_path, strategy, precision, num_
         assert len(waits) == 1, Counter(waits)
 
 
+def as_a_tokenizer_would(samples):
+    from transformers import BatchEncoding
+
+    return DataLoader(samples, 2, collate_fn=lambda rows: BatchEncoding(torch.utils.data.default_collate(rows)))
+
+
+@pytest.mark.slow
+def test_a_tokenizers_output_goes_to_the_card_without_a_wait(npu_ranks, tmp_path):
+    job = short_job(STAGE_0, "fp32", 1)
+    job.loader = as_a_tokenizer_would
+    assert len(npu_ranks.run(1, waits_of_a_step, job, tmp_path)[0]) == 1
+
+
 @pytest.mark.parametrize(("strategy", "accumulation", "most"), [(OFFLOAD_2, 2, 4), (OFFLOAD_3, 1, 3)])
 @pytest.mark.slow
 def test_an_offloaded_step_waits_no_more_for_more_parameters(npu_ranks, tmp_path, strategy, accumulation, most):

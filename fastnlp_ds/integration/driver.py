@@ -15,6 +15,7 @@ from fastNLP.core.samplers import ReproducibleBatchSampler, ReproducibleSampler
 from fastNLP.core.utils import auto_param_call
 from fastNLP.envs import FASTNLP_NO_SYNC
 
+from fastnlp_ds.authorship import package_of
 from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.config.options import parse_options
 from fastnlp_ds.config.presets import Config, name_of, strategy_of
@@ -232,7 +233,8 @@ class DeepSpeedDriver(SavingDriver):
     def _moved(self, batch: Any) -> Any:
         if self.non_blocking and self._runtime is not None and not self._runtime.accelerator.on_cpu:
             batch = map_tensors(batch, pinned)
-        if batches.is_other_mapping(batch) and not hasattr(batch, "to"):  # fastNLP would guess at its constructor
+        # fastNLP would guess at such a mapping's constructor, and the `to` of a tokenizer's output would wait.
+        if batches.is_other_mapping(batch) and (not hasattr(batch, "to") or package_of(type(batch)) == "transformers"):
             return map_tensors(batch, lambda tensor: tensor.to(self.data_device, non_blocking=self.non_blocking))
         return super().move_data_to_device(batch)
 
