@@ -10,7 +10,6 @@ no views, counted in two later steps. Both contenders have the fused AdamW and c
 import random
 import statistics
 import time
-from collections import Counter
 from dataclasses import dataclass
 
 import fastnlp_ds  # noqa: F401  isort: skip
@@ -18,7 +17,6 @@ import fastNLP
 import peft
 import torch
 import transformers
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 from benchmarks import encoders, finetuners
@@ -26,6 +24,7 @@ from benchmarks.encoder_tasks import padded
 from benchmarks.turns import Result, hardware, parser_for, race
 from fastnlp_ds import lm
 from fastnlp_ds.training.padding.prices import Prices
+from tests.support.operators import Operators
 from tests.support.pool import Pool
 
 NARROW = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
@@ -66,21 +65,6 @@ CASES = {
     "bert": Case("A BERT of 12 layers, padded", is_llama=False),
     "unpadded": Case("The same, unpadded", is_llama=False, is_unpadded=True),
 }
-
-
-class Operators(TorchDispatchMode):
-    """Counts, by name, the operators that are no views."""
-
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func is torch.ops.aten._local_scalar_dense.default and not torch.is_tensor(args[0]):
-            return args[0]  # a mode gets a number that autograd has saved as that number
-        if not func.is_view and func is not torch.ops.aten._unsafe_view.default:
-            self.counts[func.name()] += 1
-        return func(*args, **kwargs or {})
 
 
 class Meter:

@@ -33,10 +33,13 @@ def silu_classes() -> tuple[type, ...]:
 
 
 def has_plain_angles(model: nn.Module) -> bool:
-    """Whether its rotary embeddings are Llama's, and give cosines and sines that are not scaled up, as YaRN's are."""
+    """Whether its rotary embeddings are Llama's or Qwen's, with cosines and sines that YaRN has not scaled up."""
+    from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
+
+    known = _llama().LlamaRotaryEmbedding.forward, Qwen2RotaryEmbedding.forward  # which differ in Transformers 5.16
     rotaries: list[Any] = [module for module in model.modules() if "Rotary" in type(module).__name__]
     return bool(rotaries) and all(
-        _has_forward_of(type(rotary), "LlamaRotaryEmbedding") and abs(rotary.attention_scaling) <= 1
+        any(_is_same(type(rotary).forward, forward) for forward in known) and abs(rotary.attention_scaling) <= 1
         for rotary in rotaries
     )
 

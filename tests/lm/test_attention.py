@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import masking_utils, modeling_flash_attention_utils
 from transformers.integrations import flex_attention as transformers_flex
 
-from benchmarks.host import Operators
 from fastnlp_ds import lm, messages
 from fastnlp_ds.devices.fused import attention
 from fastnlp_ds.devices.fused.attention import CAUSAL, Band, Lengths, PackedAttention, Settings
@@ -21,6 +20,7 @@ from tests.lm.test_prefixes import branching
 from tests.support import flash, toy
 from tests.support import lm as tiny
 from tests.support.lm import gradients
+from tests.support.operators import Operators
 
 CPU = torch.device("cpu")
 
@@ -170,9 +170,8 @@ def flash_attention(monkeypatch):
         return {"max_seqlen_q": max_seqlen_q}
 
     utils = modeling_flash_attention_utils
-    loaded = ((dense, varlen, None, None, None), (settings, None))
-    if "block_table" not in utils._flash_attention_forward.__code__.co_varnames:  # in earlier releases
-        loaded = (dense, varlen, None, None), settings
+    is_paged = "process_paged_kwargs_fn" in utils._flash_attention_forward.__code__.co_varnames  # in later releases
+    loaded = (dense, varlen, None, None, None), (settings, None) if is_paged else settings
     monkeypatch.setattr(utils, "lazy_import_flash_attention", lambda *_, **__: loaded)
     monkeypatch.setattr(utils, "_prepare_from_posids", None)  # which waits for a card
     return given

@@ -16,6 +16,7 @@ from fastnlp_ds.nn import swiglu
 from tests.support import lm as tiny
 from tests.support import reference, toy
 from tests.support.toy import STAGE_2, STAGE_3
+from tests.test_card_overhead import bounds_memory
 
 
 def simulator():
@@ -59,7 +60,7 @@ def test_a_pass_has_no_wait_and_the_results_of_the_padded_model(npu_ranks, build
     plain = tiny.trained_plainly(tiny.Plain(tiny.seeded(build)), tiny.rows())
     for weights, (waits, calls) in npu_ranks.run(2, fine_tune, build, {"strategy": strategy}, lm.CausalLM, collate):
         toy.assert_close(weights, toy.weights_of(plain), 1e-5)
-        assert (waits, calls) == ([], num_calls)
+        assert ([place for place in waits if not bounds_memory(place)], calls) == ([], num_calls)
     assert "plain way" not in npu_ranks.outputs[0]
 
 

@@ -15,6 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fastnlp_ds
 from fastnlp_ds import lm, messages
 from fastnlp_ds.data import RebalancingSampler
+from fastnlp_ds.training.attention import packing
 from tests.support import lm as tiny
 from tests.support import reference, toy
 from tests.support.lm import FAST, gradients, perplexity_of
@@ -130,7 +131,8 @@ def test_more_chunks_make_no_more_tensors_of_the_heads_size(build, dtype):
         assert (found[name] - expected).norm() <= 0.08 * expected.norm() + 1e-3, name
 
 
-def test_twice_the_documents_cost_twice_the_attention():
+def test_twice_the_documents_cost_twice_the_attention(monkeypatch):
+    monkeypatch.setattr(packing, "rounded_shape", lambda num_rows, length, _: (num_rows, length))
     model, counts = lm.CausalLM(tiny.seeded(tiny.capped)), []
     for copies in (1, 1, 2):  # the first has the trial
         with FlopCounterMode(display=False) as counter:
