@@ -37,11 +37,11 @@ class Counting(Callback):
         self.passes.append((simulator().streams.WAITS[self.start[0] :], calls - self.start[1]))
 
 
-def fine_tune(build, options, wrapper=lm.CausalLM, collate=lm.pack, callbacks=()):
+def fine_tune(build, options, wrapper=lm.CausalLM, collate=lm.pack, callbacks=(), count=12):
     """The operator takes fp32 too, which lets a test be exact."""
     attention._HALF_DTYPES += (torch.float32,)
     model, counting = wrapper(tiny.seeded(build)), Counting()
-    loader = DataLoader(tiny.rows(pairs=wrapper is lm.DPO), 2, collate_fn=collate)
+    loader = DataLoader(tiny.rows(count, pairs=wrapper is lm.DPO), 2, collate_fn=collate)
     given = {"driver": "torch", "n_epochs": 1, "progress_bar": None, "callbacks": [*callbacks, counting]}
     Trainer(model, loader, tiny.sgd(model), deepspeed_kwargs=options, **given).run()
     return toy.weights_of(model.model), counting.passes[-1]
@@ -57,8 +57,10 @@ def fine_tune(build, options, wrapper=lm.CausalLM, collate=lm.pack, callbacks=()
     ],
 )
 def test_a_pass_has_no_wait_and_the_results_of_the_padded_model(npu_ranks, build, strategy, collate, num_calls):
-    plain = tiny.trained_plainly(tiny.Plain(tiny.seeded(build)), tiny.rows())
-    for weights, (waits, calls) in npu_ranks.run(2, fine_tune, build, {"strategy": strategy}, lm.CausalLM, collate):
+    count = 20 if strategy == STAGE_3 else 12  # which waits until it has recorded the modules' order
+    plain = tiny.trained_plainly(tiny.Plain(tiny.seeded(build)), tiny.rows(count))
+    results = npu_ranks.run(2, fine_tune, build, {"strategy": strategy}, collate=collate, count=count)
+    for weights, (waits, calls) in results:
         toy.assert_close(weights, toy.weights_of(plain), 1e-5)
         assert ([place for place in waits if not bounds_memory(place)], calls) == ([], num_calls)
     assert "plain way" not in npu_ranks.outputs[0]
