@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.authorship import modules_of
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.adapters import is_adapters
 from fastnlp_ds.hf.models import adapters_of, arguments_of, is_causal, padding_token
@@ -95,7 +96,7 @@ class CausalLM(nn.Module):
         if key not in self._routes:
             self._routes[key] = trial.find_route(model, batch.device, training=training)
         route = self._routes[key]
-        if route.shares and any(module.training and _noise_rates(module) for module in model.modules()):
+        if route.shares and any(module.training and _noise_rates(module) for module in modules_of(model)):
             route = dataclasses.replace(route, shares=False)  # dropout has been switched on since the trial
         return runs.score_in_runs(model, batch, route, summed=summed)
 
@@ -221,6 +222,8 @@ def _noise_rates(module: nn.Module) -> list[str]:
     """The names of a module's own rates of dropout and the like that are not zero."""
     if isinstance(module, nn.Dropout):
         return ["p"] if module.p else []
+    if float not in map(type, vars(module).values()):  # which is quick, and true of most
+        return []
     return [name for name, value in vars(module).items() if type(value) is float and value and _NOISE.search(name)]
 
 
