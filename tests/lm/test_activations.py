@@ -2,6 +2,7 @@
 
 import contextlib
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from fastnlp_ds.lm.shortcuts import activations
 from fastnlp_ds.tensors import saving_hooks
 from fastnlp_ds.training.rows import budget
 from tests.support import lm as tiny
+from tests.support.pool import reusable
 
 
 @pytest.fixture(autouse=True)
@@ -43,16 +45,26 @@ def test_the_outputs_of_norms_and_gates_are_freed_before_backward_and_the_rest_w
     assert loss() is None and seen[layer.mlp.act_fn].expired()
 
 
-def test_a_small_pass_has_no_hooks_unless_memory_is_tight(monkeypatch):
-    monkeypatch.undo()
+@reusable
+def has_hooks(room, batch_size, options):
     model, hooks = lm.CausalLM(tiny.seeded(tiny.tied)), []
-    model.model.model.norm.register_forward_hook(lambda *_: hooks.append(saving_hooks()))
-    for is_tight in (False, True):
-        monkeypatch.setattr(budget, "is_tight", lambda *_, is_tight=is_tight: is_tight)
-        model.train_step(**lm.pack(tiny.rows(3)))
-        assert (hooks[-1] is not None) == is_tight
-    model.model.config.hidden_size = 4096
-    assert activations.pays(model.model, 64, torch.device("cpu"))
+    model.model.get_input_embeddings().register_forward_hook(lambda *_: hooks.append(saving_hooks()))
+    with mock.patch.object(budget.room, "for_training", lambda runtime: room):
+        tiny.trainer_for(model, tiny.rows(4), options, batch_size).run()
+    return hooks[-1] is not None
+
+
+@pytest.mark.parametrize(("batch_size", "options"), [(1, {}), (2, {"micro_batch_size": 2})])
+def test_a_small_pass_has_no_hooks_unless_memory_is_tight(ranks, batch_size, options):
+    assert [ranks.run(1, has_hooks, room, batch_size, options)[0] for room in (2**32, 1000)] == [False, True]
+
+
+def test_the_hooks_pay_on_a_card_once_a_layer_keeps_it_busy():
+    with torch.device("meta"):
+        model = tiny._built("llama", hidden_size=2048, num_hidden_layers=1).bfloat16()
+    card = type("Device", (), {"type": "npu"})
+    with mock.patch.object(activations, "computing_dtype", lambda *_: torch.bfloat16):
+        assert [activations.pays(model, num_tokens, card) for num_tokens in (512, 4096)] == [False, True]
 
 
 def test_a_product_that_was_changed_in_place_is_kept():

@@ -52,13 +52,26 @@ def said(monkeypatch):
     return lines
 
 
-@pytest.mark.parametrize("rows", [tiny.rows(6), branching()], ids=["apart", "sharing"])
+@pytest.mark.parametrize("rows", [tiny.rows(6), branching(), tiny.rows(1) * 2], ids=["apart", "sharing", "even"])
 @pytest.mark.parametrize("build", [tiny.half_windowed, tiny.capped, bidirectional, chunked])
 def test_many_groups_that_are_rounded_up(build, rows, monkeypatch, said):
     monkeypatch.setattr(groups, "CALLS_OF_GROUP", 0)
     monkeypatch.setattr(packing, "rounded_shape", lambda num_rows, length, _: (num_rows + 1, length + 3))
     assert_like_the_models_own(tiny.seeded(build), rows)
     assert not said
+
+
+def test_a_mask_without_padding_may_still_be_changed_by_a_hook():
+    model, rows = tiny.seeded(tiny.tied), tiny.rows(1)
+
+    def hide(module, args, kwargs):
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"].index_fill(1, torch.tensor(1), 0)}
+
+    wrapper = lm.CausalLM(model)
+    before = wrapper.train_step(**tiny.padded(rows))["loss"].item()
+    model.model.register_forward_pre_hook(hide, with_kwargs=True)
+    own = model(**tiny.padded(rows)).loss.item()
+    assert wrapper.train_step(**tiny.padded(rows))["loss"].item() == pytest.approx(own, abs=1e-5) != before
 
 
 def test_the_operators_do_not_grow_with_the_documents():

@@ -1,18 +1,23 @@
 """Adding a product of matrices to a sum in fp32, without a temporary of the sum's size."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
 
 from fastnlp_ds.devices.fused import ascend
 from fastnlp_ds.devices.fused.proof import Kernel, is_proven
+from fastnlp_ds.devices.kernels import has_kernel
 
 _NUM_BLOCKS = 8
 
 
+@functools.cache
 def is_offered(device: torch.device) -> bool:
-    """Whether the device multiplies 16-bit matrices into fp32."""
-    return device.type == "cuda" or ascend.chip_of(device) is not None
+    """Whether the device adds products of 16-bit matrices to fp32. In torch 2.9, CUDA wants a sum of 16 bits."""
+    if device.type == "cuda":
+        return bool(torch.__version__ >= "2.10")
+    return ascend.chip_of(device) is not None and has_kernel("addmm.dtype_out", device)
 
 
 def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -14,9 +14,9 @@ from fastnlp_ds.devices.kernels import sent, upload
 from fastnlp_ds.hf import masks
 from fastnlp_ds.hf.attention import implementation_of
 from fastnlp_ds.hf.models import computing_dtype, width_of
-from fastnlp_ds.lm.packing import BY_TOKEN, Batch, positions_in
+from fastnlp_ds.lm.packing import Batch, positions_in
 from fastnlp_ds.parallel.attention import install
-from fastnlp_ds.training.attention.groups import AttentionPrices
+from fastnlp_ds.training.attention.groups import AttentionPrices, Rows, within_cache
 from fastnlp_ds.training.attention.masks import PackedMask, hiding, part_of
 from fastnlp_ds.training.attention.packing import Group, Packing, Sharing
 from fastnlp_ds.training.padding import host_copies
@@ -34,8 +34,9 @@ def inputs_for(model: Any, batch: Batch, sharing: Sharing | None) -> Iterator[di
     """A block for one forward pass over a batch. It gives the model's inputs, on the device."""
     config = model.config
     if batch.lengths is None:
-        has_host_mask = is_dense(config) and batch.mask is not None
-        with masks.masks_made_by(config, functools.partial(_padded_mask, batch)) if has_host_mask else nullcontext():
+        # Without padding, Transformers waits once to see that it can do without a mask, and attention is then faster.
+        has_padding = is_dense(config) and batch.mask is not None and not batch.mask.all()
+        with masks.masks_made_by(config, masks.made_without_a_wait) if has_padding else nullcontext():
             yield batch.padded_inputs()
         return
     positions = positions_in(batch.lengths)
@@ -66,7 +67,13 @@ def inputs_for(model: Any, batch: Batch, sharing: Sharing | None) -> Iterator[di
 def _packing(model: Any, lengths: Any, device: torch.device, sharing: Sharing | None) -> Packing:
     prices = AttentionPrices.of(width_of(model), device, computing_dtype(model, device), has_dropout=False)
     real = np.arange(lengths.max()) < lengths[:, None]
-    return Packing(real, functools.partial(prices.groups, lengths), device, sharing)
+    keeps_pairs = device.type == CPU and implementation_of(model.config) == "eager"
+
+    def groups() -> list[Rows]:
+        found = prices.groups(lengths)
+        return [part for rows in found for part in within_cache(rows, lengths)] if keeps_pairs else found
+
+    return Packing(real, groups, device, sharing, may_lengthen=True)
 
 
 class _Documents(PackedMask):
@@ -110,11 +117,3 @@ def _flex_mask(positions: torch.Tensor, make: Callable[..., Any], **arguments: A
 
 def _no_mask(*_: Any, **__: Any) -> None:
     return None
-
-
-def _padded_mask(batch: Batch, make: Callable[..., Any], **arguments: Any) -> Any:
-    """The host knows whether there is any padding. With other inputs than text, the mask may be of those."""
-    is_text = batch.inputs.keys() <= set(BY_TOKEN)
-    if is_text and batch.mask is not None and batch.mask.all():
-        return make(**arguments | {"attention_mask": None})
-    return masks.made_without_a_wait(make, **arguments)

@@ -18,6 +18,7 @@ Rows = np.ndarray[Any, Any]
 SECONDS_PER_CALL = 1e-5  # in which the host issues one operator
 CALLS_OF_GROUP = 50  # in each layer
 MOST_GROUPS = 6
+_MOST_PAIRS_ON_CPU = 2**18
 _MOVES_TO_PAD = 20  # reads and writes of a state, for each place of a group, in each layer
 _DROPOUT_ON_CPU = 6  # times attention's products, as it then keeps every pair's weight
 
@@ -63,6 +64,12 @@ def split(lengths: Rows, per_row: Callable[[Any], Any], price: float, most: int)
             break
         stops = np.sort(np.append(stops, savings.argmax() + 1))
     return [np.sort(rows) for rows in np.split(order, stops[:-1])]
+
+
+def within_cache(rows: Rows, lengths: Rows) -> list[Rows]:
+    """A group in parts, for attention on a CPU that keeps a weight for each pair. A large call takes twice as long."""
+    most_rows = max(_MOST_PAIRS_ON_CPU // int(lengths[rows].max()) ** 2, 1)
+    return np.array_split(rows, -(-len(rows) // most_rows))
 
 
 def rounded_shape(num_rows: int, length: int, device: torch.device) -> tuple[int, int]:

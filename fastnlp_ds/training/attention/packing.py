@@ -39,16 +39,24 @@ class Packing:
     """The tokens that are `real` in some padded rows. Each form goes to the device when it is first needed.
 
     :param groups: gives the numbers of the rows that are padded together.
+    :param may_lengthen: whether there is a mask to hide places that are added to the rows, or no token looks ahead.
     """
 
     def __init__(
-        self, real: Array, groups: Callable[[], list[Rows]], device: torch.device, sharing: Sharing | None = None
+        self,
+        real: Array,
+        groups: Callable[[], list[Rows]],
+        device: torch.device,
+        sharing: Sharing | None = None,
+        *,
+        may_lengthen: bool,
     ) -> None:
         self.real = real
         self.device = device
         self.counts = real.sum(1)
         self.num_states = len(sharing.distinct) if sharing else int(self.counts.sum())
         self.sharing = sharing
+        self.may_lengthen = may_lengthen
         self._groups = groups
 
     @functools.cached_property
@@ -83,9 +91,8 @@ class Grouped:
     """Packed rows, padded again. A padded place repeats a token of its row, which the mask keeps from the others."""
 
     def __init__(self, packing: Packing, groups: list[Rows]) -> None:
-        real = packing.real
         firsts = packing.counts.cumsum() - packing.counts
-        self.groups = [_group_of(real, rows, packing.device) for rows in sorted(groups, key=min)]
+        self.groups = [_group_of(packing, rows) for rows in sorted(groups, key=min)]
         tokens = [firsts[group.rows, None] + numbers_in(group.is_real) for group in self.groups]
         sources = np.concatenate([each.ravel() for each in tokens])
         slots = np.flatnonzero(np.concatenate([group.is_own.ravel() for group in self.groups]))
@@ -134,15 +141,17 @@ class _Padded(torch.autograd.Function):
         return None, None, *(each.index_select(0, ctx.returns) if needs else None for each, needs in wanted)
 
 
-def _group_of(real: Array, rows: Rows, device: torch.device) -> Group:
+def _group_of(packing: Packing, rows: Rows) -> Group:
     """These rows, in a rounded shape. A lone row stays as it is on a CPU, which then need not copy it."""
+    real = packing.real
+    device = packing.device
     used = np.flatnonzero(real[rows].any(0))
     start = int(used[0])
     num_rows = len(rows)
     length = int(used[-1]) + 1 - start
     if num_rows > 1 or device.type != CPU:
         num_rows, length = rounded_shape(num_rows, length, device)
-    if real.all():  # such rows may have no mask that could hide more
+    if not packing.may_lengthen:
         length = real.shape[1]
     repeated = np.resize(rows, num_rows)
     own = real[repeated, start : start + length]

@@ -102,7 +102,10 @@ class PackedPass:
         with raw():
             if not self._packings:
                 sides = list(filter(None, (self._tokens, self._tokens.source)))
-                self._packings = [Packing(side.real, self._groups.copy, states.device) for side in sides]
+                self._packings = [
+                    Packing(side.real, self._groups.copy, states.device, may_lengthen=not side.real.all())
+                    for side in sides
+                ]
                 self._gaps = [Gaps.of(side.real, states.device) for side in sides]
                 for key, gaps in zip(("attention_mask", "encoder_attention_mask"), self._gaps, strict=False):
                     self._filling.check_mask(self._call.arguments.get(key), gaps)

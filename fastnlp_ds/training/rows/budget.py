@@ -20,6 +20,7 @@ from fastnlp_ds.config.memory import gib
 from fastnlp_ds.config.presets import strategy_of
 from fastnlp_ds.devices import malloc, randomness
 from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.training.attention.groups import rounded_shape
 from fastnlp_ds.training.chunks import room
 from fastnlp_ds.training.chunks.costs import Cost, Size
 from fastnlp_ds.training.chunks.meter import Meter
@@ -63,12 +64,14 @@ def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any],
 
 
 def is_tight(module: nn.Module, lengths: Sequence[int], growth: float) -> bool:
-    """Whether rows that `runs` has left whole would no longer fit, if they kept `growth` times as much."""
+    """Whether rows that `runs` has left whole might no longer fit, if they kept `growth` times as much."""
     if not _passes:
         return False
     allowance = _passes[-1]
+    size = Size.of_rows(lengths)
     cost = allowance.costs.get(_key_of(allowance.budget, module))
-    return cost is not None and growth * cost.of(Size.of_rows(lengths)) > (allowance.known_room or 0)
+    need = growth * cost.of(size) if cost else allowance.budget.bound_for(module).of(size)
+    return need > (allowance.known_room or 0)
 
 
 def _key_of(budget: "Budget", module: nn.Module) -> str:
@@ -99,7 +102,7 @@ def _by_memory(
 
 
 def _measured(budget: "Budget", run: Callable[[], Any], size: Size) -> Cost:
-    meter = Meter({size.length})
+    meter = Meter({size.length, rounded_shape(1, size.length, budget.runtime.device)[1]})
     with budget.unseen(), Snapshot(users_hooks(budget.names)).undoing(), meter:
         run()
     return meter.total.cost(Size.of_rows([size.length]))

@@ -10,17 +10,21 @@ from .operators import CALLS
 _MOST = 2**31 - 1
 
 
-class _Moved(torch.autograd.Function):
-    """The same memory, seen from the host if it is on a card, and otherwise from the card of this index."""
+class _OnHost(torch.autograd.Function):
+    """One node of the card's, as the real operator is. Nodes of the host's would change the order of backward."""
 
     @staticmethod
-    def forward(ctx, tensor, index):
-        ctx.index = index
-        return kernels.to_host(tensor) if kernels.on_npu(tensor) else kernels.to_card(tensor.contiguous(), index)
+    def forward(ctx, run, *states):
+        ctx.run = run
+        ctx.save_for_backward(*states)
+        return kernels.to_card(run(*map(kernels.to_host, states)), states[0].device.index)
 
     @staticmethod
     def backward(ctx, gradient):
-        return _Moved.apply(gradient, ctx.index), None
+        states = [kernels.to_host(each.detach()).requires_grad_() for each in ctx.saved_tensors]
+        with torch.enable_grad():
+            found = torch.autograd.grad(ctx.run(*states), states, kernels.to_host(gradient))
+        return None, *(kernels.to_card(each.contiguous(), gradient.device.index) for each in found)
 
 
 def _check_limits(query, key, value, head_num, query_ends, key_ends):
@@ -66,17 +70,19 @@ def npu_fusion_attention(
     _check_limits(query, key, value, head_num, actual_seq_qlen, actual_seq_kvlen)
     before, after = _reach(atten_mask, sparse_mode, pre_tockens, next_tockens)
     CALLS["npu_fusion_attention"] += 1
-    states = [_Moved.apply(each, query.device.index).float().transpose(0, 1) for each in (query, key, value)]
-    keys, values = (each.repeat_interleave(head_num // key.shape[1], 0) for each in states[1:])
-    outputs = []
-    for own, seen in zip(pairwise([0, *actual_seq_qlen]), pairwise([0, *actual_seq_kvlen]), strict=True):
-        scores = states[0][:, slice(*own)] @ keys[:, slice(*seen)].mT * scale
-        rows, columns = (torch.arange(-size, 0, device="cpu") for size in scores.shape[1:])  # from the lower right
-        ahead = columns - rows[:, None]
-        weights = scores.masked_fill((ahead > after) | (ahead < -before), -torch.inf).softmax(-1)
-        if keep_prob < 1:
-            weights = (
-                weights * (kernels.to_host(torch.rand(weights.shape, device=query.device)) < keep_prob) / keep_prob
-            )
-        outputs.append((weights @ values[:, slice(*seen)]).transpose(0, 1))
-    return _Moved.apply(torch.cat(outputs).to(query.dtype), query.device.index), None, None, None, 0, 0, 0
+    seed = int(kernels.to_host(torch.randint(2**31, (), device=query.device))) if keep_prob < 1 else 0
+
+    def run(*states):
+        generator = torch.Generator().manual_seed(seed)
+        queries, keys, values = (x.float().repeat_interleave(head_num // x.shape[1], 1).transpose(0, 1) for x in states)
+        outputs = []
+        for own, seen in zip(pairwise([0, *actual_seq_qlen]), pairwise([0, *actual_seq_kvlen]), strict=True):
+            scores = queries[:, slice(*own)] @ keys[:, slice(*seen)].mT * scale
+            rows, columns = (torch.arange(-size, 0, device="cpu") for size in scores.shape[1:])  # from the lower right
+            ahead = columns - rows[:, None]
+            weights = scores.masked_fill((ahead > after) | (ahead < -before), -torch.inf).softmax(-1)
+            weights = weights * (torch.rand(weights.shape, generator=generator, device="cpu") < keep_prob) / keep_prob
+            outputs.append((weights @ values[:, slice(*seen)]).transpose(0, 1))
+        return torch.cat(outputs).to(states[0].dtype)
+
+    return _OnHost.apply(run, query, key, value), None, None, None, 0, 0, 0
