@@ -1,8 +1,8 @@
 """What only a card feels, counted on the simulated one: the host's waits, copies to the host, and missing kernels."""
 
-import linecache
 import sys
 from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from unittest import mock
@@ -18,6 +18,7 @@ from fastnlp_ds.nn import MoE
 from fastnlp_ds.zero import zeroing
 from tests.support import spread, toy
 from tests.support.callbacks import clip_twice, plain_clip_twice
+from tests.support.cards import bounds_memory
 from tests.support.operators import Operators
 from tests.support.pool import reusable
 from tests.support.toy import OFFLOAD_2, OFFLOAD_3, STAGE_0, STAGE_2, STAGE_3, STAGES, Job
@@ -71,12 +72,6 @@ def short_job(strategy, precision, num_ranks, *, clips=True, accumulation=1, **m
     job.options, job.num_samples = {"precision": precision, "config": config}, 14 * num_ranks * accumulation
     job.callbacks, job.trainer = clip if clips else toy.no_callbacks, {"accumulation_steps": accumulation}
     return job
-
-
-def bounds_memory(place):
-    """Stage 3 lets the host run two fetches or two buckets ahead of the card, and waits for the event before those."""
-    path, line = place.rsplit(":", 1)
-    return "_events.popleft().synchronize()" in linecache.getline(path, int(line))
 
 
 @reusable
@@ -301,3 +296,48 @@ class Tempered(toy.Toy):
 def test_a_card_clips_a_parameter_without_dimensions(npu_ranks):
     job = Job(strategy=STAGE_0, model=Tempered, callbacks=clip_twice, n_epochs=1)
     toy.assert_like_plain(npu_ranks.run(2, toy.train, job), job, before_step=plain_clip_twice)
+
+
+class Penalised(toy.Toy):
+    """It reads each weight before its module runs, and so while stage 3 is still fetching it."""
+
+    def train_step(self, words, x, target):
+        penalty = sum(parameter.square().sum() for parameter in self.parameters()).sqrt()
+        return {"loss": super().train_step(words, x, target)["loss"] + 0.01 * penalty}
+
+
+@pytest.mark.slow
+def test_a_weight_that_is_on_its_way_to_the_card_is_waited_for(npu_ranks):
+    zero = {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 10000}
+    job = Job(strategy=OFFLOAD_3, model=Penalised, n_epochs=1, num_samples=12)
+    job.options = {"config": {"zero_optimization": zero}}
+    toy.assert_like_script(npu_ranks.run(1, toy.train, job), job)
+
+
+class OnTwoStreams(toy.Toy):
+    """As autograd does for a layer that ran on another stream, it gives one gradient there, and not yet finished."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(3))
+        self.stream = None
+
+    def forward(self, words, x):
+        if x.device.type == "npu" and self.stream is None:
+            self.stream, block = torch.npu.Stream(), ExitStack()
+
+            def begin(gradient):
+                on_host = gradient.cpu().pin_memory()
+                self.stream.wait_stream(torch.npu.current_stream())
+                block.enter_context(torch.npu.stream(self.stream))
+                return on_host.to(gradient.device, non_blocking=True)
+
+            self.shift.register_hook(begin)
+            self.shift.register_post_accumulate_grad_hook(lambda _: block.close())
+        return super().forward(words, x) + self.shift
+
+
+@pytest.mark.slow
+def test_a_gradient_from_another_stream_is_waited_for(npu_ranks):
+    job = Job(strategy=STAGE_2, model=OnTwoStreams, n_epochs=1, num_samples=8)
+    toy.assert_like_script(npu_ranks.run(1, toy.train, job), job)

@@ -27,3 +27,13 @@ def test_any_mix_of_types_and_shapes(seed):
         tensor.fill_(chance.choice([torch.nan, torch.inf, -1.0]))
     foreach.zero_unless(tensors, torch.tensor(False))
     assert not any(tensor.any() for tensor in tensors)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"), [(torch.float16, 2e-8), (torch.float16, 2e-6), (torch.bfloat16, 2.003e-3)]
+)
+def test_a_factor_is_not_rounded_to_16_bits(dtype, factor):
+    values = torch.linspace(1e4, 6e4, 100).to(dtype)
+    expected = (values.float() * factor).to(dtype)
+    foreach.multiply([values], factor)
+    assert torch.equal(values, expected)

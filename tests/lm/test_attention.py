@@ -16,10 +16,9 @@ from fastnlp_ds.devices.fused.attention import CAUSAL, Band, Lengths, PackedAtte
 from fastnlp_ds.devices.fused.proof import fault_of
 from fastnlp_ds.hf.masks import band_of
 from fastnlp_ds.training.attention import groups, packing
-from tests.lm.test_prefixes import branching
 from tests.support import flash, toy
 from tests.support import lm as tiny
-from tests.support.lm import gradients
+from tests.support.lm import branching, gradients
 from tests.support.operators import Operators
 
 CPU = torch.device("cpu")

@@ -15,8 +15,8 @@ from fastnlp_ds.lm.shortcuts import activations
 from fastnlp_ds.nn import swiglu
 from tests.support import lm as tiny
 from tests.support import reference, toy
+from tests.support.cards import bounds_memory
 from tests.support.toy import STAGE_2, STAGE_3
-from tests.test_card_overhead import bounds_memory
 
 
 def simulator():

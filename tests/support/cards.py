@@ -1,5 +1,6 @@
 """Changes to a rank's process that bring a test nearer to a host with several cards. Call them before it joins."""
 
+import linecache
 import os
 
 import torch
@@ -65,3 +66,9 @@ def join():
     found.activate(device, 60)
     dist.init_process_group(found.backend)
     return device
+
+
+def bounds_memory(place):
+    """Stage 3 lets the host run two fetches or two buckets ahead of the card, and waits for the event before those."""
+    path, line = place.rsplit(":", 1)
+    return "_events.popleft().synchronize()" in linecache.getline(path, int(line))

@@ -246,3 +246,15 @@ def gradients(model, loss):
 def perplexity_of(model, rows):
     batch = padded(rows)
     return math.exp(-log_likelihoods(model.eval(), batch).sum().item() / (batch["labels"][:, 1:] != -100).sum())
+
+
+OPENING = [9, 4, 17, 30, 8, 21]  # longer than the sliding windows
+BRANCHES = [[5, 6, 7], [11], [5, 6, 40, 41], [], [5, 6, 7]]
+
+
+def branching():
+    """One row is the start of the others, two are the same, and one shares nothing. All differ in their labels."""
+    documents = [torch.tensor(ids) for ids in (*(OPENING + branch for branch in BRANCHES), [50, 4, 17])]
+    return [
+        {"input_ids": d, "labels": d.masked_fill(torch.arange(len(d)) < n % 5, -100)} for n, d in enumerate(documents)
+    ]

@@ -80,7 +80,8 @@ def _tune_stage_1_or_2(zero: Any) -> None:
 
     zero.setup_buckets = keeping_buckets
     zero.allreduce_and_scatter = reduce
-    zero._build_compact_grad_partition_buffer = zeroed
+    if zero.gradient_accumulation_dtype == torch.float32:  # in 16 bits, a forward pass has that memory
+        zero._build_compact_grad_partition_buffer = zeroed
     if zero.dtype == torch.float32 and zero.contiguous_gradients and not zero.cpu_offload:
         # DeepSpeed keeps this buffer for 16-bit models that accumulate in fp32. It saves two copies of the gradients.
         zero._use_compact_grad_partition_buffer = lambda index: True

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
+from deepspeed import get_accelerator
 from torch import nn
 
 from fastnlp_ds import overrides
@@ -41,6 +42,8 @@ class FixedOrder:
         self._next = 0
         self._arrived: dict[nn.Parameter, None] = {}
         self._sent: set[nn.Parameter] = set()
+        self._has_streams = not get_accelerator().is_synchronized_device()
+        self._streams: set[Any] = set()  # on which backward has run, as it follows the streams of forward
         if gate:
             gate.follow(self)
         self._reduce = zero.process_gradients
@@ -64,6 +67,7 @@ class FixedOrder:
             with torch.enable_grad():
                 self._agree([p for p in reversed(self._parameters) if p.requires_grad and will_run(edge(p).node)])
         self._arrived[parameter] = None
+        self._note_stream()
         if self._gate:
             self._unoffered_numel += parameter.numel()
             if self._unoffered_numel >= self._bucket_numel and not self.is_held():
@@ -80,13 +84,22 @@ class FixedOrder:
     def send(self, count: int) -> None:
         """Reduce the next `count` gradients. Collective."""
         self._unoffered_numel = 0
+        self._note_stream()
         for _ in range(min(count, len(self._order) - self._next)):
             self._send_next()
+
+    def _note_stream(self) -> None:
+        if self._has_streams:
+            self._streams.add(get_accelerator().current_stream())
 
     def _send_next(self) -> None:
         parameter = self._order[self._next]
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
+        if len(self._streams) > 1:  # any of them may have made this gradient, or come to reduce its bucket
+            for stream in self._streams:
+                get_accelerator().current_stream().wait_stream(stream)
+                parameter.grad.record_stream(stream)
         self._next += 1
         self._sent.add(parameter)
         self._reduce(parameter, self._groups[parameter])
@@ -102,6 +115,7 @@ class FixedOrder:
         self._next = 0
         self._arrived.clear()
         self._sent.clear()
+        self._streams.clear()
 
     def _agree(self, first: list[nn.Parameter]) -> bool:
         """Begin the order with rank 0's `first`, and return whether it has any."""

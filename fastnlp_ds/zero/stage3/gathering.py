@@ -22,6 +22,7 @@ from fastnlp_ds.tensors import checksum, on_raw, raw, tensors_in
 from fastnlp_ds.zero import parameters
 from fastnlp_ds.zero.attributes import RESIZED
 from fastnlp_ds.zero.parameters import ShardedParameter, TrackedParameter, on_plain_tensors
+from fastnlp_ds.zero.patches.speed import draining
 from fastnlp_ds.zero.patches.stage3 import module_stack
 
 # Reasons to stay gathered, beside the ids of running modules. A step ends them all.
@@ -222,6 +223,7 @@ class Gathering:
     def _await(self, parameter: Any) -> None:
         if parameter.ds_status is ZeroParamStatus.INFLIGHT:
             self.hooks.module.ds_inflight_param_registry.pop(parameter).wait()
+            draining.await_gathering(self.hooks)
 
     def _let_go(self, held: Iterable[Any], reason: object) -> None:
         with raw():

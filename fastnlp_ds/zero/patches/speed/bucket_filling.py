@@ -47,6 +47,8 @@ class _Buckets:
             self._entries |= {p: (group, place, zero.get_param_id(p)) for place, p in enumerate(parameters)}
             numbers = map(zero.get_param_id, zero.round_robin_bit16_groups[group])
             self._offsets.update(zip(numbers, zero.round_robin_bit16_offsets[group], strict=True))
+        self._has_streams = not get_accelerator().is_synchronized_device()
+        self._last_stream: Any = None  # that has used the buffer
         self._set_up = zero.setup_buckets
         zero.setup_buckets = self._set_up_one_buffer
         zero.reduce_independent_p_g_buckets_and_remove_grads = self._add
@@ -76,9 +78,12 @@ class _Buckets:
         if not bucket.params:
             return
         accelerator = get_accelerator()
-        is_beside = zero.overlap_comm and not accelerator.is_synchronized_device()
-        if is_beside:  # the last bucket must have left the buffer
-            accelerator.current_stream().wait_stream(zero.reduction_stream)
+        is_beside = zero.overlap_comm and self._has_streams
+        if self._has_streams:  # the last bucket must have left the buffer
+            current = accelerator.current_stream()
+            if self._last_stream is not None:
+                current.wait_stream(self._last_stream)
+            self._last_stream = zero.reduction_stream if is_beside else current
         places = [(group, self._offsets[number]) for group, _, number in bucket.params]
         order = sorted(range(len(places)), key=places.__getitem__)
         slices = self._slices([(*places[at], bucket.grads[at].numel()) for at in order])

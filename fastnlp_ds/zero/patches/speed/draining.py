@@ -35,6 +35,12 @@ def gather_after_writes(hooks: Any) -> None:
         stream.wait_stream(get_accelerator().current_stream())
 
 
+def await_gathering(hooks: Any) -> None:
+    """Keep what follows behind stage 3's fetches. On one rank, waiting for a prefetched weight's handle does not."""
+    if stream := _gathering_stream(hooks):
+        get_accelerator().current_stream().wait_stream(stream)
+
+
 def _gathering_stream(hooks: Any) -> Any:
     return hooks._DeepSpeedZeRoOffload__allgather_stream
 
@@ -51,6 +57,8 @@ def _join_instead(zero: Any, name: str, waiter: Any, other: Any) -> None:
             other.wait_stream(current)
 
         with overrides.own_attribute(waiter, "synchronize", join):
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+        other.wait_stream(current)  # also where it has had nothing to wait for
+        return result
 
     setattr(zero, name, run)
