@@ -243,6 +243,24 @@ def test_a_language_model_trains_on_packed_rows_and_is_saved(ranks, size, tmp_pa
     assert found == pytest.approx(expected, rel=1e-4)
 
 
+def fine_tune_in_16_bits(batch_size):
+    model = lm.seeded(lm.half_windowed)
+    options = {"strategy": STAGE_2, "precision": "bf16-mixed"}
+    lm.trainer_for(fastnlp_ds.lm.CausalLM(model), lm.rows(), options, batch_size).run()
+    return toy.weights_of(model)
+
+
+def test_a_language_model_trains_on_the_cards_kernels(ranks, size):
+    weights = ranks.run(size, fine_tune_in_16_bits, 4 // size)[0]
+    before = toy.weights_of(lm.seeded(lm.half_windowed))
+    after = toy.weights_of(lm.trained_plainly(lm.Plain(lm.seeded(lm.half_windowed)), lm.rows()))
+    error, change = (
+        torch.stack([(each[name] - after[name]).norm() for name in after]).norm() for each in (weights, before)
+    )
+    assert error < 0.1 * change
+    assert "plain way" not in ranks.outputs[0] and "padded" not in ranks.outputs[0]
+
+
 @pytest.mark.parametrize("split", splits.SPLITS)
 @pytest.mark.slow
 def test_two_ranks_share_a_batch(ranks, split):
