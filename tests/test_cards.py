@@ -4,6 +4,7 @@ Without a card they run on CPU ranks, with the settings and the DeepSpeed code t
 """
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import fastnlp_ds
+from fastnlp_ds import messages
 from fastnlp_ds.commands.cli import main
 from fastnlp_ds.config.optimizers import Lamb
 from fastnlp_ds.nn import SwiGLU
@@ -246,7 +248,9 @@ def test_a_language_model_trains_on_packed_rows_and_is_saved(ranks, size, tmp_pa
 def fine_tune_in_16_bits(batch_size):
     model = lm.seeded(lm.half_windowed)
     options = {"strategy": STAGE_2, "precision": "bf16-mixed"}
-    lm.trainer_for(fastnlp_ds.lm.CausalLM(model), lm.rows(), options, batch_size).run()
+    with mock.patch.object(messages, "alert") as alert:  # of a kernel that is left aside
+        lm.trainer_for(fastnlp_ds.lm.CausalLM(model), lm.rows(), options, batch_size).run()
+    assert not alert.call_args_list
     return toy.weights_of(model)
 
 
@@ -258,7 +262,6 @@ def test_a_language_model_trains_on_the_cards_kernels(ranks, size):
         torch.stack([(each[name] - after[name]).norm() for name in after]).norm() for each in (weights, before)
     )
     assert error < 0.1 * change
-    assert "plain way" not in ranks.outputs[0] and "padded" not in ranks.outputs[0]
 
 
 @pytest.mark.parametrize("split", splits.SPLITS)

@@ -29,11 +29,10 @@ def test_rounding_adds_little(num_rows, length):
         assert length <= places <= length + max(min(length * share, 255), least)
 
 
-def test_a_card_soon_meets_no_new_shape():
+def test_on_a_card_nine_calls_in_ten_have_a_shape_that_it_has_met():
     random, prices = np.random.default_rng(0), AttentionPrices.of(2048, CARD, torch.bfloat16, has_dropout=False)
     shapes = []
     for _ in range(400):
         lengths = random.integers(32, 1024, size=16)
-        shapes.append({rounded_shape(len(rows), int(lengths[rows].max()), CARD) for rows in prices.groups(lengths)})
-    early = set().union(*shapes[:100])
-    assert len(early) < 60 and len(set().union(*shapes) - early) < 10
+        shapes += [(len(rows), int(lengths[rows].max())) for rows in prices.groups(lengths)]
+    assert len({rounded_shape(*shape, CARD) for shape in shapes}) < len(shapes) / 10 < len(set(shapes)) / 5
