@@ -62,7 +62,7 @@ class PackedMask(Attending):
                 outputs.append(_unmasked(own, sdpa))
             else:
                 outputs.append(attention(module, *own, mask, *args, **kwargs)[0])
-        return self._queries.grouped.join(outputs).unsqueeze(0)
+        return self._queries.grouped.join(outputs)
 
     def _by_kernel(self, states: list[torch.Tensor], sdpa: Sdpa) -> torch.Tensor | None:
         dtype = _dtype_for(states)
@@ -157,4 +157,4 @@ def _unmasked(states: Sequence[torch.Tensor], sdpa: Sdpa) -> torch.Tensor:
         scale=sdpa.scale,
         enable_gqa=shares,
     )
-    return output.transpose(1, 2).contiguous()
+    return output.transpose(1, 2)

@@ -119,10 +119,14 @@ class Grouped:
         ]
 
     def join(self, outputs: Sequence[torch.Tensor]) -> torch.Tensor:
-        """[states, heads, size] from each group's [rows, places, heads, size]."""
-        flat = [output.flatten(0, 1) for output in outputs]
-        slots = torch.cat(flat) if len(flat) > 1 else flat[0]
-        return slots if self._is_in_place else slots.index_select(0, self._returns)
+        """[1, states, heads, size] from each group's [rows, places, heads, size].
+
+        It is never a view, since a compiled layer would be compiled anew for each kind of base.
+        """
+        flat = [output.reshape(1, -1, *output.shape[2:]) for output in outputs]
+        if self._is_in_place:
+            return torch.cat(flat, 1)
+        return (torch.cat(flat, 1) if len(flat) > 1 else flat[0]).index_select(1, self._returns)
 
 
 class _Padded(torch.autograd.Function):
