@@ -80,7 +80,7 @@ def footprint(
     bucket = min(zero["reduce_bucket_size"], trained)
     # Overlap takes a second bucket. On cards each is copied as it is sent, at stage 1 in place of the gradients.
     num_buckets = 1 + (strategy.stage == 2 and zero["overlap_comm"]) + (strategy.stage > 1 and not on_cpu)
-    if strategy.stage == 2 and not strategy.offload_optimizer:
+    if strategy.stage == 2 and not (strategy.offload_optimizer or on_cpu):
         num_buckets = 2  # one is sent from where it lies, while the next one's gradients wait
     in_flight = width * (num_buckets * bucket + min(largest, trained))
     host = disk = holes = 0.0

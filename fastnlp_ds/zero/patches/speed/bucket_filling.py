@@ -49,6 +49,8 @@ class _Buckets:
             self._offsets.update(zip(numbers, zero.round_robin_bit16_offsets[group], strict=True))
         self._has_streams = not get_accelerator().is_synchronized_device()
         self._last_stream: Any = None  # that has used the buffer
+        # A CPU rank has no second buffer, so its waiting gradients take half of the one, which stays untouched.
+        self._most_numel = zero.reduce_bucket_size // (1 if self._has_streams else 2)
         self._set_up = zero.setup_buckets
         zero.setup_buckets = self._set_up_one_buffer
         zero.reduce_independent_p_g_buckets_and_remove_grads = self._add
@@ -65,7 +67,7 @@ class _Buckets:
         if gradient is None or not (numel := gradient.numel()):
             return
         bucket = self._bucket
-        if bucket.elements + numel > self._zero.reduce_bucket_size:
+        if bucket.elements + numel > self._most_numel:
             self._zero.reduce_ipg_grads(self._dtype)
         parameter.grad = None
         bucket.elements += numel
@@ -114,7 +116,7 @@ class _Buckets:
     def _joined(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         """One that no bucket can hold is reduced where it lies, unless autograd has given another that memory."""
         buffer = self._bucket.buffer[0]
-        if self._bucket.elements > len(buffer):
+        if self._bucket.elements > self._most_numel:
             (gradient,) = gradients
             return (gradient.clone() if is_aliased(gradient) else gradient).reshape(-1)
         return torch.cat([gradient.reshape(-1) for gradient in gradients], out=buffer[: self._bucket.elements])
