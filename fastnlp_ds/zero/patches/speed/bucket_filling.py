@@ -14,6 +14,8 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.tensors import is_aliased
+from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.parameters import is_slice
 
 
 def fill_buckets_at_once(zero: Any) -> None:
@@ -51,6 +53,9 @@ class _Buckets:
         self._last_stream: Any = None  # that has used the buffer
         # A CPU rank has no second buffer, so its waiting gradients take half of the one, which stays untouched.
         self._most_numel = zero.reduce_bucket_size // (1 if self._has_streams else 2)
+        # Ranks must end their buckets at the same gradients, so a slice, whose size may differ, counts as its whole.
+        self._counts_as = {p: layout_of(p).shape.numel() if is_slice(p) else p.numel() for p in self._entries}
+        self._count = 0
         self._set_up = zero.setup_buckets
         zero.setup_buckets = self._set_up_one_buffer
         zero.reduce_independent_p_g_buckets_and_remove_grads = self._add
@@ -67,8 +72,9 @@ class _Buckets:
         if gradient is None or not (numel := gradient.numel()):
             return
         bucket = self._bucket
-        if bucket.elements + numel > self._most_numel:
+        if self._count + self._counts_as[parameter] > self._most_numel:
             self._zero.reduce_ipg_grads(self._dtype)
+        self._count += self._counts_as[parameter]
         parameter.grad = None
         bucket.elements += numel
         bucket.grads.append(gradient)
@@ -77,6 +83,7 @@ class _Buckets:
     def _reduce(self, comm_dtype: torch.dtype | None = None) -> None:
         zero = self._zero
         bucket = self._bucket
+        self._count = 0
         if not bucket.params:
             return
         accelerator = get_accelerator()
