@@ -1,8 +1,8 @@
 """What a model holds, under the names that its own state dict gives."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 from torch import nn
 
@@ -25,6 +25,7 @@ class Contents:
         self.names: dict[nn.Parameter, str] = {}
         self.aliases: dict[str, str] = {}
         self.others: dict[str, Any] = {}  # buffers, and modules' extra state
+        self._kept: set[str] = set()  # the keys that `fitted` has found to need no value
         parameters = set(model.parameters())
         for key, value in self.state_dict.items():
             if not (isinstance(value, nn.Parameter) and value in parameters):
@@ -39,6 +40,13 @@ class Contents:
         within = getattr(type(self.model), "_saved_part", "")  # DPO names its model, as it also holds a reference
         found = sole_model(self.model.get_submodule(within))
         return found and (f"{within}.{found[0]}".lstrip("."), found[1])
+
+    def fitted(self, source: dict[str, Any], names: Iterable[str], saver: str) -> dict[str, Any]:
+        """What the model takes from `source`, if it has a say. DPO so gets a reference from a model without one."""
+        if not hasattr(type(self.model), "_fit_saved"):
+            return source
+        fitted, self._kept = cast(Any, self.model)._fit_saved(source, [*source, *names], saver)
+        return dict(fitted)
 
     def check(self, source: Mapping[str, Any], origin: object, *, strict: bool = True) -> None:
         """Raise, before anything is changed, unless `source` fits."""
@@ -69,7 +77,7 @@ class Contents:
     def unmatched(self, source: Mapping[str, Any]) -> tuple[list[str], list[str]]:
         """The model's names that `source` gives no value, and the names in `source` that the model lacks."""
         known = dict.fromkeys([*self.state_dict, *self.names.values()])
-        present = {self.aliases.get(key, key) for key in source}
+        present = {self.aliases.get(key, key) for key in (*source, *self._kept)}
         missing = [key for key in known if self.aliases.get(key, key) not in present]
         return missing, [key for key in source if key not in known]
 
@@ -104,6 +112,8 @@ class Contents:
             layout_of(parameter).load(weights, states or {}, keep_edits=keep_edits)
         self._state.write(weights, states, keep_edits=keep_edits)
         if keep_edits:
+            if part := getattr(type(self.model), "_resumed_part", None):  # DPO's reference
+                self.load({key: value for key, value in source.items() if key.startswith(part)})
             return
         if others := {key: _materialised(source[key]) for key in self.others if key in source}:
             self.model.load_state_dict(others, strict=False)

@@ -134,9 +134,14 @@ class Opened:
         source |= {alias: source[name] for alias, name in self.manifest["aliases"].items()}
         return {k: v for k, v in source.items() if with_unread or not (isinstance(v, Stored) and v.key in self._unread)}
 
+    def fitted(self, contents: Contents, *, with_unread: bool = False) -> dict[str, Any]:
+        """What a model takes of the `weights`."""
+        names = self.weights(with_unread=True)
+        return contents.fitted(self.weights(with_unread=with_unread), names, self.manifest["run"]["model"])
+
     def check(self) -> None:
         """Raise unless this engine can carry on from the checkpoint."""
-        self._contents.check(self.weights(with_unread=True), self.folder)
+        self._contents.check(self.fitted(self._contents, with_unread=True), self.folder)
         optimizer = self._runtime.optimizer
         if optimizer is None:
             return
@@ -172,7 +177,7 @@ class Opened:
         runtime = self._runtime
         store = self._store
         if runtime.optimizer is None or runtime.step is None:
-            self._contents.load(self.weights(), keep_edits=keep_edits)
+            self._contents.load(self.fitted(self._contents), keep_edits=keep_edits)
             return
         saved = self._optimizer_state()
         tensors: dict[str, dict[str, Any]] = {name: {} for name in saved["scalars"]}
@@ -186,7 +191,7 @@ class Opened:
             self._contents = Contents(runtime)
         trained = [member for holder in runtime.sharding.pieces for member in layout_of(holder).members]
         state = {p: (saved["scalars"].get(names[p], {}), tensors.get(names[p], {})) for p in trained}
-        self._contents.load(self.weights(), state, keep_edits=keep_edits)
+        self._contents.load(self.fitted(self._contents), state, keep_edits=keep_edits)
         runtime.step.gradients.set_to_none()
         device = CPU if runtime.engine.zero_offload_optimizer() else runtime.device
         for optimizer, attributes in zip(runtime.optimizer, saved["attributes"], strict=False):

@@ -4,19 +4,17 @@ import copy
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import modules_of
 from fastnlp_ds.devices.accelerator import CPU
-from fastnlp_ds.hf.adapters import is_adapters
-from fastnlp_ds.hf.models import adapters_of, arguments_of, is_causal, padding_token
+from fastnlp_ds.hf.models import arguments_of, is_causal, padding_token
 from fastnlp_ds.lm import reading, runs, trial
+from fastnlp_ds.lm import reference as references
 from fastnlp_ds.lm.packing import Batch
 from fastnlp_ds.lm.scoring import Route, Scores
 from fastnlp_ds.lm.shortcuts import fused
@@ -24,7 +22,6 @@ from fastnlp_ds.zero.parameters import is_gathered_in_step
 
 _NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function
 _NOT_PASSED_ON = {"input_ids", "labels", "use_cache", "return_dict"}
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 class CausalLM(nn.Module):
@@ -49,6 +46,26 @@ class CausalLM(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_reader": reading.Reader()})  # type: ignore[no-untyped-call]
+
+    def _fit_saved(self, state: dict[str, Any], names: Iterable[str], saver: str) -> tuple[dict[str, Any], set[str]]:
+        """What this model takes from a saved state dict, and the keys that this need not have. Every load asks.
+
+        :param names: those of all that the saved model held, even if `state` is only a part of that.
+        :param saver: the name of the saved model's class, if it is known.
+        """
+        if references.NAME in self._modules:  # a subclass's own
+            return state, set()
+        return {key: value for key, value in state.items() if not references.is_its_key(key)}, set()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *others: Any) -> None:
+        saved = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+        fitted, kept = self._fit_saved(saved, [*saved, *getattr(state, "_metadata", ())], "")
+        if metadata.get("assign_to_params_buffers"):  # the reference would share the model's memory
+            fitted |= {key: copy.deepcopy(fitted[key]) for key in fitted.keys() - saved.keys()}
+        if kept and any(f"model.{name}" in saved for name, _ in self.model.named_parameters()):
+            fitted |= {key: value for key, value in self.state_dict(keep_vars=True).items() if key in kept}
+        state.update({prefix + key: value for key, value in fitted.items()})
+        super()._load_from_state_dict(state, prefix, metadata, *others)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own forward."""
@@ -129,12 +146,16 @@ class CausalLM(nn.Module):
 class DPO(CausalLM):
     """Trains a causal model on preference pairs, by direct preference optimisation. It switches the dropout off.
 
-    :param reference: a model that is frozen here and kept in evaluation mode. By default it is `model` with its
-        adapter off, or without an adapter a copy of `model` as it is now.
+    :param reference: a model that is frozen here and kept in evaluation mode. By default it is `model` as it is
+        now, or as a later load without a reference leaves it. If that has an adapter, its frozen weights are shared.
     :param beta: the larger, the closer the model stays to the reference.
     """
 
     _saved_part = "model"  # what `fastnlp-ds export` takes for the model
+    _resumed_part = (
+        f"{references.NAME}."  # what a resume takes from its checkpoint, whatever a model_load_fn has loaded
+    )
+    _made_its_reference = False
 
     def __init__(self, model: nn.Module, reference: nn.Module | None = None, beta: float = 0.1) -> None:
         super().__init__(model)
@@ -144,19 +165,23 @@ class DPO(CausalLM):
             model.parameters()
         ):
             raise ValueError("The reference shares weights with the model. Load it anew, or pass reference=None.")
-        if reference is None and (adapters := adapters_of(model)):
-            _check_base_is_reference(model, adapters)
-        elif reference is None:
-            reference = copy.deepcopy(model)
+        if reference is None:
+            reference = references.copy_of(model)
+            self._made_its_reference = True
         self.beta = beta
-        self.reference = reference and reference.requires_grad_(False).eval()
+        self.reference = reference.requires_grad_(False).eval()
         for module in model.modules():
             vars(module).update(dict.fromkeys(_noise_rates(module), 0.0))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.reference is None:  # in an older pickle
+            self.reference = references.AdapterCopy(self.model).eval()
+            self.reference.is_bare = True
+
     def train(self, mode: bool = True) -> "DPO":
         super().train(mode)
-        if self.reference is not None:
-            self.reference.eval()
+        self.reference.eval()
         return self
 
     def _loss(self, fields: dict[str, Any], device: torch.device) -> tuple[torch.Tensor, int]:
@@ -184,8 +209,7 @@ class DPO(CausalLM):
         if len(chosen) != len(rejected) or chosen.inputs.keys() - {"attention_mask", "position_ids"}:
             raise ValueError("DPO takes as many rejected rows as chosen ones, and text alone. Use collate_fn=pack.")
         batch = chosen.paired_with(rejected)
-        with torch.no_grad(), self._referring() as reference:
-            before = self._score(reference, batch).by_document()[0]
+        before = self._reference_scores(batch)
         scores = self._score(self.model, batch)
         sums, counts = scores.by_document()
         rewards = self.beta * (sums - before)
@@ -198,19 +222,27 @@ class DPO(CausalLM):
             "num_labels": counts[::2],
         }
 
-    @contextmanager
-    def _referring(self) -> Iterator[Any]:
-        with ExitStack() as stack:
-            if self.reference is None:
-                for parameter in self.model.parameters():  # peft unfreezes the whole adapter as it comes back on
-                    stack.callback(parameter.requires_grad_, parameter.requires_grad)
-                stack.enter_context(overrides.evaluation_mode(self.model))
-                if hasattr(self.model, "disable_adapter"):
-                    stack.enter_context(self.model.disable_adapter())
-                else:
-                    self.model.disable_adapters()
-                    stack.callback(self.model.enable_adapters)
-            yield self.reference or self.model
+    def _reference_scores(self, batch: Batch) -> torch.Tensor:
+        def run(model: Any) -> torch.Tensor:
+            return self._score(model, batch).by_document()[0]
+
+        with torch.no_grad():
+            is_part = isinstance(self.reference, references.AdapterCopy)
+            return self.reference(self.model, run) if is_part else run(self.reference)
+
+    def _fit_saved(self, state: dict[str, Any], names: Iterable[str], saver: str) -> tuple[dict[str, Any], set[str]]:
+        """Weights that were saved without a reference become the reference too, unless that is the user's."""
+        if any(map(references.is_its_key, names)):
+            return state, set()
+        own = {f"{references.NAME}.{key}" for key in self.reference.state_dict(keep_vars=True)}
+        is_from_dpo = any(kind.__name__ == saver and issubclass(kind, DPO) for kind in type(self).__mro__)
+        if is_from_dpo and isinstance(self.reference, references.AdapterCopy):
+            state = state | references.entries_for_bare_model()
+        elif is_from_dpo:  # which had another kind of reference
+            return state, set()
+        elif self._made_its_reference:
+            state = state | references.entries_like(self.reference, self.model, state)
+        return state, own - state.keys()
 
 
 def _device_of(input_ids: Any) -> torch.device:
@@ -225,21 +257,6 @@ def _noise_rates(module: nn.Module) -> list[str]:
     if float not in map(type, vars(module).values()):  # which is quick, and true of most
         return []
     return [name for name, value in vars(module).items() if type(value) is float and value and _NOISE.search(name)]
-
-
-def _check_base_is_reference(model: nn.Module, adapters: dict[str, Any]) -> None:
-    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    if outside := [name for name in trained if not is_adapters(model, name)]:
-        raise ValueError(
-            f"{messages.some(outside, 3)} are trained outside the adapter, so the model with its adapter off "
-            f"would not stay the same. Freeze them, or pass a reference."
-        )
-    for config in adapters.values():
-        if (start := str(getattr(config, "init_lora_weights", None))).lower().startswith(_CHANGE_THE_BASE):
-            raise ValueError(
-                f"init_lora_weights={start!r} moves part of the weights into the adapter, so with its adapter off this "
-                f"is another model. Load the model anew, and pass it as the reference."
-            )
 
 
 def _checked(model: Any, name: str) -> nn.Module:

@@ -163,13 +163,9 @@ def test_bad_arguments_are_refused():
     for other in (model.model, t5, "gpt2"):
         with pytest.raises(TypeError, match="must be a causal language model"):
             lm.CausalLM(other)
-    unfrozen = tiny.lora()
-    unfrozen.base_model.model.model.norm.requires_grad_()
     for attempt, message in [
         (lambda: lm.DPO(model, model), "shares weights"),
         (lambda: lm.DPO(model, beta=0), "beta must be"),
-        (lambda: lm.DPO(unfrozen), "norm.weight are trained outside the adapter"),
-        (lambda: lm.DPO(tiny.lora(init_lora_weights="pissa")), "pass it as the reference"),
         (lambda: lm.DPO(model).train_step(**lm.pack([row])), "DPO needs pairs"),
         (lambda: lm.CausalLM(model).train_step(**row), "Use collate_fn=pack"),
         (lambda: lm.pack([row | {"labels": row["labels"][1:]}]), "a label for each token"),
@@ -285,7 +281,7 @@ def prefer(build, separate, options):
     sampler = RebalancingSampler(rows, "input_ids", packed=True, shuffle=False)
     trainer = tiny.trainer_for(wrapper, rows, options, 1, sampler, accumulation_steps=2)
     trainer.run()
-    held = wrapper.reference and toy.num_held(wrapper.reference.parameters())
+    held = toy.num_held(wrapper.reference.parameters())
     return toy.weights_of(model), held, trainer.driver.predict(DataLoader(rows[:3], 2, collate_fn=lm.pack))
 
 
@@ -302,8 +298,7 @@ def test_dpo_on_ranks_equals_the_papers_loss_on_whole_logits(ranks, strategy, bu
     options = STREAMING if strategy == "streaming" else {"strategy": strategy}
     weights, held, predictions = ranks.run(2, prefer, build, separate, options)[0]
     model, rows = tiny.seeded(build), tiny.rows(10, pairs=True)
-    frozen = tiny.without_adapter(model) if hasattr(model, "peft_config") else copy.deepcopy(model)
-    frozen = tiny.seeded(with_dropout, 1) if separate else frozen
+    frozen = tiny.seeded(with_dropout, 1) if separate else copy.deepcopy(model)
     tiny.trained_plainly(tiny.PlainDPO(model, frozen), rows[:8])  # fastNLP drops an accumulation that is not whole
     toy.assert_close(weights, toy.weights_of(model), 1e-5)
     assert strategy != "streaming" or not held

@@ -181,7 +181,7 @@ def test_ranks_with_unequal_numbers_of_documents_train_as_one_process_does(ranks
 @pytest.mark.parametrize(("build", "options"), [(tiny.tied, {"strategy": STAGE_2}), (tiny.lora_on_head, STREAMING)])
 def test_dpo_is_cut_too(ranks, build, options):
     model = tiny.seeded(build)
-    frozen = tiny.without_adapter(model) if hasattr(model, "peft_config") else copy.deepcopy(model)
+    frozen = copy.deepcopy(model)
     assert_like_plain(ranks.run(2, fine_tune, build, options, pairs=True), tiny.PlainDPO(model, frozen), pairs=True)
 
 

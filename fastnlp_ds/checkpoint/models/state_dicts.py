@@ -87,8 +87,9 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
         opened = Opened(runtime, Verified(runtime, place, trainable_only=trainable_only))
 
     def checked() -> tuple[dict[str, Any], str, bool]:
-        state = opened.weights() if opened else _read(place, runtime.model)
-        partial = (opened and trainable_only) or getattr(state, "_metadata", {}).get(_PARTIAL, {}).get("value")
+        state = opened.fitted(contents) if opened else _read(place, runtime.model)
+        modules = getattr(state, "_metadata", {})
+        partial = (opened and trainable_only) or modules.get(_PARTIAL, {}).get("value")
         if isinstance(place, Path) and place.name.startswith("adapter_model."):
             state = _under_live_names(runtime, state, place)
             partial = True
@@ -97,6 +98,8 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
         if contents.state_dict.keys().isdisjoint(prefix + key for key in source) or source.keys() & contents.state_dict:
             prefix = ""
         source = {prefix + key: value for key, value in source.items()}  # `fastnlp-ds export` leaves it out
+        if not opened:
+            source = contents.fitted(source, modules, "")
         contents.check(source, name, strict=strict and not (partial and source.keys() <= contents.state_dict.keys()))
         return source, prefix, bool(partial)
 

@@ -1,6 +1,7 @@
 """The log-probabilities of labels from a model's head, a chunk of tokens at a time, without the whole logits."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -60,7 +61,8 @@ def _of_rows(
     summed: bool,
 ) -> torch.Tensor:
     with raw() if part else nullcontext():
-        weights = [weight.view_as(weight) for weight in head.parameters()]  # touching one gathers it at stage 3
+        # By name, since DPO's reference may hide one. Touching one gathers it at stage 3.
+        weights = [(weight := operator.attrgetter(name)(head)).view_as(weight) for name, _ in head.named_parameters()]
     kind = hidden.device.type
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     # A sum's gradients are known up to a factor, which saves running the head again. fp16 needs the loss scale first.

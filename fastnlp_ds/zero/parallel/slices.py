@@ -62,6 +62,12 @@ class SliceLayout(Layout):
     def own(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.narrow(self.dim, self.bounds[0], self.sizes[self.peers.rank])
 
+    def stand_in(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of other values, which a layer can use in place of the parameter."""
+        own = self.own(whole.detach())
+        vars(own)["ds_layout"] = self
+        return own
+
     def own_source(self, source: Sliceable) -> Sliceable:
         return _SliceSource(source, self) if source.shape == self.shape else source
 
