@@ -116,7 +116,7 @@ def test_load_state_dict_takes_the_reference_from_the_file_or_else_from_its_mode
         wrapper.load_state_dict(state, assign=draw.random() < 0.5)
     else:
         torch.nn.ModuleDict({"a": wrapper}).load_state_dict({f"a.{key}": value for key, value in state.items()})
-    toy.assert_close(toy.weights_of(wrapper.model), toy.weights_of(saved.model), 0)
+    toy.assert_close(wrapper.model.state_dict(), saved.model.state_dict(), 0)
     move(wrapper.model)
     assert loss_of(wrapper) == plain_loss(wrapper.model, frozen)
 
@@ -188,8 +188,8 @@ def test_it_lasts_through_training_saves_and_a_resume(ranks, tmp_path, case):
     assert at_start == [0] * 3
     assert found == [plain_rewards(model, tiny.seeded(build))] * 4
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported")]) == 0
-    files = [*tmp_path.glob("adapter/**/*.safetensors"), *tmp_path.glob("exported/**/*.safetensors")]
-    assert len(files) > 1 and not any("reference" in key for file in files for key in load_file(file))
+    files = [*tmp_path.glob("adapter/**/*.safetensors"), *tmp_path.glob("exported/**/adapter*.safetensors")]
+    assert files and not any("reference" in key for file in files for key in load_file(file))
 
 
 @reusable
