@@ -9,6 +9,7 @@ from torch import nn
 from fastnlp_ds import messages
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.hf.models import sole_model
+from fastnlp_ds.hf.names import left_out
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer.block_state import SavedState
@@ -54,7 +55,10 @@ class Contents:
         shapes |= {alias: shapes[name] for alias, name in self.aliases.items()}
         shapes |= {key: tuple(v.shape) for key, v in self.others.items() if hasattr(v, "shape")}
         missing, unknown = self.unmatched(source)
-        missing = [key for key in missing if key not in self.aliases]
+        prefix, model = self.transformers_part() or ("", None)
+        missing = [
+            key for key in missing if key not in self.aliases and key.removeprefix(prefix) not in left_out(model)
+        ]
         loads_nothing = self._loads_nothing(source)
         problems = []
         if missing and (strict or loads_nothing):

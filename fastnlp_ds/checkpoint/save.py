@@ -1,8 +1,6 @@
 """Saving a checkpoint: each rank writes its share, and then rank 0 the manifest."""
 
-import contextlib
 import functools
-import json
 import time
 import uuid
 from collections.abc import Mapping
@@ -27,7 +25,7 @@ from fastnlp_ds.checkpoint.rank_writer import RankWriter, digests_of
 from fastnlp_ds.config.resolve import precision_of
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.files import atomic
-from fastnlp_ds.hf.models import saved_config, tied_keys
+from fastnlp_ds.hf import rebuilding
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
 
@@ -123,10 +121,8 @@ def _describe(runtime: Runtime, contents: Contents, data: str, shared: dict[str,
     transformers: dict[str, Any] | None = None
     if part := contents.transformers_part():
         prefix, model = part
-        transformers = {"prefix": prefix, "config": saved_config(model), "tied": tied_keys(model)}
+        transformers = {"prefix": prefix} | rebuilding.describe(model)
         transformers["alone"] = hasattr(type(contents.model), "_saved_part")
-        with contextlib.suppress(AttributeError, TypeError):  # it has none, or one that JSON cannot hold
-            transformers["generation_config"] = json.loads(model.generation_config.to_json_string())
     content = {"data": data, "saved_at_ns": time.time_ns(), "run": run, "aliases": contents.aliases}
     return content | {"transformers": transformers} | pretrained.describe_adapters(runtime)
 

@@ -62,7 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     export.add_argument("checkpoint", metavar="CHECKPOINT", type=Path)
     export.add_argument("out", metavar="OUT", type=Path, help="a folder for from_pretrained, or a .safetensors file")
     export.add_argument("--dtype", choices=[*_DTYPES, *_DTYPES.values()], help="for floats (default: as saved)")
-    export.add_argument("--adapter-only", action="store_true", help="of a LoRA model, leave out the whole weights")
+    lora = export.add_mutually_exclusive_group()
+    lora.add_argument("--adapter-only", action="store_true", help="of a LoRA model, leave out the whole weights")
+    lora.add_argument("--merge", action="store_true", help="of a LoRA model, write the base with the adapter merged in")
     export.set_defaults(run=_export)
 
     _add_prepare(commands.add_parser("prepare", help="turn raw text into shards for a masked language model"))
@@ -226,5 +228,8 @@ def _export(arguments: argparse.Namespace) -> None:
     from fastnlp_ds.checkpoint.models.export import export
 
     dtype = arguments.dtype and getattr(torch, _DTYPES.get(arguments.dtype, arguments.dtype))
-    for file in export(arguments.checkpoint, arguments.out, dtype, adapter_only=arguments.adapter_only):
+    files = export(
+        arguments.checkpoint, arguments.out, dtype, adapter_only=arguments.adapter_only, merge=arguments.merge
+    )
+    for file in files:
         print(f"wrote {file}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Collection
 from typing import Any, cast
 
@@ -9,9 +10,11 @@ import torch
 from torch import nn
 
 from fastnlp_ds.hf.models import base_of
+from fastnlp_ds.hf.names import without_wrappers
 
 FILE = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
+PREFIX = "base_model.model."  # of the keys in its file
 
 
 def folder_of(adapter: str) -> str:
@@ -22,6 +25,11 @@ def folder_of(adapter: str) -> str:
 def is_adapters(model: Any, name: str) -> bool:
     """Whether the parameter of this name came with an adapter."""
     return not model.peft_config.keys().isdisjoint(name.split("."))
+
+
+def is_part_of_one(name: str) -> bool:
+    """The same of any LoRA adapter, going by the name alone."""
+    return any(part.startswith(("lora_", "modules_to_save", "trainable_tokens_")) for part in name.split("."))
 
 
 def config_of(model: Any, adapter: str) -> dict[str, Any]:
@@ -40,11 +48,42 @@ def tensors_of(model: Any, adapter: str, trained: Collection[torch.Tensor]) -> d
 
     state = model.state_dict(keep_vars=True)
     changed = {*trained, *_resized(base_of(model))}
-    tensors = peft.get_peft_model_state_dict(model, dict(state), adapter, save_embedding_layers=False)
+    with_embeddings = _targets_embeddings(model, model.peft_config[adapter])
+    tensors = peft.get_peft_model_state_dict(model, dict(state), adapter, save_embedding_layers=with_embeddings)
     changed -= set(tensors.values())
     tensors |= {key: v for key, v in state.items() if v in changed and not is_adapters(model, key)}
-    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
+    prefix = "" if isinstance(model, peft.PeftModel) else PREFIX
     return {prefix + key: tensor for key, tensor in tensors.items()}
+
+
+def _targets_embeddings(model: Any, config: Any) -> bool:
+    """Whether peft would save the embeddings for being adapted. Left to decide, it would also ask the Hub."""
+    from peft.utils.other import EMBEDDING_LAYER_NAMES
+
+    targets = getattr(config, "target_modules", None) or ()
+    if config.peft_type == "TRAINABLE_TOKENS" or getattr(config, "trainable_token_indices", None) is not None:
+        return False
+    if isinstance(targets, str):
+        paths = (path for path, _ in base_of(model).named_modules() if re.fullmatch(without_wrappers(targets), path))
+        targets = [path.rpartition(".")[2] for path in paths]
+    return not set(targets).isdisjoint(EMBEDDING_LAYER_NAMES)
+
+
+def unwrapped_config(config: dict[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """An adapter's config for a model without torch.compile's wrappers. `keys` are those in the adapter's file."""
+    plain = {key: value if key == "base_model_name_or_path" else _unwrapped(value) for key, value in config.items()}
+    layers = {without_wrappers(key).removeprefix(PREFIX).partition(".lora_")[0] for key in keys if ".lora_" in key}
+    if plain.get("target_modules") != config.get("target_modules") and layers and not config.get("target_parameters"):
+        plain["target_modules"] = sorted(layers)  # without the wrapper's name, a target may match more layers
+    return dict(plain)
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {without_wrappers(key): _unwrapped(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_unwrapped(each) for each in value]
+    return without_wrappers(value) if isinstance(value, str) else value
 
 
 def _resized(base: Any) -> list[torch.Tensor]:

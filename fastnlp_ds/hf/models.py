@@ -135,6 +135,12 @@ def saved_config(model: Any) -> dict[str, Any]:
     return dict(json.loads(model.config.to_json_string()), architectures=[type(model).__name__])
 
 
+def saved_generation_config(model: Any) -> dict[str, Any] | None:
+    """The content of a model's generation_config.json, if it has one."""
+    config = getattr(model, "generation_config", None)
+    return dict(json.loads(config.to_json_string())) if config is not None and model.can_generate() else None
+
+
 def tied_keys(model: Any) -> dict[str, str] | None:
     """For each weight that Transformers ties as it loads the model, the one that it is tied to."""
     return getattr(model, "all_tied_weights_keys", None)
@@ -142,12 +148,16 @@ def tied_keys(model: Any) -> dict[str, str] | None:
 
 def kept_in_fp32(root: nn.Module, precision: str) -> set[nn.Parameter]:
     """The parameters that Transformers leaves in fp32 as it loads the models within `root` in "fp16" or "bf16"."""
-    lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if precision == "fp16" else [])]
     kept = set[nn.Parameter]()
     for model in transformers_models(root):
-        for pattern in (each.replace("*", ".*") for name in lists for each in getattr(model, name, None) or ()):
-            kept.update(parameter for name, parameter in model.named_parameters() if re.search(pattern, name))
+        kept.update(parameter for name, parameter in model.named_parameters() if stays_in_fp32(model, name, precision))
     return kept
+
+
+def stays_in_fp32(model: Any, name: str, precision: str) -> bool:
+    """The same of one of a Transformers model's tensors."""
+    lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if precision == "fp16" else [])]
+    return any(re.search(each.replace("*", ".*"), name) for kind in lists for each in getattr(model, kind, None) or ())
 
 
 def save_own_code(model: Any, folder: Path) -> None:

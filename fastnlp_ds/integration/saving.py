@@ -8,12 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import torch
 from fastNLP.core.drivers.torch_driver.deepspeed import DeepSpeedDriver as StockDriver
 
 from fastnlp_ds import overrides
 from fastnlp_ds.checkpoint import load
 from fastnlp_ds.checkpoint.models import model_functions, pretrained, state_dicts
 from fastnlp_ds.config.options import Options
+from fastnlp_ds.config.resolve import DTYPES
 from fastnlp_ds.distributed.calls import same_call
 from fastnlp_ds.integration import checkpoints
 from fastnlp_ds.integration.run.progress import Progress
@@ -55,15 +57,25 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
             state_dicts.save_model(self.runtime, filepath, trainable_only=trainable_only)
 
     @_together(others_can_join=True)
-    def save_pretrained(self, folder: str | os.PathLike[str], merge: bool = False) -> None:
-        """Write the Transformers model within the Trainer's, in fp32, for `from_pretrained`.
+    def save_pretrained(
+        self,
+        folder: str | os.PathLike[str],
+        merge: bool = False,
+        *,
+        dtype: torch.dtype | str | None = None,
+        tokenizer: Any = None,
+    ) -> None:
+        """Write the Transformers model within the Trainer's as its own `save_pretrained` would.
 
         Of a peft model it writes the adapter, for `PeftModel.from_pretrained`. No rank holds the whole model.
 
         :param merge: write the whole model with the adapter merged in. The model that is training stays as it is.
+        :param dtype: of the weights on disk, such as `torch.bfloat16` or "bf16". The default is fp32.
+        :param tokenizer: a tokenizer or processor to write too, with its chat template.
         """
+        how: dict[str, Any] = {"merge": merge, "dtype": None if dtype is None else _dtype_named(dtype)}
         with self.runtime.access.paused("the saving of a model"):
-            pretrained.save_pretrained(self.runtime, Path(folder), merge=merge)
+            pretrained.save_pretrained(self.runtime, Path(folder), tokenizer=tokenizer, **how)
 
     @_together()
     def load_model(
@@ -157,6 +169,13 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
         with overrides.own_attribute(self, "_verified", verified), overrides.own_attribute(self, "_unloaded", None):
             method(*call.args, **call.kwargs)
             return self._unloaded if name == "load_model" else None  # which fastNLP drops
+
+
+def _dtype_named(dtype: torch.dtype | str) -> torch.dtype:
+    for name in ("fp32", "bf16", "fp16"):
+        if dtype in (name, DTYPES[name], str(DTYPES[name]).removeprefix("torch.")):
+            return DTYPES[name]
+    raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.float16, or a name of one, not {dtype!r}.")
 
 
 def _check_spelling(method: Callable[..., Any], kwargs: dict[str, Any]) -> None:

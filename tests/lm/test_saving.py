@@ -30,6 +30,15 @@ def opened(folder):
     return model
 
 
+def assert_same_folders(folder, other):
+    assert {path.name for path in folder.iterdir()} == {path.name for path in other.iterdir()}
+    for path in folder.iterdir():
+        if path.suffix == ".json":
+            assert json.loads(path.read_text()) == json.loads((other / path.name).read_text())
+        else:
+            torch.testing.assert_close(load_file(path), load_file(other / path.name), atol=1e-7, rtol=0)
+
+
 def unfrozen_norm():
     model = tiny.lora()
     model.base_model.model.model.norm.requires_grad_()
@@ -110,7 +119,7 @@ ADAPTED = [
 @pytest.mark.keep("strategy", [STAGE_3])
 def test_an_adapter_is_saved_exported_and_merged(ranks, tmp_path, strategy, build):
     expected = ranks.run(2, train_and_save, build, strategy, tmp_path)[0]
-    for name, flags in (("exported", []), ("alone", ["--adapter-only"])):
+    for name, flags in (("exported", []), ("alone", ["--adapter-only"]), ("joined", ["--merge"])):
         assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / name), *flags]) == 0
     for name in ("saved", "exported", "alone"):
         base = tiny.seeded(tiny.scaled if build is tiny.dora else tiny.tied)
@@ -119,6 +128,8 @@ def test_an_adapter_is_saved_exported_and_merged(ranks, tmp_path, strategy, buil
         assert (tmp_path / name / "model.safetensors").exists() == (name == "exported")
     assert not any("mlp" in key for key in load_file(tmp_path / "saved" / "adapter_model.safetensors"))
     torch.testing.assert_close(logits_of(opened(tmp_path / "merged")), expected, atol=1e-5, rtol=0)
+    assert_same_folders(tmp_path / "joined", tmp_path / "merged")
+    assert_same_folders(tmp_path / "alone", tmp_path / "saved")
 
 
 @reusable

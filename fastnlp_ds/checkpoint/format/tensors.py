@@ -49,6 +49,14 @@ class Lazy:
         """Wrap a tensor that exists already."""
         return Lazy(tensor.dtype, tuple(tensor.shape), lambda: tensor)
 
+    def without_values(self) -> torch.Tensor:
+        """One like it on the meta device."""
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        """Elements `start` to `stop` of the flattened tensor."""
+        return self.fetch().detach().reshape(-1)[start:stop]
+
 
 def safetensors_header(tensors: Mapping[str, Lazy]) -> tuple[bytes, list[Lazy]]:
     """The start of a safetensors file, and the tensors in the order in which their bytes must follow it."""

@@ -1,6 +1,7 @@
 """A checkpoint seen from outside a job: its description, and its weights as `from_pretrained` opens them."""
 
 import contextlib
+import itertools
 import math
 from datetime import datetime
 from pathlib import Path
@@ -10,11 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from fastnlp_ds.checkpoint.errors import CheckpointError
-from fastnlp_ds.checkpoint.format import manifest, verification
-from fastnlp_ds.checkpoint.format.tensors import Lazy, Store, Stored
-from fastnlp_ds.checkpoint.models import folders, pretrained
-from fastnlp_ds.hf import adapters
-from fastnlp_ds.hf.models import is_fastnlps, with_dtype
+from fastnlp_ds.checkpoint.format import verification
+from fastnlp_ds.checkpoint.format.tensors import Lazy, Store
+from fastnlp_ds.checkpoint.models import folders
+from fastnlp_ds.checkpoint.models.model_files import chunks_of, tensors_of
+from fastnlp_ds.checkpoint.models.saved_model import SavedModel
 
 
 def describe(folder: Path) -> dict[str, str]:
@@ -37,53 +38,24 @@ def describe(folder: Path) -> dict[str, str]:
     }
 
 
-def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: bool = False) -> list[Path]:
+def export(
+    folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: bool = False, merge: bool = False
+) -> list[Path]:
     """Write the weights, one tensor in memory at a time, with any config and LoRA adapters. Returns the files."""
     content = verification.read_verified(folder)
-    stored = Store(folder, content).under("model/")
-    stored |= {alias: stored[name] for alias, name in content["aliases"].items()}
-
-    def lazy(tensor: Stored) -> Lazy:
-        wanted = dtype if dtype is not None and tensor.dtype.is_floating_point else tensor.dtype
-
-        def fetch() -> torch.Tensor:
-            values = tensor.read(0, math.prod(tensor.shape))
-            cast = values.to(wanted)
-            if wanted == torch.float16 and not torch.equal(cast.isinf(), values.isinf()):
-                raise CheckpointError(f"{tensor.key} has values too large for fp16. Export as bf16 or fp32.")
-            return cast
-
-        return Lazy(wanted, tensor.shape, fetch)
-
-    transformers = content["transformers"] or {"prefix": "", "config": None, "alone": False}
-    tied = _tied_on_loading(content, stored)
-    wanted = [name for name in stored if name.startswith(transformers["prefix"]) or not transformers["alone"]]
-    weights = {name.removeprefix(transformers["prefix"]): lazy(stored[name]) for name in wanted if name not in tied}
-    files: pretrained.FileContents = {} if adapter_only else {"model.safetensors": weights}
-    if transformers["config"] is not None and not adapter_only:
-        files["config.json"] = with_dtype(transformers["config"], dtype or torch.float32)
-        files["config.json"].pop(pretrained.OWN_FILE_NAME, None)
-        if transformers["generation_config"] is not None:
-            files["generation_config.json"] = transformers["generation_config"]
-        if is_fastnlps(transformers["config"]):
-            lazies = {stored[name].key: lazy(stored[name]) for name in wanted}
-            named = {name.removeprefix(transformers["prefix"]): lazies[stored[name].key] for name in wanted}
-            files[folders.PICKLED.name] = named
-    for name, adapter in content["adapters"].items():
-        own = Path(adapters.folder_of(name))
-        files[str(own / adapters.FILE)] = {key: lazy(stored[saved]) for key, saved in adapter["tensors"].items()}
-        files[str(own / adapters.CONFIG)] = adapter["config"]
-    if not files:
-        raise CheckpointError(
-            f"{folder} describes no LoRA adapter. If its model has one, load it into a Trainer and call "
-            f"trainer.driver.save_pretrained."
-        )
+    saved = SavedModel(folder, content)
+    if merge and not content["transformers"]:  # which is a model without an adapter
+        files = saved.merged_files(dtype)
+    elif adapter_only:
+        files = saved.adapter_files(dtype)
+    else:
+        files = saved.whole_files(dtype)
     folder = out
     written = files
     if out.suffix == ".safetensors":
         folder = out.parent
         written = {out.name: next(iter(files.values()))}
-    chunks = {name: pretrained.chunks_of(name, each) for name, each in written.items()}
+    chunks = {name: chunks_of(name, each) for name, each in written.items()}
     if folder != out and out.name not in (folders.SAFETENSORS.name, folders.ADAPTER.name):
         folders.put(folder, chunks)  # no reader of the folder takes a file of this name
         return [out]
@@ -92,15 +64,13 @@ def export(folder: Path, out: Path, dtype: torch.dtype | None, *, adapter_only: 
             _check_kept_config(folder, form, written[form.name], files.get(str(form.config)))
     write = folders.Write(folder, written, torch.nn.Module())
     for form in write.others:
-        write.compare(form, ((tensor.whole(), _is_trained(content, tensor)) for tensor in stored.values()))
+        converted = ((tensor, False) for tensor in tensors_of(files if form.config else {}))
+        is_merged = merge and form.config == folders.CONFIG  # the base weights alone would be another model
+        write.compare(form, converted if is_merged else itertools.chain(converted, saved.weights()))
     write.check()
     folders.put(folder, chunks)
     write.finish()
     return [folder / name for name in written]
-
-
-def _is_trained(content: manifest.Manifest, tensor: Stored) -> bool:
-    return not manifest.is_frozen(content["tensors"][tensor.key]["pieces"][0]["file"])
 
 
 def _check_kept_config(folder: Path, form: folders.Form, weights: dict[str, Lazy], own: dict[str, Any] | None) -> None:
@@ -129,18 +99,3 @@ def _shapes_in(files: list[Path]) -> dict[str, tuple[int, ...]]:
         with contextlib.suppress(SafetensorError), safe_open(path, framework="pt") as file:  # one may be the index
             shapes |= {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     return shapes
-
-
-def _tied_on_loading(content: manifest.Manifest, stored: dict[str, Stored]) -> list[str]:
-    """The names that Transformers ties to others as it loads, unless it finds them in the file."""
-    transformers = content["transformers"]
-    aliases = content["aliases"]
-    if not transformers:
-        return []
-    if (tied := transformers["tied"]) is None:  # not recorded, so go by the usual case
-        config = transformers["config"]
-        rows = (config.get("vocab_size"),) if config.get("tie_word_embeddings", True) else None
-        return [alias for alias in aliases if stored[alias].shape[:1] == rows]
-    pairs = [(transformers["prefix"] + target, transformers["prefix"] + source) for target, source in tied.items()]
-    same = [(t, s) for t, s in pairs if t != s and t in stored and s in stored and stored[t].key == stored[s].key]
-    return [target for target, source in same if source not in dict(same)]

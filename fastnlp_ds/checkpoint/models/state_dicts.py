@@ -17,15 +17,16 @@ from fastnlp_ds.checkpoint.background import Background
 from fastnlp_ds.checkpoint.contents import Contents
 from fastnlp_ds.checkpoint.errors import CheckpointError, writing
 from fastnlp_ds.checkpoint.format import manifest
+from fastnlp_ds.checkpoint.format.tensors import Lazy
 from fastnlp_ds.checkpoint.load import Opened, Verified
-from fastnlp_ds.checkpoint.models import folders, pickles, pretrained
+from fastnlp_ds.checkpoint.models import conversion, folders, pickles, pretrained
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.files import atomic
-from fastnlp_ds.hf import adapters
+from fastnlp_ds.hf import adapters, names
 from fastnlp_ds.training.runtime import Runtime
+from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.layout import layout_of
-from fastnlp_ds.zero.optimizer.block_state import InMemory
 
 Target = str | os.PathLike[str] | IO[bytes]
 _PARTIAL = "fastnlp_ds.trainable_only"  # a key of the state dict's `_metadata`, which `load_state_dict` passes over
@@ -93,11 +94,7 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
         if isinstance(place, Path) and place.name.startswith("adapter_model."):
             state = _under_live_names(runtime, state, place)
             partial = True
-        source = {key: InMemory(value) if isinstance(value, torch.Tensor) else value for key, value in state.items()}
-        prefix, _ = contents.transformers_part() or ("", None)
-        if contents.state_dict.keys().isdisjoint(prefix + key for key in source) or source.keys() & contents.state_dict:
-            prefix = ""
-        source = {prefix + key: value for key, value in source.items()}  # `fastnlp-ds export` leaves it out
+        source, prefix = _as_the_model_has_it(contents, state)
         if not opened:
             source = contents.fitted(source, modules, "")
         contents.check(source, name, strict=strict and not (partial and source.keys() <= contents.state_dict.keys()))
@@ -109,6 +106,22 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
     result = _IncompatibleKeys(missing, [key.removeprefix(prefix) for key in unknown])
     _log_unloaded(contents, name, result, partial=partial)
     return result
+
+
+def _as_the_model_has_it(contents: Contents, state: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """A file's tensors under the live model's names and in its layouts, and the prefix that they have gained."""
+    live = {names.without_wrappers(key): key for key in contents.state_dict}
+    source = {names.without_wrappers(key): Lazy.of(v) if isinstance(v, torch.Tensor) else v for key, v in state.items()}
+    prefix, model = contents.transformers_part() or ("", None)
+    prefix = names.without_wrappers(prefix)
+    inner = source  # if the file is that of the Transformers model, as a folder for from_pretrained has it
+    if model is not None and names.has_rules(model) and all(isinstance(value, Lazy) for value in source.values()):
+        inner = conversion.from_disk(names.unwrap(copy_with_weights(model, pretrained.placeholder_for)), source)
+    if len(live.keys() & {prefix + key for key in inner}) >= max(len(live.keys() & source.keys()), 1):
+        source = {prefix + key: value for key, value in inner.items()}
+    else:
+        prefix = ""
+    return {live.get(key, key): value for key, value in source.items()}, prefix
 
 
 def _log_unloaded(contents: Contents, origin: object, result: _IncompatibleKeys, *, partial: bool) -> None:
@@ -141,8 +154,8 @@ def _locate(path: Path) -> Path:
     if (path / manifest.STOCK_CHECKPOINT).exists():
         return path / manifest.STOCK_CHECKPOINT
     if path.is_dir():
-        names = ", ".join(form.name for form in folders.MODELS)
-        raise CheckpointError(f"{path} holds no model: none of {names} or {manifest.NAME} is there.")
+        files = ", ".join(form.name for form in folders.MODELS)
+        raise CheckpointError(f"{path} holds no model: none of {files} or {manifest.NAME} is there.")
     raise FileNotFoundError(f"There is no model at {path}: the path does not exist.")
 
 
@@ -218,4 +231,4 @@ def _under_live_names(runtime: Runtime, state: dict[str, Any], file: Path) -> di
             f"{file} is an adapter with another {messages.some(differing)} than the model's. Open it with "
             f"PeftModel.from_pretrained before you make the Trainer. Nothing was loaded."
         )
-    return {adapter["tensors"].get(key, key): value for key, value in state.items()}
+    return {adapter["tensors"].get(names.without_wrappers(key), key): value for key, value in state.items()}
