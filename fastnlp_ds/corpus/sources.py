@@ -7,14 +7,11 @@ from collections.abc import Iterable, Iterator
 
 from fastnlp_ds import messages
 from fastnlp_ds.files import tables
-from fastnlp_ds.files.json_records import json_records
+from fastnlp_ds.files.json_records import is_json, json_records
 from fastnlp_ds.files.text import NOT_TEXT, Location, TextFile
 
 MAX_DOCUMENT_CHARACTERS = 4_000_000
 _TEXT_COLUMNS = ("text", "content", "文本", "内容")
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv")
-_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _HAS_CELLS = re.compile(r'[\t,;|]|^"', re.MULTILINE)
 _NAME_THE_COLUMN = "Name the column of text with --text_column, or give its number from 1 if the table has no header."
 _DIVIDER = re.compile(r"\]\](?![^\w\s])")  # unlike the ]]> of XML or the ]], of code
@@ -43,7 +40,7 @@ class DocumentReader:
         self._document_per_line = document_per_line
         self._column = text_column
         head = self.file.head(MAX_DOCUMENT_CHARACTERS + 3)
-        self._is_json = self.file.suffix in _JSON_SUFFIXES or bool(_LOOKS_LIKE_JSON.match(head))
+        self._is_json = is_json(self.file, head)
         self.table = None if self._is_json else self._find_table(head)
         self.sentence_per_line = not (self._is_json or self.table) and _is_divided_by_brackets(head)
 
@@ -72,7 +69,7 @@ class DocumentReader:
     def _find_table(self, head: str) -> tables.TableReader | None:
         """The file as a table, or None if it is running text. Raises for a table whose column of text is unknown."""
         columns = [self._column or _TEXT_COLUMNS]
-        has_suffix = self.file.suffix in _TABLE_SUFFIXES
+        has_suffix = self.file.suffix in tables.SUFFIXES
         table = tables.TableReader.find(self.file, columns)
         delimiter = tables.evident_delimiter(head)
         if table and (has_suffix or delimiter == table.delimiter or (self._column and table.header_line)):

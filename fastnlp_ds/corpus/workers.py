@@ -3,19 +3,14 @@
 A window's bounds and its seed come from the file alone, so the result is the same wherever it is computed.
 """
 
-import multiprocessing
 import os
-import signal
-import threading
-import time
-from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from collections import Counter
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from fastnlp_ds import forks
 from fastnlp_ds.corpus import masking, packing, shards
 from fastnlp_ds.corpus.settings import Settings
 from fastnlp_ds.corpus.shards import ATTENTION, IDS, LABELS, ROLES
@@ -79,50 +74,4 @@ def results(
 ) -> Generator[tuple[DocumentWindow, Result], None, None]:
     """Yield each window with its result, in the order given. Only a few windows are read ahead."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    worker = Worker(vocabulary, settings)
-    if num_workers == 1:
-        yield from ((window, worker(window)) for window in windows)
-        return
-    pool = ProcessPoolExecutor(num_workers, multiprocessing.get_context("fork"), _start_worker, (worker, os.getpid()))
-    running: deque[tuple[DocumentWindow, Future[Result]]] = deque()
-
-    def finished(num_left: int) -> Iterator[tuple[DocumentWindow, Result]]:
-        while len(running) > num_left:
-            window, future = running.popleft()
-            if future.exception():
-                running.clear()  # or later windows would finish a shard that lacks this one
-            yield window, future.result()
-
-    try:
-        try:
-            for window in windows:
-                running.append((window, pool.submit(_work, window)))
-                yield from finished(2 * num_workers)
-        except ValueError:
-            yield from finished(0)  # the files before the bad one are still worth having
-            raise
-        yield from finished(0)
-    except BrokenProcessPool:
-        raise MemoryError("A worker was killed, as the system does when memory runs out. Lower --worker.") from None
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-_worker: Worker
-
-
-def _start_worker(worker: Worker, parent: int) -> None:
-    global _worker
-    _worker = worker
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.5)
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _work(window: DocumentWindow) -> Result:
-    return _worker(window)
+    return forks.in_order(Worker(vocabulary, settings), windows, num_workers, advice="Lower --worker.")

@@ -12,10 +12,17 @@ from json_stream.tokenizer import TokenType
 
 from fastnlp_ds.files.text import TextFile
 
+_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*"\s*:|\s*\[\s*"(?:[^"\\\n]|\\.)*"\s*,\s*"')
 _LONGEST_PIECE = 2**20
 _HALF_AN_EMOJI = re.compile(r"(?<!\\)\\u[dD][89abAB]\w\w(?=[^\\]|\\[^u]|\\u[^dD])")
 _COMMA = (TokenType.OPERATOR, ",")
 _END_OF_ARRAY = (TokenType.OPERATOR, "]")
+
+
+def is_json(file: TextFile, head: str) -> bool:
+    """Whether a file that begins with `head` is named as JSON, or looks like it."""
+    return file.suffix in _SUFFIXES or bool(_LOOKS_LIKE_JSON.match(head))
 
 
 def json_records(file: TextFile) -> Iterator[tuple[int, Any]]:

@@ -6,13 +6,14 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fastnlp_ds import messages
 from fastnlp_ds.files.text import Location, TextFile
 
 ColumnNames = str | Sequence[str]
+SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = "\t,;|"
 _FIRST_LINES = 20
 _MOST_LABELS = 1000
@@ -71,6 +72,7 @@ class TableReader:
     header_line: int
     names: list[str]
     places: list[int]
+    keeps_spaces: bool = False  # at the start of a cell, unless the header has them too
 
     @staticmethod
     def find(file: TextFile, columns: Sequence[ColumnNames]) -> "TableReader | None":
@@ -125,6 +127,16 @@ class TableReader:
                 )
             yield line, [row[place] for place in self.places]
 
+    def records(self, keys: Iterable[str]) -> Iterator[tuple[int, dict[str, str | None]]]:
+        """Yield each row's line, and its cells under those `keys` that are in the header. Other columns hold None."""
+        wanted = {key: _normalized(key) for key in keys if _normalized(key) in self.names}
+        if twice := [name for name in wanted.values() if self.names.count(name) > 1]:
+            raise self.file.error(self.header_line, f"two columns are named {twice[0]!r}. Rename one.")
+        others = dict.fromkeys(name for name in self.names if name and name not in wanted.values())
+        reader = replace(self, places=[self.names.index(name) for name in wanted.values()], keeps_spaces=True)
+        for line, cells in reader.rows():
+            yield line, others | dict(zip(wanted, cells, strict=True))
+
     def _parse_rows(self, *, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error, list[str]]]:
         """Each row's first line, its cells or what is wrong with it, and the lines that it was made from."""
         taken: list[str] = []
@@ -136,8 +148,9 @@ class TableReader:
                     yield line
 
         first = self.header_line + 1
+        keeps_spaces = self.keeps_spaces and not self._has_spaces_between_cells
         try:
-            for row in _cells(lines(), self.delimiter, quoted=quoted, strict=True):
+            for row in _cells(lines(), self.delimiter, quoted=quoted, strict=True, keeps_spaces=keeps_spaces):
                 yield first, row, taken
                 first += len(taken)
                 taken.clear()
@@ -305,9 +318,12 @@ def _holds_for_most(answers: list[bool]) -> bool:
     return answers[0] and answers[-1] and 2 * sum(answers) >= len(answers)
 
 
-def _cells(lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False) -> Iterator[list[str]]:
+def _cells(
+    lines: Iterable[str], delimiter: str, *, quoted: bool = True, strict: bool = False, keeps_spaces: bool = False
+) -> Iterator[list[str]]:
+    skips_spaces = delimiter != "\t" and not keeps_spaces
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=delimiter != "\t", strict=strict)
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=skips_spaces, strict=strict)
 
 
 def _num_filled(row: list[str]) -> int:

@@ -1,0 +1,1 @@
+"""The way from users' records to rows of tokens."""
