@@ -45,6 +45,7 @@ class Encoder:
         self._added = any_of(names)
         self._marker = any_of(writer.markers)
         self._marker_ids = {self._added_ids[name] for name in writer.markers}
+        self._possible_ends = {self._added_ids[name] for name in writer.possible_ends}
         framed, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
         self.opening: list[int] = framed[: framed.index(bare[0])] if bare else []
         self._closing = [] if prompts_only or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -71,7 +72,7 @@ class Encoder:
     def stop_tokens(self, document: Encoded) -> set[int]:
         """The markers with which a document's learnt turns end, or the document itself."""
         ends = document.ends or [len(document.ids)] * bool(document.learnt[-1:].any())
-        return {int(document.ids[end - 1]) for end in ends} & self._marker_ids
+        return {int(document.ids[end - 1]) for end in ends} & self._possible_ends
 
     def _labelled(self, document: Written, ids: list[int], offsets: list[Span]) -> Encoded:
         starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T

@@ -17,7 +17,7 @@ _MARK = "\udfff"  # no text holds a lone surrogate
 _PROBE_QUESTION: Message = {"role": "user", "content": "?"}
 _MARKED_ANSWER: Message = {"role": "assistant", "content": _MARK}
 _MARKED_QUESTION: Message = {"role": "user", "content": _MARK}
-_OF_REASONING = re.compile("think|reason|thought", re.IGNORECASE)  # tokens within a turn, which the data may have
+_WITHIN_A_TURN = re.compile("think|reason|thought|tool.?call|^</?tool_response>$", re.IGNORECASE)  # data may have them
 
 
 class Template:
@@ -62,8 +62,17 @@ class Template:
             chat = self.tool_format.adapted(Chat([_PROBE_QUESTION, call, {"role": "tool", "content": "qxresult"}]))
             before_result = "".join(re.findall("qxvalue(.*)qxresult", self.apply(chat.messages), re.DOTALL))
             if before_question not in before_result:  # or a result is just part of a user's turn
-                text += re.sub(r"<\|?/?tool_(call|response)\|?>", "", before_result)
-        return {token for found in self._token.findall(text) if not _OF_REASONING.search(token := found.lstrip())}
+                text += before_result
+        return {token for found in self._token.findall(text) if not _WITHIN_A_TURN.search(token := found.lstrip())}
+
+    @functools.cached_property
+    def inner_markers(self) -> set[str]:
+        """Those that also stand within an answer, as after its reasoning, so that generation must not stop at them."""
+        answer = {"role": "assistant", "content": "qxanswer", "reasoning_content": "qxthought", "thinking": "qxthought"}
+        with contextlib.suppress(ValueError):
+            between = re.findall("qxthought(.*)qxanswer", self.apply([_PROBE_QUESTION, answer]), re.DOTALL)
+            return {token.lstrip() for token in self._token.findall("".join(between))}
+        return set()
 
     @functools.cached_property
     def end_of_turn(self) -> str | None:
@@ -148,11 +157,25 @@ class Template:
         so_far = self.apply([*earlier, own], chat.tools).rstrip()
         if not text.startswith(so_far):
             if stop is None:
-                raise ValueError(f"the chat template hides where message {number + 1} ends. Split the chat there.")
+                return self._span_of_moved_call(chat, number, text, so_far)
         elif stop is None or not self._token.fullmatch(text, len(so_far), stop):  # or the result may lie within
             start = self._locate_mark([*earlier, _MARKED_ANSWER], chat.tools, text)[0]
             stop = len(so_far)
         return start, stop
+
+    def _span_of_moved_call(self, chat: Chat, number: int, text: str, so_far: str) -> Span:
+        """For a template that changes what precedes a call once more turns follow, as by moving the tools."""
+        messages = list(chat.messages)
+        prompt = self.apply(messages[:number], chat.tools, prompt=True)
+        if (calls := messages[number].get("tool_calls")) and so_far.startswith(prompt):
+            first = calls[0].get("function", calls[0]) | {"name": _MARK}
+            marked = calls[0] | {"function": first} if "function" in calls[0] else first
+            messages[number] = messages[number] | {"tool_calls": [marked, *calls[1:]]}
+            within = self.apply(messages, chat.tools).find(_MARK)
+            own = so_far.removeprefix(prompt)
+            if 0 <= (start := text.rfind(own, 0, within + len(own))) <= within:
+                return start, start + len(own)
+        raise ValueError(f"the chat template hides where message {number + 1} ends. Split the chat there.")
 
     def _locate_mark(self, messages: list[Message], tools: Any, text: str) -> tuple[int, str]:
         """Where the marked turn begins in `text`, and all that follows its end."""

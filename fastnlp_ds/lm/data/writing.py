@@ -40,6 +40,7 @@ class Writer:
 
     :param template_kwargs: for the chat template, unless a record has its own.
     :ivar markers: the tokens that mark turns, or a text's beginning and end.
+    :ivar possible_ends: those of them at which generation may stop, if an answer ends with one.
     """
 
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], *, prompts_only: bool) -> None:
@@ -48,8 +49,10 @@ class Writer:
         self._prompts_only = prompts_only
         self._template_for = functools.lru_cache(64)(lambda kwargs: Template(tokenizer, json.loads(kwargs)))
         self.markers = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} - {None}
+        self.possible_ends = set(self.markers)
         with contextlib.suppress(ValueError):  # which the first chat will raise
             self.markers |= self.template({}).markers
+            self.possible_ends |= self.markers - self.template({}).inner_markers
         self._marker = any_of(self.markers)
         self._escapes = {first: chr(0xD800 + at) for at, first in enumerate({name[0] for name in self.markers})}
         self._unescapes = {ord(hidden): first for first, hidden in self._escapes.items()}
