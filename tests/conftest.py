@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import os
+import tempfile
 import zlib
 
 import psutil
@@ -29,6 +30,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     """Has the tests' many processes share a few cores well."""
     torch.set_num_threads(1)
+    cache = tempfile.TemporaryDirectory(prefix="fastnlp_ds-tests-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["FASTNLP_DS_CACHE"] = cache.name
     # Or gloo's listening thread preempts the one whose lock it needs, and spins. Child processes inherit this.
     with contextlib.suppress(OSError):  # some sandboxes have one policy only
         before = os.sched_getscheduler(0), os.sched_getparam(0)

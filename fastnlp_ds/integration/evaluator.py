@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 from fastNLP import Evaluator, logger
@@ -14,6 +14,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.calls import Part, do_nothing
 from fastnlp_ds.evaluation.entry import Breaks, evaluating
 from fastnlp_ds.evaluation.loop import check_streams
+from fastnlp_ds.evaluation.metrics.applicable import Applicable
 from fastnlp_ds.evaluation.metrics.collector import Collector, supported
 from fastnlp_ds.evaluation.metrics.state import Attributes, apply_changes
 from fastnlp_ds.training.runtime import Runtime
@@ -87,6 +88,7 @@ class EvaluatorMixin(_StockEvaluator):
     _collector: Collector | None = None
     _attributes: list[Attributes] | None = None  # of rank 0's metrics, from a run's first pass on
     _is_in_pass = False
+    _applicable: Applicable | None = None  # in a run whose loaders may each need other metrics
 
     @overrides.signature_of(Evaluator.run)
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,9 +98,15 @@ class EvaluatorMixin(_StockEvaluator):
             stack.enter_context(overrides.attribute(self, "dataloaders", self.__own_loaders()))
             stack.enter_context(overrides.own_attribute(loop, "run", functools.partial(self.__run_pass, loop.run)))
             stack.enter_context(overrides.own_attribute(self, "_attributes", None))
-            results = Breaks.of(runtime.job).run(functools.partial(super().run, *args, **kwargs))
+            results = Breaks.of(runtime.job).run(functools.partial(self.__run_loaders, *args, **kwargs))
             self.__copy_attributes()
             return results
+
+    def __run_loaders(self, *args: Any, **kwargs: Any) -> Any:
+        count = len(self.dataloaders)
+        varies = Applicable.is_for(self.driver.runtime.model, count)
+        with overrides.own_attribute(self, "_applicable", Applicable(self.metrics_wrapper, count) if varies else None):
+            return super().run(*args, **kwargs)
 
     def __own_loaders(self) -> dict[Any, Any]:
         """This rank's share of each loader, also of one that the script has set. A rank that is alone reads all."""
@@ -159,7 +167,8 @@ class EvaluatorMixin(_StockEvaluator):
     def update(self, batch: Any, outputs: Any) -> None:
         """Outside `run`, a loop of the script's may call this. Its updates then wait for `get_metric`."""
         if self._is_in_pass or self.driver.runtime.mesh.size == 1:
-            return super().update(batch, outputs)  # type: ignore[no-any-return]
+            with self._applicable.updating(batch, outputs) if self._applicable else nullcontext():
+                return super().update(batch, outputs)  # type: ignore[no-any-return]
         self._collector = self._collector or self.__new_collector()
         self._collector.begin_batch(None, batch)
         with self._collector.recording():
@@ -177,15 +186,18 @@ class EvaluatorMixin(_StockEvaluator):
         """End the pass over a dataloader together with the ranks that have more batches, and combine the metrics."""
         runtime = self.driver.runtime
         breaks = Breaks.of(runtime.job)
+        only_applicable = self._applicable.ending() if self._applicable else nullcontext()
         if runtime.mesh.size == 1:
             breaks.leave_if_cut()
-            return super().get_metric()
+            with only_applicable:
+                return super().get_metric()
         collector = self._collector = self._collector or self.__new_collector()
         collector.finish(is_cut=breaks.was_cut)
         if self._is_in_pass:
             check_streams(self.dataloaders.get(self.cur_dataloader_name))
         breaks.leave_if_cut()
-        return collector.results(super().get_metric)
+        with only_applicable:
+            return collector.results(super().get_metric)
 
 
 def _lead_to_mixin(name: str) -> None:

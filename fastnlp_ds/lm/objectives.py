@@ -12,13 +12,13 @@ from torch import nn
 
 from fastnlp_ds.authorship import modules_of
 from fastnlp_ds.devices.accelerator import CPU
-from fastnlp_ds.hf.models import arguments_of, is_causal, padding_token
+from fastnlp_ds.hf.models import arguments_of, is_causal
 from fastnlp_ds.lm import reading, runs, trial
 from fastnlp_ds.lm import reference as references
+from fastnlp_ds.lm.generation import answers, checked
 from fastnlp_ds.lm.packing import Batch
 from fastnlp_ds.lm.scoring import Route, Scores
 from fastnlp_ds.lm.shortcuts import fused
-from fastnlp_ds.zero.parameters import is_gathered_in_step
 
 _NOISE = re.compile("dropout|layerdrop|pdrop|jitter_noise")  # rates that Transformers' layers apply by a function
 _NOT_PASSED_ON = {"input_ids", "labels", "use_cache", "return_dict"}
@@ -30,14 +30,19 @@ class CausalLM(nn.Module):
     Batches come from `pack`, or are padded and have an `attention_mask`. The head runs only where there is a label,
     and in chunks, and a prefix that packed rows share runs once. Before the first batch, a trial checks these
     shortcuts against the model's own forward. A batch that does not fit is taken a few documents at a time.
+
+    :param generation: arguments of `generate`, such as `max_new_tokens`, for evaluation. They outrank the model's
+        generation config, and are not saved with it. The attribute of this name may be changed later.
     """
 
     states_loss_weight = True  # so a Trainer runs no trial of the loss
     cuts_its_batches = True  # and looks for no backbone to cut
+    outputs_vary = True  # so an Evaluator gives a loader only the metrics that can read them
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, generation: dict[str, Any] | None = None) -> None:
         super().__init__()
         self.model: Any = _checked(model, "model")
+        self.generation = checked(model, generation or {})
         self._routes: dict[tuple[Any, ...], Route] = {}
         self._reader = reading.Reader()
 
@@ -45,7 +50,7 @@ class CausalLM(nn.Module):
         return vars(self) | {"_routes": {}, "_reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"_reader": reading.Reader()})  # type: ignore[no-untyped-call]
+        super().__setstate__({"generation": {}} | state | {"_reader": reading.Reader()})  # type: ignore[no-untyped-call]
 
     def _fit_saved(self, state: dict[str, Any], names: Iterable[str], saver: str) -> tuple[dict[str, Any], set[str]]:
         """What this model takes from a saved state dict, and the keys that this need not have. Every load asks.
@@ -87,12 +92,12 @@ class CausalLM(nn.Module):
     ) -> dict[str, Any]:
         """Each row's `log_likelihood` and `num_labels`, and the batch's `loss` and `loss_weight`.
 
-        Rows without labels are prompts. For them it returns the `generated` tokens, by the model's generation_config.
+        Rows without labels are prompts. For them it returns the `generated` tokens.
         """
         fields = reading.on_host({"input_ids": input_ids, "labels": labels, **inputs})
         batch = self._batch(fields, _device_of(input_ids))
         if labels is None:
-            return {"generated": runs.generate_in_runs(self, batch, self._generate)}
+            return {"generated": answers(self, batch, inputs.get("stop_tokens"))}
         scores = self._score(self.model, batch)
         sums, counts = scores.by_document()
         count = len(scores.places)
@@ -117,31 +122,6 @@ class CausalLM(nn.Module):
             route = dataclasses.replace(route, shares=False)  # dropout has been switched on since the trial
         return runs.score_in_runs(model, batch, route, summed=summed)
 
-    def _generate(self, batch: Batch) -> list[list[int]]:
-        fused.use_kernels(self.model, batch.device)
-        config = self.model.generation_config
-        ends = [config.eos_token_id] if isinstance(config.eos_token_id, int) else config.eos_token_id or []
-        if batch.lengths is not None or batch.inputs.keys() <= {"attention_mask"}:
-            batch = batch.padded(padding_token(self.model), "left")
-        rooms: list[int | None] = [None] * len(batch)
-        limit = {}
-        if config.max_new_tokens is None and config.max_length is not None:  # which would count the padding
-            left = [max(config.max_length - len(prompt), 0) for prompt in batch.documents()[0]]
-            rooms = [*left]
-            limit = {"max_length": batch.input_ids.shape[1] + max(*left, 1)}
-        sequences = self.model.generate(
-            **batch.padded_inputs(),
-            **limit,
-            pad_token_id=ends[0] if ends and config.pad_token_id is None else config.pad_token_id,
-            num_return_sequences=1,
-            return_dict_in_generate=False,
-            synced_gpus=is_gathered_in_step(self.model),
-        )
-        answers = [
-            each[:room] for each, room in zip(sequences[:, batch.input_ids.shape[1] :].tolist(), rooms, strict=True)
-        ]
-        return [each[: next((at + 1 for at, token in enumerate(each) if token in ends), None)] for each in answers]
-
 
 class DPO(CausalLM):
     """Trains a causal model on preference pairs, by direct preference optimisation. It switches the dropout off.
@@ -157,8 +137,15 @@ class DPO(CausalLM):
     )
     _made_its_reference = False
 
-    def __init__(self, model: nn.Module, reference: nn.Module | None = None, beta: float = 0.1) -> None:
-        super().__init__(model)
+    def __init__(
+        self,
+        model: nn.Module,
+        reference: nn.Module | None = None,
+        beta: float = 0.1,
+        *,
+        generation: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(model, generation=generation)
         if not 0 < beta < math.inf:
             raise ValueError(f"beta must be a positive number, not {beta!r}.")
         if reference is not None and not set(_checked(reference, "reference").parameters()).isdisjoint(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,8 +9,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.devices.kernels import sent
-from fastnlp_ds.hf.models import arguments_of, base_of, padding_token
+from fastnlp_ds.hf.models import base_of, padding_token
 from fastnlp_ds.lm.packing import IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, Scores, score
 from fastnlp_ds.lm.shortcuts import activations
@@ -20,7 +18,6 @@ from fastnlp_ds.training.chunks.settings import has_hooks_within
 from fastnlp_ds.training.rows import budget, recompute
 
 _WITH_ALL_KEPT = 2  # at most, since a replay also keeps the activations that `fewer_kept` would not
-_USUAL_NEW_TOKENS = 20  # Transformers' own limit
 
 
 def score_in_runs(model: Any, batch: Batch, route: Route, *, summed: bool) -> Scores:
@@ -31,31 +28,19 @@ def score_in_runs(model: Any, batch: Batch, route: Route, *, summed: bool) -> Sc
     growth = _WITH_ALL_KEPT if route.packs and torch.is_grad_enabled() else 1
     leanest = dataclasses.replace(route, keeps_fewer=growth > 1)
     runs = budget.runs(model, lengths, functools.partial(_probe_scoring, model, batch, leanest), growth)
-    if len(runs) == 1 or _stays_whole(model, batch, route):
+    if len(runs) == 1 or stays_whole(model, batch, route):
         is_worth_it = activations.pays(model, sum(lengths), batch.device) or budget.is_tight(model, lengths, growth)
         return score(model, batch, leanest if is_worth_it else route, summed=summed)
     forward = functools.partial(_values, model, route, max(lengths))
     parts = []
     for run in runs:
-        values = recompute.run(model, forward, (_rows_for(batch, run),), {}, batch.device)
+        values = recompute.run(model, forward, (rows_for(batch, run),), {}, batch.device)
         parts.append(values if run else values[:0])
     values = torch.cat(parts)
     return Scores(values.sum() if summed else values, batch, batch.targets()[0])
 
 
-def generate_in_runs(wrapper: Any, batch: Batch, generate: Callable[[Batch], list[list[int]]]) -> list[list[int]]:
-    """Each prompt's answer. The cost is kept for the `wrapper`, since that of its model is for scoring."""
-    model = wrapper.model
-    config = model.generation_config
-    width = max(batch.widths())
-    total = width + (config.max_new_tokens or config.max_length or _USUAL_NEW_TOKENS)
-    runs = budget.runs(wrapper, [total] * len(batch), functools.partial(_probe_generation, model, batch, total))
-    if len(runs) == 1 or _stays_whole(model, batch, Route()):
-        return generate(batch)
-    return [answer for run in runs for answer in generate(_rows_for(batch, run))[: len(run)]]
-
-
-def _rows_for(batch: Batch, run: range) -> Batch:
+def rows_for(batch: Batch, run: range) -> Batch:
     """For an empty run it is the shortest document, which keeps this rank in step with the others."""
     if not run:
         lengths = batch.widths()
@@ -81,7 +66,7 @@ def _rotaries(model: Any, kind: str) -> list[nn.Module]:
     return [module for module in model.modules() if kind in str(vars(module).get("rope_type"))]
 
 
-def _stays_whole(model: Any, batch: Batch, route: Route) -> bool:
+def stays_whole(model: Any, batch: Batch, route: Route) -> bool:
     """Whether cutting could change the result. It then says so."""
     if route.adds_loss:
         why = "it adds a term of its own to the loss, such as a router's, which may mix rows"
@@ -106,11 +91,3 @@ def _probe_scoring(model: Any, batch: Batch, route: Route, row: int) -> None:
     if route.finish is not None:
         alone = dataclasses.replace(alone, labels=torch.full_like(alone.labels, IGNORED))
     score(model, alone, route)
-
-
-def _probe_generation(model: Any, batch: Batch, total: int, _: int) -> None:
-    """Fill a cache with `total` tokens for each beam. They are copies of a prompt, so no position is out of range."""
-    prompt = max(batch.documents()[0], key=len)
-    copies = (model.generation_config.num_beams or 1) * -(-total // len(prompt))
-    last_only = {"logits_to_keep": 1} if "logits_to_keep" in arguments_of(model) else {}
-    model(input_ids=sent(prompt, batch.device).expand(copies, -1), use_cache=True, **last_only)

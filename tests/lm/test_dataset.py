@@ -1,51 +1,20 @@
-"""ChatDataset: the forms of records, chat templates, and files."""
+"""ChatDataset: the forms of records, chat templates, marks, special tokens, and what is cut."""
 
-import gzip
-import itertools
 import json
-import pickle
 import re
-import tracemalloc
 
 import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastnlp_ds import lm, messages
+from fastnlp_ds import lm
 from tests.support import lm as tiny
-
-TOKENIZER = tiny.tokenizer()
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
-
-
-def shown(row, tokenizer=TOKENIZER, prefix=""):
-    """The row's text, with what is learnt in brackets."""
-    ids, labels = row[prefix + "input_ids"].tolist(), row[prefix + "labels"].tolist()
-    assert all(label in (token, -100) for token, label in zip(ids, labels, strict=True))
-    runs = itertools.groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != -100)
-    return "".join(("〔{}〕" if learnt else "{}").format(tokenizer.decode([t for t, _ in run])) for learnt, run in runs)
-
-
-def short(text):
-    return re.sub(r"<\|im_start\|>(.)\w+\n", r"\1:", text).replace("<|im_end|>", "$").replace("\n", " ").strip()
-
+from tests.support.chats import TOKENIZER, assistant, short, shown, user
 
 SHAREGPT = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]
 SYSTEM, EARLIER = {"role": "system", "content": "s"}, [user("h"), assistant("b"), user("q")]
-
-
-@pytest.fixture
-def said(monkeypatch):
-    monkeypatch.setattr(messages, "warn", (lines := []).append)
-    return lines
+IDS = TOKENIZER("abcd", add_special_tokens=False)["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -73,6 +42,16 @@ def said(monkeypatch):
         ({"prompt": [SYSTEM], "completion": [user("q"), assistant("a")]}, "s:s$ u:q$ a:〔a$〕"),
         ({"prompt": EARLIER[:2], "completion": [user("q"), assistant("a")]}, "u:h$ a:b$ u:q$ a:〔a$〕"),
         ({"prompt": EARLIER, "completion": [*EARLIER, assistant("a")], "system": "s"}, "s:s$ u:h$ a:b$ u:q$ a:〔a$〕"),
+        ({"question": "q", "answer": 42}, "u:q$ a:〔42$〕"),
+        ({"prompt": "q", "query": "i", "response": 0}, "u:q i$ a:〔0$〕"),
+        ({"prompt": "q", "completion": 0.5}, "<s>q〔0.5</s>〕"),
+        ({"prompt": [user("q")], "answer": "a"}, "u:q$ a:〔a$〕"),
+        ({"conversations": SHAREGPT, "answer": "for a metric", "label": 0, "id": 1}, "u:q$ a:〔a$〕"),
+        ({"messages": json.dumps([user("q"), assistant([{"type": "text", "value": "a"}])])}, "u:q$ a:〔a$〕"),
+        ({"text": "t", "label": 0}, "<s>〔t</s>〕"),
+        ({"segments": [{"text": "<s>q", "label": False}, {"text": "a</s>", "label": True}]}, "<s>q〔a</s>〕"),
+        ({"input_ids": IDS, "completion_mask": [0, 1, 1, 1], "assistant_masks": [1, 1, 0, 1]}, "a〔b〕c〔d〕"),
+        ({"input_ids": IDS, "labels": [-100, -100, *IDS[2:]], "attention_mask": [1, 1, 1, 0]}, "ab〔c〕"),
     ],
 )
 def test_each_form_of_record(record, expected, said):
@@ -110,6 +89,8 @@ def test_each_form_of_record(record, expected, said):
             "s:s$ u:q$ a:〔%$〕",
         ),
         ({"chosen": "q: a", "rejected": "q: z"}, "<s>q:〔 %</s>〕"),
+        ({"system": "", "prompt": "q", "chosen": "a", "rejected": "z", "label": False}, "u:q$ a:〔%$〕"),
+        ({"chosen_messages": SHAREGPT, "rejected_messages": [user("q"), assistant("z")]}, "u:q$ a:〔%$〕"),
     ],
 )
 def test_each_form_of_pair(record, expected):
@@ -161,20 +142,6 @@ def test_any_template(template, expected):
     assert shown(lm.ChatDataset([record], tokenizer)[0], tokenizer) == expected
 
 
-def test_a_tool_call_is_learnt_and_its_result_is_not():
-    template = (
-        "{{ tools | tojson }}{% for m in messages %}{% if m.role == 'tool' %}{{ m.content }}[R]{% else %}"
-        "{{ '[' ~ m.role[0] | upper ~ ']' if loop.first or loop.previtem.role != 'tool' }}{{ m.content }}"
-        "{{ m.tool_calls[0].name ~ '[C]' if m.tool_calls else '</s>' }}{% endif %}{% endfor %}" + PROMPT
-    )
-    call = {"role": "assistant", "tool_calls": [{"name": "f"}]}
-    record = {"messages": [user("q"), call, {"role": "tool", "content": "42"}, assistant("a")], "tools": '[{"n": 1}]'}
-    tokenizer = tiny.tokenizer(template, ["[U]", "[A]", "[C]", "[R]"])
-    assert shown(lm.ChatDataset([record], tokenizer)[0], tokenizer) == '[{"n": 1}][U]q</s>[A]〔f[C]〕42[R]〔a</s>〕'
-    with pytest.raises(ValueError, match="leaves out tool_calls"):
-        lm.ChatDataset([record], TOKENIZER)
-
-
 def slow_tokenizer():
     tokenizer = transformers.ByT5Tokenizer(extra_ids=0, chat_template=tiny.CHATML)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
@@ -202,7 +169,8 @@ def test_prompts_stop_where_the_last_answer_begins():
     records = [{"messages": [*EARLIER, assistant("a")]}, {"instruction": "q"}, {"prompt": "p", "completion": "c"}]
     rows = list(lm.ChatDataset(records, TOKENIZER, prompts_only=True))
     assert [short(TOKENIZER.decode(row["input_ids"])) for row in rows] == ["u:h$ a:b$ u:q$ a:", "u:q$ a:", "<s>p"]
-    assert all(row.keys() == {"input_ids"} for row in rows)
+    assert [row["answer"] for row in rows] == ["a", "", "c"] and not any("labels" in row for row in rows)
+    assert TOKENIZER.decode(rows[0]["stop_tokens"]) == "</s><|im_end|>"
     with pytest.raises(ValueError, match="index 0: a prompt needs from 1 to max_length=9"):
         lm.ChatDataset(records, TOKENIZER, 9, prompts_only=True)
 
@@ -222,40 +190,21 @@ def test_no_prompt_gives_its_answer_away():
         ({"messages": [user("q"), assistant("a", reasoning_content="why")]}, "lose part of an answer"),
         ({"text": "<|im_start|>user"}, "spell a special token"),
         ({"prompt": "q", "completion": "a", "label": False}, "were dropped"),
+        ({"prompt": "q", "completion": "a", "label": 0}, "were dropped"),
+        ({"conversations": SHAREGPT, "kto_tag": "False"}, "were dropped"),
+        ({"instruction": "q", "output": "a", "weight": 0.0}, "were dropped"),
+        ({"instruction": "q", "output": ""}, "were dropped"),
+        ({"text": None}, "were dropped"),
+        ({"question": "q", "choices": ["x", "y"], "answer": 1}, "under 'choices' that is left out"),
+        ({"conversations": SHAREGPT, "system": "rules"}, "lose a system message"),
     ],
 )
 def test_what_a_record_has_and_its_row_lacks_is_reported(record, remark, said):
-    tokenizer = tiny.tokenizer(tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1]"))
+    template = tiny.CHATML.replace("m.content", "m.content.split('</think>')[-1]")
+    tokenizer = tiny.tokenizer(template.replace("in messages", "in messages if m.role != 'system'"))
     dataset = lm.ChatDataset([{"text": "fine"}, record], tokenizer)
     assert re.search(rf" 1 [^.]*{remark}[^.]*\(index 1\)", said[0])
     assert len(dataset) == 2 - (remark == "were dropped")
-
-
-RECORDS = [{"prompt": "p" * p, "completion": "c" * c} for p, c in ((1, 1), (2, 20), (20, 2), (2, 0))]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "lines"),
-    [
-        ("a.jsonl", "\n".join(map(json.dumps, RECORDS)).encode(), (2, 3, 4)),
-        ("a.json", json.dumps(RECORDS, indent=1).encode("utf-16"), (6, 10, 14)),
-        (
-            "a.jsonl.gz",
-            gzip.compress("\r\n\r\n".join(map(json.dumps, RECORDS)).encode("utf-8-sig"), mtime=0),
-            (3, 5, 7),
-        ),
-    ],
-    ids=["lines", "array", "gzip"],
-)
-def test_a_file_is_read_and_what_was_cut_or_dropped_is_reported(tmp_path, said, name, content, lines):
-    (tmp_path / name).write_bytes(content)
-    dataset = pickle.loads(pickle.dumps(lm.ChatDataset(tmp_path / name, TOKENIZER, max_length=6)))
-    assert [shown(row) for row in dataset] == ["<s>p〔c</s>〕", "<s>pp〔ccc〕"]
-    assert (dataset.num_cut, dataset.num_dropped, dataset.lengths.tolist()) == (1, 2, [4, 6])
-    report = (
-        r"1 were cut to max_length=6 \(line {}\).*no answer begins.*\(line {}\).*have no answer to learn \(line {}\)"
-    )
-    assert re.search(report.format(*lines), said[0])
 
 
 @pytest.mark.parametrize(
@@ -272,6 +221,8 @@ def test_a_file_is_read_and_what_was_cut_or_dropped_is_reported(tmp_path, said, 
         (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "must be a string"),
         (b'{"instruction": "q", "output": "a", "history": ["h"]}', "list of \\[question, answer\\]"),
         (b'{"messages": [{"role": "assistant", "content": "a", "weight": 0.5}]}', "the weight 0.5"),
+        (b'{"input_ids": [1, 999999]}', "has no token 999999"),
+        (b'{"input_ids": [1, 2], "labels": [2, 3]}', "unshifted"),
         (b'{"prompt": "q", "chosen": "a"}', "has no 'rejected'"),
         (b'{"prompt": "q", "chosen": "a", "rejected": "z"}', "are mixed"),
     ],
@@ -294,12 +245,104 @@ def test_what_leaves_nothing_to_learn_is_refused():
             lm.ChatDataset(records, tokenizer)
 
 
-@pytest.mark.slow
-def test_a_record_costs_a_few_bytes_of_memory():
-    peaks = []
-    for count in (600, 600, 3600):
-        tracemalloc.start()
-        lm.ChatDataset(({"text": f"{number:40}"} for number in range(count)), TOKENIZER)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
-    assert peaks[2] - peaks[1] < 3000 * 50
+def test_the_records_of_one_file_with_a_string_prompt_all_take_the_template_or_none_does():
+    records = [{"prompt": "q", "completion": "a"}] * 300 + [{"prompt": "q", "completion": "a", "system": "s"}]
+    assert short(shown(lm.ChatDataset(records, TOKENIZER)[0])) == "u:q$ a:〔a$〕"
+
+
+@pytest.mark.parametrize("mark", ["weight", "loss", "loss_scale", "loss_weight", "train", "training"])
+def test_a_turn_is_learnt_as_its_mark_says(mark):
+    turns = [user("q"), assistant("x", **{mark: 0.0}), user("r") | {mark: 0}, assistant("a", **{mark: True})]
+    assert short(shown(lm.ChatDataset([{"messages": turns}], TOKENIZER)[0])) == "u:q$ a:x$ u:r$ a:〔a$〕"
+
+
+def part(text, **mark):
+    return {"type": "text", "text": text, **mark}
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [
+        (assistant([part(" q"), part("q", train=False), part("r", weight=1)]), "a:〔q〕q〔r$〕"),
+        (assistant([part("x", weight=0)]), "a:x$"),
+        (assistant("abcd", train_detail=[{"begin_offset": 1, "end_offset": 2, "train": True}]), "a:a〔bc〕d〔$〕"),
+        (assistant([part("why|so", train=False), part("a")]), "a:so〔a$〕"),
+        (assistant("a", reasoning_content=[part("x", train=False), part("y")]), "a:x〔ya$〕"),
+        (assistant([{"type": "reasoning", "value": "y"}, {"type": "text", "value": "a"}]), "a:〔ya$〕"),
+    ],
+)
+def test_a_part_of_an_answer_is_learnt_as_its_mark_says(answer, expected):
+    written = "m.reasoning_content ~ m.content.split('|')[-1] | trim"
+    tokenizer = tiny.tokenizer(tiny.CHATML.replace("m.content", written))
+    row = lm.ChatDataset([{"messages": [user("q"), answer, user("r"), assistant("z")]}], tokenizer)[0]
+    assert short(shown(row, tokenizer)) == f"u:q$ {expected} u:r$ a:〔z$〕"
+
+
+THINKING = tiny.CHATML.replace(
+    "{{ m.content }}", "{{ '<think></think>' if m.role == 'assistant' and plain }}{{ m.content }}"
+)
+THINKING = THINKING.replace("assistant\n{% endif", "assistant\n{{ '<think></think>' if plain }}{% endif")
+
+
+@pytest.mark.parametrize("build", [tiny.tokenizer, lambda: tiny.tokenizer(spaces=True), slow_tokenizer], ids="bsp")
+def test_an_added_token_is_a_token_unless_it_marks_turns(build):
+    tokenizer = build()
+    tokenizer.chat_template = THINKING.replace("<|im_start|>", "<|im_start|>[T]")
+    tokenizer.add_tokens(["<think>", "<own>"], special_tokens=True)
+    tokenizer.add_tokens(["[T]"])
+    chat = [user("q"), assistant("<think><own>[T]<|im_end|>")]
+    row = lm.ChatDataset([{"messages": chat}], tokenizer, chat_template_kwargs={"plain": True})[0]
+    learnt = row["labels"][row["labels"] != -100].tolist()
+    assert learnt[:2] == tokenizer.convert_tokens_to_ids(["<think>", "<own>"])
+    assert tokenizer.decode(learnt[2:]) == "[T]<|im_end|><|im_end|>"
+    assert learnt.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 1
+    assert tokenizer.convert_tokens_to_ids("[T]") not in learnt or not tokenizer.is_fast
+    (text,) = lm.ChatDataset([{"text": "<own>"}], tokenizer)
+    assert tokenizer.convert_tokens_to_ids("<own>") in text["input_ids"]
+
+
+def test_a_records_template_settings_outrank_those_of_its_dataset():
+    tokenizer = tiny.tokenizer(THINKING)
+    records = [{"conversations": SHAREGPT, "chat_template_kwargs": own} for own in ({"plain": None}, {"plain": False})]
+    settings = {"chat_template_kwargs": {"plain": True}}
+    rows = lm.ChatDataset(records, tokenizer, **settings)
+    assert [short(shown(row, tokenizer)) for row in rows] == ["u:q$ a:<think></think>〔a$〕", "u:q$ a:〔a$〕"]
+    prompts = lm.ChatDataset(records, tokenizer, prompts_only=True, **settings)
+    assert [short(tokenizer.decode(row["input_ids"])) for row in prompts] == ["u:q$ a:<think></think>", "u:q$ a:"]
+
+
+@pytest.mark.parametrize("tokenizer", [TOKENIZER, slow_tokenizer()], ids=["with an opening", "without"])
+@settings(max_examples=20)
+@given(length=st.integers(1, 30), limit=st.integers(2, 12))
+def test_a_long_text_becomes_rows_that_learn_each_token_once(tokenizer, length, limit):
+    records = [{"text": "zyxwvutsrqponmlkjihgfedcba0123"[:length]}]
+    (whole,) = lm.ChatDataset(records, tokenizer, 100)
+    dataset = lm.ChatDataset(records, tokenizer, limit)
+    assert [label for row in dataset for label in row["labels"][1:].tolist()] == whole["labels"][1:].tolist()
+    assert max(dataset.lengths) <= limit and set(dataset.lengths[:-1]) <= {limit}
+    assert dataset.num_lost_tokens == dataset.num_cut == 0
+
+
+def test_a_long_chat_ends_with_its_last_answer_that_fits(said):
+    records = [{"messages": [user("q"), assistant("aaaa"), user("r"), assistant("bbbb"), user("s"), assistant("c")]}]
+    (whole,) = lm.ChatDataset(records, TOKENIZER).lengths
+    for limit, expected in [
+        (23, "u:q$ a:〔aaa〕"),
+        (50, "u:q$ a:〔aaaa$〕"),
+        (60, "u:q$ a:〔aaaa$〕 u:r$ a:〔bbbb$〕"),
+    ]:
+        dataset = lm.ChatDataset(records, TOKENIZER, limit)
+        assert short(shown(dataset[0])) == expected
+        assert (dataset.num_cut, dataset.num_lost_tokens) == (1, whole - dataset.lengths[0])
+        assert f"loses {dataset.num_lost_tokens} tokens" in said[-1]
+
+
+def test_generation_stops_where_an_answer_ends_and_not_within_one():
+    turn = "[{{ m.role[0] | upper }}]{{ m.thinking ~ '[E][A]' if m.thinking }}{{ m.content }}"
+    turn += "{{ '[R]' if loop.last else '[E]' }}"
+    tokenizer = tiny.tokenizer("{% for m in messages %}" + turn + "{% endfor %}" + PROMPT, ["[U]", "[A]", "[E]", "[R]"])
+    assert tokenizer.decode(lm.ChatDataset([{"messages": SHAREGPT * 2}], tokenizer).stop_tokens) == "[R]"
+    assert (
+        TOKENIZER.decode(lm.ChatDataset([{"messages": SHAREGPT}, {"text": "t"}], TOKENIZER).stop_tokens)
+        == "<|im_end|></s>"
+    )
