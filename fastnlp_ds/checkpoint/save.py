@@ -25,7 +25,7 @@ from fastnlp_ds.checkpoint.rank_writer import RankWriter, digests_of
 from fastnlp_ds.config.resolve import precision_of
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.files import atomic
-from fastnlp_ds.hf import rebuilding
+from fastnlp_ds.hf import rebuilding, stopping
 from fastnlp_ds.tensors import tensors_in
 from fastnlp_ds.training.runtime import Runtime
 
@@ -63,7 +63,8 @@ def save(
     folder, data, digests = collectives.share((place, f"data-{uuid.uuid4().hex[:12]}", first and digests_of(contents)))
     files = FileWriter(folder, data, History.of(runtime).begin_save(folder))
     writer = RankWriter(runtime, contents, data)
-    described = _describe(runtime, contents, data, shared) | {"number": NUMBERING.next(folder)} if first else {}
+    with stopping.also_at(runtime.model, runtime.stop_tokens):
+        described = _describe(runtime, contents, data, shared) | {"number": NUMBERING.next(folder)} if first else {}
     if has_users_files:
         described["users_files"] = collectives.together(lambda: _users_files(folder) if first else {})
     commit = functools.partial(_commit, folder, described, replacement)

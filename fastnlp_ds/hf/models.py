@@ -124,12 +124,6 @@ def computing_dtype(model: Any, device: torch.device) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if is_cast else next(model.parameters()).dtype
 
 
-def stop_tokens_of(generation_config: Any) -> list[int]:
-    """The tokens at which generation ends."""
-    ends = generation_config.eos_token_id
-    return [ends] if isinstance(ends, int) else list(ends or [])
-
-
 def padding_token(model: Any) -> int:
     """The token to pad with. Any would do, as it is masked, but some models count positions by this one."""
     token = getattr(model.config.get_text_config(), "pad_token_id", None)

@@ -39,6 +39,8 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, Any]]):
     :ivar stop_tokens: the ids with which the answers end. A saved model's generation config stops at them.
     """
 
+    states_stop_tokens = True  # so a Trainer notes them for what it saves
+
     def __init__(
         self,
         source: Location | Iterable[Location] | Iterable[Mapping[str, Any]],

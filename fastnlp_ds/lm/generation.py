@@ -10,7 +10,8 @@ import torch
 
 from fastnlp_ds import messages
 from fastnlp_ds.devices.kernels import sent
-from fastnlp_ds.hf.models import arguments_of, base_of, padding_token, stop_tokens_of
+from fastnlp_ds.hf.models import arguments_of, base_of, padding_token
+from fastnlp_ds.hf.stopping import stop_tokens_of
 from fastnlp_ds.lm import runs
 from fastnlp_ds.lm.packing import Batch
 from fastnlp_ds.lm.scoring import Route

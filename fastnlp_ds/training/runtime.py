@@ -80,6 +80,7 @@ class Runtime:
         self.freezing = Freezing(self)
         self.released = False
         self.fault: str | None = None  # why the model can no longer be trained or saved
+        self.stop_tokens: dict[int, None] = {}  # with which the answers of the training data end, in order
         self._reached: set[torch.Tensor] = set()
         self._drivers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._show_to_user()

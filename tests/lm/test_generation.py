@@ -1,10 +1,13 @@
-"""Generating answers in an evaluation, beside the perplexity."""
+"""Generating answers in an evaluation, beside the perplexity, and where a saved model's answers stop."""
 
+import peft
 import pytest
+import transformers
 from fastNLP import Evaluator, Metric
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from fastnlp_ds import lm
+from fastnlp_ds.commands import cli
 from tests.support import lm as tiny
 from tests.support.chats import TOKENIZER
 
@@ -79,3 +82,28 @@ def test_an_answer_stops_at_the_end_of_its_turn_and_the_models_config_stays():
     assert network.generation_config.to_dict() == before
     with pytest.raises(ValueError, match="no setting 'max_new_token'. Did you mean 'max_new_tokens'"):
         lm.DPO(network, generation={"max_new_token": 4})
+
+
+def save_tuned(folder):
+    rows = lm.ChatDataset(RECORDS * 2, TOKENIZER)
+    network = peft.get_peft_model(talker(), peft.LoraConfig(target_modules=["q_proj"]))
+    model = lm.CausalLM(network, generation={"max_new_tokens": 3})
+    trainer = tiny.trainer_for(model, ConcatDataset([Subset(rows, range(4))]), {})
+    trainer.run()
+    trainer.driver.save_pretrained(folder / "adapter")
+    trainer.driver.save_pretrained(folder / "merged", merge=True)
+    trainer.save_checkpoint(folder / "checkpoint")
+    own_rows = tiny.trainer_for(lm.CausalLM(talker()), list(rows), {})
+    own_rows.driver.save_pretrained(folder / "own rows", tokenizer=TOKENIZER)
+    return network.generation_config.eos_token_id
+
+
+def test_a_saved_model_stops_at_the_token_that_was_trained_and_has_no_setting_of_the_evaluation(ranks, tmp_path):
+    assert ranks.run(2, save_tuned, tmp_path) == [TOKENIZER.eos_token_id] * 2
+    cli.main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported"), "--merge"])
+    for name in ("adapter", "merged", "exported", "own rows"):
+        config = transformers.GenerationConfig.from_pretrained(tmp_path / name)
+        assert TOKENIZER.decode(config.eos_token_id) == "</s><|im_end|>", name
+        assert config.max_new_tokens is None
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert opened.generation_config.eos_token_id == config.eos_token_id

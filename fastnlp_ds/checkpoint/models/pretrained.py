@@ -29,7 +29,7 @@ from fastnlp_ds.checkpoint.models.model_files import (
     tensors_of,
 )
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.hf import adapters, names, rebuilding
+from fastnlp_ds.hf import adapters, names, rebuilding, stopping
 from fastnlp_ds.hf.models import (
     adapters_of,
     base_of,
@@ -44,6 +44,11 @@ from fastnlp_ds.hf.models import (
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.layout import layout_of
+
+_STOPS_ANEW = (
+    "The base model does not stop at the end of a turn, and an adapter is opened with its base's generation config. "
+    "Save with merge=True, or generate with generation_config=GenerationConfig.from_pretrained({folder!r})."
+)
 
 
 def placeholder_for(parameter: nn.Parameter) -> nn.Parameter:
@@ -151,8 +156,12 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool, dtype: torch
     if collectives.alone() and runtime.mesh.size > 1:
         raise CheckpointError("The weights are spread over the ranks, so every rank must call save_pretrained.")
     runtime.check_edits()
-    found = Pretrained(runtime)
-    files = found.adapter_files(dtype) if adapters_of(found.model) and not merge else found.model_files(dtype)
+    with stopping.also_at(runtime.model, runtime.stop_tokens or stopping.end_of_turn(tokenizer)) as stops_anew:
+        found = Pretrained(runtime)
+        files = found.adapter_files(dtype) if adapters_of(found.model) and not merge else found.model_files(dtype)
+        if stops_anew and folders.CONFIG not in files:
+            files[folders.GENERATION_CONFIG] = saved_generation_config(base_of(found.model)) or {}
+            messages.warn(_STOPS_ANEW.format(folder=str(folder)))
     files = (collectives.on_rank_zero(lambda: _tokenizer_files(tokenizer)) or {}) | files
     write = plan_write(runtime, folder, files)
     if found.left_out:

@@ -100,7 +100,7 @@ def _read_without_side_effects(dataset: Any, read: Callable[[Any], dict[str, T]]
     """What `read` finds in a dataset, or nothing. If training meets the same error, it is raised there."""
     rows = dataset.dataset if isinstance(dataset, _FDataSet) else dataset
     try:
-        if all(type(each) in _STATELESS for each in _nested_datasets(rows)):
+        if all(type(each) in _STATELESS for each in nested_datasets(rows)):
             return read(rows)
         with suppress(EOFError):
             return reading_apart.in_child(lambda: read(rows), is_isolated=True)
@@ -115,18 +115,18 @@ def _read_without_side_effects(dataset: Any, read: Callable[[Any], dict[str, T]]
 
 def subsets(dataset: Any) -> list[data.Subset[Any]]:
     """The Subsets among a dataset and those within it."""
-    return [each for each in _nested_datasets(dataset) if isinstance(each, data.Subset)]
+    return [each for each in nested_datasets(dataset) if isinstance(each, data.Subset)]
 
 
-def _nested_datasets(dataset: Any, depth: int = 0) -> list[Any]:
+def nested_datasets(dataset: Any, depth: int = 0) -> list[Any]:
     """A dataset, and those that it wraps or joins."""
     found = [dataset]
     if depth < _DEEPEST:
         for name, value in getattr(dataset, "__dict__", {}).items():
             if name == "datasets" and isinstance(value, list | tuple):
-                found += [each for inner in value for each in _nested_datasets(inner, depth + 1)]
+                found += [each for inner in value for each in nested_datasets(inner, depth + 1)]
             elif name == "dataset" or isinstance(value, data.Dataset):
-                found += _nested_datasets(value, depth + 1)
+                found += nested_datasets(value, depth + 1)
     return found
 
 

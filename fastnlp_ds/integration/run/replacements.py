@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import messages, overrides
-from fastnlp_ds.data.comparison import same_data
+from fastnlp_ds.data.comparison import fingerprints, same_data
 from fastnlp_ds.data.sharding import loaders, position
 from fastnlp_ds.devices import randomness
 from fastnlp_ds.distributed import collectives
@@ -48,6 +48,9 @@ class Replacements:
     def _note_given(self, loader: Any) -> None:
         self._given = loader
         self._collate = getattr(loader, "collate_fn", None)
+        for dataset in fingerprints.nested_datasets(loader):
+            if getattr(type(dataset), "states_stop_tokens", False):
+                self._runtime.stop_tokens |= dict.fromkeys(dataset.stop_tokens)
 
     def follow_given(self) -> None:
         """Give this rank's share any collate function that the script has since put into its own loader."""
