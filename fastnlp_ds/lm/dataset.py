@@ -24,7 +24,7 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, Any]]):
     The others, and a restart, find the tokens in the cache folder.
 
     :param source: a file of JSON, JSON Lines, CSV, Parquet or plain text, a folder from `save_to_disk`, a list of
-        these, or any iterable of records. docs/language-models.md lists their forms.
+        these, or any iterable of records. docs/records.md lists their forms.
     :param tokenizer: of Transformers. Chats need its chat template.
     :param max_length: of a row, by default the tokenizer's `model_max_length`. A longer text becomes several rows,
         and a longer chat ends with its last answer that fits.
