@@ -43,7 +43,7 @@ def _paragraphs(file: TextFile) -> Iterator[tuple[int, dict[str, str]]]:
     first = size = 0
     for number, line in file.lines(_LONGEST_TEXT):
         if lines and ((lines[-1].isspace() and not line[0].isspace()) or size >= _LONGEST_TEXT):
-            yield first, {"text": "".join(lines).rstrip("\n")}
+            yield first, {"text": "".join(lines).rstrip()}
             lines = []
             size = 0
         if lines or not line.isspace():
@@ -51,4 +51,4 @@ def _paragraphs(file: TextFile) -> Iterator[tuple[int, dict[str, str]]]:
             lines.append(line)
             size += len(line)
     if lines:
-        yield first, {"text": "".join(lines).rstrip("\n")}
+        yield first, {"text": "".join(lines).rstrip()}
