@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, Subset
 import arguments
 import datafiles
 
+TOKENIZER_FILE = "tokenizer_config.json"
 PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
     "{{ eos_token if m.role == 'assistant' }}{{ '\n' }}{% endfor %}{{ 'Assistant:\n' if add_generation_prompt }}"
@@ -37,6 +38,30 @@ def from_scratch(texts):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=len(tokenizer), bos_token_id=None, eos_token_id=0, **sizes)
     return transformers.LlamaForCausalLM(config), tokenizer
+
+
+def tokenizer_of(name):
+    """An adapter's folder may leave the tokenizer to its base."""
+    if transformers.utils.find_adapter_config_file(name) and not transformers.utils.has_file(name, TOKENIZER_FILE):
+        name = peft.PeftConfig.from_pretrained(name).base_model_name_or_path
+    return transformers.AutoTokenizer.from_pretrained(name)
+
+
+def pretrained(name, rank):
+    """The model that a name or folder holds, and whether an adapter has been merged into it.
+
+    An adapter of this rank is trained further. Any other is merged, so that training begins from the tuned model.
+    """
+    if transformers.utils.find_adapter_config_file(name) is None:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), False
+    config = peft.PeftConfig.from_pretrained(name)
+    base = transformers.AutoModelForCausalLM.from_pretrained(config.base_model_name_or_path, dtype=torch.float32)
+    network = peft.PeftModel.from_pretrained(base, name, is_trainable=True)
+    if rank and rank == getattr(config, "r", None):
+        return network, False
+    merged = network.merge_and_unload().requires_grad_()
+    merged.name_or_path = ""  # or a new adapter would name the bare base as its own
+    return merged, True
 
 
 def parse():
@@ -74,8 +99,9 @@ def main():
     docstrings = [] if args.model and args.train else datafiles.docstrings()
     source = args.train or [{"instruction": text[:200], "output": package} for text, package in docstrings]
     if args.model:
-        network = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        network, is_merged = pretrained(args.model, args.lora)
+        args.merge |= is_merged  # no folder holds that model, so an adapter for it would be of no use alone
+        tokenizer = tokenizer_of(args.model)
     else:
         network, tokenizer = from_scratch(text for pair in docstrings for text in pair)
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
@@ -83,7 +109,7 @@ def main():
         train, test = datasets(args, source, tokenizer)
     except ValueError as error:
         sys.exit(str(error))
-    if args.lora:
+    if args.lora and not isinstance(network, peft.PeftModel):
         adapter = peft.LoraConfig(
             r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear", task_type="CAUSAL_LM"
         )

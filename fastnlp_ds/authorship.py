@@ -1,6 +1,7 @@
 """Telling whose code something is: the user's, a library's or this package's."""
 
 import functools
+import operator
 import sys
 import types
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from typing import Any
 
 OURS = "fastnlp_ds"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")  # a module's tables of them
+hook_tables = operator.attrgetter(*HOOKS)
 
 
 def package_of(code: Any) -> str:
@@ -67,11 +69,16 @@ def hooks_of(module: Any) -> list[Any]:
     return [hook for name in HOOKS for hook in getattr(module, name).values()]
 
 
-def global_hooks() -> list[Any]:
-    """The hooks that torch calls for every module."""
+def global_hook_tables() -> list[dict[int, Any]]:
+    """The tables of the hooks that torch calls for every module."""
     from torch.nn.modules import module
 
-    return [hook for name in HOOKS for hook in getattr(module, f"_global{name}").values()]
+    return [getattr(module, f"_global{name}") for name in HOOKS]
+
+
+def global_hooks() -> list[Any]:
+    """The hooks in those."""
+    return [hook for table in global_hook_tables() for hook in table.values()]
 
 
 def users_hooks(modules: Iterable[Any]) -> list[Any]:

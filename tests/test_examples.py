@@ -138,6 +138,30 @@ def test_fine_tuning_an_adapter_on_preferences(ranks, tmp_path, tiny_llama):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("lora", "pairs"), [(2, True), (4, False), (None, False)])
+def test_fine_tuning_goes_on_from_an_adapters_folder(ranks, tmp_path, tiny_llama, lora, pairs):
+    import transformers
+
+    def perplexity(folder):
+        return lm.perplexity_of(transformers.AutoModelForCausalLM.from_pretrained(folder), [row])
+
+    tuned = lm.lora(base=lambda: transformers.AutoModelForCausalLM.from_pretrained(tiny_llama), task_type="CAUSAL_LM")
+    tuned.save_pretrained(tmp_path / "tuned")
+    if lora:
+        lm.tokenizer().save_pretrained(tmp_path / "tuned")
+    row = fastnlp_ds.lm.ChatDataset([{"instruction": "Hi", "output": "yes"}], lm.tokenizer(), 99)[0]
+    row = {name: row[name] for name in ("input_ids", "labels")}
+    record = {"instruction": "Hi"} | ({"chosen": "yes", "rejected": "no"} if pairs else {"output": "yes"})
+    (tmp_path / "a.json").write_text(json.dumps([record] * 10))
+    flags = ["--train", tmp_path / "a.json", "--model", tmp_path / "tuned", "--lr", 0.01, "--epochs", 2]
+    ranks.run(2, run_example, "finetune", *flags, *(["--lora", lora] if lora else []), "--export", tmp_path / "out")
+    expected = [perplexity(tmp_path / name) for name in ("tuned", "out")]
+    assert perplexities(ranks.outputs[0]) == pytest.approx(expected, rel=1e-3)
+    assert expected[0] != pytest.approx(perplexity(tiny_llama), rel=1e-2) and expected[1] < 0.99 * expected[0]
+    assert (tmp_path / "out" / "adapter_config.json").exists() == (lora == 2)
+
+
+@pytest.mark.slow
 def test_fine_tuning_needs_no_arguments(ranks):
     ranks.run(2, run_example, "finetune", timeout=300)
     assert perplexities(ranks.outputs[0])[1] < 2

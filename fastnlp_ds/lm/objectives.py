@@ -13,10 +13,10 @@ from torch import nn
 from fastnlp_ds.authorship import modules_of
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf.models import arguments_of, is_causal
-from fastnlp_ds.lm import reading, runs, trial
+from fastnlp_ds.lm import adapters, hooks, reading, runs, trial
 from fastnlp_ds.lm import reference as references
 from fastnlp_ds.lm.generation import answers, checked
-from fastnlp_ds.lm.packing import Batch
+from fastnlp_ds.lm.packing import BY_ROW, Batch
 from fastnlp_ds.lm.scoring import Route, Scores
 from fastnlp_ds.lm.shortcuts import fused
 
@@ -44,13 +44,16 @@ class CausalLM(nn.Module):
         self.model: Any = _checked(model, "model")
         self.generation = checked(model, generation or {})
         self._routes: dict[tuple[Any, ...], Route] = {}
+        self._watchers: dict[int, hooks.Watchers] = {}
         self._reader = reading.Reader()
+        adapters.check_none_is_lost(model)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_routes": {}, "_reader": None}
+        return vars(self) | {"_routes": {}, "_watchers": {}, "_reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"generation": {}} | state | {"_reader": reading.Reader()})  # type: ignore[no-untyped-call]
+        fresh = {"_watchers": {}, "_reader": reading.Reader()}
+        super().__setstate__({"generation": {}} | state | fresh)  # type: ignore[no-untyped-call]
 
     def _fit_saved(self, state: dict[str, Any], names: Iterable[str], saver: str) -> tuple[dict[str, Any], set[str]]:
         """What this model takes from a saved state dict, and the keys that this need not have. Every load asks.
@@ -106,21 +109,28 @@ class CausalLM(nn.Module):
     def _batch(self, fields: dict[str, Any], device: torch.device) -> Batch:
         known = (arguments_of(self.model) | {"position_ids", "attention_mask"}) - _NOT_PASSED_ON
         inputs = {name: value for name, value in fields.items() if name in known and value is not None}
-        return Batch.of(fields["input_ids"], fields["labels"], inputs, device)
+        batch = Batch.of(fields["input_ids"], fields["labels"], inputs, device)
+        return adapters.with_inputs_by_row(self.model, batch, fields)
 
     def _score(self, model: Any, batch: Batch, *, summed: bool = False) -> Scores:
         fused.use_kernels(model, batch.device)
         # Training has a trial of its own, which all ranks reach together. Evaluation may leave a rank without a batch.
         training = torch.is_grad_enabled()
+        if not batch.inputs.keys().isdisjoint(BY_ROW):  # without which the model may not run, so there is no trial
+            return runs.score_in_runs(model, batch, self._allowed(Route(adds_loss=training), model), summed=summed)
         config = model.config.get_text_config()
         settings = config._attn_implementation, getattr(config, "output_router_logits", None)
         key = id(model), id(model.get_output_embeddings()), training, model.training, *settings
         if key not in self._routes:
             self._routes[key] = trial.find_route(model, batch.device, training=training)
-        route = self._routes[key]
-        if route.shares and any(module.training and _noise_rates(module) for module in modules_of(model)):
-            route = dataclasses.replace(route, shares=False)  # dropout has been switched on since the trial
-        return runs.score_in_runs(model, batch, route, summed=summed)
+        return runs.score_in_runs(model, batch, self._allowed(self._routes[key], model), summed=summed)
+
+    def _allowed(self, route: Route, model: Any) -> Route:
+        """What is left of a route with the dropout and the hooks that the model has now."""
+        modules = modules_of(model)
+        if route.shares and any(module.training and _noise_rates(module) for module in modules):
+            route = dataclasses.replace(route, shares=False)
+        return self._watchers.setdefault(id(model), hooks.Watchers()).allowed(route, model, modules)
 
 
 class DPO(CausalLM):
@@ -193,9 +203,9 @@ class DPO(CausalLM):
             )
         chosen = self._batch(fields, device)
         rejected = self._batch(other, device)
-        if len(chosen) != len(rejected) or chosen.inputs.keys() - {"attention_mask", "position_ids"}:
+        if len(chosen) != len(rejected) or chosen.inputs.keys() - {"attention_mask", "position_ids", *BY_ROW}:
             raise ValueError("DPO takes as many rejected rows as chosen ones, and text alone. Use collate_fn=pack.")
-        batch = chosen.paired_with(rejected)
+        batch = adapters.with_inputs_by_row(self.model, chosen.paired_with(rejected), fields, repeats=2)
         before = self._reference_scores(batch)
         scores = self._score(self.model, batch)
         sums, counts = scores.by_document()

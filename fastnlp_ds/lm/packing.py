@@ -14,6 +14,7 @@ from fastnlp_ds.devices.kernels import sent
 
 IGNORED = -100
 BY_TOKEN = ("input_ids", "labels", "position_ids", "attention_mask")
+BY_ROW = ("task_ids", "adapter_names", "alora_offsets", "input_type_mask")  # peft's
 
 
 def pack(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -134,6 +135,8 @@ class Batch:
         return [name for name in self.inputs if not (self._has_rows(name) or self._is_common(name))]
 
     def _has_rows(self, name: str) -> bool:
+        if name in BY_ROW:
+            return True
         shape = getattr(self.inputs[name], "shape", ())
         return shape[:2] == self.input_ids.shape or (name == "attention_mask" and shape[:1] == (len(self),))
 

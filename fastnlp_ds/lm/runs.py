@@ -10,7 +10,7 @@ from torch import nn
 
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.hf.models import base_of, padding_token
-from fastnlp_ds.lm.packing import IGNORED, Batch
+from fastnlp_ds.lm.packing import BY_ROW, IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, Scores, score
 from fastnlp_ds.lm.shortcuts import activations
 from fastnlp_ds.tensors import map_tensors
@@ -53,7 +53,7 @@ def _values(model: Any, route: Route, longest: int, batch: Batch) -> torch.Tenso
     with ExitStack() as stack:
         for rotary in _rotaries(model, "longrope") if batch.lengths else ():
             stack.enter_context(overrides.around_forward(rotary, _with_position, longest - 1))
-        return score(model, batch, route).values
+        return score(model, batch, route, width=longest).values
 
 
 def _with_position(last: int, forward: Any, x: Any, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -68,12 +68,16 @@ def _rotaries(model: Any, kind: str) -> list[nn.Module]:
 
 def stays_whole(model: Any, batch: Batch, route: Route) -> bool:
     """Whether cutting could change the result. It then says so."""
-    if route.adds_loss:
+    if route.is_watched or has_hooks_within(model):
+        why = "a hook within it must see the whole batch"
+    elif route.mixes_rows:
+        why = "a row's results depend on the other rows"
+    elif route.adds_loss and not batch.inputs.keys().isdisjoint(BY_ROW):
+        why = "its adapter takes an input for each row, and may add a term to the loss"
+    elif route.adds_loss:
         why = "it adds a term of its own to the loss, such as a router's, which may mix rows"
     elif names := batch.unsplittable_inputs():
         why = f"nothing shows which part of {messages.some(names)} belongs to which row"
-    elif has_hooks_within(model):
-        why = "a hook within it must see the whole batch"
     elif _rotaries(model, "dynamic"):
         why = "its dynamic rotary embedding changes with each pass"
     else:

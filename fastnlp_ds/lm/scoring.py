@@ -11,8 +11,9 @@ import torch
 from fastnlp_ds import overrides
 from fastnlp_ds.devices.kernels import sent, upload
 from fastnlp_ds.hf.models import padding_token
+from fastnlp_ds.lm import adapters
 from fastnlp_ds.lm.packing import Batch
-from fastnlp_ds.lm.shortcuts import activations, attention, head, prefixes
+from fastnlp_ds.lm.shortcuts import activations, attention, embedding, head, prefixes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,10 @@ class Route:
     shares: bool = False  # whether a prefix that packed documents have in common runs once. It needs both of the above
     adds_loss: bool = False  # whether its loss is more than the cross-entropy
     keeps_fewer: bool = False  # whether backward computes the cheapest activations again
+    has_usual_loss: bool = False  # whether its own loss is known to be that cross-entropy
+    mixes_rows: bool = False  # whether a row's results depend on the other rows of a padded batch
+    pads_embedding: bool = False  # whether the embedding of a packed batch runs on padded rows
+    is_watched: bool = False  # whether a hook must see the whole batch
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,8 @@ class Scores:
         return self.values.new_zeros(len(self.batch)).index_add(0, documents, self.values), counts.clone()
 
 
-def score(model: Any, batch: Batch, route: Route, *, summed: bool = False) -> Scores:
-    """Run the model once."""
+def score(model: Any, batch: Batch, route: Route, *, summed: bool = False, width: int = 0) -> Scores:
+    """Run the model once. If the batch is part of another, `width` is that of the other's longest document."""
     if batch.lengths is not None and not route.packs:
         batch = batch.padded(padding_token(model))
     places, targets = batch.targets()
@@ -51,6 +56,9 @@ def score(model: Any, batch: Batch, route: Route, *, summed: bool = False) -> Sc
     with ExitStack() as stack:
         inputs = {"use_cache": False, "return_dict": True}
         inputs |= stack.enter_context(attention.inputs_for(model, batch, sharing))
+        stack.enter_context(adapters.recomputing_with_hooks(model, batch.device))
+        if route.pads_embedding and batch.lengths:
+            stack.enter_context(embedding.padded(model, batch.lengths, width or max(batch.lengths), batch.device))
         if route.keeps_fewer:
             stack.enter_context(activations.fewer_kept())
         if route.finish is not None:

@@ -10,11 +10,13 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.randomness import generator_states
 from fastnlp_ds.hf.attention import attention_run_by
 from fastnlp_ds.hf.models import arguments_of, base_of, why_place_matters
 from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
+from fastnlp_ds.lm import adapters, hooks
 from fastnlp_ds.lm.packing import IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, of_logits, score
 from fastnlp_ds.lm.shortcuts import attention
@@ -26,7 +28,21 @@ _NEIGHBOUR = 7  # of those around it
 
 
 def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
-    """Compare each shortcut with the model's own forward, and say which ones it cannot take. It leaves no trace."""
+    """Compare each shortcut with the model's own forward, and say which ones it cannot take. It leaves no trace.
+
+    The user's hooks see none of this, unless the model cannot run without them.
+    """
+    with adapters.recomputing_with_hooks(model, device):
+        try:
+            with hooks.muted(model):
+                return _try_shortcuts(model, device, training=training)
+        except Exception:
+            if not users_hooks(model.modules()):
+                raise
+        return _try_shortcuts(model, device, training=training)
+
+
+def _try_shortcuts(model: Any, device: torch.device, *, training: bool) -> Route:
     ids = few_tokens(model, _LENGTH, torch.device(CPU))
     alone = Batch(ids, nn.functional.pad(ids[:, 1:], (1, 0), value=IGNORED), device)
     name = type(base_of(model)).__name__
@@ -38,10 +54,15 @@ def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
             if finish is not None and not agrees(lambda: score(model, alone, Route(finish=finish)).values):
                 finish = None
             follows_positions = "position_ids" in arguments_of(model) and not why_place_matters(model)
-            packs = follows_positions and agrees(lambda: _between_nans(model, alone, finish))
+            linear_finish = finish if type(model.get_output_embeddings()) is nn.Linear else None  # another may leak
+            packs = follows_positions and agrees(lambda: _between_nans(model, alone, linear_finish))
             if packs and device.type != CPU:  # where attention may have a kernel, which that did not use
                 packs = agrees(lambda: score(model, _with_neighbours(alone), Route(packs=True, finish=finish)).values)
-        if training and _adds_loss(model, alone, logits):
+            mixes_rows = not packs and not agrees(lambda: _above_nans(model, alone))
+            if mixes_rows and linear_finish is None:
+                finish = None
+        is_usual, is_unshifted = _own_loss(model, alone, logits) if training else (False, False)
+        if training and not (is_usual or is_unshifted):
             messages.warn_once(
                 f"{name} adds a term of its own to the loss, such as a router's, so it trains on padded batches with "
                 f"whole logits, in more time and memory. A term that mixes rows changes with the rows that share a "
@@ -61,7 +82,7 @@ def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
             f"The head of {name} gives other results in chunks, so its whole logits are computed. That is right, and "
             f"takes more memory."
         )
-    return Route(packs=packs, finish=finish, shares=shares)
+    return Route(packs=packs, finish=finish, shares=shares, has_usual_loss=is_usual, mixes_rows=mixes_rows)
 
 
 def _tolerance(model: nn.Module, logits: torch.Tensor) -> torch.Tensor:
@@ -94,6 +115,18 @@ def _between_nans(model: Any, alone: Batch, finish: list[Operation] | None) -> t
         return score(model, batch, Route(packs=True, finish=finish)).values
 
 
+def _above_nans(model: Any, alone: Batch) -> torch.Tensor:
+    """Score a document in a padded batch whose other row is NaN."""
+    labels = nn.functional.pad(alone.labels, (0, 0, 0, 1), value=IGNORED)
+    is_other = torch.arange(2, device=alone.device)[:, None, None] == 1
+
+    def spoil(_: Any, __: Any, states: torch.Tensor) -> torch.Tensor | None:
+        return states.masked_fill(is_other, math.nan) if states.shape[:-1] == labels.shape else None
+
+    with model.get_input_embeddings().register_forward_hook(spoil):
+        return score(model, Batch(alone.input_ids.repeat(2, 1), labels, alone.device), Route()).values
+
+
 def _with_finite_neighbours(run: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Attention with two different numbers in place of NaN. An output that depends on them is NaN again.
 
@@ -122,14 +155,14 @@ def _after_a_sibling(model: Any, alone: Batch, finish: list[Operation] | None) -
     return values
 
 
-def _adds_loss(model: Any, alone: Batch, earlier_logits: torch.Tensor) -> bool:
-    """Whether the model's loss is more than a cross-entropy. Some older decoders take labels as already shifted."""
+def _own_loss(model: Any, alone: Batch, earlier_logits: torch.Tensor) -> list[bool]:
+    """Whether the model's loss is the usual cross-entropy, and whether it takes the labels as already shifted."""
     labels = alone.labels.to(alone.device)
     outputs = model(**alone.padded_inputs(), labels=labels, use_cache=False, return_dict=True)
     logits = (earlier_logits if outputs.logits is None else outputs.logits)[0, -_LENGTH:].float()
     plain = [nn.functional.cross_entropy(rows, labels[0, 1:]) for rows in (logits[:-1], logits[1:])]
     rounding = 4 * torch.finfo(outputs.loss.dtype).eps
-    return not any(torch.isclose(outputs.loss.float(), each, rtol=rounding, atol=0, equal_nan=True) for each in plain)
+    return [bool(torch.isclose(outputs.loss.float(), each, rtol=rounding, atol=0, equal_nan=True)) for each in plain]
 
 
 def _own_logits(model: Any, ids: torch.Tensor) -> tuple[torch.Tensor, list[Operation] | None]:

@@ -38,7 +38,9 @@ def test_the_outputs_of_norms_and_gates_are_freed_before_backward_and_the_rest_w
     model, seen = tiny.seeded(tiny.tied), {}
     layer = model.model.layers[1]
     for module in (layer.mlp.act_fn, layer.mlp.down_proj, layer.mlp.up_proj, layer.self_attn.q_proj):
-        module.register_forward_pre_hook(lambda m, args: seen.update({m: StorageWeakRef(args[0].untyped_storage())}))
+        module.register_forward_pre_hook(
+            tiny.unnoticed(lambda m, args: seen.update({m: StorageWeakRef(args[0].untyped_storage())}))
+        )
     loss = weakref.ref(kept := lm.CausalLM(model).train_step(**lm.pack(tiny.rows(3)))["loss"])
     assert [module for module, storage in seen.items() if not storage.expired()] == [layer.mlp.act_fn]
     del kept

@@ -14,7 +14,8 @@ from tests.support.lm import FAST, OPENING, branching, gradients
 
 def tokens_run(wrapper, batch):
     counts = []
-    with wrapper.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: counts.append(ids[0].numel())):
+    count = tiny.unnoticed(lambda _, ids, __: counts.append(ids[0].numel()))
+    with wrapper.model.get_input_embeddings().register_forward_hook(count):
         outputs = wrapper.train_step(**batch)
     return counts[-1], outputs["loss"]
 
@@ -77,7 +78,7 @@ def test_dropout_that_is_switched_on_later_differs_between_rows():
 def test_noise_from_a_hook_is_not_shared():
     wrapper, batch = lm.CausalLM(tiny.tied()), lm.pack(branching())
     wrapper.model.get_input_embeddings().register_forward_hook(lambda _, __, out: out + 1e-9 * torch.randn_like(out))
-    assert tokens_run(wrapper, batch)[0] == batch["input_ids"].numel()
+    assert tokens_run(wrapper, batch)[0] == tiny.padded(branching())["input_ids"].numel()
 
 
 def test_rounding_in_16_bits_does_not_hide_that_tokens_see_later_ones():

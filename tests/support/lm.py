@@ -205,6 +205,12 @@ def trainer_for(wrapper, data, options, batch_size=2, sampler=None, **arguments)
     return Trainer(wrapper, loader, sgd(wrapper), deepspeed_kwargs=options, **arguments)
 
 
+def unnoticed(hook):
+    """A hook that passes for one of the package's own, and so sees the shortcuts."""
+    hook.__module__ = lm.__name__
+    return hook
+
+
 def without_adapter(model):
     return copy.deepcopy(model).unload()
 

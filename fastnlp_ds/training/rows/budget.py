@@ -63,6 +63,11 @@ def runs(module: nn.Module, lengths: Sequence[int], probe: Callable[[int], Any],
     return sorted(found, key=lambda run: not run)
 
 
+def maximum(values: Sequence[int]) -> Sequence[int]:
+    """The largest of each integer among the ranks that keep step in this pass. It is collective among those."""
+    return values if not _passes or _passes[-1].budget.runtime.trial else _passes[-1].maximum(values)
+
+
 def is_tight(module: nn.Module, lengths: Sequence[int], growth: float) -> bool:
     """Whether rows that `runs` has left whole might no longer fit, if they kept `growth` times as much."""
     if not _passes:

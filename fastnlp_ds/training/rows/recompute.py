@@ -1,8 +1,8 @@
 """Running a chunk of rows, or a block, so that it keeps only its inputs, and runs again during backward."""
 
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from fastnlp_ds import overrides
+from fastnlp_ds.authorship import OURS, is_users_hook, package_of
 from fastnlp_ds.devices import malloc, randomness
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.parallel import batch_group
+from fastnlp_ds.training.trial.snapshot import Snapshot
 from fastnlp_ds.zero import attributes
 from fastnlp_ds.zero.stage3 import chunks
 
@@ -84,7 +86,7 @@ def is_replaying() -> bool:
 
 
 class RepeatableCall:
-    """One call of a block. Run again, it sees the inputs, buffers and random state that it saw, and leaves no trace."""
+    """One call of a block. Run again, it has the same inputs, buffers, hooks and random state, and leaves no trace."""
 
     def __init__(
         self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, device: torch.device
@@ -98,9 +100,11 @@ class RepeatableCall:
         self._versions = _count_edits(self._leaves)
         self._places: dict[int, int] = {}  # of the leaves that the checkpoint keeps, among its arguments
         self._random = randomness.capture(device)
+        modules = list(block.modules())
+        self._hooks = [_Hooks(module) for module in modules if module._forward_pre_hooks or module._forward_hooks]
         self._buffers = [
             (module._buffers, name, buffer.clone())
-            for module in block.modules()
+            for module in modules
             for name, buffer in module.named_buffers(recurse=False)
             if buffer.numel() <= _LARGEST_CHANGING_BUFFER
         ]
@@ -138,12 +142,42 @@ class RepeatableCall:
         try:
             for table, name, earlier in self._buffers:
                 table[name] = earlier.clone()
-            with randomness.preserved(self._device):
+            with randomness.preserved(self._device), _putting_back(self._hooks):
                 randomness.restore(self._random, self._device)
                 return self._forward(*args, **kwargs)
         finally:
             for (table, name, _), buffer in zip(self._buffers, current, strict=True):
                 table[name] = buffer
+
+
+class _Hooks:
+    """The forward hooks that a module has now. peft gives some adapters their inputs by hooks that last one pass."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.before = dict(module._forward_pre_hooks)
+        self.after = dict(module._forward_hooks)
+        self.with_kwargs = {*module._forward_pre_hooks_with_kwargs, *module._forward_hooks_with_kwargs}
+
+
+@contextmanager
+def _putting_back(noted: list[_Hooks]) -> Iterator[None]:
+    """Register the hooks that have gone since, for a block. Whatever the user's ones record in it is undone."""
+    users = []
+    with ExitStack() as stack:
+        for each in noted:
+            module = each.module
+            for then, now, register in (
+                (each.before, module._forward_pre_hooks, module.register_forward_pre_hook),
+                (each.after, module._forward_hooks, module.register_forward_hook),
+            ):
+                for key, hook in then.items():
+                    if key not in now and package_of(hook) not in (OURS, "deepspeed"):
+                        stack.enter_context(register(hook, with_kwargs=key in each.with_kwargs))
+                        users += [hook] if is_users_hook(hook) else []
+        if users:
+            stack.enter_context(Snapshot(users).undoing())
+        yield
 
 
 def _count_edits(leaves: list[Any]) -> list[int]:
