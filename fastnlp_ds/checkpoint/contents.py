@@ -116,7 +116,7 @@ class Contents:
             layout_of(parameter).load(weights, states or {}, keep_edits=keep_edits)
         self._state.write(weights, states, keep_edits=keep_edits)
         if keep_edits:
-            if part := getattr(type(self.model), "_resumed_part", None):  # DPO's reference
+            if part := getattr(type(self.model), "_training_part", None):  # DPO's reference
                 self.load({key: value for key, value in source.items() if key.startswith(part)})
             return
         if others := {key: _materialised(source[key]) for key in self.others if key in source}:

@@ -125,6 +125,7 @@ def _describe(runtime: Runtime, contents: Contents, data: str, shared: dict[str,
         transformers = {"prefix": prefix} | rebuilding.describe(model)
         transformers["alone"] = hasattr(type(contents.model), "_saved_part")
     content = {"data": data, "saved_at_ns": time.time_ns(), "run": run, "aliases": contents.aliases}
+    content["left_out"] = getattr(type(contents.model), "_training_part", None)
     return content | {"transformers": transformers} | pretrained.describe_adapters(runtime)
 
 

@@ -142,9 +142,7 @@ class DPO(CausalLM):
     """
 
     _saved_part = "model"  # what `fastnlp-ds export` takes for the model
-    _resumed_part = (
-        f"{references.NAME}."  # what a resume takes from its checkpoint, whatever a model_load_fn has loaded
-    )
+    _training_part = f"{references.NAME}."  # no export has it, and no model_load_fn replaces it in a resume
     _made_its_reference = False
 
     def __init__(

@@ -12,6 +12,7 @@ from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import modules_of
 from fastnlp_ds.hf.adapters import is_adapters
 from fastnlp_ds.hf.models import adapters_of
+from fastnlp_ds.hf.names import without_wrappers
 from fastnlp_ds.zero.attributes import shard_of
 from fastnlp_ds.zero.parallel.slices import slice_of
 
@@ -37,7 +38,7 @@ class AdapterCopy(nn.Module):
         names = {}
         for name, parameter in model.named_parameters():
             if parameter.requires_grad or is_adapters(model, name):
-                names[parameter] = name.replace(".", "-")
+                names[parameter] = without_wrappers(name).replace(".", "-")
                 self.register_parameter(names[parameter], nn.Parameter(parameter.detach().clone(), False))
         for module in model.modules():
             self._places += [(module, name, names[p]) for name, p in module._parameters.items() if p in names]

@@ -174,12 +174,16 @@ CASES = {
     "stage 3, injected": (injected, STREAMING),
     "stage 3, a saved head": (tiny.lora_and_head, {"strategy": STAGE_3, "activation_checkpointing": True}),
     "stage 3, no adapter": (tiny.tied, {"strategy": STAGE_3}),
-    "tensor parallel": (tiny.lora_everywhere, {"strategy": STAGE_3} | splits.TENSOR),
+    "tensor parallel": (tiny.lora_everywhere, {"strategy": STAGE_2} | splits.TENSOR),
+    "stage 3, tensor parallel": (tiny.lora_everywhere, {"strategy": STAGE_3} | splits.TENSOR),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.core("case", ["stage 3"])
+REPEATS = ["stage 1", *(case for case in CASES if case.startswith("stage 3, "))]
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.soak] * (case in REPEATS)) for case in CASES])
+@pytest.mark.core("case", ["stage 0"])
 def test_it_lasts_through_training_saves_and_a_resume(ranks, tmp_path, case):
     build, options = CASES[case]
     at_start, found, weights = ranks.run(2, train_and_resume, build, options, tmp_path)[0]
@@ -188,8 +192,9 @@ def test_it_lasts_through_training_saves_and_a_resume(ranks, tmp_path, case):
     assert at_start == [0] * 3
     assert found == [plain_rewards(model, tiny.seeded(build))] * 4
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported")]) == 0
-    files = [*tmp_path.glob("adapter/**/*.safetensors"), *tmp_path.glob("exported/**/adapter*.safetensors")]
-    assert files and not any("reference" in key for file in files for key in load_file(file))
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported" / "merged"), "--merge"]) == 0
+    files = [*tmp_path.glob("adapter/**/*.safetensors"), *tmp_path.glob("exported/**/*.safetensors")]
+    assert len(files) > 2 and not any("reference" in key for file in files for key in load_file(file))
 
 
 @reusable
@@ -232,7 +237,14 @@ def load_what_causal_lm_saved(build, options, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("build", "options"), [(tiny.tied, STREAMING), (tiny.lora_and_head, {"strategy": STAGE_2})])
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        (tiny.tied, {"strategy": STAGE_1}),
+        (tiny.lora_and_head, {"strategy": STAGE_2}),
+        pytest.param(tiny.tied, STREAMING, marks=pytest.mark.soak),
+    ],
+)
 def test_a_model_from_causal_lm_becomes_the_reference_unless_one_was_passed(ranks, tmp_path, build, options):
     found = ranks.run(2, load_what_causal_lm_saved, build, options, tmp_path)[0]
     tuned, users = tiny.trained_plainly(tiny.Plain(tiny.seeded(build)), tiny.rows(4)), tiny.seeded(tiny.tied, 2)
@@ -249,7 +261,7 @@ def resume_the_releases(build, name, folder):
     """The second resume is from a checkpoint of this run."""
     found = []
     for origin, n_epochs in ((RELEASED / name, 2), (folder, 3)):
-        trainer = tiny.trainer_for(lm.DPO(tiny.seeded(build, 1)), pairs(4), {"strategy": STAGE_3}, n_epochs=n_epochs)
+        trainer = tiny.trainer_for(lm.DPO(tiny.seeded(build, 1)), pairs(4), {"strategy": STAGE_2}, n_epochs=n_epochs)
         trainer.run(resume_from=str(origin))
         trainer.save_checkpoint(folder)
     found.append(rewards_in(trainer))

@@ -7,7 +7,7 @@ import copy
 from typing import Any
 
 _DEFAULTS: dict[str, Any] = {
-    "manifest": {"number": None, "users_files": {}, "adapters": {}, "base": None},
+    "manifest": {"number": None, "users_files": {}, "adapters": {}, "base": None, "left_out": None},
     "manifest/transformers": {"tied": None, "alone": False, "generation_config": None, "class": None, "rules": None},
     "optimizer": {"with_gradient": [], "numbers": [], "shared": [], "attributes": [], "freezing": None, "lacking": []},
     "optimizer/freezing": {"changes": []},

@@ -31,6 +31,8 @@ class SavedModel:
         self._stored = Store(folder, content).under("model/")
         self._tensors = {name: _lazy(stored) for name, stored in self._stored.items()}
         self._tensors |= {alias: self._tensors[name] for alias, name in content["aliases"].items()}
+        if left_out := content["left_out"]:
+            self._tensors = {name: lazy for name, lazy in self._tensors.items() if not name.startswith(left_out)}
 
     def weights(self) -> Iterator[tuple[torch.Tensor, bool]]:
         """Each whole tensor, and whether it is trained."""
