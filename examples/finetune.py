@@ -138,9 +138,7 @@ def main():
     before = trainer.evaluator.run()["perplexity#held-out"]
     trainer.run(resume_from=fastnlp_ds.latest_checkpoint(args.save) if args.save else None)
     if args.export:
-        trainer.driver.save_pretrained(args.export, merge=args.merge)
-        if trainer.driver.is_global_zero():
-            tokenizer.save_pretrained(args.export)
+        trainer.driver.save_pretrained(args.export, merge=args.merge, tokenizer=tokenizer)
     report(trainer, loader(test, shuffle=False), tokenizer, before)
 
 

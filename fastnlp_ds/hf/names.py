@@ -6,6 +6,7 @@ Transformers converts a whole state dict at once. Here its rules are cut into gr
 import copy
 import functools
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,8 +48,9 @@ class Group:
 
 
 def has_rules(model: Any) -> bool:
-    """Whether Transformers may convert a model's weights. The copy in fastNLP does not."""
-    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__)
+    """Whether Transformers may convert a model's weights. Version 4, and so the copy in fastNLP, does not."""
+    is_upstreams = any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__)
+    return is_upstreams and "transformers.core_model_loading" in sys.modules
 
 
 def groups_to_save(model: Any, keys: Collection[str]) -> Iterator[Group]:
@@ -125,7 +127,8 @@ def restore_rules(model: Any, described: list[str] | None) -> None:
 
 
 def _describe(rule: Any) -> str:
-    return f"{rule.scope_prefix or ''}: {' '.join(rule.source_patterns)} -> {' '.join(rule.target_patterns)}"
+    scope = getattr(rule, "scope_prefix", None) or ""
+    return f"{scope}: {' '.join(rule.source_patterns)} -> {' '.join(rule.target_patterns)}"
 
 
 def _all_rules(model: Any, *, legacy: bool = True) -> list[Any]:

@@ -1,5 +1,6 @@
-"""`driver.save_pretrained`, and adapters from `fastnlp-ds export`."""
+"""`driver.save_pretrained`, and adapters and merges from `fastnlp-ds export`."""
 
+import contextlib
 import json
 
 import peft
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 from torch import nn
 
+import fastnlp_ds
 from fastnlp_ds import lm
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.models import pretrained
@@ -184,3 +186,87 @@ def test_what_cannot_be_saved_is_refused_on_every_rank_and_what_is_left_out_is_n
     assert "value.weight, value.bias are trained outside" in " ".join(ranks.outputs[0].split())
     assert json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["r"] == 2
     assert len(list((tmp_path / "adapter").iterdir())) == 2
+
+
+@reusable
+def merge_after_bf16(strategy, is_sharded_early, folder):
+    options = {"strategy": strategy, "precision": "bf16"}
+    with fastnlp_ds.sharded_init(None, options) if is_sharded_early else contextlib.nullcontext():
+        model = tiny.seeded(lambda: tiny.lora(base=lambda: opened(folder / "base")))
+    trainer = tiny.trainer_for(lm.CausalLM(model), tiny.rows(8), options)
+    trainer.run()
+    with trainer.driver.weights(write=True), torch.no_grad():
+        model.get_base_model().model.norm.weight.fill_(2)
+    trainer.driver.save_pretrained(folder / "adapter")
+    trainer.driver.save_pretrained(folder / "merged", merge=True)
+    trainer.save_checkpoint(folder / "checkpoint")
+
+
+@pytest.mark.parametrize(("strategy", "is_sharded_early"), [(STAGE_2, False), (STAGE_3, False), (STAGE_3, True)])
+@pytest.mark.slow
+def test_a_merge_after_bf16_starts_from_the_unrounded_base_as_it_was_edited(
+    ranks, tmp_path, strategy, is_sharded_early
+):
+    (base := tiny.seeded(tiny.tied)).save_pretrained(tmp_path / "base")
+    ranks.run(2, merge_after_bf16, strategy, is_sharded_early, tmp_path)
+    tiny.scaled().save_pretrained(tmp_path / "base")
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported"), "--merge"]) == 0
+    base.model.norm.weight.data.fill_(2)
+    expected = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").merge_and_unload().state_dict()
+    for name in ("merged", "exported"):
+        torch.testing.assert_close(opened(tmp_path / name).state_dict(), expected, atol=1e-7, rtol=0)
+
+
+@reusable
+def save_as_the_script_left_it(folder):
+    model = tiny.seeded(tiny.lora)
+    for name in ("merged", "scaled"):
+        model.add_adapter(name, peft.LoraConfig(r=3, target_modules=["q_proj"], init_lora_weights=False))
+    model.set_adapter("scaled")
+    model.get_base_model().model.layers[0].self_attn.q_proj.set_scale("scaled", 0.5)
+    model.get_base_model().model.layers[1].self_attn.q_proj.merge(adapter_names=["merged"])
+    trainer = tiny.trainer_for(lm.DPO(model), tiny.rows(4, pairs=True), {"strategy": STAGE_2})
+    trainer.save_checkpoint(folder)
+    trainer.driver.close()
+    return logits_of(model.cpu())
+
+
+@pytest.mark.slow
+def test_an_export_merges_what_the_model_applied(ranks, tmp_path):
+    expected = ranks.run(2, save_as_the_script_left_it, tmp_path / "checkpoint")[0]
+    assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "out"), "--merge"]) == 0
+    torch.testing.assert_close(logits_of(opened(tmp_path / "out")), expected)
+
+
+@reusable
+def save_for_a_server(folder):
+    model = tiny.seeded(tiny.experts)
+    model._keep_in_fp32_modules_strict = ["input_layernorm"]
+    model.model.layers[0].mlp.experts.down_proj.data[0] = 1e5
+    driver = tiny.trainer_for(lm.CausalLM(model), tiny.rows(4), {"strategy": STAGE_3}).driver
+    with pytest.raises(CheckpointError, match="experts.0.w2.weight has values too large for fp16"):
+        driver.save_pretrained(folder / "failed", dtype="fp16", tokenizer=tiny.tokenizer())
+    with pytest.raises(TypeError, match="tokenizer must be"):
+        driver.save_pretrained(folder / "failed", tokenizer="gpt2")
+    with pytest.raises(ValueError, match="dtype must be"):
+        driver.save_pretrained(folder / "failed", dtype=torch.int8)
+    driver.save_pretrained(folder / "plain", tokenizer=tiny.tokenizer())
+    driver.save_pretrained(folder / "plain", tokenizer=tiny.tokenizer(None))
+    if driver.is_global_zero():
+        (tokenizer := tiny.tokenizer()).add_special_tokens({"additional_special_tokens": ["<think>"]})
+        driver.save_pretrained(folder / "chat", dtype=torch.bfloat16, tokenizer=tokenizer)
+    driver.barrier()
+
+
+def test_one_call_writes_the_type_and_the_tokenizer_that_are_asked_for(ranks, tmp_path):
+    ranks.run(2, save_for_a_server, tmp_path)
+    assert not list((tmp_path / "failed").iterdir())
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "chat")
+    assert tokenizer.chat_template == tiny.CHATML and "<think>" in tokenizer.all_special_tokens
+    settings = json.loads((tmp_path / "chat" / "tokenizer_config.json").read_text())  # as Transformers 4 needs them
+    assert settings["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in settings
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "plain").chat_template is None
+    assert opened(tmp_path / "chat").dtype == torch.bfloat16
+    wide = load_file(tmp_path / "plain" / "model.safetensors")
+    expected = {key: tensor if "input_layernorm" in key else tensor.bfloat16() for key, tensor in wide.items()}
+    torch.testing.assert_close(load_file(tmp_path / "chat" / "model.safetensors"), expected, atol=0, rtol=0)

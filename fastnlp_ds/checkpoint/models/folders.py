@@ -28,7 +28,7 @@ from fastnlp_ds.hf import adapters
 SUPERSEDED = "superseded_by_fastnlp_ds"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
 _BESIDE_TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 _OUTDATED = "a-newer-model-is-beside-this"  # in a checkpoint's data folder, so it goes when that is replaced
 _SHARD = "-{0}-of-{0}".format("[0-9]" * 5)
@@ -186,7 +186,7 @@ class Write:
         files = [path for form in forms for path in form.files_in(self.folder)]
         if self._had_whole_model and CONFIG in self._names and GENERATION_CONFIG not in self._names:
             files += self.folder.glob(GENERATION_CONFIG)
-        if _TOKENIZER_CONFIG in self._names:  # a reader would take an older tokenizer's files with the new one's
+        if TOKENIZER_CONFIG in self._names:  # a reader would take an older tokenizer's files with the new one's
             older = [self.folder / name for name in _BESIDE_TOKENIZER if name not in self._names]
             templates = self.folder.glob("additional_chat_templates/*.jinja")
             files += [path for path in older if path.exists()]

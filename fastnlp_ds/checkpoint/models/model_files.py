@@ -13,7 +13,7 @@ from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.models import conversion, folders
 from fastnlp_ds.checkpoint.models.torch_files import torch_file_chunks
-from fastnlp_ds.hf import adapters
+from fastnlp_ds.hf import adapters, configs, names
 from fastnlp_ds.hf.models import adapters_of, is_fastnlps, stays_in_fp32, tied_keys, with_dtype
 from fastnlp_ds.zero.copies import copy_with_weights
 
@@ -47,7 +47,7 @@ def model_files(
     generation_config: dict[str, Any] | None,
     dtype: torch.dtype | None,
 ) -> FileContents:
-    """The files of a whole model. Of the `model`, which may be None, only its rules are used."""
+    """The files of a whole model. Of the `model`, which may be None, no weight is used."""
     tied = {a: b for a, b in (tied_keys(model) or {}).items() if {a, b} <= tensors.keys()}
     is_tied = all(tensors[target] is tensors[source] for target, source in tied.items())
     if is_tied:
@@ -56,6 +56,8 @@ def model_files(
     tensors = cast(tensors, dtype) | {key: tensors[key] for key in wide}
     config = _corrected(config, dtype or torch.float32, is_tied=is_tied)
     config.pop(_OWN_FILE_NAME, None)
+    if names.has_rules(model):
+        config = configs.with_older_keys(model.config, config)
     form = folders.PICKLED if is_fastnlps(config) else folders.SAFETENSORS
     files = {form.name: conversion.to_disk(model, tensors), folders.CONFIG: config}
     return files if generation_config is None else files | {folders.GENERATION_CONFIG: generation_config}

@@ -29,7 +29,7 @@ from fastnlp_ds.checkpoint.models.model_files import (
     tensors_of,
 )
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.hf import adapters, names, rebuilding, stopping
+from fastnlp_ds.hf import adapters, configs, names, rebuilding, stopping
 from fastnlp_ds.hf.models import (
     adapters_of,
     base_of,
@@ -197,7 +197,10 @@ def _tokenizer_files(tokenizer: Any) -> FileContents:
     with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as place:
         tokenizer.save_pretrained(place)
         paths = sorted(path for path in Path(place).rglob("*") if path.is_file())
-        return {str(path.relative_to(place)): path.read_bytes() for path in paths}
+        files: FileContents = {str(path.relative_to(place)): path.read_bytes() for path in paths}
+    if folders.TOKENIZER_CONFIG in files:
+        files[folders.TOKENIZER_CONFIG] = configs.in_older_words(json.loads(files[folders.TOKENIZER_CONFIG]))
+    return files
 
 
 def _raise(failure: Exception | None) -> None:

@@ -117,7 +117,8 @@ def _as_the_model_has_it(contents: Contents, state: dict[str, Any]) -> tuple[dic
     inner = source  # if the file is that of the Transformers model, as a folder for from_pretrained has it
     if model is not None and names.has_rules(model) and all(isinstance(value, Lazy) for value in source.values()):
         inner = conversion.from_disk(names.unwrap(copy_with_weights(model, pretrained.placeholder_for)), source)
-    if len(live.keys() & {prefix + key for key in inner}) >= max(len(live.keys() & source.keys()), 1):
+    gain = len(live.keys() & {prefix + key for key in inner}) - len(live.keys() & source.keys())
+    if gain > 0 or not prefix:
         source = {prefix + key: value for key, value in inner.items()}
     else:
         prefix = ""
