@@ -66,7 +66,9 @@ def score(model: Any, batch: Batch, route: Route, *, summed: bool = False, width
             return Scores(_in_chunks(model, inputs, route.finish, rows, labels, summed), batch, places)
         outputs = model(**inputs, **({"labels": sent(batch.labels, batch.device)} if route.adds_loss else {}))
     values = of_logits(outputs.logits, batch)
-    added = outputs.loss + values.mean() if route.adds_loss and len(values) else 0.0
+    added = 0.0
+    if route.adds_loss:  # without labels its loss is NaN. Backward must pass it all the same, as on the other ranks
+        added = outputs.loss + values.mean() if len(values) else outputs.loss.nan_to_num() * 0
     return Scores(values.sum() if summed else values, batch, places, added)
 
 
