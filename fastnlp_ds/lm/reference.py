@@ -10,11 +10,17 @@ from torch import nn
 
 from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import modules_of
+from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.hf.adapters import is_adapters
 from fastnlp_ds.hf.models import adapters_of
 from fastnlp_ds.hf.names import without_wrappers
+from fastnlp_ds.training.full_tensors.sources import runtime_of
 from fastnlp_ds.zero.attributes import shard_of
 from fastnlp_ds.zero.parallel.slices import slice_of
+from fastnlp_ds.zero.parameters import own_class
+from fastnlp_ds.zero.stage3 import sharded_init
 
 NAME = "reference"  # of DPO's attribute, and so the start of its keys in a state dict
 _IS_BARE = f"{NAME}._extra_state"
@@ -22,7 +28,22 @@ _IS_BARE = f"{NAME}._extra_state"
 
 def copy_of(model: nn.Module) -> nn.Module:
     """A reference that is the model as it is now. With an adapter it copies only what can change."""
-    return AdapterCopy(model) if adapters_of(model) else copy.deepcopy(model)
+    with sharded_init.reopened(model):
+        if adapters_of(model):
+            return AdapterCopy(model)
+        return copy.deepcopy(model, {id(p): _frozen_copy(p) for p in model.parameters() if _is_in_engine(p)})
+
+
+def _is_in_engine(parameter: nn.Parameter) -> bool:
+    """Whether an earlier Trainer still holds it, perhaps sharded or rounded. A callback is shown whole weights."""
+    is_held = runtime_of(parameter) is not None and own_class(parameter) is nn.Parameter
+    return is_held and not (collectives.alone() or in_user_code())
+
+
+def _frozen_copy(parameter: nn.Parameter) -> nn.Parameter:
+    if _is_in_engine(parameter):
+        return nn.Parameter(runtime_of(parameter).layout(parameter).whole_weight().to(CPU), False)
+    return nn.Parameter(parameter.detach().clone(), False)
 
 
 class AdapterCopy(nn.Module):
@@ -39,7 +60,7 @@ class AdapterCopy(nn.Module):
         for name, parameter in model.named_parameters():
             if parameter.requires_grad or is_adapters(model, name):
                 names[parameter] = without_wrappers(name).replace(".", "-")
-                self.register_parameter(names[parameter], nn.Parameter(parameter.detach().clone(), False))
+                self.register_parameter(names[parameter], _frozen_copy(parameter))
         for module in model.modules():
             self._places += [(module, name, names[p]) for name, p in module._parameters.items() if p in names]
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import fastnlp_ds
 from fastnlp_ds import lm
 from fastnlp_ds.commands.cli import main
 from tests.support import lm as tiny
@@ -195,6 +196,29 @@ def test_it_lasts_through_training_saves_and_a_resume(ranks, tmp_path, case):
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported" / "merged"), "--merge"]) == 0
     files = [*tmp_path.glob("adapter/**/*.safetensors"), *tmp_path.glob("exported/**/*.safetensors")]
     assert len(files) > 2 and not any("reference" in key for file in files for key in load_file(file))
+
+
+@reusable
+def begin_from_shards(build):
+    """First from those that `sharded_init` has left, and then from those of the Trainer that is still open."""
+    options, found = {"strategy": STAGE_3}, []
+    with fastnlp_ds.sharded_init(deepspeed_kwargs=options):
+        model = tiny.seeded(build)
+    for _ in range(2):
+        trainer = tiny.trainer_for(lm.DPO(model), pairs(4), options)
+        trainer.run()
+        found.append(rewards_in(trainer))
+    return found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [tiny.lora_and_head, pytest.param(tiny.tied, marks=pytest.mark.soak)])
+def test_it_is_copied_from_a_model_that_is_sharded(ranks, build):
+    model, expected = tiny.seeded(build), []
+    for _ in range(2):
+        frozen = copy.deepcopy(model)
+        expected.append(plain_rewards(tiny.trained_plainly(tiny.PlainDPO(model, frozen), pairs(4)), frozen))
+    assert ranks.run(2, begin_from_shards, build)[0] == expected
 
 
 @reusable

@@ -1,7 +1,7 @@
 """`sharded_init`, and the options that it declares for the models built under it."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from fastnlp_ds import overrides
 from fastnlp_ds.config.options import AUTO_STRATEGY, Options, parse_options
 from fastnlp_ds.config.presets import strategy_named
 from fastnlp_ds.config.resolve import stated_stage
+from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.launch import launch
 from fastnlp_ds.zero import joining
 from fastnlp_ds.zero.stage3 import partitioning
@@ -50,6 +51,14 @@ def sharded_init(
         if stage in (3, None):
             stack.enter_context(partitioning.partitioning(job))
         yield
+
+
+def reopened(model: nn.Module) -> AbstractContextManager[None]:
+    """A block in which a model from `sharded_init` can be read and copied, as it could in that block. Collective."""
+    if _BLOCKS.is_running or Job.latest is None or not any(map(partitioning.is_waiting, model.parameters())):
+        return nullcontext()
+    partitioning.check_untouched(model)
+    return partitioning.partitioning(Job.latest)
 
 
 def reconciled(options: Options, model: nn.Module) -> Options:
