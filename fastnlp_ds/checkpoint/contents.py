@@ -8,6 +8,7 @@ from torch import nn
 
 from fastnlp_ds import messages
 from fastnlp_ds.checkpoint.errors import CheckpointError
+from fastnlp_ds.hf import quantized
 from fastnlp_ds.hf.models import sole_model
 from fastnlp_ds.hf.names import left_out
 from fastnlp_ds.training.runtime import Runtime
@@ -54,6 +55,7 @@ class Contents:
         shapes = {name: tuple(layout_of(parameter).shape) for parameter, name in self.names.items()}
         shapes |= {alias: shapes[name] for alias, name in self.aliases.items()}
         shapes |= {key: tuple(v.shape) for key, v in self.others.items() if hasattr(v, "shape")}
+        shapes = {key: shape for key, shape in shapes.items() if not quantized.is_settings(key)}
         missing, unknown = self.unmatched(source)
         prefix, model = self.transformers_part() or ("", None)
         missing = [
@@ -121,7 +123,16 @@ class Contents:
             return
         if others := {key: _materialised(source[key]) for key in self.others if key in source}:
             self.model.load_state_dict(others, strict=False)
+        self._load_scales(source)
         self._views.follow(by_name)
+
+    def _load_scales(self, source: Mapping[str, Any]) -> None:
+        """Give each 4-bit weight that `source` has set the scales that belong to it."""
+        layers = {layer.weight: layer for layer in quantized.layers_of(self.model).values()}
+        for name, keys in quantized.scale_keys(source).items():
+            if name in source and (layer := layers.get(self.state_dict.get(name))):
+                scales = {key: _materialised(source[key]) for key in keys}
+                quantized.set_state(layer, quantized.state_from(scales, layer.weight.quant_state.absmax.device))
 
 
 def _materialised(value: Any) -> Any:

@@ -48,6 +48,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument(
         "--optimizer", default="adam", help="adam, sgd, sgd_momentum, adagrad, rmsprop, adafactor, muon or lamb"
     )
+    plan.add_argument("--lora", type=int, metavar="RANK", help="train only an adapter on all linear layers")
+    plan.add_argument("--quantize", action="store_true", help="with --lora, hold those layers in 4 bits")
     plan.add_argument("--accelerator", choices=KINDS, default=KINDS[0], help="(default: a GPU or NPU)")
     plan.add_argument("--async-save", action="store_true", help="count the copy that a background save keeps")
     plan.add_argument("--sequence-parallel", type=int, default=1, help="the ranks that share a sequence (default: 1)")
@@ -186,17 +188,21 @@ def _gibibytes(text: str) -> int:
 
 
 def _plan(arguments: argparse.Namespace) -> None:
-    from fastnlp_ds.config import memory
+    from fastnlp_ds.config import adapted, memory
 
     count = re.fullmatch(r"(-?[\d_,]+\.?\d*(?:E\d+)?) *([KMBT]?)", arguments.model.strip().upper())
     scale = 1000 ** " KMBT".index(count[2] or " ") if count else 1
     model = float(count[1].replace(",", "")) * scale if count else arguments.model
     split = {name: getattr(arguments, name) for name in ("sequence_parallel", "tensor_parallel")}
-    size = memory.measure(model, None, max(arguments.tensor_parallel, 1))
+    size = adapted.planned_size(model, max(arguments.tensor_parallel, 1), arguments.lora, quantize=arguments.quantize)
     settings = {name: getattr(arguments, name) for name in ("devices", "precision", "optimizer", "accelerator")}
     estimates = memory.estimate_memory(size, **settings, **split, async_save=arguments.async_save)
     del estimates["deepspeed"]
-    print(f"{size.numel:,} parameters, {arguments.optimizer}, {arguments.precision}, {arguments.devices} rank(s).")
+    numel = size.numel + size.packed_numel
+    print(f"{numel:,} parameters, {arguments.optimizer}, {arguments.precision}, {arguments.devices} rank(s).")
+    if arguments.lora:
+        packed = f", and {2 * size.packed_numel:,} have 4 bits" if size.packed_numel else ""
+        print(f"Of these, {size.trained_numel:,} are trained{packed}.")
     for name, ranks in split.items():
         if ranks > 1:
             effect = ", each with a part of the activations" if name == "sequence_parallel" else ""

@@ -74,6 +74,7 @@ def footprint(
             trained -= layer.trained_numel - layer.trained_numel // parts
     numel -= size.sliced_numel - size.sliced_numel // size.tensor_parallel
     trained -= size.trained_sliced_numel - size.trained_sliced_numel // size.tensor_parallel
+    weights = width * (numel - size.packed_numel) + size.packed_numel
     share = size.trained_numel / world_size if strategy.stage else trained
     states = 4 * num_states * share
     masters = 4 * share if width == 2 or strategy.offload_optimizer else 0
@@ -92,22 +93,22 @@ def footprint(
 
     groups = [part * share for part in size.group_shares]
     if strategy.stage == 0:
-        device = width * (numel + trained) + max(masters, width * bucket) + masters + states
+        device = weights + width * trained + max(masters, width * bucket) + masters + states
     elif strategy.stage < 3:
         unreduced = width * trained if strategy.stage == 1 else 0
-        device = width * numel + in_flight + unreduced
+        device = weights + in_flight + unreduced
         if strategy.offload_optimizer:
             device += width * largest  # the host has masters, their gradients, and their rounded values
             host = states + 2 * held(4, *groups) + held(width, *groups, largest)
         else:  # the step copies the gradients' partition into one tensor
             gradients = width * share + max(in_flight + unreduced, (4 + width % 4) * share)
-            device = width * numel + masters + states + gradients
+            device = weights + masters + states + gradients
     else:
-        shards = width * size.numel / world_size
+        shards = size.weight_bytes(width) / world_size
         group = min(zero["sub_group_size"] + largest / world_size, share)
         live = max(zero["stage3_max_live_parameters"], zero["stage3_max_reuse_distance"] / 2)
         at_once = max([largest, *(2 * layer.numel for layer in size.expert_layers)])  # with their gradients
-        gathered = width * min(numel, live + zero["stage3_prefetch_bucket_size"] + at_once)
+        gathered = min(weights, width * (live + zero["stage3_prefetch_bucket_size"] + at_once))
         device = holes = gathered + in_flight
         if strategy.offload_optimizer == "nvme":
             disk = masters + states + 4 * share
@@ -118,8 +119,8 @@ def footprint(
         else:
             device += masters + states + width * share
         if strategy.offload_param == "nvme":
-            disk += shards
-            host += 5 * width * largest / world_size
+            disk += shards - size.packed_numel / world_size
+            host += (5 * width * largest + size.packed_numel) / world_size
         elif strategy.offload_param:
             host += held(width, *groups, section="offload_param") + shards - width * share
         else:
@@ -138,6 +139,7 @@ def footprint(
         host += widened / world_size
     else:
         device += widened / world_size if strategy.stage == 3 else widened
+    device += size.scale_bytes
     device += 4 * (size.table_numel + num_states * size.trained_table_numel) / world_size
     if on_cpu:  # the heap does not pack the blocks that stage 3 takes and frees, so it holds about as much again
         return Estimate(device_bytes=int(device + host + holes + _KERNEL_BYTES), host_bytes=0, disk_bytes=int(disk))
@@ -240,7 +242,8 @@ def estimate_memory(
         )
     if async_save:
         trained = size.trained_numel + size.trained_table_numel
-        frozen = (size.numel - size.trained_numel) * (2 if precision in ("bf16", "fp16") else 4)
+        width = 2 if precision in ("bf16", "fp16") else 4
+        frozen = size.weight_bytes(width) - width * size.trained_numel
         frozen += 4 * (size.table_numel - size.trained_table_numel)
         place = "device_bytes" if chosen.on_cpu else "host_bytes"
         copy = 4 * (1 + cost.num_states) * trained + frozen
@@ -266,8 +269,13 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
     numels = {parameter: _whole_numel(parameter) for parameter in model.parameters()}
     if not numels:
         raise ValueError("The model has no parameters, so DeepSpeed has nothing to work on. Use the plain driver.")
+    from fastnlp_ds.hf import models, quantized, tensor_plan  # which import torch
+
+    layers = quantized.layers_of(model).values()
+    packed = {layer.weight: quantized.packed_bytes(layer) for layer in layers}
+    numels |= packed
     stepped = numels if groups is None else [parameter for group in groups for parameter in group["params"]]
-    trained = {parameter for parameter in stepped if parameter.requires_grad}
+    trained = {parameter for parameter in stepped if parameter.requires_grad and parameter not in packed}
     in_groups = [sum(numels[p] for p in group["params"] if p in trained) for group in groups or ()]
     tables = {}
     experts = []
@@ -287,8 +295,6 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
             )
             experts.append(layer)
         most = max(most, len(together))
-    from fastnlp_ds.hf import models, tensor_plan  # which import torch
-
     sliced = tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else {}
     return ModelSize(
         numel=sum(numels.values()),
@@ -304,6 +310,8 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
         group_shares=tuple(numel / sum(in_groups) for numel in in_groups if numel) or (1.0,),
         fp32_numel_in_fp16=sum(numels[parameter] for parameter in models.kept_in_fp32(model, "fp16")),
         fp32_numel_in_bf16=sum(numels[parameter] for parameter in models.kept_in_fp32(model, "bf16")),
+        packed_numel=sum(packed.values()),
+        scale_bytes=sum(tensor.nbytes for layer in layers for tensor in quantized.scale_tensors(layer)),
     )
 
 

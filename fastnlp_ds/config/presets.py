@@ -127,6 +127,12 @@ class ModelSize:
     group_shares: tuple[float, ...] = (1.0,)  # of the trained elements, for each of the optimizers' groups
     fp32_numel_in_fp16: int = 0  # of the weights that a model keeps in fp32 even then
     fp32_numel_in_bf16: int = 0
+    packed_numel: int = 0  # of `numel`, the bytes that each hold two 4-bit weights
+    scale_bytes: int = 0  # of those weights. Every rank has them all
+
+    def weight_bytes(self, width: int) -> int:
+        """The size of the weights, if each that is not packed has so many bytes."""
+        return width * (self.numel - self.packed_numel) + self.packed_numel
 
 
 def max_live_numel(accelerator: Accelerator) -> int:

@@ -15,7 +15,6 @@ from fastnlp_ds import overrides
 from fastnlp_ds.evaluation.open_values import OpenValues, UnseenUses, later
 from fastnlp_ds.hf.caches import is_cache
 from fastnlp_ds.hf.stacks import Call, Stack
-from fastnlp_ds.hf.trial import rounds_coarsely
 from fastnlp_ds.tensors import map_tensors, tensors_in, without_mode
 from fastnlp_ds.training.padding.filling import FAR, Filling
 from fastnlp_ds.training.padding.tokens import Gaps, Tokens
@@ -37,8 +36,7 @@ class UnpaddedEvaluation:
 
     @property
     def _is_coarse(self) -> bool:
-        precision = self._runtime.precision
-        return rounds_coarsely([precision.dtype, precision.autocast], self._runtime.device)
+        return self._runtime.precision.is_coarse(self._runtime.device)
 
     def forward(self, call: Callable[[Any], Any], batch: Any) -> Any:
         """Run `call(batch)`."""

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from fastnlp_ds import messages
+from fastnlp_ds.hf import quantized
 from fastnlp_ds.hf.models import transformers_models
 
 INSTEAD = "Leave tensor_parallel out: strategy 'deepspeed_stage_3' shards the weights of any model."
@@ -100,6 +101,8 @@ def _with_adapters(path: str, module: Any, style: Style) -> Plan:
         return _plain_only(module, style)
     if _is_linear(module):
         return {module: style}
+    if quantized.layers_of(module):
+        raise ValueError(f"tensor_parallel cannot cut the packed 4-bit weight of {path}. {INSTEAD}")
     is_lora = type(module).__module__ == "peft.tuners.lora.layer" and _is_linear(module.base_layer)
     if not is_lora or module.lora_variant or any(getattr(module, "lora_bias", {}).values()):
         variant = " with a variant such as DoRA" if is_lora else ""

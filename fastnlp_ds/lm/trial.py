@@ -15,6 +15,7 @@ from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.randomness import generator_states
 from fastnlp_ds.hf.attention import attention_run_by
 from fastnlp_ds.hf.models import arguments_of, base_of, why_place_matters
+from fastnlp_ds.hf.quantized import compute_dtypes
 from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
 from fastnlp_ds.lm import adapters, hooks
 from fastnlp_ds.lm.packing import IGNORED, Batch
@@ -87,7 +88,7 @@ def _try_shortcuts(model: Any, device: torch.device, *, training: bool) -> Route
 
 def _tolerance(model: nn.Module, logits: torch.Tensor) -> torch.Tensor:
     """What rounding may do to a log-probability."""
-    types = {logits.dtype, *(parameter.dtype for parameter in model.parameters())}
+    types = {logits.dtype, *(parameter.dtype for parameter in model.parameters()), *compute_dtypes(model)}
     is_narrow = rounds_coarsely(types, logits.device) or torch.is_autocast_enabled(logits.device.type)
     return (0.03 if is_narrow else 5e-5) * logits.float().amax(-1).abs().max() + 5e-6
 

@@ -12,6 +12,8 @@ from fastnlp_ds import messages
 from fastnlp_ds.authorship import package_of
 from fastnlp_ds.config.presets import Config
 from fastnlp_ds.config.resolve import DTYPES, precision_of
+from fastnlp_ds.hf import quantized
+from fastnlp_ds.hf.trial import rounds_coarsely
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training import unrounded
 from fastnlp_ds.training.unrounded import LOW, WIDE, Unrounded
@@ -31,6 +33,7 @@ class Precision:
 
     dtype: torch.dtype
     autocast: torch.dtype | None = None
+    of_layers: set[torch.dtype] = field(default_factory=set)  # those in which 4-bit layers compute
     _has_wide_tensors: bool = False
     _marks_new: bool = False  # which slows every operation, and which the buffers of torch and Transformers do not need
     _rnns: list[nn.RNNBase] = field(default_factory=list)
@@ -40,6 +43,10 @@ class Precision:
         """The precision that a config asks for."""
         name = precision_of(config)
         return cls(DTYPES[name], DTYPES[name.removesuffix("-mixed")] if name.endswith("-mixed") else None)
+
+    def is_coarse(self, device: torch.device) -> bool:
+        """Whether a pass has fewer digits than fp32, so that a trial must allow more."""
+        return rounds_coarsely([self.dtype, self.autocast, *self.of_layers], device)
 
     def autocasting(self, device: torch.device) -> AbstractContextManager[Any]:
         """The autocast block of a pass. One that the user has entered holds, although the engine switches it off."""
@@ -75,7 +82,9 @@ class Precision:
 
     def check_model(self, model: nn.Module, *, held: bool) -> None:
         """Raise unless the model can be trained. `held` says that an earlier engine will give it back in fp32."""
-        dtypes = {parameter.dtype for parameter in model.parameters()}
+        quantized.check(model)
+        packed = {layer.weight for layer in quantized.layers_of(model).values()}
+        dtypes = {parameter.dtype for parameter in model.parameters() if parameter not in packed}
         if odd := dtypes & {torch.float64, torch.complex64, torch.complex128}:
             raise ValueError(f"DeepSpeed cannot train {messages.some(odd)} parameters. Call model.float() first.")
         if self.dtype not in LOW and not self.autocast and not held and (low := dtypes & set(LOW)):

@@ -15,7 +15,7 @@ from fastnlp_ds.config.presets import Config
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
-from fastnlp_ds.hf import tensor_plan
+from fastnlp_ds.hf import quantized, tensor_plan
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.parallel.batch_group import BatchGroup
@@ -32,7 +32,7 @@ from fastnlp_ds.training.rows.budget import Budget
 from fastnlp_ds.training.setup.splitting import Split
 from fastnlp_ds.training.step import Step
 from fastnlp_ds.training.trial.runs import Trial
-from fastnlp_ds.zero import build, copies
+from fastnlp_ds.zero import build, copies, packed
 from fastnlp_ds.zero.engine import Zero
 from fastnlp_ds.zero.forward import Call
 from fastnlp_ds.zero.layout import Layout
@@ -69,6 +69,7 @@ class Runtime:
         self.calls = self.access.calls
 
         self.precision = Precision(self.engine.get_data_types()[0], Precision.of(config).autocast)
+        self.precision.of_layers = quantized.compute_dtypes(self.model)
         self.trial: Trial | None = None  # while the code that is running is a trial's
         self.budget = Budget(self)
         self.cutter = Cutter(self)
@@ -141,6 +142,8 @@ class Runtime:
     def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job, split: Split) -> "Runtime":
         """Spread the model's layers, and put it into a new engine. Collective."""
         precision = Precision.of(config)
+        undo = packed.take_over(model, job.device)
+        packed.replace_forwards(model, shards_weights=stage_of(config).sharding.shards_weights)
         spread = {p for layer in model.modules() if isinstance(layer, SpreadLayer) for p in layer.parameters()}
         views = ModelViews.take_from(model, job.device, spread.union(tensor_plan.dims_of(split.plan)))
         aliases = aliases_of(model.parameters(), job.device)
@@ -153,6 +156,7 @@ class Runtime:
         start = build.prepare_model(model, optimizer, config, job, slices, views)
         zero = build.build(model, optimizer, config, job, layers.order, start)
         runtime = cls(zero, layers, views, config, job, split)
+        runtime.on_release(undo)
         runtime.access.follow_aliases(aliases, runtime)
         return runtime
 

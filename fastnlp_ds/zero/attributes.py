@@ -16,7 +16,7 @@ _MODULE_MARKS = {"pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "a
 _MODULE_MARKS |= {"_external_params", "_original_parameters"}
 _OF_OPTIMIZER = ("_z3_optimizer", "_zero_optimizer", "_hp_mapping", "_dp_group", "_index_in_param_group", "grad_accum")
 _PARAMETER_MARKS = {"param_idx_in_group", "is_external_param", "nvme_swapper", "allreduce", "group_name", *_FOR_COPIES}
-_PARAMETER_MARKS |= set(_OF_OPTIMIZER)
+_PARAMETER_MARKS |= {*_OF_OPTIMIZER, "to"}
 
 
 def shape_of(parameter: torch.Tensor) -> torch.Size:

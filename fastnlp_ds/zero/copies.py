@@ -67,12 +67,19 @@ def _ordinary(parameter: nn.Parameter, values: torch.Tensor) -> Any:
 
 
 def _copy_parameter(parameter: nn.Parameter, memo: dict[int, Any]) -> Any:
-    return _ordinary(parameter, parameter.detach().clone())
+    made = memo[id(parameter)] = _ordinary(parameter, parameter.detach().clone())
+    if "__deepcopy__" in vars(own_class(parameter)) and own_class(parameter) is not nn.Parameter:
+        vars(made).update(copy.deepcopy(_own_attributes(parameter), memo))  # such as a 4-bit weight's scales
+    return made
+
+
+def _own_attributes(parameter: nn.Parameter) -> dict[str, Any]:
+    return {key: value for key, value in vars(parameter).items() if not attributes.is_parameter_mark(key, value)}
 
 
 def _reduce_parameter(parameter: nn.Parameter, protocol: int) -> Any:
     values = parameter.detach()
     is_part = values.untyped_storage().nbytes() > values.nbytes  # of a flat buffer, all of which would be written
     plain = _ordinary(parameter, values.clone() if is_part else values)
-    vars(plain).update((key, v) for key, v in vars(parameter).items() if not attributes.is_parameter_mark(key, v))
+    vars(plain).update(_own_attributes(parameter))
     return plain.__reduce_ex__(protocol)

@@ -13,7 +13,7 @@ from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.models import conversion, folders
 from fastnlp_ds.checkpoint.models.torch_files import torch_file_chunks
-from fastnlp_ds.hf import adapters, configs, names
+from fastnlp_ds.hf import adapters, configs, names, quantized
 from fastnlp_ds.hf.models import adapters_of, is_fastnlps, stays_in_fp32, tied_keys, with_dtype
 from fastnlp_ds.zero.copies import copy_with_weights
 
@@ -58,6 +58,8 @@ def model_files(
     config.pop(_OWN_FILE_NAME, None)
     if names.has_rules(model):
         config = configs.with_older_keys(model.config, config)
+    if (config.get("quantization_config") or {}).get("quant_method") == "bitsandbytes":  # whose weights were unpacked
+        del config["quantization_config"]
     form = folders.PICKLED if is_fastnlps(config) else folders.SAFETENSORS
     files = {form.name: conversion.to_disk(model, tensors), folders.CONFIG: config}
     return files if generation_config is None else files | {folders.GENERATION_CONFIG: generation_config}
@@ -73,6 +75,7 @@ def _corrected(config: dict[str, Any], dtype: torch.dtype, *, is_tied: bool) -> 
 def cast(tensors: Mapping[str, Lazy], dtype: torch.dtype | None) -> dict[str, Lazy]:
     """The tensors, with the floats among them written in this type. Tied ones stay one object."""
     floats = {lazy for lazy in tensors.values() if lazy.dtype.is_floating_point}
+    floats -= {tensors[key] for keys in quantized.scale_keys(tensors).values() for key in keys}
     casts = {lazy: dataclasses.replace(lazy, dtype=dtype or lazy.dtype) for lazy in floats}
     return {key: casts.get(lazy, lazy) for key, lazy in tensors.items()}
 

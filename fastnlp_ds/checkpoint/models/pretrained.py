@@ -24,12 +24,12 @@ from fastnlp_ds.checkpoint.models.model_files import (
     FileContents,
     cast,
     chunks_of,
-    merged_weights,
     model_files,
     tensors_of,
 )
+from fastnlp_ds.checkpoint.models.unpacking import merged_and_unpacked
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.hf import adapters, configs, names, rebuilding, stopping
+from fastnlp_ds.hf import adapters, configs, names, quantized, rebuilding, stopping
 from fastnlp_ds.hf.models import (
     adapters_of,
     base_of,
@@ -131,7 +131,9 @@ class Pretrained:
         if any(c.is_prompt_learning or c.is_adaption_prompt for c in adapters_of(self.model).values()):
             raise CheckpointError("A prompt that was tuned cannot be merged into weights. Pass merge=False.")
         base = base_of(self.without_values)
-        tensors = merged_weights(base, self._lazy)
+        packed = {layer.weight: layer.weight.quant_state for layer in quantized.layers_of(self.model).values()}
+        states = {placeholder: packed[p] for placeholder, p in self._originals.items() if p in packed}
+        tensors = merged_and_unpacked(base, self._lazy, states)
         return model_files(base, tensors, saved_config(base), saved_generation_config(base), dtype)
 
 

@@ -15,6 +15,7 @@ from fastnlp_ds.checkpoint.format import manifest
 from fastnlp_ds.checkpoint.format.tensors import Lazy, Store, Stored
 from fastnlp_ds.checkpoint.models import folders
 from fastnlp_ds.checkpoint.models.model_files import FileContents, cast, merged_weights, model_files
+from fastnlp_ds.checkpoint.models.unpacking import unpacked_for
 from fastnlp_ds.hf import adapters, rebuilding
 from fastnlp_ds.hf.models import is_fastnlps
 from fastnlp_ds.hf.names import without_wrappers
@@ -63,10 +64,11 @@ class SavedModel:
             return {folders.SAFETENSORS.name: self._without_tied(files[folders.PICKLED.name])} | files
         try:
             model = self._build(described)
+            tensors = unpacked_for(model, tensors)
             self._check_same([name for name in model.state_dict() if name not in tensors])
         except CheckpointError as error:
             model = None
-            tensors = self._without_tied(tensors)
+            tensors = self._without_tied(unpacked_for(None, tensors))
             if described["rules"] != []:
                 messages.warn(
                     f"{error} So its weights keep the names that they have in memory. To be sure, {_INSTEAD}."
@@ -143,6 +145,7 @@ class SavedModel:
         key, saved = next((key, saved) for key, saved in adapter["tensors"].items() if ".lora_" in key)
         inner = without_wrappers(key).removeprefix(adapters.PREFIX).rpartition(".lora_")[0]
         tensors = self._under(without_wrappers(saved).rpartition(f"{inner}.lora_")[0])
+        tensors = unpacked_for(base, tensors)
         state = base.state_dict()
         unfit = [name for name, tensor in state.items() if name not in tensors or tensors[name].shape != tensor.shape]
         self._check_same(unfit + [name for name in tensors if name not in state and not adapters.is_part_of_one(name)])

@@ -23,7 +23,7 @@ from fastnlp_ds.checkpoint.models import conversion, folders, pickles, pretraine
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.files import atomic
-from fastnlp_ds.hf import adapters, names
+from fastnlp_ds.hf import adapters, names, quantized
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.layout import layout_of
@@ -46,11 +46,12 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
     keeps = runtime.mesh.rank == 0 or not isinstance(target, str | os.PathLike)
     wanted = runtime.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only, keep=keeps)
     weights = {p: whole.to(CPU, copy=layout_of(p).is_in_engine) for p, whole in wanted if keeps}
+    scales = {key for keys in quantized.scale_keys(contents.others).values() for key in keys if trainable_only}
     state: Any = OrderedDict()
     for key, value in contents.state_dict.items():
         if key not in contents.others and value in weights:
             state[key] = weights[value]
-        elif key in contents.others and keeps:
+        elif key in contents.others and keeps and key not in scales:
             state[key] = value.detach().to(CPU, copy=True) if isinstance(value, torch.Tensor) else value
     state._metadata = {**getattr(contents.state_dict, "_metadata", {}), _PARTIAL: {"value": trainable_only}}
 

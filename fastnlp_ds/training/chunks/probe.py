@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from fastnlp_ds.authorship import is_users
 from fastnlp_ds.distributed.failure import interception
-from fastnlp_ds.hf.trial import rounds_coarsely
 from fastnlp_ds.tensors import is_raw, nodes_behind, tensors_in
 from fastnlp_ds.training.chunks.calls import Call
 from fastnlp_ds.training.chunks.costs import Cost, Size
@@ -105,7 +104,7 @@ def _compare(
     if any(differ(whole.state, part.state) for part in parts):
         return KEEPS_STATE
     precision = allowance.budget.runtime.precision
-    is_coarse = torch.is_autocast_enabled(call.device.type) or rounds_coarsely([precision.dtype], call.device)
+    is_coarse = torch.is_autocast_enabled(call.device.type) or precision.is_coarse(call.device)
     try:
         outputs = [part.outputs for part in parts]
         plan = plans.compared(call.module, dims, len(rows), whole.outputs, outputs, is_coarse=is_coarse)

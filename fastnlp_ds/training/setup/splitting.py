@@ -11,7 +11,7 @@ from fastnlp_ds.config.options import Options
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.hf import tensor_plan
 from fastnlp_ds.hf.models import reads_one_text, transformers_models
-from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace, rounds_coarsely
+from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.parallel import sequence, tensor
 from fastnlp_ds.training.setup import activation_checkpointing
@@ -87,7 +87,7 @@ def _difference(runtime: "Runtime", model: Any) -> str | None:
         return f"a trial on input_ids alone fails, so nothing shows that it would be right ({expected})"
     if isinstance(found, str):
         return f"a trial on a few tokens fails ({found})"
-    share = 0.1 if rounds_coarsely([runtime.precision.dtype, runtime.precision.autocast], runtime.device) else 1e-3
+    share = 0.1 if runtime.precision.is_coarse(runtime.device) else 1e-3
     error = (found.float() - expected.float()).norm(dim=-1) if found.shape == expected.shape else None
     if error is None or (error > share * expected.float().norm(dim=-1)).any():
         return "a trial on a few tokens gives other results than the whole model"

@@ -25,6 +25,7 @@ from fastnlp_ds.training.precision import Precision
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import activation_checkpointing, auto_strategy, checks, compiling
 from fastnlp_ds.training.setup.splitting import Split
+from fastnlp_ds.zero import packed
 from fastnlp_ds.zero.forward import user_model
 from fastnlp_ds.zero.optimizer import user_optimizer
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
@@ -41,6 +42,7 @@ def start(
     accelerator = placement.accelerator
     holders = Runtime.holding(model)
     accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
+    packed.leave_other_cards(model, placement.devices[launch.local_rank()])
     size = measure(model)
     hardware = Hardware(world_size=world_size, accelerator=accelerator)
 

@@ -14,7 +14,6 @@ from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.devices import malloc, randomness
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.failure import interception
-from fastnlp_ds.hf.trial import rounds_coarsely
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.loss import kinds, stated_weights, values
@@ -105,7 +104,7 @@ class Trial:
     def __init__(self, runtime: "Runtime") -> None:
         self._runtime = runtime
         self.layers = Layers(runtime.model)
-        self.is_coarse = rounds_coarsely([runtime.precision.dtype, runtime.precision.autocast], runtime.device)
+        self.is_coarse = runtime.precision.is_coarse(runtime.device)
         self.sandbox: Sandbox | None = None  # while a run lasts
         self._pool: statistics.Pool = _alone
         with randomness.reseeded(runtime.device, _SEED, but=()):

@@ -201,6 +201,6 @@ def hand_over(
         if part := slices.get(parameter):
             part.cut(collectives.from_rank_zero(parameter.data, job.device), shards_weights=True)
         rounding.cast(parameter, shards_weights=True)
-        stays_on_host = place == "nvme" and parameter in rounding.in_fp32  # the disk's buffers have 16 bits
+        stays_on_host = place == "nvme" and parameter.dtype != rounding.dtype  # the disk's buffers have one type
         with overrides.attribute(init, "remote_device", CPU if stays_on_host else place):
             init._convert_to_zero_parameters([parameter])
