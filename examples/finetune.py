@@ -47,18 +47,21 @@ def tokenizer_of(name):
     return transformers.AutoTokenizer.from_pretrained(name)
 
 
-def pretrained(name, rank):
+def pretrained(name, rank, quantization=None):
     """The model that a name or folder holds, and whether an adapter has been merged into it.
 
     An adapter of this rank is trained further. Any other is merged, so that training begins from the tuned model.
     """
+    settings = {"dtype": torch.float32} | ({"quantization_config": quantization} if quantization else {})
     if transformers.utils.find_adapter_config_file(name) is None:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), False
+        return transformers.AutoModelForCausalLM.from_pretrained(name, **settings), False
     config = peft.PeftConfig.from_pretrained(name)
-    base = transformers.AutoModelForCausalLM.from_pretrained(config.base_model_name_or_path, dtype=torch.float32)
+    base = transformers.AutoModelForCausalLM.from_pretrained(config.base_model_name_or_path, **settings)
     network = peft.PeftModel.from_pretrained(base, name, is_trainable=True)
     if rank and rank == getattr(config, "r", None):
         return network, False
+    if quantization:
+        sys.exit(f"{name} is an adapter of another rank, which 4 bits cannot take in. Pass its own rank as --lora.")
     merged = network.merge_and_unload().requires_grad_()
     merged.name_or_path = ""  # or a new adapter would name the bare base as its own
     return merged, True
@@ -69,12 +72,24 @@ def parse():
         __doc__, "a JSON or JSON Lines file of records", "a tenth of the training data", lr=3e-3, epochs=3, batch_size=8
     )
     flags.add_argument("--lora", type=arguments.positive(int), metavar="RANK", help="train an adapter of this rank")
+    flags.add_argument("--quantize", action="store_true", help="hold the model's linear layers in 4 bits (QLoRA)")
     flags.add_argument("--merge", action="store_true", help="export the model with the adapter merged in")
     flags.add_argument("--beta", type=arguments.positive(float), default=0.1, help="of DPO (default: 0.1)")
     flags.add_argument("--max-length", type=arguments.positive(int), default=1024, help="in tokens (default: 1024)")
     flags.add_argument("--accumulation", type=arguments.positive(int), default=1, help="batches a step (default: 1)")
     arguments.add_saving(flags)
-    return arguments.parse(flags)
+    args = arguments.parse(flags)
+    if args.quantize and not (args.model and args.lora):
+        flags.error("--quantize needs --model and --lora")
+    return args
+
+
+def nf4(precision):
+    """QLoRA's usual settings."""
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
 
 
 def datasets(args, source, tokenizer):
@@ -99,7 +114,7 @@ def main():
     docstrings = [] if args.model and args.train else datafiles.docstrings()
     source = args.train or [{"instruction": text[:200], "output": package} for text, package in docstrings]
     if args.model:
-        network, is_merged = pretrained(args.model, args.lora)
+        network, is_merged = pretrained(args.model, args.lora, nf4(args.precision) if args.quantize else None)
         args.merge |= is_merged  # no folder holds that model, so an adapter for it would be of no use alone
         tokenizer = tokenizer_of(args.model)
     else:

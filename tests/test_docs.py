@@ -122,10 +122,10 @@ def test_each_step_of_the_fine_tuning_guide_trains(cpu_script):
     folder, page, everything = cpu_script.folder, "docs/fine-tuning.md", {"TEST_WITHOUT": ""}
     (base := lm.talking(tokenizer := lm.tokenizer())).save_pretrained(folder / "base")
     tokenizer.save_pretrained(folder / "base")
-    steps = [("base", "tuned"), ("base", "lora"), ("lora", "dpo")]
+    steps = [("base", "tuned"), ("base", "lora"), ("lora", "dpo"), ("lora", "qlora")]
     for script, (start, end) in zip(scripts_of(page), steps, strict=True):
         for name in ("train", "dev"):
-            (folder / f"{name}.jsonl").write_text(blocks("jsonl")[f"{page}:{int(end == 'dpo')}"] * 40)
+            (folder / f"{name}.jsonl").write_text(blocks("jsonl")[f"{page}:{int(start == 'lora')}"] * 40)
         cpu_script.write(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "base"))
         assert "perplexity#dev" in cpu_script.run("train.py", env=everything)
         before, after = (type(base).from_pretrained(folder / name).model.layers[0].mlp for name in (start, end))

@@ -138,6 +138,22 @@ def test_fine_tuning_an_adapter_on_preferences(ranks, tmp_path, tiny_llama):
 
 
 @pytest.mark.slow
+def test_fine_tuning_in_4_bits_exports_the_model_that_it_has_scored(ranks, tmp_path, tiny_llama):
+    import transformers
+
+    record = {"instruction": "Hi", "output": "yes"}
+    (tmp_path / "a.json").write_text(json.dumps([record] * 10))
+    flags = ["--train", tmp_path / "a.json", "--model", tiny_llama, "--lr", 0.01, "--epochs", 2, "--lora", 2]
+    flags += ["--quantize", "--strategy", "deepspeed_stage_3", "--merge", "--export", tmp_path / "out"]
+    ranks.run(2, run_example, "finetune", *flags)
+    row = fastnlp_ds.lm.ChatDataset([record], lm.tokenizer(), 99)[0]
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    expected = lm.perplexity_of(merged, [{name: row[name] for name in ("input_ids", "labels")}])
+    before, after = perplexities(ranks.outputs[0])
+    assert after == pytest.approx(expected, rel=1e-3) and after < 0.99 * before
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("lora", "pairs"), [(2, True), (4, False), (None, False)])
 def test_fine_tuning_goes_on_from_an_adapters_folder(ranks, tmp_path, tiny_llama, lora, pairs):
     import transformers
