@@ -1,6 +1,7 @@
 """The records of Parquet and Arrow files, and of the folders that `save_to_disk` of `datasets` writes."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,17 @@ _ROWS_AT_ONCE = 256
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The Arrow files of a saved dataset, in order."""
+    """The Arrow files of a saved dataset, or the Parquet files of one split, in order."""
+    shards = sorted(folder.glob("*.parquet"))
+    if len({re.sub(r"[0-9a-f]{16,}|\d", "", path.stem) for path in shards}) == 1:
+        return shards
     if (folder / "dataset_dict.json").is_file():
         splits = [folder / name for name in json.loads((folder / "dataset_dict.json").read_bytes())["splits"]]
         if len(splits) != 1:
             raise ValueError(f"{folder} has several splits. Give one of them: {', '.join(map(str, splits))}.")
         folder = splits[0]
     if not (folder / "state.json").is_file():
-        raise ValueError(f"{folder} is a folder that save_to_disk did not write. Give a list of the files to read.")
+        raise ValueError(f"{folder} holds no saved dataset, nor one table's shards. Give a list of the files to read.")
     return [folder / each["filename"] for each in json.loads((folder / "state.json").read_bytes())["_data_files"]]
 
 

@@ -26,6 +26,10 @@ _STRAY_QUOTE = (
 )
 
 
+class Cell(str):
+    """The text of a cell, which may stand for a list or an object."""
+
+
 def read_table(
     path: Location, columns: Sequence[ColumnNames], encoding: str | None = None
 ) -> Iterator[tuple[int, list[str]]]:
@@ -72,7 +76,9 @@ class TableReader:
     header_line: int
     names: list[str]
     places: list[int]
-    keeps_spaces: bool = False  # at the start of a cell, unless the header has them too
+    keeps_text: bool = (
+        False  # as written: spaces that begin a cell, unless the header has them, and a lone cell's lines
+    )
 
     @staticmethod
     def find(file: TextFile, columns: Sequence[ColumnNames]) -> "TableReader | None":
@@ -133,9 +139,9 @@ class TableReader:
         if twice := [name for name in wanted.values() if self.names.count(name) > 1]:
             raise self.file.error(self.header_line, f"two columns are named {twice[0]!r}. Rename one.")
         others = dict.fromkeys(name for name in self.names if name and name not in wanted.values())
-        reader = replace(self, places=[self.names.index(name) for name in wanted.values()], keeps_spaces=True)
+        reader = replace(self, places=[self.names.index(name) for name in wanted.values()], keeps_text=True)
         for line, cells in reader.rows():
-            yield line, others | dict(zip(wanted, cells, strict=True))
+            yield line, others | dict(zip(wanted, map(Cell, cells), strict=True))
 
     def _parse_rows(self, *, quoted: bool) -> Iterator[tuple[int, list[str] | csv.Error, list[str]]]:
         """Each row's first line, its cells or what is wrong with it, and the lines that it was made from."""
@@ -148,7 +154,7 @@ class TableReader:
                     yield line
 
         first = self.header_line + 1
-        keeps_spaces = self.keeps_spaces and not self._has_spaces_between_cells
+        keeps_spaces = self.keeps_text and not self._has_spaces_between_cells
         try:
             for row in _cells(lines(), self.delimiter, quoted=quoted, strict=True, keeps_spaces=keeps_spaces):
                 yield first, row, taken
@@ -185,7 +191,7 @@ class TableReader:
         place = next((at for at, cell in enumerate(row) if "\n" in cell), 0)
         has_doubled_quotes = '"' in row[place]
         if width == 1:
-            return not has_doubled_quotes and self._joins_lone_cells(line, row[0])
+            return not (has_doubled_quotes or self.keeps_text) and self._joins_lone_cells(line, row[0])
         parts = self._split_at_line_breaks(row)
         if self.delimiter == "\t" or len(parts) == 1:  # `_quotes_cells` has seen to a TSV file
             return False

@@ -10,6 +10,7 @@ import torch
 
 from fastnlp_ds import messages
 from fastnlp_ds.lm.data import cache, report, sources
+from fastnlp_ds.lm.data.records import NAME_THE_COLUMNS
 from fastnlp_ds.lm.data.rows import Settings
 from fastnlp_ds.lm.packing import IGNORED
 
@@ -66,7 +67,8 @@ class ChatDataset(torch.utils.data.Dataset[dict[str, Any]]):
         name = messages.some((file.name for file in files), 3)
         remarks = summary.report(files, limit, len(self._tokens))
         if not len(self._tokens):
-            raise ValueError(f"{name} has no record to learn from.{remarks}")
+            advice = f" {NAME_THE_COLUMNS}" if summary.counts[report.EMPTY] else ""
+            raise ValueError(f"{name} has no record to learn from.{remarks}{advice}")
         self._prefixes = ("", "rejected_")[: summary.sides]
         self._prompts_only = prompts_only
         self._answers = summary.answers if any(summary.answers) else []

@@ -48,6 +48,12 @@ IDS = TOKENIZER("abcd", add_special_tokens=False)["input_ids"]
         ({"prompt": [user("q")], "answer": "a"}, "u:q$ a:〔a$〕"),
         ({"conversations": SHAREGPT, "answer": "for a metric", "label": 0, "id": 1}, "u:q$ a:〔a$〕"),
         ({"messages": json.dumps([user("q"), assistant([{"type": "text", "value": "a"}])])}, "u:q$ a:〔a$〕"),
+        ({"conversations": SHAREGPT, "answer": {"spans": [1]}}, "u:q$ a:〔a$〕"),
+        ({"question": "q", "answer": ["a", "also right"]}, "u:q$ a:〔a$〕"),
+        ({"conversation": [{"assistant": "a", "human": "q"}]}, "u:q$ a:〔a$〕"),
+        ({"prompt": "q", "response": "a", "history": [["h", "b"]]}, "u:h$ a:〔b$〕 u:q$ a:〔a$〕"),
+        ({"prompt": "q", "completion": '[{"from": "user"}]'}, '<s>q〔[{"from": "user"}]</s>〕'),
+        ({"text": "t", "input_ids": IDS, "labels": IDS}, "<s>〔t</s>〕"),
         ({"text": "t", "label": 0}, "<s>〔t</s>〕"),
         ({"segments": [{"text": "<s>q", "label": False}, {"text": "a</s>", "label": True}]}, "<s>q〔a</s>〕"),
         ({"input_ids": IDS, "completion_mask": [0, 1, 1, 1], "assistant_masks": [1, 1, 0, 1]}, "a〔b〕c〔d〕"),
@@ -175,6 +181,12 @@ def test_prompts_stop_where_the_last_answer_begins():
         lm.ChatDataset(records, TOKENIZER, 9, prompts_only=True)
 
 
+def test_a_prompts_answer_is_the_one_that_its_record_states_unless_that_is_bad():
+    records = [{"messages": SHAREGPT, "answer": 4}, {"question": "q", "answer": ["4", "four"]}]
+    records.append({"messages": SHAREGPT, "label": False})
+    assert [row["answer"] for row in lm.ChatDataset(records, TOKENIZER, prompts_only=True)] == ["4", ["4", "four"], ""]
+
+
 def test_no_prompt_gives_its_answer_away():
     records = [{"prompt": "", "completion": "a"}, {"conversations": SHAREGPT, "response": "a"}]
     rows = lm.ChatDataset(records, TOKENIZER, prompts_only=True)
@@ -194,6 +206,8 @@ def test_no_prompt_gives_its_answer_away():
         ({"conversations": SHAREGPT, "kto_tag": "False"}, "were dropped"),
         ({"instruction": "q", "output": "a", "weight": 0.0}, "were dropped"),
         ({"instruction": "q", "output": ""}, "were dropped"),
+        ({"text": "q", "answer": 4}, "under 'answer' that is left out"),
+        ({"text": "passage", "question": "q", "answer": "a"}, "under 'text' that is left out"),
         ({"text": None}, "were dropped"),
         ({"question": "q", "choices": ["x", "y"], "answer": 1}, "under 'choices' that is left out"),
         ({"conversations": SHAREGPT, "system": "rules"}, "lose a system message"),
@@ -245,7 +259,7 @@ def test_what_leaves_nothing_to_learn_is_refused():
             lm.ChatDataset(records, tokenizer)
 
 
-def test_the_records_of_one_file_with_a_string_prompt_all_take_the_template_or_none_does():
+def test_the_records_with_a_string_prompt_all_take_the_template_or_none_does():
     records = [{"prompt": "q", "completion": "a"}] * 300 + [{"prompt": "q", "completion": "a", "system": "s"}]
     assert short(shown(lm.ChatDataset(records, TOKENIZER)[0])) == "u:q$ a:〔a$〕"
 
@@ -287,7 +301,7 @@ THINKING = THINKING.replace("assistant\n{% endif", "assistant\n{{ '<think></thin
 @pytest.mark.parametrize("build", [tiny.tokenizer, lambda: tiny.tokenizer(spaces=True), slow_tokenizer], ids="bsp")
 def test_an_added_token_is_a_token_unless_it_marks_turns(build):
     tokenizer = build()
-    tokenizer.chat_template = THINKING.replace("<|im_start|>", "<|im_start|>[T]")
+    tokenizer.chat_template = "Answer with <own>." + THINKING.replace("<|im_start|>", "<|im_start|>[T]")
     tokenizer.add_tokens(["<think>", "<own>"], special_tokens=True)
     tokenizer.add_tokens(["[T]"])
     chat = [user("q"), assistant("<think><own>[T]<|im_end|>")]
@@ -342,6 +356,8 @@ def test_generation_stops_where_an_answer_ends_and_not_within_one():
     turn += "{{ '[R]' if loop.last else '[E]' }}"
     tokenizer = tiny.tokenizer("{% for m in messages %}" + turn + "{% endfor %}" + PROMPT, ["[U]", "[A]", "[E]", "[R]"])
     assert tokenizer.decode(lm.ChatDataset([{"messages": SHAREGPT * 2}], tokenizer).stop_tokens) == "[R]"
+    segments = [{"text": "q", "label": False}, {"text": "a<|im_end|>\n", "label": True}]
+    assert TOKENIZER.decode(lm.ChatDataset([{"segments": segments}], TOKENIZER).stop_tokens) == "<|im_end|>"
     assert (
         TOKENIZER.decode(lm.ChatDataset([{"messages": SHAREGPT}, {"text": "t"}], TOKENIZER).stop_tokens)
         == "<|im_end|></s>"

@@ -102,8 +102,31 @@ def test_a_named_column_outranks_those_of_other_forms():
     record = {"messages": [user("q"), assistant("a")], "body": "t", "output": "o", "tools": "[{}]"}
     assert texts([record], columns={"text": "body"}) == ["<s>〔t</s>〕"]
     assert texts([record], columns={"question": "body", "tools": None}) == ["u:t$ a:〔o$〕"]
+    with pytest.raises(ValueError, match="no place for 'body' as the answer"):
+        texts([{"text": "q", "body": "a"}], columns={"answer": "body"})
     with pytest.raises(ValueError, match="Our key comes first, as in {'text': 'body'}"):
         texts([record], columns={"body": "text"})
+
+
+def test_a_tables_cells_may_hold_messages_as_json_and_not_as_python_writes_them(tmp_path):
+    record = {"prompt": [{"content": "q", "role": "user"}], "completion": {"content": "a", "role": "assistant"}}
+    as_table(tmp_path / "a.csv", [{key: json.dumps(value) for key, value in record.items()}])
+    assert texts(tmp_path / "a.csv") == ["u:q$ a:〔a$〕"]
+    as_table(tmp_path / "a.csv", [record])
+    with pytest.raises(ValueError, match="line 2: 'prompt' is not valid JSON"):
+        texts(tmp_path / "a.csv")
+
+
+def test_shards_and_tables_in_memory_are_one_dataset(tmp_path):
+    records = [{"prompt": "q", "completion": "a", "system": system} for system in (None, "s")]
+    (tmp_path / "shards").mkdir()
+    for number, record in enumerate(records):
+        as_parquet(tmp_path / f"shards/train-{number:05}-of-00002.parquet", [record])
+    expected = ["u:q$ a:〔a$〕", "s:s$ u:q$ a:〔a$〕"]
+    assert texts(tmp_path / "shards") == texts(pyarrow.Table.from_pylist(records)) == expected
+    as_parquet(tmp_path / "shards/test-00000-of-00001.parquet", records)
+    with pytest.raises(ValueError, match="Give a list of the files"):
+        texts(tmp_path / "shards")
 
 
 def test_values_that_arrow_holds_as_json_are_parsed(tmp_path):

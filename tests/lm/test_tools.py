@@ -123,6 +123,17 @@ def test_a_call_is_found_where_the_template_moves_the_tools_to_the_last_question
     )
 
 
+def test_a_result_that_the_template_writes_within_the_calling_turn_is_not_learnt():
+    template = (
+        "{% for m in messages if m.role != 'tool' %}[{{ m.role[0] | upper }}]{% for c in m.tool_calls %}"
+        "{{ c.function.name }}[Q]{{ c.function.arguments.values() | join }}[Q][T]{% for r in messages %}"
+        "{{ '[Q]' ~ r.content ~ '[Q]' if r.role == 'tool' }}{% endfor %}{% endfor %}{{ m.content }}</s>{% endfor %}"
+    )
+    own = tiny.tokenizer(template + PROMPT, ["[U]", "[A]", "[T]", "[Q]"])
+    row = lm.ChatDataset([chat(assistant("So."), call_turn(CALL), tools=())], own)[0]
+    assert shown(row, own) == "[U]q</s>[A]〔f[Q]北[Q][T]〕[Q]42[Q]〔So.</s>〕[A]〔a</s>〕"
+
+
 def test_a_prompt_keeps_a_call_as_its_answer_and_no_argument_spells_a_marker():
     own = tokenizer()
     record = {"messages": [user("q"), openai('{"x": "\\u005bU]"}')]}

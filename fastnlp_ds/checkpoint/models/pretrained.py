@@ -158,7 +158,9 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool, dtype: torch
     if collectives.alone() and runtime.mesh.size > 1:
         raise CheckpointError("The weights are spread over the ranks, so every rank must call save_pretrained.")
     runtime.check_edits()
-    with stopping.also_at(runtime.model, runtime.stop_tokens or stopping.end_of_turn(tokenizer)) as stops_anew:
+    with stopping.also_at(
+        runtime.model, runtime.stop_tokens | dict.fromkeys(stopping.end_of_turn(tokenizer))
+    ) as stops_anew:
         found = Pretrained(runtime)
         files = found.adapter_files(dtype) if adapters_of(found.model) and not merge else found.model_files(dtype)
         if stops_anew and folders.CONFIG not in files:

@@ -123,7 +123,7 @@ def _write(file: IO[bytes], sources: list[Source], tokenizer: Any, settings: Set
     file.seek(_HEAD)
     ends, summary = write_rows(sources, tokenizer, settings, file)
     np.save(file, np.frombuffer(ends, np.int64))
-    file.write(json.dumps(dataclasses.asdict(summary)).encode())
+    file.write(json.dumps(dataclasses.asdict(summary), default=str).encode())
     file.seek(0)
     file.write(ends[-1].to_bytes(_HEAD, "little"))
 

@@ -46,6 +46,7 @@ class Encoder:
         self._marker = any_of(writer.markers)
         self._marker_ids = {self._added_ids[name] for name in writer.markers}
         self._possible_ends = {self._added_ids[name] for name in writer.possible_ends}
+        self._line_break = tokenizer("\n", **_ADD_NOTHING)["input_ids"][-1:]
         framed, bare = (tokenizer("a", add_special_tokens=adds)["input_ids"] for adds in (True, False))
         self.opening: list[int] = framed[: framed.index(bare[0])] if bare else []
         self._closing = [] if prompts_only or tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -72,7 +73,9 @@ class Encoder:
     def stop_tokens(self, document: Encoded) -> set[int]:
         """The markers with which a document's learnt turns end, or the document itself."""
         ends = document.ends or [len(document.ids)] * bool(document.learnt[-1:].any())
-        return {int(document.ids[end - 1]) for end in ends} & self._possible_ends
+        last = (document.ids[max(end - 2, 0) : end].tolist() for end in ends)
+        found = {ids[0] if ids[-1] in self._line_break else ids[-1] for ids in last}  # a record may learn one after it
+        return found & self._possible_ends
 
     def _labelled(self, document: Written, ids: list[int], offsets: list[Span]) -> Encoded:
         starts, stops = np.array(offsets, dtype=np.int64).reshape(-1, 2).T

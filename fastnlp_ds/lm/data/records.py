@@ -5,7 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastnlp_ds.lm.data.turns import MARKS, Message, messages_of, parsed, says_no, string, without_nulls
+from fastnlp_ds.files.tables import Cell
+from fastnlp_ds.lm.data.turns import (
+    MARKS,
+    Message,
+    messages_of,
+    parsed,
+    says_no,
+    spells_messages,
+    string,
+    without_nulls,
+)
 from fastnlp_ds.lm.packing import IGNORED
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -14,6 +24,7 @@ ANSWER_KEYS = ("completion", "output", "response", "answer")
 CHOSEN_KEYS = ("chosen", "chosen_response", "chosen_messages")
 REJECTED_KEYS = ("rejected", "rejected_response", "rejected_messages")
 TOKEN_KEYS = ("input_ids", "labels", "completion_mask", "assistant_masks", "attention_mask")
+_MASKS = {"labels": IGNORED, "completion_mask": 0, "assistant_masks": 0}  # each with what it leaves out by
 _CONTEXT_KEYS = ("context", "input")
 _CHAT_EXTRAS = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
 _MEDIA_KEYS = ("image", "images", "videos", "audios")
@@ -67,10 +78,10 @@ class Tokens:
 Document = Chat | Text | Segments | Tokens
 
 
-def documents_of(record: Any, *, has_template: bool, prompt_is_chat: bool) -> list[Document]:
+def documents_of(record: Any, *, prompt_is_chat: bool) -> list[Document]:
     """A record's one document, or its chosen and its rejected one. Raises ValueError if it has no known form.
 
-    :param prompt_is_chat: whether a string under "prompt" takes the template, since others in its file do.
+    :param prompt_is_chat: whether a string under "prompt" takes the template, as `is_of_a_chat` says of any record.
     """
     if not isinstance(record, Mapping):
         raise ValueError(f"a record must be an object with keys, and this is {record!r:.60}.")
@@ -78,13 +89,13 @@ def documents_of(record: Any, *, has_template: bool, prompt_is_chat: bool) -> li
     if media := [key for key in _MEDIA_KEYS if fields.get(key)]:
         raise ValueError(f"it has {media[0]!r}, and only text can be read.")
     has_no_text = fields.keys().isdisjoint({*_FORMS} - {*TOKEN_KEYS})
-    if "input_ids" in fields and (has_no_text or not fields.keys().isdisjoint(TOKEN_KEYS[1:4])):
+    is_masked = any(isinstance(fields.get(key), list) and mark in fields[key] for key, mark in _MASKS.items())
+    if "input_ids" in fields and (has_no_text or is_masked):
         return [_tokens(fields)]
     if isinstance(fields.get("segments"), list) and fields.keys().isdisjoint((*CHAT_KEYS, "text")):
         return [_segments(fields["segments"])]
     answers = _answers(fields)
-    is_chat = has_template and (prompt_is_chat or not fields.keys().isdisjoint(ANSWER_KEYS[1:]))
-    prompt = _prompt(fields, answers, is_chat=is_chat and ("completion" not in fields or prompt_is_chat))
+    prompt = _prompt(fields, answers, is_chat=prompt_is_chat)
     if prompt is None or isinstance(prompt, str):
         if not any(isinstance(answer, list | Mapping) for answer in answers):
             return [*_texts(prompt, answers, fields, record)]
@@ -95,9 +106,12 @@ def documents_of(record: Any, *, has_template: bool, prompt_is_chat: bool) -> li
 def _fields(record: Mapping[str, Any]) -> dict[str, Any]:
     """Without those that a table has left empty. Messages that it holds as JSON are parsed."""
     fields = {key: value for key, value in record.items() if value is not None and value == value}
+    if isinstance(answer := fields.get("answer"), list | Mapping) and not spells_messages(repr(answer)):
+        del fields["answer"]  # it is for a metric. Of several that are right, the first is learnt
+        fields |= {"answer": answer[0]} if isinstance(answer, list) and answer and isinstance(answer[0], str) else {}
     for key in (*CHAT_KEYS, *CHOSEN_KEYS, *REJECTED_KEYS, "prompt", "completion"):
         value = fields.get(key)
-        if isinstance(value, str) and "".join(value[:40].split()).startswith(('[{"role"', '[{"from"')):
+        if isinstance(value, Cell) and spells_messages(value):
             fields[key] = parsed(value, repr(key))
     return {key: value for key, value in fields.items() if value != "" or key not in (*CHAT_KEYS, *TOKEN_KEYS)}
 
@@ -107,9 +121,11 @@ def has_string_prompt(record: Any) -> bool:
     return isinstance(record, Mapping) and isinstance(record.get("prompt"), str) and record.get("instruction") is None
 
 
-def has_chat_extras(record: Mapping[str, Any]) -> bool:
-    """Whether it has a field that only a chat can have, even an empty one."""
-    return any(record.get(key) is not None for key in _CHAT_EXTRAS)
+def is_of_a_chat(record: Mapping[str, Any]) -> bool:
+    """Whether its prompt is a chat's: it has a field that only those have, even empty, or alpaca's kind of answer."""
+    keys = without_nulls(record).keys()
+    is_answered = not keys.isdisjoint(ANSWER_KEYS[1:]) and keys.isdisjoint(("completion", "chosen"))
+    return is_answered or not keys.isdisjoint(_CHAT_EXTRAS)
 
 
 def is_marked_unlearnt(record: Mapping[str, Any], *, is_pair: bool) -> bool:
@@ -120,9 +136,20 @@ def is_marked_unlearnt(record: Mapping[str, Any], *, is_pair: bool) -> bool:
     return is_bad or any(says_no(record[key]) for key in ("kto_tag", *MARKS) if key in record)
 
 
+def stated_answer(record: Mapping[str, Any]) -> Any:
+    """What it has under "answer" for a metric: a text, or a list or an object of the user's own. Otherwise None."""
+    answer = record.get("answer")
+    if isinstance(answer, list | Mapping):
+        return None if spells_messages(repr(answer)) else answer
+    return None if answer is None or answer != answer else string(answer, "the answer", or_number=True)
+
+
 def unread_keys(record: Mapping[str, Any], document: Document) -> list[str]:
     """The keys that sound like part of the prompt, and whose text the record's form leaves out."""
     keys = [key for key in _PROMPT_PARTS if record.get(key)]
+    if record.get("text") and record.get("answer") and record.keys().isdisjoint((*CHAT_KEYS, *ANSWER_KEYS[:-1])):
+        is_formatted = str(record.get("question") or record["answer"]).strip() in str(record["text"])
+        keys += [] if is_formatted else ["answer" if isinstance(document, Text) else "text"]
     if not keys or isinstance(document, Tokens):
         return []
     read = "\n".join(_strings_in(vars(document)))
@@ -135,7 +162,7 @@ def _strings_in(value: Any) -> list[str]:
         value = list(value.values())
     if isinstance(value, list | tuple):
         return [text for each in value for text in _strings_in(each)]
-    return [value] if isinstance(value, str) else []
+    return [str(value)] if isinstance(value, str | int | float) and not isinstance(value, bool) else []
 
 
 def _tokens(fields: dict[str, Any]) -> Tokens:
@@ -245,7 +272,8 @@ def _chats(prompt: list[Message], answers: list[list[Message]], fields: dict[str
         shared = next((at for at, (a, b) in enumerate(zip(*chats, strict=False)) if a != b), min(map(len, chats)) - 1)
         first = min(shared, len(chats[0]) - len(answers[0])) if answers[0][0]["role"] == "assistant" else shared
     else:
-        is_completion = bool(answers) and fields.keys().isdisjoint(QUESTION_KEYS)
+        is_alpaca = isinstance(fields.get("prompt"), str) and "completion" not in fields
+        is_completion = bool(answers) and fields.keys().isdisjoint(QUESTION_KEYS) and not is_alpaca
         first = min(len(prompt), len(chats[0]) - 1) if is_completion else 0
     if (system := fields.get("system") or fields.get("system_prompt")) and chats[0][0]["role"] != "system":
         chats = [[{"role": "system", "content": string(system, "system")}, *chat] for chat in chats]
@@ -253,8 +281,8 @@ def _chats(prompt: list[Message], answers: list[list[Message]], fields: dict[str
     settings = parsed(fields.get("chat_template_kwargs") or {}, "'chat_template_kwargs'")
     if not isinstance(settings, Mapping):
         raise ValueError(f"'chat_template_kwargs' must be an object with keys, not {settings!r:.60}.")
-    tools = fields.get("tools") or fields.get("functions") or None
-    return [Chat(chat, first, tools, without_nulls(settings)) for chat in chats]
+    tools = fields.get("tools") or fields.get("functions") or settings.get("tools") or None
+    return [Chat(chat, first, tools, without_nulls({**settings, "tools": None})) for chat in chats]
 
 
 def _prompt_before(answer: list[Message], prompt: list[Message], chosen: list[Message]) -> list[Message]:

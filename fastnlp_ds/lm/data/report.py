@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 from fastnlp_ds import messages
 from fastnlp_ds.lm.data.sources import Source
@@ -19,7 +20,7 @@ class Summary:
 
     sides: int = 0  # of each row: 2 for preference pairs
     stop_tokens: list[int] = field(default_factory=list)
-    answers: list[str | None] = field(default_factory=list)  # to prompts
+    answers: list[Any] = field(default_factory=list)  # to prompts
     num_lost: int = 0  # tokens, to max_length
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys((CUT, TOO_LONG, EMPTY, MARKED), 0))
     places: dict[str, list[list[int]]] = field(default_factory=dict)  # the first few, each a source and a number

@@ -10,7 +10,7 @@ from typing import IO, Any
 import numpy as np
 
 from fastnlp_ds import forks
-from fastnlp_ds.lm.data import records
+from fastnlp_ds.lm.data import records, tools
 from fastnlp_ds.lm.data.encoding import Encoded, Encoder
 from fastnlp_ds.lm.data.report import CUT, EMPTY, MARKED, TOO_LONG, Summary
 from fastnlp_ds.lm.data.sources import Columns, Renamer, Source
@@ -50,7 +50,7 @@ class _Result:
 
     rows: list[bytes] = field(default_factory=list)  # a pair has its two sides
     sides: int = 0  # or 1 or 2, unless it is empty
-    answer: str | None = None
+    answer: Any = None
     remarks: list[str] = field(default_factory=list)
     num_lost: int = 0
     stop_tokens: set[int] = field(default_factory=set)
@@ -83,16 +83,16 @@ def write_rows(
 
 def _parts(sources: list[Source], columns: Columns) -> Iterator[_Part]:
     renamed = Renamer(columns)
+    prompt_is_chat = None
     for at, source in enumerate(sources):
         place = f"{source.name}, {source.unit}"
         part = _Part(at, place)
         size = 0
-        prompt_is_chat = None
         for number, given in source.read():
             record = renamed(given)
             if prompt_is_chat is None and records.has_string_prompt(record):
-                others = filter(records.has_string_prompt, (renamed(each) for _, each in source.read()))
-                prompt_is_chat = any(map(records.has_chat_extras, others))
+                everything = (renamed(each) for other in sources for _, each in other.read())
+                prompt_is_chat = any(map(records.is_of_a_chat, filter(records.has_string_prompt, everything)))
             part.prompt_is_chat = bool(prompt_is_chat)
             part.records.append((number, record))
             size += sum(len(v) for v in record.values() if isinstance(v, str)) if isinstance(record, dict) else 0
@@ -118,6 +118,7 @@ class _RowMaker:
 
     def __init__(self, tokenizer: Any, settings: Settings) -> None:
         self._tokenizer = tokenizer
+        self._settings = settings
         self._limit = settings.max_length
         self._prompts_only = settings.prompts_only
         self._writer = Writer(tokenizer, settings.template_kwargs, prompts_only=settings.prompts_only)
@@ -125,10 +126,16 @@ class _RowMaker:
 
     def stop_tokens_of_prompts(self) -> list[int]:
         """Those with which the answers would end, if the rows are prompts."""
-        tokens = [self._tokenizer.eos_token] if self._prompts_only else []
-        with contextlib.suppress(ValueError):  # it may have no template
-            tokens += [self._writer.template({}).end_of_turn] if tokens else []
-        return [self._tokenizer.convert_tokens_to_ids(token) for token in dict.fromkeys(tokens) if token]
+        if not self._prompts_only:
+            return []
+        writer = Writer(self._tokenizer, self._settings.template_kwargs, prompts_only=False)
+        encoder = Encoder(self._tokenizer, writer, prompts_only=False)
+        question, answer = ({"role": role, "content": "a"} for role in ("user", "assistant"))
+        found = set()
+        for document in (records.Text(None, "a"), records.Chat([question, answer] * 2), tools.PROBE):
+            with contextlib.suppress(ValueError):  # it may have no template, or one without tools
+                found |= encoder.stop_tokens(*encoder.encode([writer.write(document)]))
+        return sorted(found)
 
     def __call__(self, part: _Part) -> list[_Result]:
         read = []
@@ -147,8 +154,8 @@ class _RowMaker:
 
     def _read(self, record: Any, part: _Part) -> tuple[_Result, list[Written | Encoded], bool]:
         """A result without rows yet, the record's sides, and whether it is a text that may be cut anywhere."""
-        has_template = bool(self._tokenizer.chat_template)
-        documents = records.documents_of(record, has_template=has_template, prompt_is_chat=part.prompt_is_chat)
+        is_chat = bool((part.prompt_is_chat or self._settings.template_kwargs) and self._tokenizer.chat_template)
+        documents = records.documents_of(record, prompt_is_chat=is_chat)
         first = documents[0]
         if not self._prompts_only and first == records.Text(None, ""):
             return _Result(remarks=[EMPTY]), [], False
@@ -159,9 +166,13 @@ class _RowMaker:
             result.remarks.append(MARKED)
             return result, [], False
         sides = [self._encoder.take(d) if isinstance(d, records.Tokens) else self._writer.write(d) for d in documents]
-        result.remarks += [_UNREAD.format(key) for key in records.unread_keys(record, first)]
+        for key in records.unread_keys(record, first):
+            if name := self._settings.columns.get(key):
+                raise ValueError(f"its form has no place for {name!r} as the {key}. {records.NAME_THE_COLUMNS}")
+            result.remarks.append(_UNREAD.format(key))
         result.remarks += dict.fromkeys(each for side in sides if isinstance(side, Written) for each in side.remarks)
-        result.answer = getattr(sides[0], "answer", None)
+        if self._prompts_only and not is_marked:
+            result.answer = records.stated_answer(record) or getattr(sides[0], "answer", None)
         is_text = (isinstance(first, records.Text) and not first.prompt) or (
             isinstance(first, records.Tokens) and all(first.learnt[1:])
         )

@@ -1,5 +1,7 @@
 """What a dataset is made from: files, folders or records in memory, with the user's names for their columns."""
 
+import datetime
+import decimal
 import functools
 import itertools
 import json
@@ -74,7 +76,9 @@ def opened(given: Any, columns: Columns) -> Iterator[list[Source]]:
         given = [given]
     if isinstance(given, Mapping | bytes) or not (hasattr(given, "__iter__") or hasattr(given, "__getitem__")):
         raise TypeError(f"The source must be a file's path or a list of records, not a {type(given).__name__}.")
-    items = iter(given.to_dict("records") if hasattr(given, "to_dict") and hasattr(given, "iloc") else given)
+    if hasattr(given, "to_batches"):  # a table of pyarrow, or one of pandas, would give its columns
+        given = (record for batch in given.to_batches(256) for record in batch.to_pylist())
+    items = iter(given.to_dict("records") if hasattr(given, "iloc") else given)
     first = list(itertools.islice(items, 1))
     items = itertools.chain(first, items)
     with tempfile.TemporaryDirectory(prefix="fastnlp_ds-") as folder:
@@ -126,9 +130,11 @@ def _copied(name: str, unit: str, numbered: Iterable[tuple[int, Any]], keys: tup
 
 
 def _plain(value: Any) -> Any:
-    """An array or a mapping as JSON has them."""
+    """An array, a mapping, a date or a decimal as JSON has them."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal):
+        return str(value).removesuffix(" 00:00:00")  # Arrow takes a date in a text for a time
     raise TypeError(f"it holds a {type(value).__name__}, and only text and numbers can be read.")

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import itertools
 import os
 import re
 from typing import Any
@@ -17,6 +18,7 @@ _MARK = "\udfff"  # no text holds a lone surrogate
 _PROBE_QUESTION: Message = {"role": "user", "content": "?"}
 _MARKED_ANSWER: Message = {"role": "assistant", "content": _MARK}
 _MARKED_QUESTION: Message = {"role": "user", "content": _MARK}
+_OF_OPENING = re.compile("sys|developer|begin.of|start.?of", re.IGNORECASE)
 _WITHIN_A_TURN = re.compile("think|reason|thought|tool.?call|^</?tool_response>$", re.IGNORECASE)  # data may have them
 
 
@@ -53,16 +55,20 @@ class Template:
     def markers(self) -> set[str]:
         """The added tokens with which it marks the turns."""
         turns = [_MARKED_QUESTION, _MARKED_ANSWER] * 2
-        text = self.apply(turns)
-        before_question = text.split(_MARK)[-3:][0]
+        opening, *gaps = self.apply(turns).split(_MARK)
+        text = "".join(gaps)
+        before_question = "".join(gaps[1:2])
         with contextlib.suppress(ValueError):
-            text += self.apply([{"role": "system", "content": _MARK}, *turns])
+            opening += self.apply([{"role": "system", "content": _MARK}, *turns])
+        text += "".join(filter(_OF_OPENING.search, self._token.findall(opening)))  # its prose may name others
         with contextlib.suppress(ValueError):
             call = {"role": "assistant", "content": "", "tool_calls": [{"name": "f", "arguments": {"a": "qxvalue"}}]}
             chat = self.tool_format.adapted(Chat([_PROBE_QUESTION, call, {"role": "tool", "content": "qxresult"}]))
-            before_result = "".join(re.findall("qxvalue(.*)qxresult", self.apply(chat.messages), re.DOTALL))
-            if before_question not in before_result:  # or a result is just part of a user's turn
-                text += before_result
+            call_text, _, rest = self.apply(chat.messages).partition("qxvalue")
+            before_result, result, _ = rest.partition("qxresult")
+            if result and before_question not in before_result:  # or a result is just part of a user's turn
+                quote = self._token_before(call_text, len(call_text))
+                text += before_result.replace(quote, "") if quote else before_result
         return {token for found in self._token.findall(text) if not _WITHIN_A_TURN.search(token := found.lstrip())}
 
     @functools.cached_property
@@ -73,12 +79,6 @@ class Template:
             between = re.findall("qxthought(.*)qxanswer", self.apply([_PROBE_QUESTION, answer]), re.DOTALL)
             return {token.lstrip() for token in self._token.findall("".join(between))}
         return set()
-
-    @functools.cached_property
-    def end_of_turn(self) -> str | None:
-        """The token with which a learnt answer ends, if it ends with one."""
-        text, _, (end,) = self.render(Chat([_PROBE_QUESTION, {"role": "assistant", "content": "!"}]))
-        return self._token_before(text, end)
 
     def apply(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
         """What the template writes. Raises ValueError if it refuses."""
@@ -112,20 +112,38 @@ class Template:
     def _learnt_parts(self, chat: Chat, number: int, text: str, turn: Span) -> list[Span]:
         """A turn's place, without the parts that are marked as not learnt."""
         own = chat.messages[number]
-        if UNLEARNT not in own:
+        results = self._results_within(chat, number, text, turn) if own.get("tool_calls") and own["content"] else None
+        if UNLEARNT not in own and not results:
             return [turn]
+        unlearnt = own.get(UNLEARNT, {})
         learnt = set(range(*turn))
         keys = [key for key in ("reasoning_content", "content") if own.get(key)]
         places = {key: self._places_of(chat, number, key, text[: turn[1]], turn[0]) for key in keys}
-        if "tool_calls" in own[UNLEARNT]:
+        if "tool_calls" in unlearnt:
             learnt = {place for each in places.values() for place in each.values()}
         for key in keys:
-            for span in own[UNLEARNT].get(key, ()):
+            for span in unlearnt.get(key, ()):
                 if written := [places[key][at] for at in range(*span) if at in places[key]]:
                     learnt -= set(range(min(written), max(written) + 1))
+        learnt -= set(results or ())
         starts = sorted(at for at in learnt if at - 1 not in learnt)
         stops = sorted(at + 1 for at in learnt if at + 1 not in learnt)
         return list(zip(starts, stops, strict=True))
+
+    def _results_within(self, chat: Chat, number: int, text: str, turn: Span) -> range | None:
+        """Where a template has put the results of a turn's calls, if that is before the turn's own text."""
+        earlier, later = chat.messages[: number + 1], chat.messages[number + 1 :]
+        results = list(itertools.takewhile(lambda message: message["role"] in ("tool", "ipython"), later))
+        marked = [each | {"content": _MARK} for each in results]
+        pieces = self.apply([*earlier, *marked, *later[len(results) :]], chat.tools).split(_MARK)
+        before, after = pieces[0], pieces[-1]
+        if len(pieces) == 1 or len(before) >= turn[1]:
+            return None
+        opened = [
+            each.end() for each in self._token.finditer(text, turn[0], len(before)) if each[0].lstrip() in self.markers
+        ]
+        own = text.find(earlier[-1]["content"].strip(), len(text) - len(after), turn[1])
+        return range(opened[-1] if opened else len(before), turn[1] if own < 0 else own)
 
     def _places_of(self, chat: Chat, number: int, key: str, text: str, start: int) -> dict[int, int]:
         """For each character of a message's field that the template writes, its place in the text."""
@@ -164,17 +182,20 @@ class Template:
         return start, stop
 
     def _span_of_moved_call(self, chat: Chat, number: int, text: str, so_far: str) -> Span:
-        """For a template that changes what precedes a call once more turns follow, as by moving the tools."""
+        """For a template that moves the tools, or drops a call's reasoning, once more turns follow."""
         messages = list(chat.messages)
         prompt = self.apply(messages[:number], chat.tools, prompt=True)
         if (calls := messages[number].get("tool_calls")) and so_far.startswith(prompt):
+            bare = self.apply(
+                [*messages[:number], {"role": "assistant", "content": "", "tool_calls": calls}], chat.tools
+            )
             first = calls[0].get("function", calls[0]) | {"name": _MARK}
             marked = calls[0] | {"function": first} if "function" in calls[0] else first
             messages[number] = messages[number] | {"tool_calls": [marked, *calls[1:]]}
             within = self.apply(messages, chat.tools).find(_MARK)
-            own = so_far.removeprefix(prompt)
-            if 0 <= (start := text.rfind(own, 0, within + len(own))) <= within:
-                return start, start + len(own)
+            for own in (so_far.removeprefix(prompt), bare.rstrip().removeprefix(prompt)):
+                if 0 <= (start := text.rfind(own, 0, within + len(own))) <= within:
+                    return start, start + len(own)
         raise ValueError(f"the chat template hides where message {number + 1} ends. Split the chat there.")
 
     def _locate_mark(self, messages: list[Message], tools: Any, text: str) -> tuple[int, str]:

@@ -15,7 +15,7 @@ Render = Callable[[list[Message], Any], str]
 
 _RESULT_ROLES = ("tool", "ipython")
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "a"}}, "required": ["city"]}
-_PROBE = Chat(
+PROBE = Chat(
     [
         {"role": "user", "content": "?"},
         {"role": "assistant", "content": "", "tool_calls": [{"name": "qxcall", "arguments": {"city": "qxvalue"}}]},
@@ -43,7 +43,7 @@ class ToolFormat:
 
         def merits(candidate: ToolFormat) -> list[bool]:
             with contextlib.suppress(ValueError):
-                chat = candidate.adapted(_PROBE)
+                chat = candidate.adapted(PROBE)
                 text = render(chat.messages, chat.tools)
                 flaws = ('\\"qxvalue', "'city': 'qxvalue'")
                 shown = [word in text for word in ("qxcall", "qxvalue", "qxtool", "qxresult")]

@@ -28,6 +28,7 @@ _PART_KINDS = {
     **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
 }
 _DETAILS = {"train_detail": "content", "training_detail": "content", "reasoning_training_detail": "reasoning_content"}
+_SPELT_MESSAGE = re.compile(rf"""(?is)\s*\[?\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 
@@ -40,13 +41,26 @@ def messages_of(value: Any, name: str) -> list[Message]:
     if not isinstance(turns, list) or not turns or not all(isinstance(each, Mapping) for each in turns):
         raise ValueError(f"{name} must be a list of messages, each with a role and a content, not {value!r:.60}.")
     messages: list[Message] = []
-    for turn in turns:
+    for turn in (turn for each in turns for turn in _turns_in(each)):
         message, is_call = _message(without_nulls(turn))
         if is_call and messages and messages[-1]["role"] == "assistant" and not message["content"]:
             _join_calls(messages[-1], message)
         else:
             messages.append(message)
     return messages
+
+
+def _turns_in(given: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """ms-swift also has a question and its answer in one object, each under its role."""
+    if given.keys().isdisjoint(("role", "from")) and (roles := [key for key in _ROLES if given.get(key) is not None]):
+        in_order = sorted(roles, key=lambda key: (_ROLES[key] != "system", _ROLES[key] != "user"))
+        return [{"role": role, "content": given[role]} for role in in_order]
+    return [given]
+
+
+def spells_messages(text: str) -> bool:
+    """Whether a text is that of messages, or of one, as JSON or Python writes them."""
+    return bool(_SPELT_MESSAGE.match(text))
 
 
 def parsed(value: Any, name: str) -> Any:
@@ -68,7 +82,7 @@ def string(value: Any, name: str, *, or_number: bool = False) -> str:
         return json.dumps(value) if isinstance(value, bool) else str(value)
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {value!r:.60}.")
-    return value
+    return str(value)
 
 
 def says_no(mark: Any) -> bool:

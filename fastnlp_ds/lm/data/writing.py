@@ -46,6 +46,7 @@ class Writer:
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any], *, prompts_only: bool) -> None:
         self._tokenizer = tokenizer
         self._template_kwargs = dict(template_kwargs)
+        self._tools = self._template_kwargs.pop("tools", None)
         self._prompts_only = prompts_only
         self._template_for = functools.lru_cache(64)(lambda kwargs: Template(tokenizer, json.loads(kwargs)))
         self.markers = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token} - {None}
@@ -93,7 +94,7 @@ class Writer:
 
     def _write_chat(self, given: Chat) -> Written:
         template = self.template(given.template_kwargs)
-        chat = given
+        chat = given = replace(given, tools=given.tools or self._tools)
         if tools.has_tools(given):
             chat = template.tool_format.adapted(given)
         chat = replace(chat, messages=self._escaped(chat.messages), tools=self._escaped(chat.tools))
