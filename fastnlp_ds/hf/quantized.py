@@ -66,6 +66,11 @@ def packed_bytes(layer: Any) -> int:
     return int((layer.weight.shape if state is None else state.shape).numel() + 1) // 2
 
 
+def store_as(weight: nn.Parameter, dtype: torch.dtype) -> None:
+    """Have a packed weight's bytes read as another type."""
+    weight.data = weight.data.view(-1).view(dtype).view(-1, 1)
+
+
 def scale_tensors(layer: Any) -> list[torch.Tensor]:
     """The tensors of a layer's scales."""
     state = layer.weight.quant_state

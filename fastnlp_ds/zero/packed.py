@@ -34,18 +34,14 @@ def take_over(model: nn.Module, device: torch.device) -> list[Callable[[], None]
             weight.to(device)
         if getattr(weight.quant_state, "packing_format_for_cpu", False):  # as an evaluation leaves it on some CPUs
             layer.state_dict()  # which brings the usual order back
-        undo.append(functools.partial(_store_as, weight, weight.dtype))
-        _store_as(weight, torch.uint8)
+        undo.append(functools.partial(quantized.store_as, weight, weight.dtype))
+        quantized.store_as(weight, torch.uint8)
         weight.quant_state.to(device)
         for tensor in quantized.scale_tensors(layer):
             tensor.copy_(collectives.from_rank_zero(tensor, device))
         # Its own `to` makes a new parameter, which DoRA would put in the place of the engine's.
         vars(weight)["to"] = functools.partial(torch.Tensor.to, weight)
     return undo
-
-
-def _store_as(weight: nn.Parameter, dtype: torch.dtype) -> None:
-    weight.data = weight.data.view(-1).view(dtype).view(-1, 1)
 
 
 def replace_forwards(model: nn.Module, *, shards_weights: bool) -> None:

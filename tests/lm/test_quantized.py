@@ -31,6 +31,7 @@ bnb = pytest.importorskip("bitsandbytes")
 
 BF16 = torch.bfloat16
 DOUBLE = Recipe(settings={"use_double_quant": True, "quant_storage": BF16})
+LEAVES = {"classes": ["LlamaMLP"]}  # whose first parameter is a packed one
 CASES = {  # the recipe, the options, and the share of its way by which an adapter may differ
     "usual": (replace(DOUBLE, prepared=True), {"strategy": STAGE_3}, 1e-4),
     "default": (Recipe(), {"strategy": STAGE_0}, 1e-4),
@@ -41,6 +42,7 @@ CASES = {  # the recipe, the options, and the share of its way by which an adapt
     "bf16": (Recipe(settings={"quant_storage": torch.float32}), {"strategy": STAGE_1, "precision": "bf16"}, 0.1),
     "bf16 offload": (DOUBLE, {"strategy": OFFLOAD_3, "precision": "bf16"}, 0.1),
     "chunks": (DOUBLE, {"strategy": STAGE_3, "micro_batch_size": 1}, 1e-4),
+    "leaves": (DOUBLE, {"config": {"zero_optimization": {"stage": 3, "leaf_module": LEAVES}}}, 1e-4),
     "nvme": (DOUBLE, {"strategy": NVME}, 1e-4),
 }
 

@@ -10,6 +10,7 @@ from fastNLP import TorchSingleDriver
 from fastnlp_ds.commands.check.record import Setup
 from fastnlp_ds.data import batches
 from fastnlp_ds.data.sharding import loaders
+from fastnlp_ds.hf import quantized
 from fastnlp_ds.nn import ShardedEmbedding
 from fastnlp_ds.tensors import moved
 
@@ -21,9 +22,11 @@ class PlainDriver(TorchSingleDriver):  # type: ignore[misc]
     """
 
     def __init__(self, model: torch.nn.Module, setup: Setup, predictions: Iterator[Any], **kwargs: Any) -> None:
-        super().__init__(
-            model.float(), setup.device, torch_kwargs={"set_grad_to_none": setup.set_grad_to_none}, **kwargs
-        )
+        for layer in quantized.layers_of(model).values():
+            if layer.weight.bnb_quantized:
+                quantized.store_as(layer.weight, torch.uint8)  # as an engine has it, so that it is not cast
+        torch.nn.Module.float(model)  # a quantised model of Transformers refuses its own `float`
+        super().__init__(model, setup.device, torch_kwargs={"set_grad_to_none": setup.set_grad_to_none}, **kwargs)
         self.config = setup.config
         self._max_norm = setup.max_norm
         self._predictions = predictions

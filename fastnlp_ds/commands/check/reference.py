@@ -28,6 +28,7 @@ from fastnlp_ds.commands.check.settings import Settings
 from fastnlp_ds.data.sharding import position, samples
 from fastnlp_ds.devices.accelerator import CPU, Accelerator
 from fastnlp_ds.distributed.launch.placement import Placement
+from fastnlp_ds.hf import quantized
 from fastnlp_ds.reporting.display import plain_results
 from fastnlp_ds.tensors import moved, nodes_behind
 
@@ -106,6 +107,8 @@ class Reference:
         self._draws = FixedDraws(trainer, self._setup.device)
         self._take_over(self._take(Start).weights)
         self._gaps.note_precision(self._setup.precision)
+        for dtype in quantized.compute_dtypes(trainer.driver.unwrap_model()) - {torch.float32}:
+            self._gaps.note_precision("bf16" if dtype is torch.bfloat16 else "fp16")
         if self._accelerator.rounds_fp32_products():
             self._gaps.note_precision("tf32")
         loop = trainer.train_batch_loop

@@ -51,7 +51,7 @@ class _Anchor:
 
         is_on_trial = gathering and gathering.is_on_trial  # which has no backward pass
         if self._node is None and torch.is_grad_enabled() and not is_on_trial:
-            self._node = next(module.parameters()).new_zeros((), requires_grad=True).clone()
+            self._node = next(module.parameters()).new_zeros((), dtype=torch.float32, requires_grad=True).clone()
             self._node.register_hook(reached)
 
     def tie(self, module: nn.Module, inputs: Any, output: Any) -> Any:
