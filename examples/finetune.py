@@ -69,7 +69,12 @@ def pretrained(name, rank, quantization=None):
 
 def parse():
     flags = arguments.parser(
-        __doc__, "a JSON or JSON Lines file of records", "a tenth of the training data", lr=3e-3, epochs=3, batch_size=8
+        __doc__,
+        "a file of records, such as JSON Lines, CSV or Parquet",
+        "a tenth of the training data",
+        lr=3e-3,
+        epochs=3,
+        batch_size=8,
     )
     flags.add_argument("--lora", type=arguments.positive(int), metavar="RANK", help="train an adapter of this rank")
     flags.add_argument("--quantize", action="store_true", help="hold the model's linear layers in 4 bits (QLoRA)")
@@ -122,7 +127,7 @@ def main():
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     try:
         train, test = datasets(args, source, tokenizer)
-    except ValueError as error:
+    except (ValueError, FileNotFoundError) as error:
         sys.exit(str(error))
     if args.lora and not isinstance(network, peft.PeftModel):
         adapter = peft.LoraConfig(
@@ -130,6 +135,7 @@ def main():
         )
         network = peft.get_peft_model(network, adapter)
     model = lm.DPO(network, beta=args.beta) if "rejected_labels" in train[0] else lm.CausalLM(network)
+    model.generation = {"max_new_tokens": 64, "do_sample": False}
 
     def loader(rows, shuffle):
         sampler = RebalancingSampler(
@@ -164,8 +170,8 @@ def report(trainer, held_out, tokenizer, before):
     perplexity = lm.Perplexity(aggregate_when_get_metric=False)
     perplexity.update(*(torch.stack([each[key] for each in scores]) for key in ("log_likelihood", "num_labels")))
     prompt = row["input_ids"][: (row["labels"] != -100).nonzero()[0, 0]]
-    trainer.model.model.generation_config.update(max_new_tokens=64, do_sample=False)
-    (answer,) = driver.predict(DataLoader([{"input_ids": prompt}], collate_fn=lm.pack))
+    asked = {"input_ids": prompt, "stop_tokens": held_out.dataset.dataset.stop_tokens}
+    (answer,) = driver.predict(DataLoader([asked], collate_fn=lm.pack))
     if driver.is_global_zero():
         print(f"prompt: {tokenizer.decode(prompt)!r}")
         print(f"answer: {tokenizer.decode(answer['generated'], skip_special_tokens=True)!r}")

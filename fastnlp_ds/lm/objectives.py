@@ -110,6 +110,7 @@ class CausalLM(nn.Module):
         known = (arguments_of(self.model) | {"position_ids", "attention_mask"}) - _NOT_PASSED_ON
         inputs = {name: value for name, value in fields.items() if name in known and value is not None}
         batch = Batch.of(fields["input_ids"], fields["labels"], inputs, device)
+        _check_vocabulary(self.model, batch)
         return adapters.with_inputs_by_row(self.model, batch, fields)
 
     def _score(self, model: Any, batch: Batch, *, summed: bool = False) -> Scores:
@@ -238,6 +239,18 @@ class DPO(CausalLM):
         elif self._made_its_reference:
             state = state | references.entries_like(self.reference, self.model, state)
         return state, own - state.keys()
+
+
+def _check_vocabulary(model: Any, batch: Batch) -> None:
+    """Raise for a token that the model lacks, at which a card would fail with no cause given."""
+    size = getattr(model.config, "vocab_size", None)  # which a model with tokens for images keeps elsewhere
+    if size and batch.input_ids.device.type == CPU and (token := batch.input_ids.numpy().max(initial=0)) >= size:
+        embedding = model.get_input_embeddings()
+        if type(embedding) is nn.Embedding and token >= embedding.num_embeddings:
+            raise ValueError(
+                f"The batch has token {token}, and the model only {embedding.num_embeddings} tokens. After adding "
+                f"tokens, call model.resize_token_embeddings(len(tokenizer))."
+            )
 
 
 def _device_of(input_ids: Any) -> torch.device:

@@ -107,3 +107,10 @@ def test_a_saved_model_stops_at_the_token_that_was_trained_and_has_no_setting_of
         assert config.max_new_tokens is None
     opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     assert opened.generation_config.eos_token_id == config.eos_token_id
+
+
+def test_a_token_that_only_the_tokenizer_has_got_is_refused_with_the_fix():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<think>"], special_tokens=True)
+    with pytest.raises(ValueError, match="resize_token_embeddings"):
+        lm.CausalLM(talker()).train_step(**lm.pack(list(lm.ChatDataset([{"text": "<think>"}], tokenizer))))
