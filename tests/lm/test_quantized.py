@@ -62,7 +62,7 @@ def with_quantized_encoder(model):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
-@pytest.mark.core("strategy", [])
+@pytest.mark.slow
 def test_an_encoder_is_trained_without_its_padding(ranks, strategy):
     script = padding.script_of(padding.of_tags, prepare=with_quantized_encoder, strategy=strategy, num_samples=16)
     padding.assert_unpadded(padding.assert_like_alone(ranks, 2, script))
@@ -75,7 +75,7 @@ def train_eagerly(recipe, options):
 
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
-@pytest.mark.core("strategy", [])
+@pytest.mark.slow
 def test_ranks_that_all_loaded_onto_the_first_card_train_on_their_own(npu_ranks, strategy):
     recipe = Recipe(settings={"device_map": "npu:0"})
     assert_like_plain(npu_ranks.run(2, train_eagerly, recipe, {"strategy": strategy}), Recipe())
