@@ -63,8 +63,10 @@ def save(
     folder, data, digests = collectives.share((place, f"data-{uuid.uuid4().hex[:12]}", first and digests_of(contents)))
     files = FileWriter(folder, data, History.of(runtime).begin_save(folder))
     writer = RankWriter(runtime, contents, data)
-    with stopping.also_at(runtime.model, runtime.stop_tokens):
+    with stopping.also_at(runtime.model, runtime.stop_tokens) as stops_anew:
         described = _describe(runtime, contents, data, shared) | {"number": NUMBERING.next(folder)} if first else {}
+    if stops_anew and isinstance(base := described.get("base"), dict):
+        base["stops_anew"] = True
     if has_users_files:
         described["users_files"] = collectives.together(lambda: _users_files(folder) if first else {})
     commit = functools.partial(_commit, folder, described, replacement)

@@ -14,6 +14,11 @@ from fastnlp_ds.hf.names import without_wrappers
 
 FILE = "adapter_model.safetensors"
 CONFIG = "adapter_config.json"
+_NOT_SHOWN_BY_SHAPES = (
+    *("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "use_qalora"),
+    *("trainable_token_indices", "alora_invocation_tokens", "layer_replication"),
+)
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 PREFIX = "base_model.model."  # of the keys in its file
 
 
@@ -30,6 +35,19 @@ def is_adapters(model: Any, name: str) -> bool:
 def is_part_of_one(name: str) -> bool:
     """The same of any LoRA adapter, going by the name alone."""
     return any(part.startswith(("lora_", "modules_to_save", "trainable_tokens_")) for part in name.split("."))
+
+
+def differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    """The settings of two adapters' configs that would make the same tensors another function."""
+    found = [key for key in _NOT_SHOWN_BY_SHAPES if key in one and one[key] != other.get(key)]
+    starts = [str(config.get("init_lora_weights")).lower() for config in (one, other)]
+    if (
+        "init_lora_weights" in one
+        and starts[0] != starts[1]
+        and any(start.startswith(_CHANGE_THE_BASE) for start in starts)
+    ):
+        found.append("init_lora_weights")
+    return found
 
 
 def config_of(model: Any, adapter: str) -> dict[str, Any]:

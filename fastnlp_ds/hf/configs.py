@@ -46,6 +46,10 @@ def _extended(config: Any, content: dict[str, Any]) -> dict[str, Any]:
     scaling = dict(content.get("rope_parameters") or {})
     if "rope_theta" in scaling:  # or there is one for each kind of layer
         added |= {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+        if content.get("model_type", "").startswith("gpt_neox"):
+            added |= {"rotary_emb_base": added["rope_theta"], "rotary_pct": added.get("partial_rotary_factor", 1.0)}
+        if content.get("model_type") == "phi3" and "long_factor" in scaling:  # which takes these three keys alone
+            scaling = {"type": "longrope"} | {key: scaling[key] for key in ("short_factor", "long_factor")}
         if scaling not in ({}, {"rope_type": "default"}):
             added["rope_scaling"] = scaling
     return content | added

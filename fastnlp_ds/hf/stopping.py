@@ -9,6 +9,10 @@ from torch import nn
 from fastnlp_ds import overrides
 from fastnlp_ds.hf.models import is_causal, is_transformers, outermost
 
+ADAPTER_DOES_NOT_STOP = (
+    "The base model does not stop at the end of a turn, and an adapter is opened with its base's generation config. "
+    "Merge the adapter as you save it, or generate with generation_config=GenerationConfig.from_pretrained({folder!r})."
+)
 _ANSWER = "qxanswer"
 
 

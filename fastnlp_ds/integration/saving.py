@@ -73,6 +73,8 @@ class SavingDriver(StockDriver):  # type: ignore[misc]
         :param dtype: of the weights on disk, such as `torch.bfloat16` or "bf16". The default is fp32.
         :param tokenizer: a tokenizer or processor to write too, with its chat template.
         """
+        if merge not in (True, False, None):
+            raise TypeError(f"merge must be True or False, not a {type(merge).__name__}. Name dtype= and tokenizer=.")
         how: dict[str, Any] = {"merge": merge, "dtype": None if dtype is None else _dtype_named(dtype)}
         with self.runtime.access.paused("the saving of a model"):
             pretrained.save_pretrained(self.runtime, Path(folder), tokenizer=tokenizer, **how)

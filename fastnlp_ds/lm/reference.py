@@ -1,6 +1,7 @@
 """DPO's reference, which is the model as it was given: making it, running it, and finding it in saved weights."""
 
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -29,9 +30,17 @@ _IS_BARE = f"{NAME}._extra_state"
 def copy_of(model: nn.Module) -> nn.Module:
     """A reference that is the model as it is now. With an adapter it copies only what can change."""
     with sharded_init.reopened(model):
-        if adapters_of(model):
+        if adapters_of(model) or any(map(_has_function_for_forward, model.modules())):
             return AdapterCopy(model)
         return copy.deepcopy(model, {id(p): _frozen_copy(p) for p in model.parameters() if _is_in_engine(p)})
+
+
+def _has_function_for_forward(module: nn.Module) -> bool:
+    """As after `module.forward = torch.compile(module.forward)`. In a copy, that would still run the original."""
+    forward = vars(module).get("forward")
+    while isinstance(forward, overrides.Forward):
+        forward = forward.__wrapped__
+    return inspect.isfunction(forward)
 
 
 def _is_in_engine(parameter: nn.Parameter) -> bool:
@@ -52,13 +61,15 @@ class AdapterCopy(nn.Module):
     They lie outside the model, so peft never saves or merges them. An engine shards them as it does any parameter.
     """
 
+    is_saved_with_trained = True  # so `trainable_only` keeps it, since the frozen model does not tell what it was
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.is_bare = False  # whether the reference is the model with its adapter off, as in older checkpoints
         self._places: list[tuple[nn.Module, str, str]] = []  # a module, its name for a weight, and the copy's name
         names = {}
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad or is_adapters(model, name):
+            if parameter.requires_grad or (adapters_of(model) and is_adapters(model, name)):
                 names[parameter] = without_wrappers(name).replace(".", "-")
                 self.register_parameter(names[parameter], _frozen_copy(parameter))
         for module in model.modules():

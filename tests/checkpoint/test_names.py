@@ -138,6 +138,15 @@ def test_a_config_also_has_the_keys_that_transformers_4_reads(scaling):
     assert configs.parse(type(config), content).rope_parameters == config.rope_parameters
 
 
+def test_a_config_has_the_keys_that_gpt_neox_and_phi_3_had():
+    factors = {"short_factor": [1.0, 2.0], "long_factor": [3.0, 4.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
+    found = [neox().config, causal("phi3", rope_parameters=rope, original_max_position_embeddings=8).config]
+    first, second = (configs.with_older_keys(each, json.loads(each.to_json_string())) for each in found)
+    assert (first["rotary_pct"], first["rotary_emb_base"]) == (0.25, 1e4)
+    assert second["rope_scaling"] == {"type": "longrope", **factors}
+
+
 @reusable
 def load_incomplete(folder):
     with pytest.raises(CheckpointError, match="another model.*layers.1.mlp.experts.gate_up_proj"):

@@ -101,7 +101,8 @@ def save_tuned(folder):
 def test_a_saved_model_stops_at_the_token_that_was_trained_and_has_no_setting_of_the_evaluation(ranks, tmp_path):
     assert ranks.run(2, save_tuned, tmp_path) == [TOKENIZER.eos_token_id] * 2
     cli.main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported"), "--merge"])
-    for name in ("adapter", "merged", "exported", "own rows"):
+    cli.main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported adapter"), "--adapter-only"])
+    for name in ("adapter", "exported adapter", "merged", "exported", "own rows"):
         config = transformers.GenerationConfig.from_pretrained(tmp_path / name)
         assert TOKENIZER.decode(config.eos_token_id) == "</s><|im_end|>", name
         assert config.max_new_tokens is None

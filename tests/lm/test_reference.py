@@ -90,6 +90,17 @@ def test_it_is_the_model_as_given_and_holds_only_what_is_trained(build):
     assert loss_of(copy.deepcopy(wrapper)) == loss_of(wrapper)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["", "model.layers.0"])
+def test_it_does_not_follow_a_model_whose_forward_is_compiled(path):
+    model, plain, frozen = (tiny.seeded(tiny.tied) for _ in range(3))
+    part = model.get_submodule(path)
+    part.forward = torch.compile(part.forward, backend="eager")
+    wrapper = lm.DPO(model)
+    plain.load_state_dict(move(model).state_dict())
+    assert loss_of(wrapper) == plain_loss(plain, frozen)
+
+
 def test_an_adapter_may_be_unfrozen_later_and_the_base_may_not():
     model = tiny.seeded(tiny.lora).requires_grad_(False)
     frozen, wrapper = copy.deepcopy(model), lm.DPO(model)

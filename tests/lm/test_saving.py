@@ -270,3 +270,43 @@ def test_one_call_writes_the_type_and_the_tokenizer_that_are_asked_for(ranks, tm
     wide = load_file(tmp_path / "plain" / "model.safetensors")
     expected = {key: tensor if "input_layernorm" in key else tensor.bfloat16() for key, tensor in wide.items()}
     torch.testing.assert_close(load_file(tmp_path / "chat" / "model.safetensors"), expected, atol=0, rtol=0)
+
+
+def load_what_is_another_function(folder):
+    def trainer_of(build, wrapper=lm.CausalLM, seed=0):
+        return tiny.trainer_for(wrapper(tiny.seeded(build, seed)), tiny.rows(4, pairs=wrapper is lm.DPO), {})
+
+    for saved, merge, loader, problem in [
+        (lambda: tiny.lora(init_lora_weights="pissa"), False, tiny.lora, "another init_lora_weights"),
+        (on_tokens, False, lambda: tiny.lora(trainable_token_indices=[1, 2, 3]), "another trainable_token_indices"),
+        (tiny.lora_on_head, True, tiny.tied, "different values for .*lm_head"),
+    ]:
+        trainer_of(saved).driver.save_pretrained(folder / problem[-5:], merge)
+        with pytest.raises(CheckpointError, match=problem):
+            trainer_of(loader).load_model(folder / problem[-5:])
+    first, second = (trainer_of(tiny.lora, lm.DPO, seed) for seed in range(2))
+    with pytest.raises(TypeError, match="Name dtype= and tokenizer="):
+        first.driver.save_pretrained(folder, tiny.tokenizer())
+    first.save_model(folder / "small", trainable_only=True)
+    second.load_model(folder / "small")
+    toy.assert_close(toy.weights_of(second.model.reference), toy.weights_of(first.model.reference), 0)
+
+
+@pytest.mark.slow
+def test_a_load_gives_the_saved_function_or_is_refused(ranks, tmp_path):
+    ranks.run(2, load_what_is_another_function, tmp_path)
+
+
+def save_t5(folder):
+    model = transformers.T5ForConditionalGeneration(
+        transformers.T5Config(vocab_size=9, d_model=8, d_kv=4, d_ff=8, num_layers=1, tie_word_embeddings=False)
+    )
+    model.lm_head.weight = torch.nn.Parameter(torch.ones(9, 8))
+    model.all_tied_weights_keys.pop("lm_head.weight")  # as loading a file with both leaves it
+    tiny.trainer_for(tiny.Plain(model), tiny.rows(4), {}).driver.save_pretrained(folder)
+
+
+@pytest.mark.slow
+def test_a_t5_with_a_head_of_its_own_says_so_for_transformers_4(ranks, tmp_path):
+    ranks.run(2, save_t5, tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from fastnlp_ds import messages
 from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format import verification
 from fastnlp_ds.checkpoint.format.tensors import Lazy, Store
 from fastnlp_ds.checkpoint.models import folders
 from fastnlp_ds.checkpoint.models.model_files import chunks_of, tensors_of
 from fastnlp_ds.checkpoint.models.saved_model import SavedModel
+from fastnlp_ds.hf import stopping
 
 
 def describe(folder: Path) -> dict[str, str]:
@@ -50,6 +52,9 @@ def export(
         files = saved.adapter_files(dtype)
     else:
         files = saved.whole_files(dtype)
+    if not merge and (content["base"] or {}).get("stops_anew"):
+        files[folders.GENERATION_CONFIG] = content["base"]["generation_config"]
+        messages.warn(stopping.ADAPTER_DOES_NOT_STOP.format(folder=str(out)))
     folder = out
     written = files
     if out.suffix == ".safetensors":

@@ -29,7 +29,14 @@ SUPERSEDED = "superseded_by_fastnlp_ds"
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
-_BESIDE_TOKENIZER = ("tokenizer.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_BESIDE_TOKENIZER = (
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "tokenizer.model",
+    "merges.txt",
+)
 _OUTDATED = "a-newer-model-is-beside-this"  # in a checkpoint's data folder, so it goes when that is replaced
 _SHARD = "-{0}-of-{0}".format("[0-9]" * 5)
 

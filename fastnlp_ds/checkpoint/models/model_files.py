@@ -54,7 +54,7 @@ def model_files(
         tensors = {key: lazy for key, lazy in tensors.items() if key not in tied or key in tied.values()}
     wide = {key for key in tensors if dtype in _PRECISIONS and stays_in_fp32(model, key, _PRECISIONS[dtype])}
     tensors = cast(tensors, dtype) | {key: tensors[key] for key in wide}
-    config = _corrected(config, dtype or torch.float32, is_tied=is_tied)
+    config = _corrected(config, dtype or torch.float32, is_tied=is_tied and not _has_own_head(model))
     config.pop(_OWN_FILE_NAME, None)
     if names.has_rules(model):
         config = configs.with_older_keys(model.config, config)
@@ -63,6 +63,17 @@ def model_files(
     form = folders.PICKLED if is_fastnlps(config) else folders.SAFETENSORS
     files = {form.name: conversion.to_disk(model, tensors), folders.CONFIG: config}
     return files if generation_config is None else files | {folders.GENERATION_CONFIG: generation_config}
+
+
+def _has_own_head(model: Any) -> bool:
+    """Whether its head is not its embedding, though its config says so, as that of every T5 does."""
+    if model is None or not getattr(model.config, "is_encoder_decoder", False):
+        return False
+    head = model.get_output_embeddings()
+    is_said = getattr(model.config, "tie_word_embeddings", False)
+    return bool(
+        is_said and hasattr(head, "weight") and head.weight is not model.get_decoder().get_input_embeddings().weight
+    )
 
 
 def _corrected(config: dict[str, Any], dtype: torch.dtype, *, is_tied: bool) -> dict[str, Any]:

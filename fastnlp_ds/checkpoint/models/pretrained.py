@@ -45,11 +45,6 @@ from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.layout import layout_of
 
-_STOPS_ANEW = (
-    "The base model does not stop at the end of a turn, and an adapter is opened with its base's generation config. "
-    "Save with merge=True, or generate with generation_config=GenerationConfig.from_pretrained({folder!r})."
-)
-
 
 def placeholder_for(parameter: nn.Parameter) -> nn.Parameter:
     """A parameter on the meta device, with the shape and type of the whole weight."""
@@ -165,7 +160,7 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool, dtype: torch
         files = found.adapter_files(dtype) if adapters_of(found.model) and not merge else found.model_files(dtype)
         if stops_anew and folders.CONFIG not in files:
             files[folders.GENERATION_CONFIG] = saved_generation_config(base_of(found.model)) or {}
-            messages.warn(_STOPS_ANEW.format(folder=str(folder)))
+            messages.warn(stopping.ADAPTER_DOES_NOT_STOP.format(folder=str(folder)))
     files = (collectives.on_rank_zero(lambda: _tokenizer_files(tokenizer)) or {}) | files
     write = plan_write(runtime, folder, files)
     if found.left_out:

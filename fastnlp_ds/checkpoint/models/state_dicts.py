@@ -30,7 +30,6 @@ from fastnlp_ds.zero.layout import layout_of
 
 Target = str | os.PathLike[str] | IO[bytes]
 _PARTIAL = "fastnlp_ds.trainable_only"  # a key of the state dict's `_metadata`, which `load_state_dict` passes over
-_SCALING = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora")  # what the shapes do not show
 _MODEL_FILES = [name for form in folders.MODELS for name in form.entries]
 
 
@@ -44,7 +43,9 @@ def save_model(runtime: Runtime, target: Target, *, trainable_only: bool) -> Non
         write = pretrained.plan_write(runtime, Path(target).parent, [Path(target).name])
     contents = Contents(runtime)
     keeps = runtime.mesh.rank == 0 or not isinstance(target, str | os.PathLike)
-    wanted = runtime.state.whole_weights(lambda parameter: parameter.requires_grad or not trainable_only, keep=keeps)
+    parts = (each for each in runtime.model.modules() if getattr(type(each), "is_saved_with_trained", False))
+    also = {parameter for part in parts for parameter in part.parameters()}
+    wanted = runtime.state.whole_weights(lambda p: p.requires_grad or not trainable_only or p in also, keep=keeps)
     weights = {p: whole.to(CPU, copy=layout_of(p).is_in_engine) for p, whole in wanted if keeps}
     scales = {key for keys in quantized.scale_keys(contents.others).values() for key in keys if trainable_only}
     state: Any = OrderedDict()
@@ -99,6 +100,8 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
         if not opened:
             source = contents.fitted(source, modules, "")
         contents.check(source, name, strict=strict and not (partial and source.keys() <= contents.state_dict.keys()))
+        if isinstance(place, Path) and place.name in (*folders.SAFETENSORS.entries, *folders.PICKLED.entries):
+            _check_ties(contents, source, place)
         return source, prefix, bool(partial)
 
     source, prefix, partial = collectives.together(checked)
@@ -107,6 +110,16 @@ def load_model(runtime: Runtime, origin: Target, *, strict: bool, trainable_only
     result = _IncompatibleKeys(missing, [key.removeprefix(prefix) for key in unknown])
     _log_unloaded(contents, name, result, partial=partial)
     return result
+
+
+def _check_ties(contents: Contents, source: dict[str, Any], file: Path) -> None:
+    """Raise if a folder has two weights where the model has one. `from_pretrained` would untie them."""
+    for alias, name in contents.aliases.items():
+        if alias in source and name in source and not torch.equal(source[alias].fetch(), source[name].fetch()):
+            raise CheckpointError(
+                f"{file} has different values for {alias} and {name}, which are one weight in this model. Open it with "
+                f"from_pretrained before you make the Trainer. Nothing was loaded."
+            )
 
 
 def _as_the_model_has_it(contents: Contents, state: dict[str, Any]) -> tuple[dict[str, Any], str]:
@@ -155,6 +168,11 @@ def _locate(path: Path) -> Path:
         return path
     if (path / manifest.STOCK_CHECKPOINT).exists():
         return path / manifest.STOCK_CHECKPOINT
+    named = [file for file in sorted(path.glob(f"*/{adapters.FILE}")) if file.parent.name != folders.SUPERSEDED]
+    if named:
+        raise CheckpointError(
+            f"{path} holds named adapters. Load each folder: {messages.some(f.parent for f in named)}."
+        )
     if path.is_dir():
         files = ", ".join(form.name for form in folders.MODELS)
         raise CheckpointError(f"{path} holds no model: none of {files} or {manifest.NAME} is there.")
@@ -228,7 +246,7 @@ def _under_live_names(runtime: Runtime, state: dict[str, Any], file: Path) -> di
             f"PeftModel.from_pretrained before you make the Trainer. Nothing was loaded."
         )
     saved = folders.read_config(file.with_name(adapters.CONFIG))
-    if differing := [key for key in _SCALING if key in saved and saved[key] != adapter["config"].get(key)]:
+    if differing := adapters.differences(saved, adapter["config"]):
         raise CheckpointError(
             f"{file} is an adapter with another {messages.some(differing)} than the model's. Open it with "
             f"PeftModel.from_pretrained before you make the Trainer. Nothing was loaded."

@@ -16,6 +16,7 @@ from fastnlp_ds.lm.shortcuts.sums import Sum, SummingLinear
 from fastnlp_ds.parallel import batch_group
 from fastnlp_ds.parallel.tensor import belongs_to_others
 from fastnlp_ds.tensors import raw
+from fastnlp_ds.tensors.graphs import uncompiled
 from fastnlp_ds.training.rows import recompute
 from fastnlp_ds.zero.copies import copy_with_weights
 from fastnlp_ds.zero.parallel import autotp
@@ -25,6 +26,7 @@ Operation = Callable[[torch.Tensor], torch.Tensor]
 _FEWEST_ROWS = 128
 
 
+@uncompiled
 def log_probabilities(
     head: nn.Module,
     finish: Sequence[Operation],
