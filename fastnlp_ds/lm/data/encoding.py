@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fastnlp_ds.lm.data.records import Tokens
+from fastnlp_ds.lm.data.documents import Tokens
 from fastnlp_ds.lm.data.turns import Span
 from fastnlp_ds.lm.data.writing import Writer, Written, any_of
 

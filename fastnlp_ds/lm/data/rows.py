@@ -11,6 +11,7 @@ import numpy as np
 
 from fastnlp_ds import forks
 from fastnlp_ds.lm.data import records, tools
+from fastnlp_ds.lm.data.documents import Chat, Text, Tokens
 from fastnlp_ds.lm.data.encoding import Encoded, Encoder
 from fastnlp_ds.lm.data.report import CUT, EMPTY, MARKED, TOO_LONG, Summary
 from fastnlp_ds.lm.data.sources import Columns, Renamer, Source
@@ -132,7 +133,7 @@ class _RowMaker:
         encoder = Encoder(self._tokenizer, writer, prompts_only=False)
         question, answer = ({"role": role, "content": "a"} for role in ("user", "assistant"))
         found = set()
-        for document in (records.Text(None, "a"), records.Chat([question, answer] * 2), tools.PROBE):
+        for document in (Text(None, "a"), Chat([question, answer] * 2), tools.PROBE):
             with contextlib.suppress(ValueError):  # it may have no template, or one without tools
                 found |= encoder.stop_tokens(*encoder.encode([writer.write(document)]))
         return sorted(found)
@@ -157,7 +158,7 @@ class _RowMaker:
         is_chat = bool((part.prompt_is_chat or self._settings.template_kwargs) and self._tokenizer.chat_template)
         documents = records.documents_of(record, prompt_is_chat=is_chat)
         first = documents[0]
-        if not self._prompts_only and first == records.Text(None, ""):
+        if not self._prompts_only and first == Text(None, ""):
             return _Result(remarks=[EMPTY]), [], False
         documents = documents[:1] if self._prompts_only else documents
         result = _Result(sides=len(documents))
@@ -165,7 +166,7 @@ class _RowMaker:
         if is_marked and not self._prompts_only:
             result.remarks.append(MARKED)
             return result, [], False
-        sides = [self._encoder.take(d) if isinstance(d, records.Tokens) else self._writer.write(d) for d in documents]
+        sides = [self._encoder.take(d) if isinstance(d, Tokens) else self._writer.write(d) for d in documents]
         for key in records.unread_keys(record, first):
             if name := self._settings.columns.get(key):
                 raise ValueError(f"its form has no place for {name!r} as the {key}. {records.NAME_THE_COLUMNS}")
@@ -173,8 +174,8 @@ class _RowMaker:
         result.remarks += dict.fromkeys(each for side in sides if isinstance(side, Written) for each in side.remarks)
         if self._prompts_only and not is_marked:
             result.answer = records.stated_answer(record) or getattr(sides[0], "answer", None)
-        is_text = (isinstance(first, records.Text) and not first.prompt) or (
-            isinstance(first, records.Tokens) and all(first.learnt[1:])
+        is_text = (isinstance(first, Text) and not first.prompt) or (
+            isinstance(first, Tokens) and all(first.learnt[1:])
         )
         return result, sides, is_text and len(sides) == 1
 

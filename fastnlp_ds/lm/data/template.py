@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from fastnlp_ds.lm.data.records import Chat
+from fastnlp_ds.lm.data.documents import Chat
 from fastnlp_ds.lm.data.tools import ToolFormat
 from fastnlp_ds.lm.data.turns import UNLEARNT, Message, Span
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fastnlp_ds.lm.data.records import Chat
+from fastnlp_ds.lm.data.documents import Chat
 from fastnlp_ds.lm.data.turns import Message, parsed, without_nulls
 
 Render = Callable[[list[Message], Any], str]

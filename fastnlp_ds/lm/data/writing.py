@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from fastnlp_ds.lm.data import tools
-from fastnlp_ds.lm.data.records import Chat, Segments, Text
+from fastnlp_ds.lm.data.documents import Chat, Segments, Text
 from fastnlp_ds.lm.data.template import Template
 from fastnlp_ds.lm.data.turns import Span
 
