@@ -22,7 +22,8 @@ def assign(items):
     that its `keep` marker names, and enough others to cover each value of two lists, or each pair of values of more.
     The rest are repeats.
     """
-    if core := _named_by("core", items):
+    if items[0].get_closest_marker("core"):
+        core = _named_by("core", items)
         for item in items:
             if item not in core:
                 item.add_marker(pytest.mark.slow)
