@@ -10,6 +10,7 @@ import fastnlp_ds  # this import is the whole set-up
 
 import random
 import sys
+from pathlib import Path
 
 import peft
 import tokenizers
@@ -54,13 +55,16 @@ def pretrained(name, rank, quantization=None):
     """
     settings = {"dtype": torch.float32} | ({"quantization_config": quantization} if quantization else {})
     if transformers.utils.find_adapter_config_file(name) is None:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, **settings), False
+        network = transformers.AutoModelForCausalLM.from_pretrained(name, **settings)
+        if getattr(network, "is_quantized", False) and not rank:
+            sys.exit(f"{name} has 4-bit weights, which cannot be trained. Pass --lora.")
+        return network, False
     config = peft.PeftConfig.from_pretrained(name)
     base = transformers.AutoModelForCausalLM.from_pretrained(config.base_model_name_or_path, **settings)
     network = peft.PeftModel.from_pretrained(base, name, is_trainable=True)
     if rank and rank == getattr(config, "r", None):
         return network, False
-    if quantization:
+    if getattr(base, "is_quantized", False):
         sys.exit(f"{name} is an adapter of another rank, which 4 bits cannot take in. Pass its own rank as --lora.")
     merged = network.merge_and_unload().requires_grad_()
     merged.name_or_path = ""  # or a new adapter would name the bare base as its own
@@ -120,10 +124,13 @@ def main():
     source = args.train or [{"instruction": text[:200], "output": package} for text, package in docstrings]
     if args.model:
         network, is_merged = pretrained(args.model, args.lora, nf4(args.precision) if args.quantize else None)
-        args.merge |= is_merged  # no folder holds that model, so an adapter for it would be of no use alone
         tokenizer = tokenizer_of(args.model)
     else:
         network, tokenizer = from_scratch(text for pair in docstrings for text in pair)
+    args.merge |= not args.model or is_merged  # no folder holds such a base, so its adapter would be of no use alone
+    other_form = "config.json" if args.lora and not args.merge else "adapter_config.json"
+    if args.export and Path(args.export, other_form).exists():
+        sys.exit(f"{args.export} has a {other_form}, which would be mixed with this model. Export to another folder.")
     tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
     try:
         train, test = datasets(args, source, tokenizer)

@@ -37,15 +37,16 @@ def is_part_of_one(name: str) -> bool:
     return any(part.startswith(("lora_", "modules_to_save", "trainable_tokens_")) for part in name.split("."))
 
 
+def changes_the_base(start: object) -> bool:
+    """Whether this value of `init_lora_weights` moves a part of the base's weights into the adapter."""
+    return str(start).lower().startswith(_CHANGE_THE_BASE)
+
+
 def differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
     """The settings of two adapters' configs that would make the same tensors another function."""
     found = [key for key in _NOT_SHOWN_BY_SHAPES if key in one and one[key] != other.get(key)]
-    starts = [str(config.get("init_lora_weights")).lower() for config in (one, other)]
-    if (
-        "init_lora_weights" in one
-        and starts[0] != starts[1]
-        and any(start.startswith(_CHANGE_THE_BASE) for start in starts)
-    ):
+    starts = [config.get("init_lora_weights") for config in (one, other)]
+    if "init_lora_weights" in one and starts[0] != starts[1] and any(map(changes_the_base, starts)):
         found.append("init_lora_weights")
     return found
 

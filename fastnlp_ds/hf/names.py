@@ -5,6 +5,7 @@ Transformers converts a whole state dict at once. Here its rules are cut into gr
 
 import copy
 import functools
+import itertools
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -51,6 +52,14 @@ def has_rules(model: Any) -> bool:
     """Whether Transformers may convert a model's weights. Version 4, and so the copy in fastNLP, does not."""
     is_upstreams = any(kind.__module__ == "transformers.modeling_utils" for kind in type(model).__mro__)
     return is_upstreams and "transformers.core_model_loading" in sys.modules
+
+
+def forget_unpacking(model: Any) -> None:
+    """Take from a copy of a model the rule that read its 4-bit weights, which no save can undo."""
+    if rules := getattr(model, "_weight_conversions", None):
+        steps = (getattr(rule, "operations", None) or () for rule in rules)
+        is_own = (not any("bitsandbytes" in type(step).__module__ for step in each) for each in steps)
+        model._weight_conversions = list(itertools.compress(rules, is_own))
 
 
 def groups_to_save(model: Any, keys: Collection[str]) -> Iterator[Group]:

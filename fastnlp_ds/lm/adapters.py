@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import overrides
+from fastnlp_ds.hf.adapters import changes_the_base
 from fastnlp_ds.hf.models import adapters_of, base_of, padding_token
 from fastnlp_ds.lm.packing import BY_ROW, Batch
 from fastnlp_ds.tensors import raw
@@ -67,18 +68,20 @@ def _run_directly(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, 
 
 
 def check_none_is_lost(model: Any) -> None:
-    """Raise if a new LoRA adapter has taken the place of one that the model had, as `get_peft_model` lets it."""
+    """Raise if a new adapter has taken the place of one that the model had, as `get_peft_model` lets it."""
     base = base_of(model)
     if base is model or not (getattr(base, "_hf_peft_config_loaded", False) or base_of(base) is not base):
         return
     layers = [base.get_submodule(name) for name in getattr(model.base_model, "targeted_module_names", ())]
     active = [m.lora_B[name].weight for m in layers for name in m.active_adapters if name in getattr(m, "lora_B", ())]
     with raw():
-        is_new = bool(active) and all(weight.numel() and not weight.any() for weight in active)
-    if is_new:
+        has_values = any(weight.any() for weight in active)
+    starts = [getattr(config, "init_lora_weights", None) for config in adapters_of(model).values()]
+    is_loaded = has_values and not any(map(changes_the_base, starts))
+    if layers and not is_loaded:
         raise ValueError(
             "get_peft_model has put a new adapter in place of the one that this model had, so training would start "
             "from the bare base. To go on from an adapter's folder, load its base model and call "
             "peft.PeftModel.from_pretrained(base, folder, is_trainable=True). For a new adapter on top, call "
-            "merge_and_unload() on that first."
+            "merge_and_unload() on that first, and save the result with merge=True."
         )

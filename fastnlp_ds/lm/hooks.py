@@ -52,8 +52,8 @@ class Watchers:
         if reach >= Reach.LAYERS and (route.packs or (reach >= Reach.HEAD and route.finish is not None)):
             logits = " and whole logits" if reach >= Reach.HEAD else ""
             messages.warn_once(
-                f"The model has a hook that must see padded batches{logits}, so it gets those. That is right, and "
-                f"takes more time and memory than without the hook."
+                f"The model has a hook or a patched forward that must see padded batches{logits}, so it gets those. "
+                f"That is right, and takes more time and memory."
             )
         return dataclasses.replace(
             route,
@@ -76,9 +76,11 @@ class Watchers:
             embedding = modules_of(model.get_input_embeddings())
         except NotImplementedError:
             embedding = []
-        is_patched = any(is_users(type(module)) or has_users_forward(module) for module in embedding)
-        least = Reach.EMBEDDING_BY_ROWS if is_patched else Reach.NOTHING
-        return max([least, *(_reach_of(hook, module, model, embedding) for module, hook in self._found)])
+        patched = [module for module in modules if "forward" in vars(module) and has_users_forward(module)]
+        reaches = [Reach.EMBEDDING_BY_ROWS if m in embedding else _reach_of(None, m, model, []) for m in patched]
+        reaches += [Reach.EMBEDDING_BY_ROWS for module in embedding if is_users(type(module))]
+        reaches += [_reach_of(hook, module, model, embedding) for module, hook in self._found]
+        return max(reaches, default=Reach.NOTHING)
 
 
 def _reach_of(hook: Any, module: nn.Module | None, model: Any, embedding: list[nn.Module]) -> Reach:

@@ -121,10 +121,11 @@ def test_a_hook_on_the_whole_model_or_on_all_modules_gets_its_loss():
             assert_like_plain(wrapper, lm.pack(rows), tiny.padded(rows))
 
 
-def test_a_patched_embedding_gets_padded_rows():
+@pytest.mark.parametrize("path", ["model.embed_tokens", "model.layers.0.mlp"])
+def test_a_patched_forward_gets_padded_rows(path):
     model, rows = tiny.seeded(tiny.tied), branching()
-    forward = model.model.embed_tokens.forward
-    model.model.embed_tokens.forward = lambda ids: forward(ids) + torch.randn(*ids.shape, 16) * model.training
+    forward = (module := model.get_submodule(path)).forward
+    module.forward = lambda x: forward(x) + torch.randn(*x.shape[:2], 16) * model.training
     assert_like_plain(lm.CausalLM(model.train()), lm.pack(rows), tiny.padded(rows))
 
 
@@ -213,6 +214,10 @@ def test_a_new_adapter_in_place_of_a_trained_one_is_refused(tmp_path):
     for model, name in ((loaded, "default"), (loaded, "new"), (tuned, "default")):
         with pytest.raises(ValueError, match="would start from the bare base"):
             lm.CausalLM(peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["q_proj"]), name))
+    others = [peft.LoraConfig(r=2, target_modules=["k_proj"], init_lora_weights="pissa"), peft.IA3Config()]
+    for config in others:
+        with pytest.raises(ValueError, match="would start from the bare base"):
+            lm.CausalLM(peft.get_peft_model(copy.deepcopy(loaded), config))
     lm.CausalLM(peft.PeftModel.from_pretrained(loaded, tmp_path / "tuned"))
     merged = peft.PeftModel.from_pretrained(tiny.tied(), tmp_path / "tuned").merge_and_unload()
     lm.CausalLM(peft.get_peft_model(merged, peft.LoraConfig(target_modules=["q_proj"])))

@@ -11,6 +11,7 @@ import transformers
 from fastNLP import Callback
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -210,10 +211,16 @@ def save_without_lora(folder):
 
 @pytest.mark.slow
 def test_a_model_that_was_stored_in_4_bits_and_has_no_adapter_comes_out_plain(ranks, tmp_path):
-    DOUBLE.quantized().save_pretrained(tmp_path / "packed")
+    plain = tiny._built("gpt_neox", hidden_size=32, **tiny._ATTENTION)  # whose head has another name on disk
+    plain.save_pretrained(tmp_path / "plain")
+    names = set(load_file(tmp_path / "plain" / "model.safetensors"))
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
+    stored = type(plain).from_pretrained(tmp_path / "plain", quantization_config=config, device_map="cpu")
+    stored.save_pretrained(tmp_path / "packed")
     expected = ranks.run(2, save_without_lora, tmp_path)[0]
     assert main(["export", str(tmp_path / "checkpoint"), str(tmp_path / "exported")]) == 0
     for name in ("saved", "exported"):
+        assert set(load_file(tmp_path / name / "model.safetensors")) == names
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
         assert not layers_of(model)
         toy.assert_close(logits_of(model), expected, 1e-4)

@@ -310,3 +310,20 @@ def save_t5(folder):
 def test_a_t5_with_a_head_of_its_own_says_so_for_transformers_4(ranks, tmp_path):
     ranks.run(2, save_t5, tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["tie_word_embeddings"] is False
+
+
+def save_on_a_changed_base(folder, is_changed):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "base")
+    base = tiny.lora(base=lambda: model).merge_and_unload() if is_changed else model
+    options = {"strategy": STAGE_3, "precision": "bf16"}
+    tiny.trainer_for(lm.CausalLM(tiny.lora(base=lambda: base)), tiny.rows(4), options).driver.save_pretrained(
+        folder / "new"
+    )
+
+
+@pytest.mark.slow
+def test_an_adapter_whose_base_is_not_in_the_files_that_it_names_is_told_to_merge(ranks, tmp_path):
+    tiny.tied().save_pretrained(tmp_path / "base")
+    for is_changed in (False, True):
+        ranks.run(2, save_on_a_changed_base, tmp_path, is_changed)
+        assert ("Save with merge=True" in " ".join(ranks.outputs[0].split())) == is_changed

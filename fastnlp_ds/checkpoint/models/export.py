@@ -55,6 +55,8 @@ def export(
     if not merge and (content["base"] or {}).get("stops_anew"):
         files[folders.GENERATION_CONFIG] = content["base"]["generation_config"]
         messages.warn(stopping.ADAPTER_DOES_NOT_STOP.format(folder=str(out)))
+    if adapter_only and not all(each["config"]["base_model_name_or_path"] for each in content["adapters"].values()):
+        messages.warn(f"No folder holds the base of the adapter in {folder}. For the whole model, pass --merge.")
     folder = out
     written = files
     if out.suffix == ".safetensors":

@@ -29,7 +29,7 @@ from fastnlp_ds.checkpoint.models.model_files import (
 )
 from fastnlp_ds.checkpoint.models.unpacking import merged_and_unpacked
 from fastnlp_ds.distributed import collectives
-from fastnlp_ds.hf import adapters, configs, names, quantized, rebuilding, stopping
+from fastnlp_ds.hf import adapters, base_files, configs, names, quantized, rebuilding, stopping
 from fastnlp_ds.hf.models import (
     adapters_of,
     base_of,
@@ -74,6 +74,7 @@ class Pretrained:
         self.model = found[chosen[0]]
         self._originals: dict[torch.Tensor, nn.Parameter] = {}
         self.without_values = names.unwrap(copy_with_weights(self.model, self._placeholder))
+        names.forget_unpacking(base_of(self.without_values))
         self._trained = {placeholder for placeholder, p in self._originals.items() if p in trained}
         inside = set(self._originals.values())
         self.left_out = [name for parameter, name in trained.items() if parameter not in inside]
@@ -121,6 +122,14 @@ class Pretrained:
             files[os.path.join(folder, adapters.CONFIG)] = self._config_of(name, tensors)
         return files
 
+    def has_other_base(self) -> bool:
+        """Whether rank 0 finds other weights in the files that the adapter names as its base. Collective."""
+        name = adapters.config_of(self.without_values, next(iter(adapters_of(self.model))))["base_model_name_or_path"]
+        compared = base_files.weights_to_compare(self.without_values).items()
+        wholes = ((key, self._whole(weight)) for key, weight in compared if weight not in self._trained)
+        found = [self._runtime.mesh.rank == 0 and base_files.differs(name or "", key, whole) for key, whole in wholes]
+        return any(found)
+
     def model_files(self, dtype: torch.dtype | None = None) -> FileContents:
         """The whole model, with any adapters merged. It takes them out of `without_values`."""
         if any(c.is_prompt_learning or c.is_adaption_prompt for c in adapters_of(self.model).values()):
@@ -163,6 +172,12 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool, dtype: torch
             messages.warn(stopping.ADAPTER_DOES_NOT_STOP.format(folder=str(folder)))
     files = (collectives.on_rank_zero(lambda: _tokenizer_files(tokenizer)) or {}) | files
     write = plan_write(runtime, folder, files)
+    if folders.CONFIG not in files and found.has_other_base():
+        messages.warn(
+            f"The adapter in {folder} names a base whose files have other weights than those that it was trained on, "
+            f"as after merge_and_unload or earlier training, so from_pretrained would give another model. Save with "
+            f"merge=True."
+        )
     if found.left_out:
         messages.warn(
             f"{messages.some(found.left_out)} are trained outside the Transformers model, so {folder} lacks them. "
