@@ -52,6 +52,15 @@ def check(model: nn.Module) -> None:
             )
 
 
+def keep_packing(model: nn.Module) -> None:
+    """Stop the layers from repacking their weights in a pass in evaluation mode, as they do on a CPU with AVX512-BF16.
+
+    That rounds the scales for good, and no gradient passes through such a layer afterwards.
+    """
+    for layer in layers_of(model).values():
+        layer.support_avx512bf16_for_cpu = False
+
+
 def compute_dtypes(model: nn.Module) -> set[torch.dtype]:
     """The types in which the 4-bit layers multiply and unpack, whatever type the model has."""
     found = set()

@@ -12,6 +12,7 @@ from torch import nn
 
 from fastnlp_ds.authorship import modules_of
 from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.hf import quantized
 from fastnlp_ds.hf.models import arguments_of, is_causal
 from fastnlp_ds.lm import adapters, hooks, reading, runs, trial
 from fastnlp_ds.lm import reference as references
@@ -47,6 +48,7 @@ class CausalLM(nn.Module):
         self._watchers: dict[int, hooks.Watchers] = {}
         self._reader = reading.Reader()
         adapters.check_none_is_lost(model)
+        quantized.keep_packing(model)  # the trial and the reference run in evaluation mode
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_routes": {}, "_watchers": {}, "_reader": None}
@@ -166,6 +168,7 @@ class DPO(CausalLM):
             self._made_its_reference = True
         self.beta = beta
         self.reference = reference.requires_grad_(False).eval()
+        quantized.keep_packing(reference)
         for module in model.modules():
             vars(module).update(dict.fromkeys(_noise_rates(module), 0.0))
 

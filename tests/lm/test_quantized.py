@@ -56,6 +56,16 @@ def test_an_adapter_is_trained_as_by_plain_peft(ranks, case):
     assert "its batches are padded" not in ranks.outputs[0]
 
 
+@pytest.mark.parametrize("pairs", [False, True])
+def test_fastnlps_own_driver_trains_the_same_adapter_on_a_cpu_that_would_repack_the_weights(pairs):
+    recipe = Recipe(pairs=pairs)
+    model = recipe.model()
+    for layer in layers_of(model).values():
+        layer.support_avx512bf16_for_cpu = True  # simulated, where the CPU lacks it
+    tiny.trained_plainly((lm.DPO if pairs else lm.CausalLM)(model), recipe.rows())
+    assert_like_plain([(trained_of(model), packed_of(model))], recipe)
+
+
 def with_quantized_encoder(model):
     encoder = quantized.in_4_bits(model.encoder, use_double_quant=True)
     adapter = peft.LoraConfig(r=2, lora_alpha=2, target_modules=["query", "dense"], init_lora_weights=False)

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import lm
+from fastnlp_ds.hf.quantized import layers_of
 from tests.support import reference, toy
 
 VOCABULARY = 61
@@ -180,6 +181,8 @@ class PlainDPO(Plain):
     def __init__(self, model, frozen):
         super().__init__(model)
         self.frozen = [frozen.eval()]
+        for layer in layers_of(frozen).values():  # or on some CPUs it would multiply in bf16
+            layer.support_avx512bf16_for_cpu = False
 
     def train_step(self, **batch):
         with torch.no_grad():
