@@ -48,6 +48,17 @@ def test_the_readmes_snippet_runs_quietly(cpu_script):
     assert len(lines) == len(starts) and all(start in line for start, line in zip(starts, lines, strict=True)), lines
 
 
+def for_a_language_model(folder):
+    from fastNLP import Metric
+
+    (folder / "dev.jsonl").write_text(blocks("jsonl")["docs/fine-tuning.md:0"])
+    (folder / "faq.csv").write_text("Title,Reply,system\nWhy?,Because.,Linux\n")
+    network = lm.talking(tokenizer := lm.tokenizer())
+    given = {"lm": fastnlp_ds.lm, "Metric": Metric, "tokenizer": tokenizer, "network": network}
+    loader = DataLoader(lm.rows(4), 2, collate_fn=fastnlp_ds.lm.pack)
+    return given | {"optimizer": lm.sgd(network), "train_dataloader": loader}
+
+
 def run_snippet(code, folder):
     """With what the page takes as given. A callback that it defines is trained with, and a loader is read."""
     import fastNLP
@@ -66,10 +77,16 @@ def run_snippet(code, folder):
     if code.startswith(("with trainer.", "rows = trainer.")):
         given["dev_dataloader"] = given["train_dataloader"]
         given["trainer"] = job.new_trainer(model=given["model"])
+    if "lm.ChatDataset" in code:
+        own.mkdir()
+        os.chdir(own)
+        given |= for_a_language_model(own)
     file = folder / f"snippet{os.environ['RANK']}.py"  # fastNLP reads the source of a callback
     file.write_text(code)
     given = runpy.run_path(str(file), given)
     next(iter(given["train_dataloader"]))
+    if "ExactMatch" in code:
+        assert given["trainer"].evaluator.run().keys() == {"perplexity#p#dev", "exact#em#prompts"}
     for name in re.findall(r"class (\w+)\(Callback\)", code):
         job.new_trainer(given[name]()).run()
     for tracker in trackers.values():

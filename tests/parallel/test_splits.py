@@ -184,7 +184,7 @@ def measure(options):
     other, batch = tiny.seeded(tiny.windowed, 1), tiny.padded(tiny.rows(3))
     before, trainer, seen = other(**batch).logits, Script(num_rows=2).trainer_for(options, accumulation_steps=1), []
     activation = trainer.model.model.model.layers[0].mlp.act_fn
-    vars(activation)["forward"] = lambda x, own=activation.forward: (seen.append(x.shape[1:]), own(x))[1]
+    activation.register_forward_pre_hook(tiny.unnoticed(lambda _, args: seen.append(args[0].shape[1:])))
     trainer.run()
     return seen[-1], toy.num_held(trainer.model.parameters()), torch.equal(before, other(**batch).logits)
 
