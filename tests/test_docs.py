@@ -134,7 +134,9 @@ def test_the_guide_leads_to_a_run_that_resumes_under_a_launcher(cpu_script):
     assert torch.load(cpu_script.folder / "model/fastnlp_model.pkl.tar").keys() >= {"head.weight"}
 
 
+@pytest.mark.parametrize("cpu_script", ["warm", "cold"], indirect=True)
 @pytest.mark.slow
+@pytest.mark.repeats("cold")
 def test_each_step_of_the_fine_tuning_guide_trains(cpu_script):
     folder, page, everything = cpu_script.folder, "docs/fine-tuning.md", {"TEST_WITHOUT": ""}
     (base := lm.talking(tokenizer := lm.tokenizer())).save_pretrained(folder / "base")

@@ -37,8 +37,9 @@ def test_a_product_is_cut_to_its_values_or_pairs_and_a_single_list_is_kept(pytes
     pytester.makepyfile("""
         from pytest import mark
 
-        @mark.parametrize("a", range(3))
+        @mark.parametrize("a", range(4))
         @mark.slow
+        @mark.repeats("2")
         def test_one(a): ...
 
         @mark.parametrize("a", range(5))
@@ -53,7 +54,7 @@ def test_a_product_is_cut_to_its_values_or_pairs_and_a_single_list_is_kept(pytes
         @mark.slow
         def test_three(a, b, c): ...
     """)
-    for markers, counts in [("not slow and not soak", [0, 1, 0]), ("not soak", [3, 6, 4]), ("soak", [0, 4, 4])]:
+    for markers, counts in [("not slow and not soak", [0, 1, 0]), ("not soak", [3, 6, 4]), ("soak", [1, 4, 4])]:
         names = [report.head_line.partition("[")[0] for report in pytester.inline_run("-m", markers).listoutcomes()[0]]
         assert [names.count(f"test_{name}") for name in ("one", "two", "three")] == counts
 

@@ -56,6 +56,7 @@ def train_and_evaluate(job, device):
 @pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 @pytest.mark.parametrize("strategy", CARRIED)
 @pytest.mark.core("strategy", [STAGE_2])
+@pytest.mark.repeats("deepspeed_stage_1")
 def test_every_strategy_on_the_cards_given_with_metrics_and_callbacks(npu_ranks, strategy):
     job = Job(
         strategy=strategy, model=evaluation.Scored, callbacks=clip_twice, n_epochs=1, trainer={"accumulation_steps": 2}
@@ -100,6 +101,7 @@ def train_through_an_overflow(job):
 
 @pytest.mark.parametrize("strategy", CARRIED)
 @pytest.mark.core("strategy", [STAGE_3])
+@pytest.mark.repeats("deepspeed_stage_1", "deepspeed_stage_3_offload")
 def test_fp16_skips_the_step_that_overflows(npu_ranks, strategy):
     config = {"fp16": {"initial_scale_power": 8, "hysteresis": 1}}
     job = Job(strategy=strategy, options={"precision": "fp16", "config": config}, n_epochs=1)
@@ -138,6 +140,7 @@ def test_host_tensors_in_metrics_and_the_best_model(npu_ranks):
 
 @pytest.mark.parametrize("strategy", [STAGE_1, "deepspeed_stage_2_offload", STAGE_3])
 @pytest.mark.core("strategy", ["deepspeed_stage_2_offload"])
+@pytest.mark.repeats("deepspeed_stage_1")
 def test_a_resume_restores_the_cards_generator(npu_ranks, tmp_path, strategy):
     job = Job(strategy=strategy, model_kwargs={"dropout": 0.3}, optimizer=toy.adamw, n_epochs=1)
     npu_ranks.run(2, run, job, tmp_path, stop=3)
@@ -146,6 +149,7 @@ def test_a_resume_restores_the_cards_generator(npu_ranks, tmp_path, strategy):
 
 @pytest.mark.parametrize("strategy", STAGES)
 @pytest.mark.slow
+@pytest.mark.repeats("deepspeed_stage_1", "deepspeed_stage_0")
 def test_cpu_ranks_resume_what_npus_saved_and_npus_theirs(npu_ranks, cpu_ranks, tmp_path, strategy):
     job = Job(optimizer=toy.grouped, callbacks=warm_up_and_clip, num_samples=36)
     expected = cpu_ranks.run(1, run, with_layout(job, STAGE_2, 1, 2), None)[0][0]

@@ -44,6 +44,7 @@ def train(job, folder):
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_3_offload"])
 @pytest.mark.parametrize("model", [gpt2, bert, lora])
 @pytest.mark.core(("strategy", "model"), [(STAGE_2, gpt2), (STAGE_3, bert)])
+@pytest.mark.repeats("bert-deepspeed_stage_3_offload")
 def test_transformers_models_train_as_in_pytorch(ranks, tmp_path, strategy, model):
     job = Job(strategy=strategy, model=model, n_epochs=1, trainer={"accumulation_steps": 2})
     results = ranks.run(2, train, job, tmp_path)
@@ -56,6 +57,7 @@ def test_transformers_models_train_as_in_pytorch(ranks, tmp_path, strategy, mode
 
 @pytest.mark.parametrize(("model", "dtype"), [(gpt2, torch.float32), (bert, torch.bfloat16)])
 @pytest.mark.slow
+@pytest.mark.repeats("gpt2-dtype0")
 def test_from_pretrained_loads_an_export(ranks, tmp_path, model, dtype):
     weights = ranks.run(3, train, Job(strategy=STAGE_3, model=model, n_epochs=1), tmp_path)[0][0]
     flags = ["--dtype", "bf16"] if dtype == torch.bfloat16 else []

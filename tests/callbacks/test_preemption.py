@@ -149,6 +149,7 @@ def run_with_evaluations(job, folder, where, rank=None):
 
 @pytest.mark.parametrize("where", ["epoch", "step", "swapped", "more", "callback", "sanity"])
 @pytest.mark.core("where", ["epoch"])
+@pytest.mark.repeats("step", "more")
 def test_an_evaluation_is_broken_off_and_the_resumed_run_does_it(ranks, tmp_path, where):
     job = dataclasses.replace(JOB, model=Evaluated, num_samples=16)
     outcomes = ranks.attempt(2, run_with_evaluations, job, tmp_path / "a", where, 1)
@@ -193,6 +194,7 @@ def run_to_a_last_evaluation(folder, ending, rank=None):
 
 @pytest.mark.parametrize("ending", ["last epoch", "early stop", "own stop"])
 @pytest.mark.slow
+@pytest.mark.repeats("own stop")
 def test_so_is_one_in_on_train_end(ranks, tmp_path, ending):
     assert [each.code for each in ranks.attempt(2, run_to_a_last_evaluation, tmp_path / "a", ending, 1)] == [75, 75]
     assert latest_checkpoint(tmp_path / "a").endswith("before-end")

@@ -53,6 +53,7 @@ def check(ranks, folder, strategy):
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_2])
 @pytest.mark.core("strategy", [STAGE_2])
+@pytest.mark.repeats("deepspeed_stage_0")
 def test_it_reports_what_happened_and_changes_nothing(ranks, tmp_path, strategy):
     check(ranks, tmp_path, strategy)
 

@@ -40,6 +40,7 @@ from tests.support.toy import NVME, NVME_ROWS, STAGE_0, STAGE_1, STAGE_2, STAGE_
 @pytest.mark.parametrize("first", STRATEGIES)
 @pytest.mark.parametrize("offset", [1, 3])
 @pytest.mark.core(("first", "offset"), [(NVME, 1)])
+@pytest.mark.repeats("1-deepspeed_stage_3_offload", "1-deepspeed_stage_1")
 def test_resume_under_other_strategies_and_world_sizes(ranks, tmp_path, first, offset):
     """Three legs, each with its own strategy, ranks and accumulation. The first stops inside an accumulation."""
     second, third = (STRATEGIES[(STRATEGIES.index(first) + offset * k) % len(STRATEGIES)] for k in (1, 2))
@@ -131,6 +132,7 @@ NOISY = Job(
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.core("strategy", [STAGE_3])
+@pytest.mark.repeats("deepspeed_stage_3_offload", "deepspeed_stage_1")
 def test_with_the_same_layout_a_resume_of_a_resume_is_identical_with_dropout(ranks, tmp_path, strategy):
     job = dataclasses.replace(NOISY, strategy=strategy)
     for stop in (7, 8):
@@ -256,6 +258,7 @@ def keep_best(folder, optimizer):
 @pytest.mark.parametrize("in_folder", [False, True])
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, STAGE_3])
 @pytest.mark.core(("strategy", "in_folder"), [(STAGE_1, True)])
+@pytest.mark.repeats("deepspeed_stage_2-False")
 def test_the_best_model_so_far_survives_a_resume(ranks, tmp_path, strategy, in_folder):
     best = str(tmp_path / "best") if in_folder else None
     job = Job(strategy=strategy, model=Counted, callbacks=partial(keep_best, best))

@@ -271,6 +271,7 @@ RESUMED = {
 
 @pytest.mark.parametrize("kind", RESUMED)
 @pytest.mark.core("kind", ["stateful"])
+@pytest.mark.repeats("indices, in workers", "shuffled, in workers", "indices, persistent", "own share")
 def test_a_resume_is_exact_with_dropout_and_random_transforms(ranks, tmp_path, kind):
     trainer = {"accumulation_steps": 3, "use_dist_sampler": "own share" not in kind}
     strategy = STAGES[list(RESUMED).index(kind) % 4]

@@ -59,6 +59,7 @@ def leave_early(rank, call):
 
 @pytest.mark.parametrize(("rank", "call"), [(1, "all_reduce"), (0, "all_reduce"), (0, "recv")])
 @pytest.mark.slow
+@pytest.mark.repeats("0-all_reduce")
 def test_a_rank_that_waits_for_one_that_has_left_stops(npu_ranks, rank, call):
     outcome = npu_ranks.attempt(2, leave_early, rank, call)[1 - rank]
     assert outcome.code == 1 and f"Rank {rank}'s script has ended" in outcome.output, outcome

@@ -29,6 +29,7 @@ def ended(job):
 )
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
 @pytest.mark.core("where", ["saving"])
+@pytest.mark.repeats("cold-1-evaluation")
 def test_a_rank_that_raises_is_the_one_blamed(script, rank, where):
     job = script.start(*JOB, rank, "raise", where)
     assert ended(job) == 1
@@ -78,6 +79,7 @@ def test_torchrun_blames_the_rank_that_raised(script):
 
 
 @pytest.mark.parametrize("script", WARM_THEN_COLD, indirect=True)
+@pytest.mark.repeats("cold")
 def test_a_stuck_collective_ends_at_the_timeout(script):
     job = script.start(*JOB, 1, "hang", "training")
     assert ended(job) == 1

@@ -44,6 +44,7 @@ def test_two_agents_restart_when_ones_worker_fails(cpu_script, cpu_ranks):
 
 @pytest.mark.parametrize("kind", ["static", "c10d"])
 @pytest.mark.slow
+@pytest.mark.repeats("static")
 def test_an_agent_is_replaced(cpu_script, cpu_ranks, kind):
     cpu_script.write(SCRIPT)
     unshared = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}  # or c10d's new agent never starts a worker

@@ -50,6 +50,7 @@ CASES = {  # the recipe, the options, and the share of its way by which an adapt
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.core("case", ["usual"])
+@pytest.mark.repeats("bf16 products", "bf16 offload")
 def test_an_adapter_is_trained_as_by_plain_peft(ranks, case):
     recipe, options, share = CASES[case]
     assert_like_plain(ranks.run(2, quantized.train, recipe, options), recipe, share)
@@ -74,6 +75,7 @@ def with_quantized_encoder(model):
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.slow
+@pytest.mark.repeats("deepspeed_stage_2")
 def test_an_encoder_is_trained_without_its_padding(ranks, strategy):
     script = padding.script_of(padding.of_tags, prepare=with_quantized_encoder, strategy=strategy, num_samples=16)
     padding.assert_unpadded(padding.assert_like_alone(ranks, 2, script))
@@ -87,6 +89,7 @@ def train_eagerly(recipe, options):
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.slow
+@pytest.mark.repeats("deepspeed_stage_2")
 def test_ranks_that_all_loaded_onto_the_first_card_train_on_their_own(npu_ranks, strategy):
     recipe = Recipe(settings={"device_map": "npu:0"})
     assert_like_plain(npu_ranks.run(2, train_eagerly, recipe, {"strategy": strategy}), Recipe())

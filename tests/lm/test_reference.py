@@ -92,6 +92,7 @@ def test_it_is_the_model_as_given_and_holds_only_what_is_trained(build):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["", "model.layers.0"])
+@pytest.mark.repeats("model.layers.0")
 def test_it_does_not_follow_a_model_whose_forward_is_compiled(path):
     model, plain, frozen = (tiny.seeded(tiny.tied) for _ in range(3))
     part = model.get_submodule(path)

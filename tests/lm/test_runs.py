@@ -172,6 +172,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.core("case", ["stage 3"])
+@pytest.mark.repeats("stage 3, offload", "stage 1")
 def test_ranks_with_unequal_numbers_of_documents_train_as_one_process_does(ranks, case):
     build, options = CASES[case]
     assert_like_plain(ranks.run(2, fine_tune, build, options), tiny.Plain(tiny.seeded(build)))

@@ -45,6 +45,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
     ],
 )
 @pytest.mark.core(("strategy", "size", "parallel"), [(STAGE_0, 2, None), (STAGE_3, 2, None)])
+@pytest.mark.repeats("deepspeed_stage_1-4-2", "deepspeed_stage_1-2-None")
 def test_clipping_accumulation_an_idle_expert_and_uneven_evaluation(ranks, strategy, size, parallel):
     job = Job(
         strategy=strategy,

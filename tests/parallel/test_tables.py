@@ -33,6 +33,7 @@ EXCHANGES = [{}, {"hot_ids": [0, 3, 4, 9, 22]}, {"capacity": 3, "hot_ids": [7]}]
 
 @pytest.mark.parametrize(("strategy", "config"), [*((s, None) for s in STRATEGIES), (STAGE_3, DOES_NOT_FIT)], ids=str)
 @pytest.mark.core(("strategy", "config"), [(STAGE_1, None), (STAGE_3, DOES_NOT_FIT)])
+@pytest.mark.repeats("deepspeed_stage_3_offload-None")
 def test_plain_sgd_with_clipping_accumulation_and_uneven_evaluation(ranks, strategy, config):
     number = STRATEGIES.index(strategy)
     job = Job(

@@ -18,10 +18,14 @@ def repeat(*values):
 def assign(items):
     """Mark the cases of one test.
 
-    Those that its `core` marker leaves out are slow. If it is a product of several lists of parameters, CI runs those
-    that its `keep` marker names, and enough others to cover each value of two lists, or each pair of values of more.
-    The rest are repeats.
+    Those that its `core` marker leaves out are slow, and those that its `repeats` marker names are repeats. If it is a
+    product of several lists of parameters, CI runs those that its `keep` marker names, and enough others to cover each
+    value of two lists, or each pair of values of more. The rest are repeats too.
     """
+    if repeats := items[0].get_closest_marker("repeats"):
+        by_id = {item.callspec.id: item for item in items}
+        for name in repeats.args:
+            by_id[name].add_marker(pytest.mark.soak)
     if items[0].get_closest_marker("core"):
         core = _named_by("core", items)
         for item in items:

@@ -50,6 +50,7 @@ def train(strategy, wanted):
 
 @pytest.mark.parametrize("strategy", STAGES)
 @pytest.mark.core("strategy", [STAGES[2]])
+@pytest.mark.repeats("deepspeed_stage_1")
 def test_no_digit_changes_with_dropout_and_batch_norm(ranks, strategy):
     (weights, runs), (expected, plain_runs) = (ranks.run(2, train, strategy, wanted)[1] for wanted in (True, False))
     toy.assert_close(weights, expected, 0)

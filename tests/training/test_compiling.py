@@ -55,8 +55,9 @@ CASES |= {
 }
 
 
-@pytest.mark.parametrize("case", [repeat(case) if case in (*STAGES[:2], "offloaded") else case for case in CASES])
+@pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
+@pytest.mark.repeats(*STAGES[:3], "offloaded")
 def test_compiled_blocks_take_the_same_steps_and_new_lengths_compile_nothing(ranks, case):
     size, script, options = CASES[case]
     results = ranks.run(
@@ -69,6 +70,7 @@ def test_compiled_blocks_take_the_same_steps_and_new_lengths_compile_nothing(ran
 
 @pytest.mark.parametrize(("strategy", "precision"), [(STAGE_2, "bf16"), (STAGE_3, "bf16"), (STAGE_2, "bf16-mixed")])
 @pytest.mark.slow
+@pytest.mark.repeats("deepspeed_stage_2-bf16")
 def test_16_bits_take_the_same_steps_but_for_rounding(ranks, strategy, precision):
     options = {"strategy": strategy, "precision": precision} | COMPILE
     weights, graphs = ranks.run(2, train, Script(), options, quickly=strategy == STAGE_2, timeout=SECONDS)[0]
@@ -138,6 +140,7 @@ def train_stack(options, experts=False, compiled_by_user=None):
 
 @pytest.mark.parametrize("strategy", STAGES)
 @pytest.mark.core("strategy", [STAGE_3])
+@pytest.mark.repeats("deepspeed_stage_1", "deepspeed_stage_0")
 def test_blocks_with_swiglu_share_one_graph_without_a_break(ranks, strategy):
     for weights, *counts in ranks.run(
         2, train_stack, {"strategy": strategy, "config": {"compile": {"deepcompile": True}}}
@@ -155,6 +158,7 @@ def test_the_npus_swiglu_breaks_no_graph(npu_ranks):
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.slow
+@pytest.mark.repeats("deepspeed_stage_2")
 def test_experts_in_a_compiled_block_keep_their_gradients(ranks, strategy):
     weights, graphs, _ = ranks.run(2, train_stack, {"strategy": strategy} | COMPILE, True)[0]
     toy.assert_close(weights, plainly_trained(True), 1e-4)

@@ -119,7 +119,7 @@ def draw(seed):
     return script, list(zip(sizes, jobs, strict=True)), pick([None, None, generator.randrange(accumulation, 10)])
 
 
-@pytest.mark.parametrize("seed", [*range(16), *map(repeat, range(16, int(os.environ.get("DRAWS", 300))))])
+@pytest.mark.parametrize("seed", [*range(8), *map(repeat, range(8, int(os.environ.get("DRAWS", 300))))])
 @pytest.mark.core("seed", range(2, 4))
 def test_a_drawn_script(ranks, tmp_path, request, seed):
     script, ((size, job), (later_size, later_job)), stop = draw(seed)

@@ -61,6 +61,7 @@ def train_and_watch(job):
 @pytest.mark.parametrize("to_none", [False, True])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.core(("strategy", "to_none"), [(STAGE_2, False), (STAGE_3, True)])
+@pytest.mark.repeats("deepspeed_stage_3_offload-True", "deepspeed_stage_1-True")
 def test_a_backbone_thaws_layer_by_layer(ranks, strategy, to_none):
     job = job_for(strategy, options={"set_grad_to_none": to_none})
     assert_like_script(ranks.run(2, train_and_watch, job), job)

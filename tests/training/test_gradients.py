@@ -60,6 +60,7 @@ def check_editing(ranks, job, tolerance):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.core("strategy", [STAGE_0, "deepspeed_stage_2_offload", STAGE_3])
+@pytest.mark.repeats("deepspeed_stage_3_offload", "deepspeed_stage_1")
 def test_callbacks_read_and_edit_the_reduced_gradients(ranks, strategy):
     check_editing(ranks, Job(strategy=strategy, callbacks=clip_norm, trainer={"accumulation_steps": 2}), 1e-5)
 
@@ -85,6 +86,7 @@ def clip_value(optimizer):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.core("strategy", ["deepspeed_stage_3_offload"])
+@pytest.mark.repeats("deepspeed_stage_1")
 def test_clipping_by_value(ranks, strategy):
     job = Job(strategy=strategy, callbacks=clip_value, trainer={"accumulation_steps": 3})
     results = ranks.run(2, toy.train, job)

@@ -58,6 +58,7 @@ def test_mixed_precision_matches_plain_autocast(cpu_ranks, strategy, precision):
 
 @pytest.mark.parametrize("strategy", [STAGE_0, STAGE_1, STAGE_2, "deepspeed_stage_3_offload", NVME])
 @pytest.mark.core("strategy", [STAGE_2])
+@pytest.mark.repeats("deepspeed_stage_3_offload", "deepspeed_stage_1")
 def test_fp16_mixed_skips_overflows_and_resumes_its_scale(ranks, tmp_path, strategy):
     options = {"precision": "fp16-mixed", "config": {"fp16": {"initial_scale_power": 19, "loss_scale_window": 3}}}
     job = Job(strategy=strategy, options=options, optimizer=toy.adamw)

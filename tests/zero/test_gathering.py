@@ -89,6 +89,7 @@ def test_train_step_may_use_any_weight_anywhere(ranks, tricks, settings):
 
 @pytest.mark.parametrize("strategy", [STAGE_0, "deepspeed_stage_2_offload", "deepspeed_stage_3_offload", NVME])
 @pytest.mark.core("strategy", ["deepspeed_stage_2_offload"])
+@pytest.mark.repeats("deepspeed_stage_3_offload")
 def test_edits_in_train_step_reach_masters_that_lie_elsewhere(ranks, strategy):
     job = Job(strategy=strategy, model=partial(Odd, {"clamp", "teacher", "penalty", "grad"}), n_epochs=1)
     toy.assert_like_script(ranks.run(2, toy.train, job), job)

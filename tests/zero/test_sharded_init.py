@@ -67,6 +67,7 @@ def build_and_train(job, sharded=True):
     [(STAGE_2, 2), (STAGE_3, 1), (STAGE_3, 3), ("deepspeed_stage_3_offload", 2), (NVME, 2), ("auto", 2)],
 )
 @pytest.mark.core(("strategy", "size"), [(STAGE_3, 3)])
+@pytest.mark.repeats("deepspeed_stage_3_offload-2")
 def test_it_trains_to_the_weights_of_plain_pytorch(ranks, strategy, size):
     job = Job(strategy=strategy, model=Initialised, optimizer=by_shape, n_epochs=1)
     results = ranks.run(size, build_and_train, job)

@@ -41,6 +41,7 @@ def test_one_callback(ranks, kind, strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("accumulation", [1, 2])
 @pytest.mark.core(("strategy", "accumulation"), [(OFFLOAD_2, 2)])
+@pytest.mark.repeats("1-deepspeed_stage_1", "2-deepspeed_stage_3_offload")
 def test_all_callbacks_at_once(ranks, strategy, accumulation):
     job = Job(strategy=strategy, num_samples=12, trainer={"accumulation_steps": accumulation})
     job.options["set_grad_to_none"] = strategy in (STAGE_0, OFFLOAD_2)
@@ -159,6 +160,7 @@ def train_with_and_without_edits(job, folder):
 
 @pytest.mark.parametrize("strategy", [*STAGES, *OFFLOADS])
 @pytest.mark.core("strategy", [STAGE_1])
+@pytest.mark.repeats("deepspeed_stage_3_offload", "deepspeed_stage_2")
 def test_a_weight_that_is_put_back_keeps_its_fp32_digits(ranks, tmp_path, strategy):
     job = Job(strategy=strategy, options={"precision": "bf16"}, optimizer=slowly, num_samples=4, loader=toy.in_order)
     ranks.run(2, train_with_and_without_edits, job, tmp_path)

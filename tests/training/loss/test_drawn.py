@@ -87,7 +87,7 @@ def drawn_loss(terms, model, p):
     return loss
 
 
-@pytest.mark.parametrize("seed", [*range(20), *map(tiers.repeat, range(20, 200))])
+@pytest.mark.parametrize("seed", [*range(12), *map(tiers.repeat, range(12, 200))])
 @pytest.mark.core("seed", [0, 1, 2])
 def test_a_drawn_loss(ranks, seed):
     generator, terms = random.Random(-seed), draw(seed)

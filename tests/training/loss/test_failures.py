@@ -69,6 +69,7 @@ def with_a_bad_tag(samples, batch_size):
 
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
 @pytest.mark.slow
+@pytest.mark.repeats("deepspeed_stage_2")
 def test_an_error_that_the_big_batch_has_too_is_raised_by_its_rank(ranks, strategy):
     outcomes = ranks.attempt(2, on_ranks, script_of(tokens, strategy=strategy, loader=with_a_bad_tag))
     assert "IndexError: Target 77 is out of bounds" in outcomes[1].output + outcomes[1].error

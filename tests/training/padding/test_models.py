@@ -23,6 +23,7 @@ def test_layers_run_on_the_real_tokens(ranks, kind):
 
 @pytest.mark.parametrize(("kind", "strategy"), [("T5", STAGE_3), ("T5", STAGE_0), ("Bart", STAGE_2)])
 @pytest.mark.core("kind", [])
+@pytest.mark.repeats("T5-deepspeed_stage_0")
 def test_an_encoder_decoder_leaves_out_what_follows_the_last_label(ranks, kind, strategy):
     script = padding.Script(model=partial(padding.Seq2Seq, kind), strategy=strategy)
     assert_unpadded(assert_like_alone(ranks, 2, script))

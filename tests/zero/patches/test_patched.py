@@ -137,6 +137,7 @@ def released_at_each_move(reach, indexed):
 
 @pytest.mark.parametrize("reach", [0, 30, 31, 100, 10**9])
 @pytest.mark.slow
+@pytest.mark.repeats("31", "100")
 def test_the_index_releases_what_deepspeeds_scan_releases(ranks, reach):
     indexed, scanned = (ranks.run(1, released_at_each_move, reach, indexed)[0] for indexed in (True, False))
     assert indexed == scanned and any(indexed)
