@@ -19,8 +19,8 @@ from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.evaluation.padding import UnpaddedEvaluation
 from fastnlp_ds.tensors import moved
+from fastnlp_ds.training.forward_pass import forward_pass
 from fastnlp_ds.training.runtime import Runtime
-from fastnlp_ds.training.step import forward_pass
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.forward import Call
 

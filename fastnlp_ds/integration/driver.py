@@ -38,13 +38,13 @@ from fastnlp_ds.reporting import summary
 from fastnlp_ds.reporting.means import Means
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training import closing, error_hints
+from fastnlp_ds.training.forward_pass import forward_pass
 from fastnlp_ds.training.full_tensors.sources import Kind
 from fastnlp_ds.training.full_tensors.user_code import EVERYTHING, Access
 from fastnlp_ds.training.full_tensors.weight_blocks import users_block
 from fastnlp_ds.training.padding import host_copies
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import startup
-from fastnlp_ds.training.step import forward_pass
 from fastnlp_ds.zero import joining
 from fastnlp_ds.zero.forward import Call, user_model
 from fastnlp_ds.zero.stage3 import sharded_init

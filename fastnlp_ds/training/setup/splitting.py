@@ -14,8 +14,8 @@ from fastnlp_ds.hf.models import reads_one_text, transformers_models
 from fastnlp_ds.hf.trial import attempt, few_tokens, leaving_no_trace
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.parallel import sequence, tensor
+from fastnlp_ds.training.forward_pass import forward_pass
 from fastnlp_ds.training.setup import activation_checkpointing
-from fastnlp_ds.training.step import forward_pass
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
 
 if TYPE_CHECKING:
