@@ -15,6 +15,7 @@ from fastnlp_ds.devices import foreach
 from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero import zeroing
 from fastnlp_ds.zero.layout import layout_of
+from fastnlp_ds.zero.parallel import slice_buckets
 from fastnlp_ds.zero.parameters import is_slice, on_plain_tensors
 from fastnlp_ds.zero.patches import (
     frozen_gradients,
@@ -174,7 +175,8 @@ class FlatReducer(Reducer):
 
     def _set_up(self) -> None:
         shared_gradients.copy_shared_gradients(self._zero)
-        bucket_filling.fill_buckets_at_once(self._zero)
+        capacity = bucket_filling.fill_buckets_at_once(self._zero)
+        slice_buckets.end_buckets_alike(self._zero, capacity)
         needless_passes.skip_them(self._engine)
         missing_gradients.fill_before_reducing(self._zero, self._fill_missing)
         self._in_shard = False
@@ -231,7 +233,8 @@ class OrderedReducer(_DuringBackward):
         shared_gradients.copy_shared_gradients(self._zero)
         if self._zero.cpu_offload:
             offloaded_gradients.offload_gradients_once(self._zero)
-        bucket_filling.fill_buckets_at_once(self._zero)
+        capacity = bucket_filling.fill_buckets_at_once(self._zero)
+        slice_buckets.end_buckets_alike(self._zero, capacity)
         needless_passes.skip_them(self._engine)
         draining.order_streams_at_stage_2(self._zero)
         self._order = FixedOrder(self._zero, self._gate)

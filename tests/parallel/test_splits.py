@@ -376,8 +376,9 @@ def test_each_ranks_part_gets_dropout_of_its_own(cpu_ranks, split):
     assert len({*first, *second}) == 2 * len(first) > 0
 
 
+@pytest.mark.parametrize("strategy", [STAGE_2, OFFLOADS[0]])
 @pytest.mark.slow
-def test_slices_of_unequal_sizes_fill_several_buckets(ranks):
+def test_slices_of_unequal_sizes_fill_several_buckets(ranks, strategy):
     script = splits.Script(tiny.with_head_norms)
-    options = splits.TENSOR | {"strategy": STAGE_2, "config": {"zero_optimization": {"reduce_bucket_size": 1100}}}
-    script.assert_ends_at(ranks.run(2, splits.train, script, options), 1e-4)
+    options = splits.TENSOR | {"strategy": strategy, "config": {"zero_optimization": {"reduce_bucket_size": 1100}}}
+    script.assert_ends_at(ranks.run(2, train, script, options), 1e-4)

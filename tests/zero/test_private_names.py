@@ -47,7 +47,8 @@ NAMES = {
         async_inplace_copy_grad_to_fp32_buffer_from_gpu get_param_gradient_attribute master_weights_and_grads_dtype
         _finalize_cpu_offload_gradient_accumulation _wait_for_offload_copies check_grad_overflow reduce_ipg_grads
         set_norm_for_param_grad_in_gpu update_offload_overflow_tracker _record_bucket_producer reduction_stream
-        ready_for_gradients _update_model_bit16_weights should_refresh_expected_hook_count use_grad_accum_attribute""",
+        ready_for_gradients _update_model_bit16_weights should_refresh_expected_hook_count use_grad_accum_attribute
+        get_param_comm_dtype get_gradient_for_reduction""",
     "runtime/zero/stage3.py": """_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition _leaf_module_hooks
         _offload_boundary_param_ids _optimizer_states_and_gradient_swap_in _swappable_optimizer_subgroup
         _reassign_or_swap_out_partitioned_parameters _writeback_swap_state reduce_ready_partitions_and_remove_grads

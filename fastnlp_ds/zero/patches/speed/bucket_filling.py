@@ -14,17 +14,19 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.tensors import is_aliased
-from fastnlp_ds.zero.layout import layout_of
-from fastnlp_ds.zero.parameters import is_slice
 
 
-def fill_buckets_at_once(zero: Any) -> None:
-    """Take over the buckets, unless the engine offloads, has weights of two types, or is set to reduce otherwise."""
+def fill_buckets_at_once(zero: Any) -> int:
+    """Take over the buckets, unless the engine offloads, has weights of two types, or is set to reduce otherwise.
+
+    Returns the number of elements that a bucket now takes.
+    """
     is_usual = zero.contiguous_gradients and zero.reduce_scatter and zero.use_multi_rank_bucket_allreduce
     is_mean = zero.gradient_average and zero.sequence_parallel_size == 1
     is_one_type = len(zero.ipg_buckets) == 1 and all(p.dtype == zero.dtype for g in zero.bit16_groups for p in g)
     if is_usual and is_mean and is_one_type and not (zero.cpu_offload or zero.use_grad_accum_attribute):
-        _Buckets(zero)
+        return _Buckets(zero).capacity
+    return int(zero.reduce_bucket_size)
 
 
 @dataclass
@@ -52,10 +54,7 @@ class _Buckets:
         self._has_streams = not get_accelerator().is_synchronized_device()
         self._last_stream: Any = None  # that has used the buffer
         # A CPU rank has no second buffer, so its waiting gradients take half of the one, which stays untouched.
-        self._most_numel = zero.reduce_bucket_size // (1 if self._has_streams else 2)
-        # Ranks must end their buckets at the same gradients, so a slice, whose size may differ, counts as its whole.
-        self._counts_as = {p: layout_of(p).shape.numel() if is_slice(p) else p.numel() for p in self._entries}
-        self._count = 0
+        self.capacity: int = zero.reduce_bucket_size // (1 if self._has_streams else 2)
         self._set_up = zero.setup_buckets
         zero.setup_buckets = self._set_up_one_buffer
         zero.reduce_independent_p_g_buckets_and_remove_grads = self._add
@@ -72,9 +71,8 @@ class _Buckets:
         if gradient is None or not (numel := gradient.numel()):
             return
         bucket = self._bucket
-        if self._count + self._counts_as[parameter] > self._most_numel:
+        if bucket.elements + numel > self.capacity:
             self._zero.reduce_ipg_grads(self._dtype)
-        self._count += self._counts_as[parameter]
         parameter.grad = None
         bucket.elements += numel
         bucket.grads.append(gradient)
@@ -83,7 +81,6 @@ class _Buckets:
     def _reduce(self, comm_dtype: torch.dtype | None = None) -> None:
         zero = self._zero
         bucket = self._bucket
-        self._count = 0
         if not bucket.params:
             return
         accelerator = get_accelerator()
@@ -123,7 +120,7 @@ class _Buckets:
     def _joined(self, gradients: list[torch.Tensor]) -> torch.Tensor:
         """One that no bucket can hold is reduced where it lies, unless autograd has given another that memory."""
         buffer = self._bucket.buffer[0]
-        if self._bucket.elements > self._most_numel:
+        if self._bucket.elements > self.capacity:
             (gradient,) = gradients
             return (gradient.clone() if is_aliased(gradient) else gradient).reshape(-1)
         return torch.cat([gradient.reshape(-1) for gradient in gradients], out=buffer[: self._bucket.elements])
