@@ -382,3 +382,21 @@ def test_slices_of_unequal_sizes_fill_several_buckets(ranks, strategy):
     script = splits.Script(tiny.with_head_norms)
     options = splits.TENSOR | {"strategy": strategy, "config": {"zero_optimization": {"reduce_bucket_size": 1100}}}
     script.assert_ends_at(ranks.run(2, train, script, options), 1e-4)
+
+
+def train_weights_of_two_types(script, options):
+    trainer = script.trainer_for(options)
+    trainer.run()
+    assert {p.dtype for p in trainer.model.parameters()} == {torch.bfloat16, torch.float32}
+    return splits.whole_weights(trainer)
+
+
+@pytest.mark.slow
+def test_slices_of_unequal_sizes_fill_buckets_beside_fp32_modules(ranks):
+    script = splits.Script(tiny.with_head_norms)
+    config = {
+        "zero_optimization": {"reduce_bucket_size": 1100},
+        "data_types": {"keep_in_fp32_modules": ["input_layernorm"]},
+    }
+    options = splits.TENSOR | {"strategy": STAGE_2, "precision": "bf16", "config": config}
+    splits.assert_near_in_16_bits(script, ranks.run(2, train_weights_of_two_types, script, options)[0])
