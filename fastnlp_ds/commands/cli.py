@@ -8,12 +8,13 @@ import re
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fastnlp_ds import __version__, messages
 from fastnlp_ds.checkpoint.errors import CheckpointError
-from fastnlp_ds.config.presets import STRATEGIES, default_config
+from fastnlp_ds.config.presets import STRATEGIES, ModelSize, default_config
 from fastnlp_ds.devices.accelerator import KINDS, Accelerator
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
@@ -54,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--async-save", action="store_true", help="count the copy that a background save keeps")
     plan.add_argument("--sequence-parallel", type=int, default=1, help="the ranks that share a sequence (default: 1)")
     plan.add_argument("--tensor-parallel", type=int, default=1, help="the ranks that share a weight (default: 1)")
+    plan.add_argument("--expert-parallel", type=int, help="the ranks that share a layer's experts (default: 1)")
     plan.set_defaults(run=_plan)
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify every byte of it")
@@ -194,9 +196,15 @@ def _plan(arguments: argparse.Namespace) -> None:
     scale = 1000 ** " KMBT".index(count[2] or " ") if count else 1
     model = float(count[1].replace(",", "")) * scale if count else arguments.model
     split = {name: getattr(arguments, name) for name in ("sequence_parallel", "tensor_parallel")}
-    size = adapted.planned_size(model, max(arguments.tensor_parallel, 1), arguments.lora, quantize=arguments.quantize)
     settings = {name: getattr(arguments, name) for name in ("devices", "precision", "optimizer", "accelerator")}
-    estimates = memory.estimate_memory(size, **settings, **split, async_save=arguments.async_save)
+    settings |= split | {"async_save": arguments.async_save}
+
+    def planned(spread: int | None) -> tuple[ModelSize, dict[str, memory.Estimate]]:
+        cut = max(arguments.tensor_parallel, 1)
+        size = adapted.planned_size(model, cut, arguments.lora, quantize=arguments.quantize, expert_parallel=spread)
+        return size, memory.estimate_memory(size, **settings, expert_parallel=spread)
+
+    size, estimates = planned(arguments.expert_parallel)
     del estimates["deepspeed"]
     numel = size.numel + size.packed_numel
     print(f"{numel:,} parameters, {arguments.optimizer}, {arguments.precision}, {arguments.devices} rank(s).")
@@ -207,6 +215,8 @@ def _plan(arguments: argparse.Namespace) -> None:
         if ranks > 1:
             effect = ", each with a part of the activations" if name == "sequence_parallel" else ""
             print(f"With {name}={ranks} they are {arguments.devices // ranks} replica(s) of {ranks} ranks{effect}.")
+    if (arguments.expert_parallel or 1) > 1:
+        print(f"With expert_parallel={arguments.expert_parallel}, {size.sliced_numel:,} of them are spread.")
     print(f"Memory of one rank, before activations:\n\n{'strategy':<32}{'device':>14}{'host':>14}{'disk':>14}")
     for name, need in estimates.items():
         cells = "".join(f"{memory.gib(value) if value else '-':>14}" for value in vars(need).values())
@@ -217,8 +227,15 @@ def _plan(arguments: argparse.Namespace) -> None:
     if arguments.memory is not None:
         names = memory.candidates(arguments.devices, Accelerator(arguments.accelerator).on_cpu)
         free = memory.Estimate(device_bytes=arguments.memory, host_bytes=sys.maxsize, disk_bytes=sys.maxsize)
+        most = size.expert_parallel_sizes(arguments.devices)[-1]
+        may_spread = most > 1 and arguments.expert_parallel is None and max(split.values()) == 1
+        how = ""
+        if may_spread and memory.gathers_weights({name: estimates[name] for name in names}, free):
+            with suppress(ValueError):  # as for an optimizer that needs whole tensors
+                estimates = planned(most)[1]
+                how = f" with expert_parallel={most}"
         name, why = memory.choose({name: estimates[name] for name in names}, free)
-        print(f"\nGiven enough host memory, strategy='auto' would choose {name!r}: {why}.")
+        print(f"\nGiven enough host memory, strategy='auto' would choose {name!r}{how}: {why}.")
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

@@ -12,7 +12,9 @@ _DEPTH = 128  # a usual language model has a layer for so many units of its widt
 _SIDES = 1.5  # the sum of its matrices' rows and columns, over its parameters divided by its width
 
 
-def planned_size(model: Any, tensor_parallel: int, lora: int | None, *, quantize: bool) -> ModelSize:
+def planned_size(
+    model: Any, tensor_parallel: int, lora: int | None, *, quantize: bool, expert_parallel: int | None = None
+) -> ModelSize:
     """The size of a model of this name or number of parameters. One that was saved in 4 bits is counted so."""
     scale_bytes = 4.0
     if isinstance(model, str | os.PathLike):
@@ -26,7 +28,7 @@ def planned_size(model: Any, tensor_parallel: int, lora: int | None, *, quantize
         raise ValueError("4-bit weights are frozen, and only an adapter is trained. Give its rank, as in --lora 16.")
     if quantize and tensor_parallel > 1:
         raise ValueError("--tensor-parallel cannot cut 4-bit weights. Leave it out: stage 3 shards them.")
-    size = measure(model, None, tensor_parallel)
+    size = measure(model, None, tensor_parallel, expert_parallel)
     if lora is None:
         return size
     if lora < 1:
@@ -43,7 +45,7 @@ def planned_size(model: Any, tensor_parallel: int, lora: int | None, *, quantize
 def _linear_layers(model: Any, size: ModelSize) -> tuple[int, int]:
     """The elements of the linear layers apart from the head, and the sum of their rows and columns."""
     if isinstance(model, int | float):
-        numel = max(size.numel - 2 * size.largest_numel * size.tensor_parallel, size.numel // 2)
+        numel = max(size.numel - 2 * size.largest_numel * size.num_slices, size.numel // 2)
         width = (numel * _DEPTH / 12) ** (1 / 3)  # a layer has 12 times the square of the width
         return numel, int(_SIDES * numel / width)
     layers = [module for module in model.modules() if type(module).__name__ in ("Linear", "Conv1D")]

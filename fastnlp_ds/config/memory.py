@@ -72,8 +72,8 @@ def footprint(
             parts = expert_parallel_size(layer.parallel_size, layer.num_experts, world_size, strategy.stage)
             numel -= layer.numel - layer.numel // parts
             trained -= layer.trained_numel - layer.trained_numel // parts
-    numel -= size.sliced_numel - size.sliced_numel // size.tensor_parallel
-    trained -= size.trained_sliced_numel - size.trained_sliced_numel // size.tensor_parallel
+    numel -= size.sliced_numel - size.sliced_numel // size.num_slices
+    trained -= size.trained_sliced_numel - size.trained_sliced_numel // size.num_slices
     weights = width * (numel - size.packed_numel) + size.packed_numel
     share = size.trained_numel / world_size if strategy.stage else trained
     states = 4 * num_states * share
@@ -188,6 +188,14 @@ def choose(estimates: Mapping[str, Estimate], free: Estimate) -> tuple[str, str]
     return name, f"{why}. It needs {describe(fitting[name])} a rank, of {gib(free.device_bytes)} free on the device"
 
 
+def gathers_weights(estimates: Mapping[str, Estimate], free: Estimate) -> bool:
+    """Whether `choose` finds nothing below stage 3, at which each pass gathers all experts that are not spread."""
+    try:
+        return strategy_named(choose(estimates, free)[0]).stage == 3
+    except MemoryError:
+        return True
+
+
 def gib(num_bytes: float) -> str:
     """A number of bytes as text."""
     return f"{num_bytes / 2**30:,.2f} GiB" if num_bytes >= 2**27 or not num_bytes else f"{num_bytes / 2**20:.1f} MiB"
@@ -209,6 +217,7 @@ def estimate_memory(
     async_save: bool = False,
     sequence_parallel: int = 1,
     tensor_parallel: int = 1,
+    expert_parallel: int | None = None,
 ) -> dict[str, Estimate]:
     """For each strategy, the bytes that one rank needs on its device, on the host and on disk, without activations.
 
@@ -220,8 +229,10 @@ def estimate_memory(
     :param async_save: count the copy of its share of a checkpoint that a rank then keeps on the host.
     :param sequence_parallel: it divides the activations, and leaves all that is counted here as it is.
     :param tensor_parallel: a model is cut by its own plan. Of a bare number of parameters, all are taken to be cut.
+    :param expert_parallel: over how many ranks the experts are spread. It needs a model, and not a bare number.
     """
     split = {"sequence_parallel": sequence_parallel, "tensor_parallel": tensor_parallel}
+    split |= {"expert_parallel": expert_parallel} if expert_parallel is not None else {}
     options = parse_options({"precision": precision, "accelerator": accelerator, "async_save": async_save, **split})
     if not isinstance(devices, int) or devices < 1:
         raise ValueError(f"devices is the number of ranks, from 1 up, not {devices!r}.")
@@ -229,10 +240,12 @@ def estimate_memory(
     if optimizer not in _OPTIMIZERS:
         raise ValueError(f"Unknown optimizer {optimizer!r}. {messages.suggestion(optimizer, _OPTIMIZERS)}")
     chosen = accelerators.detect() if accelerator == "auto" else Accelerator(accelerator)
-    size = measure(model, None, tensor_parallel)
+    size = measure(model, None, tensor_parallel, expert_parallel)
+    size.check_expert_parallel(expert_parallel, devices)
     cost = _OPTIMIZERS[optimizer]
-    if tensor_parallel > 1 and cost.whole:
-        raise ValueError(f"{optimizer} needs whole tensors, and cannot train with tensor_parallel. Plan for adam.")
+    if size.trained_sliced_numel and cost.whole:
+        option = "tensor_parallel" if tensor_parallel > 1 else "expert_parallel"
+        raise ValueError(f"{optimizer} needs whole tensors, and cannot train with {option}. Plan for adam.")
     estimates = {}
     for name in STRATEGIES:
         strategy = strategy_named(name)
@@ -252,14 +265,16 @@ def estimate_memory(
     return estimates
 
 
-def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_parallel: int = 1) -> ModelSize:
+def measure(
+    model: Any, groups: list[dict[str, Any]] | None = None, tensor_parallel: int = 1, expert_parallel: int | None = None
+) -> ModelSize:
     """Count a model's parameters. With an optimizer's `groups`, only theirs count as trained."""
     if isinstance(model, ModelSize):
         return model
     if isinstance(model, int | float) and 1 <= model < 1e18:
         largest = min(model, 100 * model ** (2 / 3))  # about the embedding of a language model of that size
         sliced = dict.fromkeys(["numel", "trained_numel", "sliced_numel", "trained_sliced_numel"], int(model))
-        return ModelSize(largest_numel=int(largest / tensor_parallel), tensor_parallel=tensor_parallel, **sliced)  # type: ignore[arg-type]
+        return ModelSize(largest_numel=int(largest / tensor_parallel), num_slices=tensor_parallel, **sliced)  # type: ignore[arg-type]
     if isinstance(model, str | os.PathLike):
         from fastnlp_ds.hf.models import without_weights  # which imports torch
 
@@ -270,6 +285,7 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
     if not numels:
         raise ValueError("The model has no parameters, so DeepSpeed has nothing to work on. Use the plain driver.")
     from fastnlp_ds.hf import models, quantized, tensor_plan  # which import torch
+    from fastnlp_ds.hf.experts import experts_in, stacked_weights
 
     layers = quantized.layers_of(model).values()
     packed = {layer.weight: quantized.packed_bytes(layer) for layer in layers}
@@ -291,18 +307,21 @@ def measure(model: Any, groups: list[dict[str, Any]] | None = None, tensor_paral
                 numel=sum(numels[parameter] for parameter in together),
                 trained_numel=sum(numels[parameter] for parameter in trained.intersection(together)),
                 num_experts=module.num_experts,
-                parallel_size=module.expert_parallel_size,
+                parallel_size=module.expert_parallel_size or expert_parallel,
             )
             experts.append(layer)
         most = max(most, len(together))
-    sliced = tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else {}
+    num_slices = tensor_parallel * (expert_parallel or 1)
+    cut = set(tensor_plan.dims_of(tensor_plan.plan_for(model, tensor_parallel)) if tensor_parallel > 1 else ())
+    cut.update(stacked_weights(model) if (expert_parallel or 1) > 1 else ())
     return ModelSize(
         numel=sum(numels.values()),
         trained_numel=sum(numels[parameter] for parameter in trained),
-        largest_numel=max(numel // tensor_parallel if p in sliced else numel for p, numel in numels.items()),
-        tensor_parallel=tensor_parallel,
-        sliced_numel=sum(numels[parameter] for parameter in sliced),
-        trained_sliced_numel=sum(numels[parameter] for parameter in trained.intersection(sliced)),
+        largest_numel=max(numel // num_slices if p in cut else numel for p, numel in numels.items()),
+        stacked_experts=tuple(layer.num_experts for layer in experts_in(model)),
+        num_slices=num_slices,
+        sliced_numel=sum(numels[parameter] for parameter in cut),
+        trained_sliced_numel=sum(numels[parameter] for parameter in trained & cut),
         most_parameters_in_a_module=most,
         expert_layers=tuple(experts),
         table_numel=sum(tables.values()),

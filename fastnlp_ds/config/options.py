@@ -45,6 +45,7 @@ class Options:
     async_save: bool = False
     sequence_parallel: int = 1
     tensor_parallel: int = 1
+    expert_parallel: int | None = None
     compile: bool = False
     unpad: bool = True
     micro_batch_size: int | str = "auto"
@@ -58,6 +59,8 @@ class Options:
         """Raise unless this number of ranks can be split as asked."""
         if min(self.sequence_parallel, self.tensor_parallel) > 1:
             raise ValueError("DeepSpeed cannot run sequence_parallel and tensor_parallel at once. Keep one.")
+        if (self.expert_parallel or 1) > 1 and self.ranks_per_batch > 1:
+            raise ValueError("expert_parallel cannot be combined with sequence_parallel or tensor_parallel. Keep one.")
         if world_size % self.ranks_per_batch:
             name = "sequence_parallel" if self.sequence_parallel > 1 else "tensor_parallel"
             raise ValueError(

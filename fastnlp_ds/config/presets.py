@@ -121,14 +121,37 @@ class ModelSize:
     expert_layers: tuple[ExpertLayer, ...] = ()
     table_numel: int = 0
     trained_table_numel: int = 0
-    tensor_parallel: int = 1
-    sliced_numel: int = 0  # of the weights that are cut over so many ranks
+    stacked_experts: tuple[int, ...] = ()  # how many each layer of a Transformers model has
+    num_slices: int = 1
+    sliced_numel: int = 0  # of the weights that tensor_parallel or expert_parallel cuts into so many slices
     trained_sliced_numel: int = 0
     group_shares: tuple[float, ...] = (1.0,)  # of the trained elements, for each of the optimizers' groups
     fp32_numel_in_fp16: int = 0  # of the weights that a model keeps in fp32 even then
     fp32_numel_in_bf16: int = 0
     packed_numel: int = 0  # of `numel`, the bytes that each hold two 4-bit weights
     scale_bytes: int = 0  # of those weights. Every rank has them all
+
+    def expert_parallel_sizes(self, world_size: int) -> list[int]:
+        """The numbers of ranks over which its experts can be spread, from 1 up."""
+        counts = [*self.stacked_experts, *(layer.num_experts for layer in self.expert_layers)]
+        most = math.gcd(world_size, *counts) if counts else 1
+        return [size for size in range(1, most + 1) if most % size == 0]
+
+    def check_expert_parallel(self, stated: int | None, world_size: int) -> None:
+        """Raise unless its experts can be spread over so many of the ranks."""
+        counts = sorted({*self.stacked_experts, *(layer.num_experts for layer in self.expert_layers)})
+        sizes = self.expert_parallel_sizes(world_size)
+        if stated is None or stated in sizes:
+            return
+        if not counts:
+            raise ValueError(
+                f"expert_parallel={stated} needs a model whose experts follow Transformers' interface for them, such "
+                f"as Qwen3-MoE, Mixtral or DeepSeek-V3, and this one has none. Only 1 works, so leave the key out."
+            )
+        raise ValueError(
+            f"expert_parallel={stated} must divide both the {world_size} rank(s) and a layer's "
+            f"{' or '.join(map(str, counts))} experts. These numbers do: {', '.join(map(str, sizes))}."
+        )
 
     def weight_bytes(self, width: int) -> int:
         """The size of the weights, if each that is not packed has so many bytes."""

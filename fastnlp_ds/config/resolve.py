@@ -23,6 +23,11 @@ OFFLOADS = ("offload_optimizer", "offload_param")
 DTYPES |= dict.fromkeys(_MIXED, torch.float32)  # of the weights
 _ZERO = "zero_optimization"
 _BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
+_AUTOEP_ROUTING = {  # with the values that change nothing
+    **dict.fromkeys(["route_norm", "score_apply", "score_func", "top_k", "routed_scaling_factor", "expert_activation"]),
+    **dict.fromkeys(["num_expert_groups", "num_limited_groups", "load_balance_coeff"]),
+    **dict.fromkeys(["route_scale", "expert_tensor_parallel_size"], 1),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,23 +60,38 @@ def _user_config(options: Options) -> Config:
 def with_config_keys(options: Options, world_size: int) -> Options:
     """The options, with the split and the compilation that their config asks for. Raises if the ranks cannot split."""
     given = _user_config(options)
-    for key in difflib.get_close_matches("autotp_size", set(given.get("tensor_parallel", {})), 1, 0.8):
-        if key != "autotp_size":
-            raise ValueError(f"Unknown config key 'tensor_parallel.{key}'. Did you mean 'autotp_size'?")
+    for section, meant in (("tensor_parallel", "autotp_size"), ("expert_parallel", "autoep_size")):
+        for key in difflib.get_close_matches(meant, set(given.get(section, {})), 1, 0.8):
+            if key != meant:
+                raise ValueError(f"Unknown config key '{section}.{key}'. Did you mean {meant!r}?")
     sizes = {
         "sequence_parallel": ("sequence_parallel_size", given.get("sequence_parallel_size")),
         "tensor_parallel": ("tensor_parallel.autotp_size", given.get("tensor_parallel", {}).get("autotp_size")),
+        "expert_parallel": ("expert_parallel.autoep_size", _autoep_size(given.get("expert_parallel", {}))),
     }
     for name, (key, size) in sizes.items():
         if size in (None, 0, 1, AUTO):
             continue
         if type(size) is not int or size < 1:
             raise ValueError(f"The config key {key!r} must be a number of ranks, not {size!r}.")
-        if getattr(options, name) not in (1, size):
+        if getattr(options, name) not in (getattr(Options, name), size):
             raise ValueError(f"{name} is {getattr(options, name)}, and the config's {key} {size}. Keep one.")
         options = replace(options, **dict[str, Any]({name: size}))
     options.check_split(world_size)
     return replace(options, compile=options.compile or "compile" in given)
+
+
+def _autoep_size(section: Config) -> Any:
+    """The size in a section for AutoEP, if that is enabled. Raises if it asks for other routing than the model's."""
+    if not section.get("enabled"):
+        return None
+    for key, usual in _AUTOEP_ROUTING.items():
+        if section.get(key) not in (None, AUTO, usual):
+            raise ValueError(
+                f"The config key 'expert_parallel.{key}' is not supported: the model keeps its own router and "
+                f"experts, and only autoep_size says how they are spread. Remove it."
+            )
+    return section.get("autoep_size")
 
 
 def stated_stage(options: Options) -> int | None:
@@ -332,7 +352,7 @@ def _make_exact(config: Config, options: Options, sized: dict[str, Any], precisi
         force(zero, "overlap_comm", False, "exact accumulation needs that below stage 2")
     if config["gradient_clipping"] or "offload_optimizer" in zero or zero["stage"] not in (1, 2):
         force(zero, "compute_grad_norm", True, "this set-up needs the norm")
-    if options.tensor_parallel > 1:
+    if options.tensor_parallel > 1 or (options.expert_parallel or 1) > 1:
         force(zero, "zero_hpz_partition_size", 1, "slices are sharded over their own ranks")
     for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", "zero_quantized_gradients"):
         force(zero, key, False, "quantisation changes the result")

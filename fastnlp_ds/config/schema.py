@@ -63,15 +63,17 @@ _KEYS: dict[str, Any] = {
     },
     "sequence_parallel_size": int,
     "tensor_parallel": dict,
+    "expert_parallel": dict,
     "compile": dict,
     "timers": {"throughput": {"enabled": bool, "synchronized": bool}},
 }
 # The sections whose keys come from DeepSpeed's own models.
 _MODELLED = ("zero_optimization", "fp16", "bf16", "comms_logger", "tensorboard", "wandb", "csv_monitor", "comet")
 
-AS_OPTIONS = ("sequence_parallel_size", "tensor_parallel", "compile")  # which DeepSpeed itself does not get
+# Those that DeepSpeed itself does not get.
+AS_OPTIONS = ("sequence_parallel_size", "tensor_parallel", "expert_parallel", "compile")
 _REMOVED = "DeepSpeed has removed it"
-_OTHER_PARALLELISM = "the Trainer runs ZeRO, sequence_parallel and tensor_parallel only"
+_OTHER_PARALLELISM = "the Trainer runs ZeRO, sequence_parallel, tensor_parallel and expert_parallel only"
 _OWN_CHECKPOINTS = "fastnlp_ds writes its own checkpoints"
 _USE_PRECISION = "use deepspeed_kwargs={'precision': 'bf16-mixed'} or 'fp16-mixed' for mixed precision"
 _INEXACT = "it would not compute what PyTorch computes"
@@ -81,7 +83,7 @@ UNSUPPORTED = {
     **dict.fromkeys(["nebula", "compression_training", "quantize_training", "sparse_gradients"], _REMOVED),
     **dict.fromkeys(["eigenvalue", "sparse_attention", "elasticity", "graph_harvesting"], _REMOVED),
     **dict.fromkeys(["curriculum_learning", "progressive_layer_drop"], _REMOVED),
-    **dict.fromkeys(["pipeline", "expert_parallel", "hybrid_engine", "data_parallel_size"], _OTHER_PARALLELISM),
+    **dict.fromkeys(["pipeline", "hybrid_engine", "data_parallel_size"], _OTHER_PARALLELISM),
     **dict.fromkeys(["checkpoint", "datastates_ckpt"], _OWN_CHECKPOINTS),
     **dict.fromkeys(["quantization", "weight_quantization", "data_efficiency"], _INEXACT),
     **dict.fromkeys(["low_precision", "hifloat8"], _INEXACT),

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 _CHANGE_THE_RESULT = re.compile(
-    r"(train_\w+|gradient_(accumulation_steps|clipping|allreduce_op)|sequence_parallel_size|tensor_parallel)$"
+    r"(train_\w+|gradient_(accumulation_steps|clipping|allreduce_op))$"
+    r"|(sequence_parallel_size|tensor_parallel|expert_parallel)$"
     r"|(optimizer|scheduler|fp16|bf16|bfloat16|torch_autocast|data_types)\b"
 )
 _OTHER_TOOLS_WORDS = re.compile(

@@ -11,7 +11,7 @@ from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.calls import Part
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.evaluation.loop import weights_fit
-from fastnlp_ds.training.full_tensors.weight_blocks import lend_weights, whole_model
+from fastnlp_ds.training.full_tensors.weight_blocks import gathered
 from fastnlp_ds.training.runtime import Runtime
 
 T = TypeVar("T")
@@ -23,14 +23,19 @@ def evaluating(runtime: Runtime, call: str, owner: object) -> Iterator[None]:
 
     def part() -> Part | None:
         has_room = runtime.sharding.is_whole or weights_fit(runtime)
-        return Part(lend_weights, runtime) if has_room and not runtime.split.plan else None
+        return Part(_lend_weights, runtime) if has_room and not runtime.split.plan else None
 
     with ExitStack() as stack:
         needs_nobody = collectives.alone() and runtime.sharding.is_whole and not runtime.layers
         if not needs_nobody and stack.enter_context(runtime.calls.entered(call, owner, part)):
-            stack.enter_context(whole_model(runtime))
+            stack.enter_context(gathered(runtime))
             stack.enter_context(collectives.as_if_alone(call))
         yield
+
+
+def _lend_weights(runtime: Runtime) -> None:
+    with gathered(runtime):
+        pass
 
 
 class Interrupted(BaseException):

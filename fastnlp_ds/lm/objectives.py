@@ -90,7 +90,7 @@ class CausalLM(nn.Module):
     def _loss(self, fields: dict[str, Any], device: torch.device) -> tuple[torch.Tensor, int]:
         scores = self._score(self.model, self._batch(fields, device), summed=True)
         count = len(scores.places)
-        return scores.added_loss - scores.values / max(count, 1), count
+        return scores.other_terms(self.model) - scores.values / max(count, 1), count
 
     def evaluate_step(
         self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, **inputs: Any
@@ -213,7 +213,7 @@ class DPO(CausalLM):
         sums, counts = scores.by_document()
         rewards = self.beta * (sums - before)
         return {
-            "loss": scores.added_loss - nn.functional.logsigmoid(rewards[::2] - rewards[1::2]).mean(),
+            "loss": scores.other_terms(self.model) - nn.functional.logsigmoid(rewards[::2] - rewards[1::2]).mean(),
             "loss_weight": len(chosen),
             "chosen_reward": rewards[::2],
             "rejected_reward": rewards[1::2],

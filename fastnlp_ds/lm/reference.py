@@ -85,6 +85,10 @@ class AdapterCopy(nn.Module):
         """The name of each weight's copy. It reads past stage 3's dicts of parameters, which would gather them."""
         return {dict.get(module._parameters, name): own for module, name, own in self._places}
 
+    def frozen_copies(self) -> dict[Any, Any]:
+        """Each weight's copy. A rank needs them to run its experts for another rank's pass of the reference."""
+        return {weight: dict.get(self._parameters, own) for weight, own in self.originals().items()}
+
     def forward(self, model: Any, run: Callable[[Any], torch.Tensor]) -> torch.Tensor:
         """`run(model)` with the copies in place. As this is a module's forward, stage 3 gathers them all at once."""
         with overrides.evaluation_mode(model):
@@ -117,7 +121,7 @@ class AdapterCopy(nn.Module):
                 values = getattr(self, own)
                 if values.dtype != parameter.dtype:
                     values = values.to(parameter.dtype)
-                if part := slice_of(parameter):
+                if (part := slice_of(parameter)) and not part.is_exchanged:  # experts take their own part
                     values = part.stand_in(values)
                 if shard_of(parameter) is parameter:
                     replaced.append((module, name, parameter))

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds import messages, overrides
+from fastnlp_ds.hf import routers
 from fastnlp_ds.hf.models import base_of, padding_token
 from fastnlp_ds.lm.packing import BY_ROW, IGNORED, Batch
 from fastnlp_ds.lm.scoring import Route, Scores, score
@@ -33,11 +34,14 @@ def score_in_runs(model: Any, batch: Batch, route: Route, *, summed: bool) -> Sc
         return score(model, batch, leanest if is_worth_it else route, summed=summed)
     forward = functools.partial(_values, model, route, max(lengths))
     parts = []
+    routings = []
     for run in runs:
-        values = recompute.run(model, forward, (rows_for(batch, run),), {}, batch.device)
+        values, *routing = recompute.run(model, forward, (rows_for(batch, run),), {}, batch.device)
         parts.append(values if run else values[:0])
+        routings.append([own if run else own * 0 for own in routing])
     values = torch.cat(parts)
-    return Scores(values.sum() if summed else values, batch, batch.targets()[0])
+    totals = tuple(torch.stack(each).sum(0) for each in zip(*routings, strict=True))
+    return Scores(values.sum() if summed else values, batch, batch.targets()[0], routing=totals)
 
 
 def rows_for(batch: Batch, run: range) -> Batch:
@@ -49,11 +53,12 @@ def rows_for(batch: Batch, run: range) -> Batch:
     return batch.part(run)
 
 
-def _values(model: Any, route: Route, longest: int, batch: Batch) -> torch.Tensor:
+def _values(model: Any, route: Route, longest: int, batch: Batch) -> tuple[torch.Tensor, ...]:
     with ExitStack() as stack:
         for rotary in _rotaries(model, "longrope") if batch.lengths else ():
             stack.enter_context(overrides.around_forward(rotary, _with_position, longest - 1))
-        return score(model, batch, route, width=longest).values
+        scores = score(model, batch, route, width=longest)
+    return scores.values, *scores.routing
 
 
 def _with_position(last: int, forward: Any, x: Any, position_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +80,7 @@ def stays_whole(model: Any, batch: Batch, route: Route) -> bool:
     elif route.adds_loss and not batch.inputs.keys().isdisjoint(BY_ROW):
         why = "its adapter takes an input for each row, and may add a term to the loss"
     elif route.adds_loss:
-        why = "it adds a term of its own to the loss, such as a router's, which may mix rows"
+        why = "it adds a term of its own to the loss, which may mix rows"
     elif names := batch.unsplittable_inputs():
         why = f"nothing shows which part of {messages.some(names)} belongs to which row"
     elif _rotaries(model, "dynamic"):
@@ -94,4 +99,5 @@ def _probe_scoring(model: Any, batch: Batch, route: Route, row: int) -> None:
     alone = batch.part(range(row, row + 1))
     if route.finish is not None:
         alone = dataclasses.replace(alone, labels=torch.full_like(alone.labels, IGNORED))
-    score(model, alone, route)
+    with routers.computed_by(model, routers.of_one_batch):
+        score(model, alone, route)

@@ -10,6 +10,7 @@ import torch
 
 from fastnlp_ds import overrides
 from fastnlp_ds.devices.kernels import sent, upload
+from fastnlp_ds.hf import routers
 from fastnlp_ds.hf.models import padding_token
 from fastnlp_ds.lm import adapters
 from fastnlp_ds.lm.packing import Batch
@@ -23,9 +24,9 @@ class Route:
     packs: bool = False
     finish: Sequence[head.Operation] | None = None  # what follows its head, if that can run in chunks
     shares: bool = False  # whether a prefix that packed documents have in common runs once. It needs both of the above
-    adds_loss: bool = False  # whether its loss is more than the cross-entropy
+    adds_loss: bool = False  # whether its loss is more than the cross-entropy and a router's loss
     keeps_fewer: bool = False  # whether backward computes the cheapest activations again
-    has_usual_loss: bool = False  # whether its own loss is known to be that cross-entropy
+    has_usual_loss: bool = False  # whether its own loss is known to be those
     mixes_rows: bool = False  # whether a row's results depend on the other rows of a padded batch
     pads_embedding: bool = False  # whether the embedding of a packed batch runs on padded rows
     is_watched: bool = False  # whether a hook must see the whole batch
@@ -39,6 +40,12 @@ class Scores:
     batch: Batch
     places: np.ndarray[Any, Any]
     added_loss: torch.Tensor | float = 0.0
+    routing: tuple[torch.Tensor, ...] = ()  # the statistics of its routers, if its loss has a term for them
+
+    def other_terms(self, model: Any) -> torch.Tensor | float:
+        """What the model adds to its cross-entropy. A router's loss is that of all replicas' batches: collective."""
+        balancing = (routers.coefficient_of(model) * routers.loss_of(model, own) for own in self.routing)
+        return sum(balancing, self.added_loss)
 
     def by_document(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Each document's log-likelihood, and its number of labels."""
@@ -53,6 +60,13 @@ def score(model: Any, batch: Batch, route: Route, *, summed: bool = False, width
         batch = batch.padded(padding_token(model))
     places, targets = batch.targets()
     sharing = prefixes.find(batch.input_ids, batch.lengths) if route.shares and batch.lengths else None
+    routing = []
+
+    def note_routing(logits: Any, top_k: int, mask: torch.Tensor | None) -> None:
+        if torch.is_grad_enabled():  # a token of a shared prefix counts for each of its documents
+            counts = upload([np.bincount(sharing.sources)], batch.device)[0] if sharing else mask
+            routing.append(routers.statistics(logits, top_k, counts))
+
     with ExitStack() as stack:
         inputs = {"use_cache": False, "return_dict": True}
         inputs |= stack.enter_context(attention.inputs_for(model, batch, sharing))
@@ -61,15 +75,18 @@ def score(model: Any, batch: Batch, route: Route, *, summed: bool = False, width
             stack.enter_context(embedding.padded(model, batch.lengths, width or max(batch.lengths), batch.device))
         if route.keeps_fewer:
             stack.enter_context(activations.fewer_kept())
+        if not route.adds_loss:
+            stack.enter_context(routers.computed_by(model, note_routing))
         if route.finish is not None:
             rows, labels = upload([sharing.sources[places] if sharing else places, targets], batch.device)
-            return Scores(_in_chunks(model, inputs, route.finish, rows, labels, summed), batch, places)
+            values = _in_chunks(model, inputs, route.finish, rows, labels, summed)
+            return Scores(values, batch, places, routing=tuple(routing))
         outputs = model(**inputs, **({"labels": sent(batch.labels, batch.device)} if route.adds_loss else {}))
     values = of_logits(outputs.logits, batch)
     added = 0.0
     if route.adds_loss:  # without labels its loss is NaN. Backward must pass it all the same, as on the other ranks
         added = outputs.loss + values.mean() if len(values) else outputs.loss.nan_to_num() * 0
-    return Scores(values.sum() if summed else values, batch, places, added)
+    return Scores(values.sum() if summed else values, batch, places, added, tuple(routing))
 
 
 def of_logits(logits: torch.Tensor, batch: Batch) -> torch.Tensor:

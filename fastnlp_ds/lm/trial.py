@@ -13,6 +13,7 @@ from fastnlp_ds import messages, overrides
 from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.randomness import generator_states
+from fastnlp_ds.hf import routers
 from fastnlp_ds.hf.attention import attention_run_by
 from fastnlp_ds.hf.models import arguments_of, base_of, why_place_matters
 from fastnlp_ds.hf.quantized import compute_dtypes
@@ -33,7 +34,7 @@ def find_route(model: Any, device: torch.device, *, training: bool) -> Route:
 
     The user's hooks see none of this, unless the model cannot run without them.
     """
-    with adapters.recomputing_with_hooks(model, device):
+    with adapters.recomputing_with_hooks(model, device), routers.computed_by(model, routers.of_one_batch):
         try:
             with hooks.muted(model):
                 return _try_shortcuts(model, device, training=training)
@@ -65,9 +66,9 @@ def _try_shortcuts(model: Any, device: torch.device, *, training: bool) -> Route
         is_usual, is_unshifted = _own_loss(model, alone, logits) if training else (False, False)
         if training and not (is_usual or is_unshifted):
             messages.warn_once(
-                f"{name} adds a term of its own to the loss, such as a router's, so it trains on padded batches with "
-                f"whole logits, in more time and memory. A term that mixes rows changes with the rows that share a "
-                f"micro-batch, so with the batch size of a rank and with rebalancing."
+                f"{name} adds a term of its own to the loss, so it trains on padded batches with whole logits, in more "
+                f"time and memory. A term that mixes rows changes with the rows that share a micro-batch, so with the "
+                f"batch size of a rank and with rebalancing."
             )
             return Route(adds_loss=True)
         can_share = packs and finish is not None and attention.is_dense(model.config)
@@ -157,11 +158,13 @@ def _after_a_sibling(model: Any, alone: Batch, finish: list[Operation] | None) -
 
 
 def _own_loss(model: Any, alone: Batch, earlier_logits: torch.Tensor) -> list[bool]:
-    """Whether the model's loss is the usual cross-entropy, and whether it takes the labels as already shifted."""
+    """Whether the model's loss is the usual one with any router's, and whether it takes the labels as shifted."""
     labels = alone.labels.to(alone.device)
     outputs = model(**alone.padded_inputs(), labels=labels, use_cache=False, return_dict=True)
     logits = (earlier_logits if outputs.logits is None else outputs.logits)[0, -_LENGTH:].float()
     plain = [nn.functional.cross_entropy(rows, labels[0, 1:]) for rows in (logits[:-1], logits[1:])]
+    if routers.is_routed(base_of(model)) and outputs.aux_loss is not None:
+        plain = [each + routers.coefficient_of(model) * outputs.aux_loss for each in plain]
     rounding = 4 * torch.finfo(outputs.loss.dtype).eps
     return [bool(torch.isclose(outputs.loss.float(), each, rtol=rounding, atol=0, equal_nan=True)) for each in plain]
 

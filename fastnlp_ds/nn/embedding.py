@@ -131,7 +131,7 @@ class ShardedEmbedding(SpreadLayer):
         found = found if self._output_like is None else found.to(self._output_like.dtype)
         return found.to(ids.device) if own.device.type == CPU else found
 
-    def _serve(self, dtype: torch.dtype) -> None:
+    def _serve(self, dtype: torch.dtype, variant: int) -> None:
         own, peers = self._own_rows()
         self._lookup(own.new_empty(0, dtype=torch.int64), self.weight, own, dtype, peers)
 

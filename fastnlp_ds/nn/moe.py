@@ -120,7 +120,7 @@ class MoE(SpreadLayer):
         outputs = self.experts(sent.tokens, sent._counts, peers.rank * len(sent._counts))
         return routing.bring_back(outputs, sent, weights)
 
-    def _serve(self, dtype: torch.dtype) -> None:
+    def _serve(self, dtype: torch.dtype, variant: int) -> None:
         weight = next(self.parameters())
         no_ids = weight.new_empty((0, self.top_k), dtype=torch.int64)
         low = min(dtype, weight.dtype, key=lambda each: each.itemsize)  # they can only differ under autocast

@@ -1,6 +1,7 @@
 """Tokens to their experts and back, with none dropped and nothing padded."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,16 +80,17 @@ def send(
     *,
     training: bool,
     trusted: bool = False,
+    settings: Mapping[str, int] | None = None,
 ) -> Dispatched:
     """Dispatch tokens among the given peers.
 
     `trusted` says that all ranks have the same experts, and that each token chose distinct ones among them. Then the
-    counts travel with the checks, and the host waits once for the card.
+    counts travel with the checks, and the host waits once for the card. The ranks must agree on the `settings`.
     """
     problem = _problem(x, expert_ids, num_experts, peers.size) or options.problem(expert_ids, peers.size)
     problem = problem or (None if trusted else _unknown_expert(expert_ids, num_experts))
     same: dict[str, Any] = {"num_experts": 0 if problem else num_experts, "the hidden size": x.shape[1:].numel()}
-    same |= {"the dtype": x.dtype, "whether gradients are on": torch.is_grad_enabled()}
+    same |= {"the dtype": x.dtype, "whether gradients are on": torch.is_grad_enabled(), **(settings or {})}
     fusable = 0 if problem or training else npu.fusable(x, expert_ids, num_experts, peers.size, options)
     if fusable and not trusted and (expert_ids.float().sort(1).values.diff(dim=1) == 0).any():
         fusable = 0  # a token may not choose an expert twice

@@ -14,7 +14,7 @@ from fastnlp_ds.nn.exchange import Peers
 WHOLE_FIX = "Use trainer.save_model, or do this under `with trainer.driver.weights():`."
 
 STATISTICS = torch.int64
-"""What a layer announces, in place of a dtype, for the backward exchange of its pooled statistics."""
+"""What a layer announces, in place of a dtype, for a further exchange in backward, as of its pooled statistics."""
 
 StackStatistics = Callable[[torch.Tensor], torch.Tensor]
 """Takes a vector of statistics that ends in a count, and stacks those of all replicas. A repeat's is all zeros."""
@@ -22,11 +22,14 @@ StackStatistics = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class Link:
-    """Ties a layer to a Trainer's ranks. `announce` is told the dtype of a forward exchange, or None for backward."""
+    """Ties a layer to a Trainer's ranks.
+
+    `announce` is told the dtype of a forward exchange, or None for backward, and the variant that `_serve` would need.
+    """
 
     peers: Peers
     refuse_alone: Callable[[], None]
-    announce: Callable[[torch.dtype | None], None]
+    announce: Callable[[torch.dtype | None, int], None]
     reads_whole: Callable[[], bool]  # whether the code that is running sees the layer's weights whole
     edit_gradient: Callable[[torch.Tensor], torch.Tensor] | None = None  # before this rank's is sent to the others
     pool: StackStatistics | None = None  # in a pass whose statistics are those of all replicas' batches
@@ -55,17 +58,17 @@ def refuse_unlinked(peers: Peers, message: str) -> None:
         raise RuntimeError(message)
 
 
-class SpreadLayer(nn.Module):
-    """A layer whose forward is an exchange between ranks."""
+class Exchanging:
+    """A forward that is an exchange between ranks."""
 
     _link: Link | None = None
 
-    def _announced(self, dtype: torch.dtype, exchange: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _announced(self, dtype: torch.dtype, exchange: Callable[[], torch.Tensor], variant: int = 0) -> torch.Tensor:
         link = self._link
         if link is None:
             return exchange()
         link.refuse_alone()
-        link.announce(dtype)
+        link.announce(dtype, variant)
         result = exchange()
         if result.requires_grad:
             result.register_hook(self._before_backward)
@@ -73,12 +76,16 @@ class SpreadLayer(nn.Module):
 
     def _before_backward(self, gradient: torch.Tensor) -> torch.Tensor | None:
         assert self._link is not None
-        self._link.announce(None)
+        self._link.announce(None, 0)
         return self._link.edit_gradient(gradient) if self._link.edit_gradient else None
 
-    def _serve(self, dtype: torch.dtype) -> None:
+    def _serve(self, dtype: torch.dtype, variant: int) -> None:
         """Take part in other ranks' forward exchange, with no input of its own."""
         raise NotImplementedError
+
+
+class SpreadLayer(Exchanging, nn.Module):
+    """A layer of ours that has such a forward."""
 
 
 @contextmanager

@@ -8,10 +8,12 @@ import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+import torch
+
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.nn.exchange import FLOATS, Peers
-from fastnlp_ds.nn.spread import STATISTICS, Link, SpreadLayer
+from fastnlp_ds.nn.spread import STATISTICS, Exchanging, Link
 from fastnlp_ds.zero.patches.gradient_order import FixedOrder
 
 _END = 0
@@ -20,7 +22,7 @@ _END = 0
 class ExchangeOrder:
     """Has the ranks meet before each exchange of the named layers: always in evaluation, and `in_training` if asked."""
 
-    def __init__(self, names: Mapping[SpreadLayer, str], *, in_training: bool) -> None:
+    def __init__(self, names: Mapping[Exchanging, str], *, in_training: bool) -> None:
         self._names = names
         self._in_training = in_training
         self._moves = [(layer, dtype) for layer in names for dtype in (None, STATISTICS, *FLOATS)]
@@ -32,12 +34,15 @@ class ExchangeOrder:
         """Send stage 2's gradients whenever the ranks meet."""
         self._order = order
 
-    def link(self, layer: SpreadLayer, peers: Peers) -> Link:
+    def link(self, layer: Exchanging, peers: Peers) -> Link:
         """The link by which a layer announces its exchanges."""
         refuse_alone = functools.partial(self._refuse_alone, layer)
-        return Link(peers, refuse_alone, lambda dtype: self._call(self._codes[layer, dtype]), in_user_code)
+        return Link(peers, refuse_alone, functools.partial(self._announce, layer), in_user_code)
 
-    def _refuse_alone(self, layer: SpreadLayer) -> None:
+    def _announce(self, layer: Exchanging, dtype: torch.dtype | None, variant: int) -> None:
+        self._call(self._codes[layer, dtype], variant)
+
+    def _refuse_alone(self, layer: Exchanging) -> None:
         if collectives.alone():
             raise RuntimeError(
                 f"{self._names[layer]} is spread over the ranks, so one cannot use it alone. Use it on all, or enter "
@@ -48,11 +53,13 @@ class ExchangeOrder:
         """Announce the end of a forward or backward pass, or of this rank's batches in an evaluation."""
         self._call(_END)
 
-    def _call(self, code: int) -> None:
-        while self._serving and (wanted := collectives.maximum([code])[0]) != code:
-            layer, dtype = self._moves[wanted - 1]
+    def _call(self, code: int, variant: int = 0) -> None:
+        num_codes = len(self._moves) + 1
+        own = variant * num_codes + code
+        while self._serving and (wanted := collectives.maximum([own])[0]) != own:
+            layer, dtype = self._moves[wanted % num_codes - 1]
             assert dtype is not None
-            layer._serve(dtype)
+            layer._serve(dtype, wanted // num_codes)
         while self._in_training and not self._serving and not self._meet(code):
             pass
 

@@ -20,22 +20,24 @@ from fastnlp_ds.zero.parallel.experts import ExpertLayout, deepspeeds_own, gathe
 from fastnlp_ds.zero.stages import Stage
 
 
-def _layers(model: nn.Module, world_size: int, stage: Stage) -> Iterator[tuple[str, MoE, int]]:
+def _layers(model: nn.Module, world_size: int, stage: Stage, stated: int | None) -> Iterator[tuple[str, MoE, int]]:
     for path, layer in model.named_modules():
         if isinstance(layer, MoE):
-            size = expert_parallel_size(layer.expert_parallel_size, layer.num_experts, world_size, stage.number)
+            size = expert_parallel_size(
+                layer.expert_parallel_size or stated, layer.num_experts, world_size, stage.number
+            )
             yield path or "the model", layer, size
 
 
-def check(model: nn.Module, optimizer: Optimizers | None, stage: Stage, world_size: int) -> None:
-    """Raise unless the model's experts can be spread as they ask to be."""
+def check(model: nn.Module, optimizer: Optimizers | None, stage: Stage, world_size: int, stated: int | None) -> None:
+    """Raise unless the experts can be spread as they ask to be, or else as `expert_parallel` has `stated`."""
     if foreign := deepspeeds_own(model):
         raise ValueError(
             f"{messages.some(foreign)} is DeepSpeed's own MoE layer, whose clipping and checkpoints would be wrong "
             f"here. Use fastnlp_ds.nn.MoE."
         )
     group_of = {p: index for index, g in enumerate(optimizer.param_groups if optimizer else []) for p in g["params"]}
-    for path, layer, size in _layers(model, world_size, stage):
+    for path, layer, size in _layers(model, world_size, stage, stated):
         if world_size % size:
             raise ValueError(
                 f"{path} has expert_parallel_size={size}, which does not divide the {world_size} rank(s). Leave it "
@@ -44,7 +46,8 @@ def check(model: nn.Module, optimizer: Optimizers | None, stage: Stage, world_si
         if size > 1 and stage.sharding.shards_weights:
             raise ValueError(
                 f"ZeRO stage 3 cannot hold experts that are spread over ranks, as those of {path} are. Use strategy "
-                f"'deepspeed_stage_2', or leave expert_parallel_size out, and stage 3 partitions them itself."
+                f"'deepspeed_stage_2', or leave out expert_parallel_size and expert_parallel, and stage 3 partitions "
+                f"them itself."
             )
         if size > 1 and (problem := _why_not_spread(model, layer, group_of)):
             raise ValueError(
@@ -73,11 +76,11 @@ def _why_not_spread(model: nn.Module, layer: MoE, group_of: dict[nn.Parameter, i
 class SpreadExperts:
     """Spreads a model's experts. Those of other ranks stay in it, empty, so that all ranks know the same names."""
 
-    def __init__(self, model: nn.Module, stage: Stage, job: Job) -> None:
+    def __init__(self, model: nn.Module, stage: Stage, job: Job, stated: int | None) -> None:
         self.peers: dict[MoE, Peers] = {}
         self._layouts: list[ExpertLayout] = []
         self._device = job.device
-        for _, layer, size in _layers(model, job.mesh.size, stage):
+        for _, layer, size in _layers(model, job.mesh.size, stage, stated):
             gather_as_one(layer.experts)  # since the data decides which of them run
             if size > 1:
                 self._spread(layer, *job.mesh.split(size, job.group_timeout))

@@ -12,7 +12,7 @@ from fastnlp_ds import overrides
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.spread import relinked, set_links
-from fastnlp_ds.parallel import tables
+from fastnlp_ds.parallel import stacked_experts, tables
 from fastnlp_ds.parallel.exchange_order import ExchangeOrder
 from fastnlp_ds.parallel.experts import SpreadExperts
 from fastnlp_ds.parallel.tables import TableLayout
@@ -24,16 +24,27 @@ class SpreadLayers:
     """Leaves each rank its own part of the experts and tables, and links them to the others'. Collective."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizers | None, stage: Stage, dtype: torch.dtype, job: Job
+        self,
+        model: nn.Module,
+        optimizer: Optimizers | None,
+        stage: Stage,
+        dtype: torch.dtype,
+        job: Job,
+        expert_parallel: int | None = None,
     ) -> None:
-        self.experts = SpreadExperts(model, stage, job)
+        self.expert_parallel = expert_parallel
+        self.experts = SpreadExperts(model, stage, job, expert_parallel)
+        self.stacked = stacked_experts.spread(model, expert_parallel or 1, job)
+        self.slices = {weight: part for layer in self.stacked for weight, part in layer.slices.items()}  # not yet cut
         self.tables = [TableLayout(layer, optimizer, dtype, job) for layer in tables.layers(model).values()]
         self._peers: dict[Any, Peers] = {**self.experts.peers, **{table.layer: table.peers for table in self.tables}}
+        self._peers |= {layer: layer.peers for layer in self.stacked}
         self._handles = self.experts.refuse_gradients_of_absent()
         self.order = None
         self.is_whole = False
         if self._peers and job.mesh.size > 1:
-            paths = {module: path or "the model" for path, module in model.named_modules()}
+            paths: dict[Any, str] = {module: path or "the model" for path, module in model.named_modules()}
+            paths |= {layer: layer.experts.path for layer in self.stacked}
             free = not stage.sharding.shards_weights  # or the ranks are in lockstep anyway
             self.order = ExchangeOrder({layer: paths[layer] for layer in self._peers}, in_training=free)
             set_links({layer: self.order.link(layer, peers) for layer, peers in self._peers.items()})
@@ -47,6 +58,8 @@ class SpreadLayers:
         with ExitStack() as stack:
             stack.enter_context(overrides.attribute(self, "is_whole", True))
             stack.enter_context(self.experts.whole())
+            for layer in self.stacked:
+                stack.enter_context(layer.whole())
             for table in self.tables:
                 stack.enter_context(table.layer._whole(write=write))
             yield

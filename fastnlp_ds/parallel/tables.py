@@ -50,7 +50,7 @@ class TableLayout(Layout):
     """
 
     is_common = is_in_engine = False
-    is_split = is_exchanged = True
+    is_split = is_exchanged = has_peers_gradients = True
 
     def __init__(self, layer: ShardedEmbedding, optimizers: Optimizers | None, dtype: torch.dtype, job: Job) -> None:
         super().__init__(layer.weight, Peers.of(None))

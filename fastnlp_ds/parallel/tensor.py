@@ -1,6 +1,6 @@
 """Tensor parallelism: the layers of a model's plan, each run by a group of ranks on their slices of its weight."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -23,19 +23,21 @@ from fastnlp_ds.zero.parallel import autotp
 from fastnlp_ds.zero.parallel.slices import SliceLayout, slice_of
 
 
-def check_optimizers(model: nn.Module, plan: Plan, optimizers: Optimizers | None) -> None:
-    """Raise if an optimizer that needs whole tensors holds a weight that is trained in slices."""
+def check_optimizers(
+    model: nn.Module, weights: Collection[nn.Parameter], optimizers: Optimizers | None, option: str
+) -> None:
+    """Raise if an optimizer that needs whole tensors trains one of these weights, which the `option` cuts."""
     if optimizers is None:
         return
     held = optimizers.by_parameter()
     names = {p: name for name, p in model.named_parameters()}
     for optimizer, needs in optimizers.needs.items():
-        sliced = [names[p] for p in dims_of(plan) if held.get(p) is optimizer and p.requires_grad]
+        sliced = [names[p] for p in weights if held.get(p) is optimizer and p.requires_grad]
         if sliced and needs is not Needs.ELEMENTS:
             raise ValueError(
-                f"{type(optimizer).__name__} needs whole tensors, and tensor_parallel leaves each rank a slice of "
+                f"{type(optimizer).__name__} needs whole tensors, and {option} leaves each rank a slice of "
                 f"{messages.some(sliced, 3)}. Use one of torch's elementwise optimizers, such as AdamW, or strategy "
-                f"'deepspeed_stage_3' in place of tensor_parallel."
+                f"'deepspeed_stage_3' in place of {option}."
             )
 
 
@@ -81,7 +83,7 @@ class _Model(overrides.Forward):
         tables = [(parameter, parameter._backward_hooks or {}) for parameter in self._sliced]
         for parameter, hooks in tables:
             hooks.update(
-                {key: partial(_on_whole, parameter, hook) for key, hook in hooks.items() if is_users_hook(hook)}
+                {key: partial(on_whole, parameter, hook) for key, hook in hooks.items() if is_users_hook(hook)}
             )
         own = consistency.digest([len(hooks) for _, hooks in tables])
         inside = [inner for region in self._regions for inner in region.children()]
@@ -99,7 +101,7 @@ def _styles_of_children(module: nn.Module, plan: Plan) -> set[Style | None]:
     return {plan.get(getattr(child, "base_layer", child)) for child in module.children()}
 
 
-def _on_whole(parameter: nn.Parameter, hook: Callable[..., Any], gradient: torch.Tensor) -> Any:
+def on_whole(parameter: nn.Parameter, hook: Callable[..., Any], gradient: torch.Tensor) -> Any:
     """Run a gradient hook of the user's on the replica's whole gradient."""
     if (part := slice_of(parameter)) is None:
         return hook(gradient)

@@ -17,15 +17,15 @@ def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
     config = runtime.config
     job = runtime.job
     split = runtime.split
-    size = memory.measure(
-        runtime.model, [{"params": group} for group in runtime.trained_groups()], split.size if split.plan else 1
-    )
+    spread = runtime.layers.expert_parallel
+    groups = [{"params": group} for group in runtime.trained_groups()]
+    size = memory.measure(runtime.model, groups, split.size if split.plan else 1, spread)
     need = memory.describe(auto_strategy.estimate(size, runtime.optimizer, config, job))
     ranks = job.mesh.size
     replicas = runtime.group.replicas.size
     steps = config["gradient_accumulation_steps"]
     batch = f"{batch_size * replicas * steps} = {batch_size}" if batch_size else "the dataloader's batch"
-    how = f", {split.name}" if split.size > 1 else ""
+    how = f", {split.name}" if split.size > 1 else f", expert_parallel={spread}" if spread else ""
     who = f"{replicas} replica(s) of {split.size} ranks" if split.size > 1 else f"{ranks} rank(s)"
     total = _count(runtime.model.parameters()) + size.table_numel
     stepped = {parameter for group in runtime.trained_groups() for parameter in group if parameter.requires_grad}

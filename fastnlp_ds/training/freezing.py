@@ -13,6 +13,7 @@ from fastnlp_ds.tensors import on_raw
 from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer import user_optimizer
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
+from fastnlp_ds.zero.parameters import is_slice
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
@@ -85,7 +86,8 @@ class Freezing:
             raise RuntimeError("The ranks have unfrozen or added different parameters. Do the same on every rank.")
         user_optimizer.check(self._optimizers, self._model)
         tables.check(self._model, self._optimizers)
-        tensor.check_optimizers(self._model, runtime.split.plan, self._optimizers)
+        slices = list(filter(is_slice, self._model.parameters()))
+        tensor.check_optimizers(self._model, slices, self._optimizers, runtime.sliced_by)
         if piled := [
             name for name, p in self._model.named_parameters() if p in held and p in runtime.require_step().left_out
         ]:

@@ -16,6 +16,7 @@ from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.hf import quantized, tensor_plan
+from fastnlp_ds.hf.experts import stacked_weights
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.parallel.batch_group import BatchGroup
@@ -95,8 +96,14 @@ class Runtime:
         for name in _ENGINE_METHODS:  # which a callback may call
             method = getattr(self.engine, name)
             vars(self.engine)[name] = functools.partial(self.access.call_paused, f"engine.{name}", method)
-        if self.split.plan:
-            vars(self.engine).update(dict.fromkeys(_ENGINE_METHODS[1:], _refuse_engines_files))
+        if self.sliced_by:
+            refuse = functools.partial(_refuse_engines_files, self.sliced_by)
+            vars(self.engine).update(dict.fromkeys(_ENGINE_METHODS[1:], refuse))
+
+    @property
+    def sliced_by(self) -> str:
+        """The option that leaves each rank only a slice of some weights, if one does."""
+        return "tensor_parallel" if self.split.plan else "expert_parallel" if self.layers.stacked else ""
 
     @property
     def engine(self) -> Any:
@@ -139,20 +146,29 @@ class Runtime:
         return self.step is not None and self.step.updating
 
     @classmethod
-    def build(cls, model: nn.Module, optimizer: Optimizers | None, config: Config, job: Job, split: Split) -> "Runtime":
+    def build(
+        cls,
+        model: nn.Module,
+        optimizer: Optimizers | None,
+        config: Config,
+        job: Job,
+        split: Split,
+        expert_parallel: int | None,
+    ) -> "Runtime":
         """Spread the model's layers, and put it into a new engine. Collective."""
         precision = Precision.of(config)
         undo = packed.take_over(model, job.device)
         packed.replace_forwards(model, shards_weights=stage_of(config).sharding.shards_weights)
         spread = {p for layer in model.modules() if isinstance(layer, SpreadLayer) for p in layer.parameters()}
-        views = ModelViews.take_from(model, job.device, spread.union(tensor_plan.dims_of(split.plan)))
+        spread.update(tensor_plan.dims_of(split.plan), stacked_weights(model) if (expert_parallel or 1) > 1 else ())
+        views = ModelViews.take_from(model, job.device, spread)
         aliases = aliases_of(model.parameters(), job.device)
-        layers = SpreadLayers(model, optimizer, stage_of(config), precision.dtype, job)
+        layers = SpreadLayers(model, optimizer, stage_of(config), precision.dtype, job, expert_parallel)
         if "buffer_dtype" not in config.get("data_types", {}):
             precision.cast_buffers(model)
         for buffer in model.buffers():  # the engine only broadcasts parameters
             buffer.data = collectives.from_rank_zero(buffer.data, job.device)
-        slices = tensor.slices_for(split.plan, BatchGroup(job, split.size))
+        slices = tensor.slices_for(split.plan, BatchGroup(job, split.size)) | layers.slices
         start = build.prepare_model(model, optimizer, config, job, slices, views)
         zero = build.build(model, optimizer, config, job, layers.order, start)
         runtime = cls(zero, layers, views, config, job, split)
@@ -269,8 +285,8 @@ class Runtime:
                     self.optimizer.hold_weakly()
 
 
-def _refuse_engines_files(*_: Any, **__: Any) -> None:
-    raise RuntimeError("With tensor_parallel, DeepSpeed's own files would hold slices. Use trainer.save_checkpoint.")
+def _refuse_engines_files(option: str, /, *_: Any, **__: Any) -> None:
+    raise RuntimeError(f"With {option}, DeepSpeed's own files would hold slices. Use trainer.save_checkpoint.")
 
 
 def _on_driver_gone(reference: "weakref.ref[Runtime]", pid: int) -> None:

@@ -18,7 +18,6 @@ from fastnlp_ds.config.presets import Config
 from fastnlp_ds.config.resolve import AUTOCAST, precision_of
 from fastnlp_ds.config.schedule import new_scheduler
 from fastnlp_ds.devices.accelerator import CPU
-from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.zero import attributes
@@ -81,9 +80,7 @@ def prepare_model(
     if stage.sharding.shards_weights:
         partitioning.hand_over(model, _for_deepspeed(config), rounding, job, slices)
     else:
-        for parameter, part in slices.items():
-            part.cut(collectives.from_rank_zero(parameter.data, job.device), shards_weights=False)
-        for parameter in model.parameters():
+        for parameter in partitioning.cut_one_by_one(model, job, slices, shards_weights=False):
             rounding.cast(parameter, shards_weights=False)
     for optimizer in user or ():
         if not views.strided:  # they get their strides back, and the optimizer may go on with them

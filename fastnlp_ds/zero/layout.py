@@ -1,7 +1,8 @@
 """Where one parameter's weight, gradient and optimizer state lie. Whoever wants one of them asks its `Layout`.
 
 An ordinary parameter is the same on all ranks, and only ZeRO shards it. The other kinds are spread before ZeRO sees
-them: an expert (`ExpertLayout`), a slice (`SliceLayout`), and the rows of a table (`TableLayout`).
+them: an expert (`ExpertLayout`), a slice (`SliceLayout`, and `StackedLayout` for Transformers' experts), and the rows
+of a table (`TableLayout`).
 """
 
 from collections.abc import Callable, Iterator
@@ -58,6 +59,8 @@ class Layout:
     is_common = True  # whether it is the same on all ranks
     is_split = False  # whether this rank has only some of its values, even where ZeRO does not shard it
     is_exchanged = False  # whether only its own layer can use it, as that exchanges inputs and gradients among ranks
+    has_peers_gradients = False  # whether this rank's gradient comes from other ranks' batches too
+    option = ""  # the one that has cut it into slices
     is_in_engine = True  # or ZeRO holds a placeholder
     group_name: str | None = None  # DeepSpeed's for `peers` and `replicas`, if it must know of them
     overlap: "Overlap | None" = None  # the memory that it shares with other tensors in one process

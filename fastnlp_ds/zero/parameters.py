@@ -161,21 +161,22 @@ def _unsharded_shape(tensor: torch.Tensor) -> torch.Size | None:
 def is_gathered_in_step(model: nn.Module) -> bool:
     """Whether a pass now gathers weights as it goes, so that all ranks must make equally many."""
     return not in_user_code() and any(
-        isinstance(p, ShardedParameter) and "ds_gathering" in vars(p) for p in model.parameters()
+        "ds_gathering" in vars(p) and not vars(p)["ds_active_sub_modules"] for p in model.parameters()
     )
 
 
 def _on_absent(parameter: Any, name: str, func: Any, args: Any, kwargs: Any) -> Any:
     if name == "__repr__":
-        how = "tensor_parallel" if is_slice(parameter) else "ZeRO stage 3"
+        how = layout_of(parameter).option or "ZeRO stage 3"
         return f"sharded by {how}, size={tuple(_unsharded_shape(parameter) or ())}, dtype={parameter.dtype}"
     if name in ("to", "float", *KINDS) and func(*args, **kwargs) is parameter:
         return parameter
     if name == "data" and len(args) == 2 and args[1] is parameter:  # as `Module.to` ends, when nothing moves
         return None
     if is_slice(parameter):
+        layout = layout_of(parameter)
         raise RuntimeError(
-            f"tensor_parallel leaves each rank a slice of this {list(layout_of(parameter).shape)} weight, so only its "
+            f"{layout.option} leaves each rank a slice of this {list(layout.shape)} weight, so only its "
             f"layer and callbacks can use it. For a penalty on weights, use the optimizer's weight_decay. Outside "
             f"training, use it under `with trainer.driver.weights():` on every rank, or call trainer.driver.close() "
             f"first for an ordinary model."

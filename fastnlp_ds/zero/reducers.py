@@ -47,7 +47,7 @@ class Reducer:
         self._model = model
         self._gate = gate
         self._reduced = False
-        self._zeroable = dict.fromkeys(p for p in sharding.pieces if not layout_of(p).is_exchanged)
+        self._zeroable = dict.fromkeys(p for p in sharding.pieces if not layout_of(p).has_peers_gradients)
         self._set_aside: zeroing.SetAside | None = None
         self._backward = self._engine.backward  # DeepSpeed's, and not the one that a callback later finds there
         self.arrivals: Counter[torch.Tensor] = Counter()  # how many gradients each parameter got since the last step

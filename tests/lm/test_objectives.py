@@ -25,7 +25,6 @@ from tests.support.toy import STAGE_1, STAGE_2, STAGE_3, STAGES
 SLOW = {
     tiny.recurrent: ["padded"],
     tiny.convolving: ["padded"],
-    tiny.with_router_loss: ["term of its own"],
     tiny.activated_lora: ["padded"],
     tiny.prompt_tuned: ["padded", "whole logits"],
 }

@@ -87,6 +87,39 @@ def with_router_loss():
     return experts(output_router_logits=True, router_aux_loss_coef=0.05)
 
 
+def mixtral(**settings):
+    return _built("mixtral", num_local_experts=4, **settings, **_ATTENTION)
+
+
+def qwen_moe(**settings):
+    sizes = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 8, "head_dim": 4}
+    return _built("qwen3_moe", norm_topk_prob=True, **sizes | settings, **_ATTENTION)
+
+
+def balanced():
+    return qwen_moe(output_router_logits=True, router_aux_loss_coef=0.5)
+
+
+def deepseek():
+    """With a dense layer and a shared expert. No token chooses its last four experts, which may be all of a rank's."""
+    routing = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    heads = {"q_lora_rank": 8, "kv_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 4}
+    sizes = {"num_hidden_layers": 3, "first_k_dense_replace": 1, "moe_intermediate_size": 6, "num_key_value_heads": 4}
+    model = _built("deepseek_v3", **routing, **heads, **_ATTENTION | sizes)
+    model.set_experts_implementation("eager")  # the default refuses rows of 24 bytes
+    for layer in model.model.layers[1:]:
+        layer.mlp.gate.e_score_correction_bias[4:] = -10
+    return model
+
+
+def lora_beside_experts():
+    return lora(base=qwen_moe)
+
+
+def lora_on_experts():
+    return lora(["q_proj"], qwen_moe, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+
+
 def with_head_norms():
     """Its norms meet only a rank's heads. The MLP's width is odd."""
     return _built("qwen3", head_dim=4, attention_bias=True, **_ATTENTION | {"intermediate_size": 23})
@@ -242,7 +275,7 @@ def tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), *, spaces
 
 
 # Models whose rows are packed, and whose head runs in chunks.
-FAST = [tied, biased, scaled, capped, windowed, absolute, experts]
+FAST = [tied, biased, scaled, capped, windowed, absolute, experts, with_router_loss]
 FAST += [lora, lora_on_head, dora, lora_and_head]
 
 

@@ -4,7 +4,8 @@ import functools
 
 import torch
 
-from fastnlp_ds.devices.fused import ascend, attention, gate, norm, permutation, products, rotary
+from fastnlp_ds.devices.accelerator import CPU
+from fastnlp_ds.devices.fused import ascend, attention, gate, grouped, norm, permutation, products, rotary
 from fastnlp_ds.devices.fused.attention import CAUSAL, WHOLE, Band, PackedAttention
 from fastnlp_ds.devices.fused.proof import Kernel, fault_of
 
@@ -31,6 +32,9 @@ def kernels_for(device: torch.device) -> list[Kernel]:
         kernels += [gate.Gate(device=device, dtype=dtype, halves_last=True) for dtype in dtypes]
     if permutation.is_offered(device):
         kernels += [permutation.Permutation(device=device, dtype=dtype) for dtype in dtypes]
+    for dtype in dtypes:
+        if device.type != CPU and grouped.is_offered(device, dtype):
+            kernels.append(grouped.GroupedProduct(device=device, dtype=dtype, transposes=True))
     return kernels
 
 

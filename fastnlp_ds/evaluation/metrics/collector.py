@@ -212,7 +212,7 @@ class Collector:
         with ExitStack() as stack:
             stack.enter_context(world_of_one(_METRIC_CODE))
             stack.enter_context(overrides.attribute(self, "_is_updating", True))
-            if self._runtime.split.plan or not self._runtime.sharding.is_whole:
+            if self._runtime.sliced_by or not self._runtime.sharding.is_whole:
                 stack.enter_context(register_module_forward_pre_hook(self._refuse_model))
             yield
 

@@ -31,6 +31,7 @@ from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.optimizer import whole_states
 from fastnlp_ds.zero.optimizer.block_state import split_state
 from fastnlp_ds.zero.optimizer.state_view import States, StateView, views_of
+from fastnlp_ds.zero.parameters import is_slice
 from fastnlp_ds.zero.views.overlap import memory_of
 
 if TYPE_CHECKING:
@@ -274,7 +275,7 @@ class Access:
             for parameter, values in aliases.items():
                 if parameter.data_ptr() == values.data_ptr():
                     runtime.state.point_weight_at(parameter, values.clone())
-                if not layout_of(parameter).is_exchanged:
+                if is_slice(parameter) or not layout_of(parameter).is_exchanged:
                     self.wholes.adopt(key_of(Kind.WEIGHT, parameter), values)
 
     def share_memory_with_aliases(self, runtime: "Runtime") -> None:
@@ -349,7 +350,8 @@ class Access:
         stack = ExitStack()
         sharding = runtime.sharding
         is_spread = bool(runtime.layers) and any(isinstance(m, SpreadLayer) and m._link for m in module.modules())
-        is_whole = sharding.is_whole and not runtime.split.plan
+        has_stacked = bool(runtime.layers.stacked) and any(map(is_slice, module.parameters()))
+        is_whole = sharding.is_whole and not runtime.split.plan and not has_stacked
         # Of a model in slices, an inner part would take or give a slice of the states.
         can_run = not runtime.split.plan or bool(transformers_models(module))
         is_collective = is_spread or (not is_whole and can_run and (module is runtime.engine or self._all_train(first)))

@@ -1,7 +1,7 @@
 """`driver.weights()`: a block in which the model has its whole weights."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from fastNLP.envs import FASTNLP_NO_SYNC
@@ -54,23 +54,29 @@ def _needs_layers(runtime: Runtime, chosen: list[Any] | None) -> bool:
 
 
 def _needs_gathering(runtime: Runtime, chosen: list[Any] | None) -> bool:
-    return not runtime.sharding.is_whole or bool(runtime.split.plan) or _needs_layers(runtime, chosen)
+    return not runtime.sharding.is_whole or bool(runtime.sliced_by) or _needs_layers(runtime, chosen)
 
 
-@contextmanager
-def whole_model(runtime: Runtime, chosen: list[Any] | None = None, *, write: bool = False) -> Iterator[None]:
+def whole_model(
+    runtime: Runtime, chosen: list[Any] | None = None, *, write: bool = False
+) -> AbstractContextManager[None]:
     """Give the model these weights whole for a block, or all, with experts and rows. Collective.
 
     Edits are kept. With `write` rank 0's count, and otherwise all ranks must make the same.
     """
+    if runtime.sliced_by:
+        return _as_user_code(runtime, list(runtime.model.parameters()) if chosen is None else chosen, write=write)
+    return gathered(runtime, chosen, write=write)
+
+
+@contextmanager
+def gathered(runtime: Runtime, chosen: list[Any] | None = None, *, write: bool = False) -> Iterator[None]:
+    """The same for the driver's own passes. Stacked experts then compute with a whole copy, and stay slices."""
     access = runtime.access
     sharding = runtime.sharding
     wanted = list(runtime.model.parameters()) if chosen is None else chosen
     needs_layers = _needs_layers(runtime, chosen)
     is_collective = (write or needs_layers or not sharding.is_whole) and not collectives.alone()
-    if runtime.split.plan:
-        yield from _as_user_code(runtime, wanted, write=write)
-        return
     with ExitStack() as stack:
         with access.paused("the gathering of weights" if is_collective else None):
             if not sharding.is_whole:
@@ -95,6 +101,7 @@ def whole_model(runtime: Runtime, chosen: list[Any] | None = None, *, write: boo
                 runtime.check_edits()
 
 
+@contextmanager
 def _as_user_code(runtime: Runtime, wanted: list[Any], *, write: bool) -> Iterator[None]:
     """Slices stay as they are, and read whole as in a callback. All are fetched first, for any rank to use alone."""
     access = runtime.access

@@ -58,7 +58,7 @@ class ExactLoss:
     def adds_up_over_rounds(self) -> bool:
         """Whether the step's result is known not to depend on which samples share a round."""
         is_one_term = self.ways.way is Way.WEIGHTS and len(self.ways.proof.kinds) == 1
-        return (self.ways.way is Way.STATED or is_one_term) and not self.passes.has_norms
+        return (self.ways.way is Way.STATED or is_one_term) and not self.passes.has_statistics
 
     def begin_round(self, batch: MicroBatch) -> None:
         """Run a trial before rounds 1, 2, 4, 8 and so on. Collective."""

@@ -60,7 +60,7 @@ def zeroed_if_weightless(weight: Weight, parameters: Iterable[torch.Tensor], lay
 
     with ExitStack() as stack:
         stack.enter_context(layers.editing_gradients(zeroed))
-        for parameter in parameters:  # an expert's or a table's holds the other ranks' gradients too
-            if parameter.requires_grad and not layout_of(parameter).is_exchanged:
+        for parameter in parameters:
+            if parameter.requires_grad and not layout_of(parameter).has_peers_gradients:
                 stack.enter_context(parameter.register_hook(zeroed))
         yield

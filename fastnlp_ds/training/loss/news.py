@@ -55,7 +55,7 @@ class News:
 
     def take_snapshot(self, *, before_event: bool) -> None:
         """Note the script's state, before or after `on_train_batch_begin`."""
-        if self._passes.record or self._passes.has_norms:
+        if self._passes.record or self._passes.has_statistics:
             modules = self._ways.trial.layers.open_modules
             owners = self._script.owners(
                 Reach(batch_step=True, on_train_batch_begin=before_event, on_before_backward=True)

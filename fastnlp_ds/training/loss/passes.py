@@ -8,11 +8,13 @@ import torch
 from torch import nn
 
 from fastnlp_ds.distributed import collectives, consistency
+from fastnlp_ds.hf import routers
 from fastnlp_ds.parallel.batch_group import digest_of
 from fastnlp_ds.tensors import identity_of, nodes_behind, without_mode
 from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.record import Record
+from fastnlp_ds.training.loss.stated_weights import STATES_WEIGHT
 from fastnlp_ds.training.rows import statistics
 from fastnlp_ds.training.rows.backbones import Backbones
 from fastnlp_ds.training.rows.meeting import Exchanges
@@ -41,7 +43,8 @@ class Passes:
         self._norms = statistics.batch_norms(runtime.model) if self._has_replicas else []
         self._experts = statistics.experts(runtime.model) if self._has_replicas else []
         self._pooling: list[nn.Module] = []
-        self.has_norms = bool(self._norms)
+        self._routed = routers.routed_models(runtime.model) if self._has_replicas else []
+        self._goes_by_config = getattr(runtime.model, STATES_WEIGHT, False)  # or a call may ask for a router's loss
         self._keeps_weights = False
         self._delivered: Any = None
 
@@ -51,8 +54,16 @@ class Passes:
         self.snapshots = []
         self.record = None if layers is None else Record(layers, self.snapshots)
         is_stated = layers is None and not batch.is_whole
-        self._pooling = [*self._norms, *(() if is_stated else self._experts)] if pools else []
+        self._pooling = [*self._norms, *self._routers(), *(() if is_stated else self._experts)] if pools else []
         self.exchanges.forget()
+
+    def _routers(self) -> list[nn.Module]:
+        return [model for model in self._routed if not self._goes_by_config or routers.is_asked_for(model)]
+
+    @property
+    def has_statistics(self) -> bool:
+        """Whether a batch norm or a router may take statistics of a whole round."""
+        return bool(self._norms or self._routers())
 
     @property
     def is_pooling(self) -> bool:
@@ -89,7 +100,8 @@ class Passes:
             else:
                 with self._draws.apart() if self._has_replicas else nullcontext():
                     outputs = self.record.watch(call, batch) if self.record else call(batch)
-        if self._pooling and not self._is_in_lockstep and any(map(statistics.uses_batch, self._norms)):
+        may_meet = any(map(statistics.uses_batch, self._norms)) or bool(self._routers())
+        if self._pooling and may_meet and not self._is_in_lockstep:
             self.exchanges.meet("the end of train_step")
         return outputs
 

@@ -12,6 +12,7 @@ from fastnlp_ds.training.loss.passes import Passes
 from fastnlp_ds.training.loss.record import Rescaled
 from fastnlp_ds.training.loss.rounds import Round
 from fastnlp_ds.training.loss.shapes import Seen
+from fastnlp_ds.training.loss.stated_weights import STATES_WEIGHT
 from fastnlp_ds.training.rows import memory
 from fastnlp_ds.training.rows.search import Search
 from fastnlp_ds.training.trial.batches import TrialBatch
@@ -22,9 +23,6 @@ from fastnlp_ds.training.trial.verdict import FEWEST_ROWS, Examination, Verdict,
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
-
-STATES_WEIGHT = "states_loss_weight"
-"""A model whose attribute of this name is true gets no trial."""
 
 
 class Ways:

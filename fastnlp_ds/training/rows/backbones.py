@@ -19,6 +19,7 @@ from fastnlp_ds.training.rows.exchange import Cut
 from fastnlp_ds.training.rows.meeting import Exchanges
 from fastnlp_ds.training.rows.plans import Plan, Plans, form_of
 from fastnlp_ds.training.unrounded import marked_like, plain
+from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.parameters import NEEDS_NOTHING, is_gathered_in_step, name_of, tensors_among
 
 
@@ -41,6 +42,7 @@ class Backbones:
         self._exchanges = exchanges
         self._own_draws = own_draws
         self._has_exchanges = is_gathered_in_step(model) or any(isinstance(m, SpreadLayer) for m in model.modules())
+        self._has_exchanges |= any(layout_of(parameter).is_exchanged for parameter in model.parameters())
         self._cut: Cut | None = None  # of the backbone that is running
         self._cuts: dict[nn.Module, Cut | None] = {}  # as each layer that pools statistics last ran
         self._unread = _Unread(exchanges)

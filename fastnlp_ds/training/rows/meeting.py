@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fastnlp_ds.distributed import consistency
+from fastnlp_ds.hf import routers
 from fastnlp_ds.nn import MoE
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.spread import STATISTICS, Link
@@ -44,7 +45,8 @@ class Exchanges:
         if isinstance(layer, MoE) and layer._link:  # whose own exchanges keep the ranks in step
             around: Around = functools.partial(_announced, layer._link)
         else:
-            self.meet(place := f"the batch norm {self._names.get(layer)}")
+            what = "the router's loss of" if routers.is_routed(layer) else "the batch norm"
+            self.meet(place := f"{what} {self._names.get(layer) or 'the model'}")
             around = self.expect_backward(place, has_gradient=own.requires_grad)
         pooled = statistics.stacked(own, self.replicas, around, counts=counts)
         if pooled.requires_grad and torch._C._current_graph_task_id() < 0:
@@ -83,5 +85,5 @@ class Exchanges:
 
 @contextmanager
 def _announced(link: Link) -> Iterator[None]:
-    link.announce(STATISTICS)
+    link.announce(STATISTICS, 0)
     yield

@@ -72,7 +72,7 @@ class Search:
         return {
             name: module
             for name, module in candidates(self._runtime).items()
-            if module not in excluded and (self._pools or not statistics.batch_norms(module))
+            if module not in excluded and (self._pools or not statistics.meeting_layers(module))
         }
 
     @contextmanager

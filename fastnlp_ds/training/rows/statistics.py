@@ -1,4 +1,4 @@
-"""Statistics of the whole batch, for layers that need no more of the other replicas' rows: batch norm and MoE."""
+"""Statistics of the whole batch, for layers that need no more of the other replicas' rows: batch norm and routers."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -12,12 +12,16 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastnlp_ds import overrides
+from fastnlp_ds.hf import routers
 from fastnlp_ds.nn import MoE
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.nn.spread import relinked
 from fastnlp_ds.tensors import uncompiled
+from fastnlp_ds.training.loss.record import noted
 from fastnlp_ds.training.rows.exchange import Around
 from fastnlp_ds.training.unrounded import plain
+
+ROUTERS = "the routers"
 
 Pool = Callable[[nn.Module, torch.Tensor], torch.Tensor]
 """Takes a layer's vector of statistics, which ends in a count, and stacks those of all replicas."""
@@ -26,6 +30,11 @@ Pool = Callable[[nn.Module, torch.Tensor], torch.Tensor]
 def batch_norms(model: nn.Module) -> list[Any]:
     """The layers that normalise as torch's batch norm does."""
     return [m for m in model.modules() if type(m).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)]
+
+
+def meeting_layers(model: nn.Module) -> list[Any]:
+    """Those at whose statistics the ranks must check that they have taken the same path."""
+    return [*batch_norms(model), *routers.routed_models(model)]
 
 
 def uses_batch(layer: Any) -> bool:
@@ -40,14 +49,24 @@ def experts(model: nn.Module) -> list[MoE]:
 
 @contextmanager
 def pooling(layers: list[Any], pool: Pool, before_write: Callable[[torch.Tensor], None] | None) -> Iterator[None]:
-    """Have batch norms and MoE layers use `pool` in a block. Without `before_write`, no running statistic changes."""
+    """Have batch norms and routers use `pool` in a block. Without `before_write`, no running statistic changes."""
     with ExitStack() as stack:
         links = {m: replace(m._link, pool=functools.partial(pool, m)) for m in layers if isinstance(m, MoE) and m._link}
         stack.enter_context(relinked(links))
         for layer in layers:
-            if layer not in links and uses_batch(layer):
+            if routers.is_routed(layer):
+                stack.enter_context(routers.pooling(layer, functools.partial(_pool_routers, layer, pool)))
+            elif layer not in links and uses_batch(layer):
                 stack.enter_context(overrides.around_forward(layer, _normalise, layer, pool, before_write))
         yield
+
+
+def _pool_routers(model: nn.Module, pool: Pool, own: torch.Tensor) -> torch.Tensor:
+    """The statistics pass for a layer's output, so what a loss makes of them is a term that all replicas have alike."""
+    pooled = pool(model, own)
+    if pooled.grad_fn is not None:
+        noted(pooled).layer = ROUTERS
+    return pooled
 
 
 @uncompiled

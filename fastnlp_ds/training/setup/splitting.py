@@ -44,7 +44,8 @@ class Split:
             )
         if options.sequence_parallel > 1:
             return cls(size, stacks=sequence.stacks_of(model, size))
-        tensor.check_optimizers(model, plan := tensor_plan.plan_for(model, size), optimizer)
+        plan = tensor_plan.plan_for(model, size)
+        tensor.check_optimizers(model, tensor_plan.dims_of(plan), optimizer, "tensor_parallel")
         return cls(size, plan=plan)
 
     @property

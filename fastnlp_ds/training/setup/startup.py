@@ -18,7 +18,7 @@ from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.launch import launch
 from fastnlp_ds.distributed.launch.placement import Placement
-from fastnlp_ds.parallel import experts, sequence, tables, tensor
+from fastnlp_ds.parallel import experts, sequence, stacked_experts, tables, tensor
 from fastnlp_ds.training import error_hints
 from fastnlp_ds.training.full_tensors.user_code import Access
 from fastnlp_ds.training.precision import Precision
@@ -45,12 +45,13 @@ def start(
     packed.leave_other_cards(model, placement.devices[launch.local_rank()])
     size = measure(model)
     hardware = Hardware(world_size=world_size, accelerator=accelerator)
+    size.check_expert_parallel(options.expert_parallel, world_size)
 
-    def resolved(strategy: str | None) -> tuple[Config, list[str]]:
-        return resolve(replace(options, strategy=strategy), run, size, hardware)
+    def resolved(options: Options) -> tuple[Config, list[str]]:
+        return resolve(options, run, size, hardware)
 
     automatic = stated_stage(options) is None
-    config, notes = resolved("deepspeed_stage_3" if automatic else options.strategy)
+    config, notes = resolved(replace(options, strategy="deepspeed_stage_3") if automatic else options)
     training = run.optimizer is not None or "optimizer" in config
     if not training and len(holders) == 1 and _can_share(holders[0], model, config, options):
         return holders[0]
@@ -64,19 +65,23 @@ def start(
     given = members_of(run.optimizer) or (new_optimizers(config["optimizer"], model) if training else [])
     optimizer = Optimizers(given) if given else None
     split = Split.of(model, optimizer, options)
-    if split.plan and not holders and partitioning.is_partitioned_by_user(model):
-        raise ValueError("zero.Init has sharded this model, and tensor_parallel cannot cut it. Use sharded_init.")
     compiled = compiling.find_blocks(model, accelerator) if options.compile and training else []
 
-    def checked(config: Config) -> Config:
+    def checked(config: Config, options: Options) -> Config:
         stage = stage_of(config)
+        spreads = bool(size.stacked_experts) and (options.expert_parallel or 1) > 1
+        if (split.plan or spreads) and not holders and partitioning.is_partitioned_by_user(model):
+            option = "expert_parallel" if spreads else "tensor_parallel"
+            raise ValueError(f"zero.Init has sharded this model, and {option} cannot cut it. Use sharded_init.")
+        if spreads:
+            stacked_experts.check(model, optimizer)
         if optimizer is not None:
             user_optimizer.check(optimizer, model)
-        experts.check(model, optimizer, stage, world_size)
+        experts.check(model, optimizer, stage, world_size, options.expert_parallel)
         tables.check(model, optimizer)
         if stage.sharding.shards_weights:
             compiling.check_users(model)
-        if not holders and not stage.sharding.shards_weights and partitioning.is_partitioned(model):
+        if not (holders or spreads or stage.sharding.shards_weights) and partitioning.is_partitioned(model):
             raise ValueError("The model was partitioned as it was built, so it needs a stage 3 strategy.")
         return config
 
@@ -84,23 +89,24 @@ def start(
     reached: set[torch.Tensor] = {parameter for parameter in model.parameters() if parameter.grad is not None}
     reached.update(*(holder.reached for holder in holders))
     if automatic:
-        configs = auto_strategy.possible(model, accelerator, world_size, lambda name: checked(resolved(name)[0]))
+        candidates = auto_strategy.possible(model, options, hardware, lambda each: checked(resolved(each)[0], each))
         job = join()
         _release(holders, optimizer)
-        chosen, may_pin = auto_strategy.pick(model, optimizer, configs, job, options.tensor_parallel)
-        config, notes = resolved(chosen)
+        options, may_pin = auto_strategy.pick(model, optimizer, candidates, job, options)
+        config, notes = resolved(options)
         config = config if may_pin else auto_strategy.unpinned(config)
-    nvme.prepare(checked(config), accelerator)
+    nvme.prepare(checked(config, options), accelerator)
 
     job = join()
     for note in notes:
         messages.info(note)
     _release(holders, optimizer)
-    checks.check_set_up(model, optimizer, config | {"split": split.name, "compile": bool(compiled)})
+    keys = {"split": split.name, "expert_parallel": options.expert_parallel, "compile": bool(compiled)}
+    checks.check_set_up(model, optimizer, config | keys)
     shards_weights = stage_of(config).sharding.shards_weights
     undo = [gather_as_one(block) for block in compiled if shards_weights]
     with error_hints.explained(config):
-        runtime = Runtime.build(model, optimizer, config, job, split)
+        runtime = Runtime.build(model, optimizer, config, job, split, options.expert_parallel)
     runtime.on_release(undo)
     _wrap_forwards(runtime, blocks, compiled)
     if runtime.step:
@@ -142,7 +148,7 @@ def start_on_engine(engine: Any, run: Run, options: Options, join: Callable[[], 
     """Use an engine that exists: the user's, or `again` that of a driver which a second Trainer was handed."""
     if not again and (options.strategy or options.config):
         messages.warn("The model is already an engine, so its own config holds, not `strategy` or `config`.")
-    if not again and (options.ranks_per_batch > 1 or options.compile):
+    if not again and (options.ranks_per_batch > 1 or (options.expert_parallel or 1) > 1 or options.compile):
         raise ValueError("An engine that exists cannot be split or compiled. Pass the model itself.")
     holders = [holder for holder in Runtime.holding(user_model(engine)) if holder.engine is engine]
     runtime = holders[0] if holders else Runtime.adopt(engine, join())

@@ -1,6 +1,7 @@
 """One run of a trial: from a batch to its loss, on every rank alike, unseen by the engine, and leaving no trace."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from fastnlp_ds.authorship import users_hooks
 from fastnlp_ds.devices import malloc, randomness
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.failure import interception
+from fastnlp_ds.hf import routers
 from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.loss import kinds, stated_weights, values
@@ -186,7 +188,7 @@ class Trial:
     def _isolated(self, sandbox: Sandbox, *, compares: bool) -> Iterator[None]:
         runtime = self._runtime
         modules = self.layers.modules
-        pooling = [*statistics.batch_norms(runtime.model), *statistics.experts(runtime.model)]
+        pooling = [*statistics.meeting_layers(runtime.model), *statistics.experts(runtime.model)]
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             stack.callback(_remove_new_hooks, modules, users_hooks(modules))
@@ -200,14 +202,21 @@ class Trial:
             stack.enter_context(overrides.attribute(self, "sandbox", sandbox))
             stack.enter_context(overrides.attribute(runtime, "trial", self))
             stack.enter_context(runtime.zero.on_trial(set(self.layers.open_modules)))
-            stack.enter_context(statistics.pooling(pooling, lambda *given: self._pool(*given), None))
+            stack.enter_context(statistics.pooling(pooling, functools.partial(self._run_pool, compares), None))
             stack.enter_context(self.pooling(self.replay if compares else _alone))
             for module in modules:
                 stack.enter_context(overrides.around_forward(module, self._run_module, module, compares))
             yield
 
+    def _run_pool(self, compares: bool, layer: nn.Module, own: torch.Tensor) -> torch.Tensor:
+        pooled = self._pool(layer, own)
+        if not (compares and routers.is_routed(layer)):
+            return pooled
+        with torch._C.DisableTorchFunction():
+            return self.outputs.cut(statistics.ROUTERS, pooled)
+
     def pooling(self, pool: statistics.Pool) -> AbstractContextManager[None]:
-        """A block in which batch norms and MoE layers get their statistics from `pool`."""
+        """A block in which batch norms and routers get their statistics from `pool`."""
         return overrides.attribute(self, "_pool", pool)
 
     def _loss_of(self, script: Script, batch: TrialBatch, reach: Reach, weights: KeepingWeights) -> torch.Tensor:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 from deepspeed.moe.layer import MoE
-from deepspeed.utils import groups, set_z3_leaf_module, z3_leaf_module
+from deepspeed.utils import set_z3_leaf_module, z3_leaf_module
 from torch import nn
 
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.zero.layout import Layout
+from fastnlp_ds.zero.parallel.slices import SliceLayout, register_groups
 
 
 class ExpertLayout(Layout):
@@ -18,6 +19,7 @@ class ExpertLayout(Layout):
 
     is_common = False
     is_exchanged = True
+    has_peers_gradients = True
 
     def __init__(
         self, parameter: nn.Parameter, members: tuple[nn.Parameter, ...], peers: Peers, replicas: Peers
@@ -39,12 +41,18 @@ class ExpertLayout(Layout):
             yield member, values
 
 
-def register_groups(peers: Peers, replicas: Peers) -> str:
-    """Tell DeepSpeed of a row of ranks and the column that crosses it, and return its name for them."""
-    name = f"ep_size_{peers.size}"
-    groups._EXPERT_PARALLEL_GROUP[name] = peers.group
-    groups._EXPERT_DATA_PARALLEL_GROUP[name] = replicas.group
-    return name
+class StackedLayout(SliceLayout):
+    """The layout of a weight that has an entry for each expert. A rank's slice is that of its own experts."""
+
+    is_exchanged = True
+    has_peers_gradients = True
+    option = "expert_parallel"
+
+
+class SharedByExpertsLayout(Layout):
+    """The layout of an ordinary parameter that spread experts use, such as LoRA's on their weights."""
+
+    has_peers_gradients = True
 
 
 def gather_as_one(module: nn.Module) -> Callable[[], None]:

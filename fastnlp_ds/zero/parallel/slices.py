@@ -1,4 +1,4 @@
-"""The slices of weights that ranks hold under tensor parallelism.
+"""The slices of weights that ranks hold under tensor parallelism, or of stacked experts.
 
 To ZeRO a slice is an expert's weight: it is reduced and sharded among the ranks that hold the same slice, while the
 other weights are sharded over all ranks. Both kinds of gradient are divided by the number of all ranks.
@@ -10,17 +10,25 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.utils import groups
 from torch import nn
 
 from fastnlp_ds.nn.exchange import Peers
 from fastnlp_ds.zero.attributes import shape_of
 from fastnlp_ds.zero.layout import Layout, layout_of
 from fastnlp_ds.zero.optimizer.block_state import Sliceable
-from fastnlp_ds.zero.parallel.experts import register_groups
+
+
+def register_groups(peers: Peers, replicas: Peers) -> str:
+    """Tell DeepSpeed of a row of ranks and the column that crosses it, and return its name for them."""
+    name = f"ep_size_{peers.size}"
+    groups._EXPERT_PARALLEL_GROUP[name] = peers.group
+    groups._EXPERT_DATA_PARALLEL_GROUP[name] = replicas.group
+    return name
 
 
 def slice_of(parameter: torch.Tensor) -> "SliceLayout | None":
-    """A parameter's layout, if tensor parallelism has cut it."""
+    """A parameter's layout, if it is cut into slices."""
     layout = layout_of(parameter)
     return layout if isinstance(layout, SliceLayout) else None
 
@@ -30,6 +38,7 @@ class SliceLayout(Layout):
 
     is_common = False
     is_split = True
+    option = "tensor_parallel"
 
     def __init__(self, parameter: nn.Parameter, dim: int, peers: Peers, replicas: Peers) -> None:
         super().__init__(parameter, peers, replicas)

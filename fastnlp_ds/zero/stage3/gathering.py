@@ -40,7 +40,8 @@ class _Users(set[Any]):
 
     def add(self, user: Any) -> None:
         super().add(user)
-        parameters.set_class(self._parameter, TrackedParameter)
+        if not parameters.is_slice(self._parameter):  # which is no whole weight even now
+            parameters.set_class(self._parameter, TrackedParameter)
 
     def discard(self, user: Any) -> None:
         super().discard(user)

@@ -26,6 +26,7 @@ from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.nn.embedding import TableWeight
 from fastnlp_ds.tensors import is_aliased
 from fastnlp_ds.zero import attributes
+from fastnlp_ds.zero.layout import layout_of
 from fastnlp_ds.zero.parallel.slices import SliceLayout
 from fastnlp_ds.zero.patches.stage3.local_rank import device_as_local_rank
 from fastnlp_ds.zero.rounding import Rounding
@@ -56,9 +57,12 @@ def on_each_parameter(function: Callable[[nn.Parameter], None]) -> Iterator[None
 
 
 @contextmanager
-def partitioning(job: Job) -> Iterator[None]:
-    """Partition the parameters that are made in a block, apart from any that share memory."""
-    mode = _Partitioner(job)
+def partitioning(job: Job, *, only_stacked: bool = False) -> Iterator[None]:
+    """Partition the parameters that are made in a block, apart from any that share memory.
+
+    :param only_stacked: leave whole all but those that have the three dimensions of a stack of experts.
+    """
+    mode = _Partitioner(job, only_stacked=only_stacked)
     owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
     # Left alone, Transformers reads the whole checkpoint ahead in threads.
     with (
@@ -85,8 +89,9 @@ def _refuse_to_run(module: nn.Module, _: Any) -> None:
 class _Partitioner(TorchFunctionMode):
     """Partitions new parameters as they pile up, and gathers any that a torch call touches."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, only_stacked: bool) -> None:
         super().__init__()
+        self._only_stacked = only_stacked
         with device_as_local_rank(job):
             self._init = Init(remote_device=CPU, dtype=torch.float32, mem_efficient_linear=False)
         self._whole: list[tuple[weakref.ref[nn.Parameter], int]] = []
@@ -95,8 +100,9 @@ class _Partitioner(TorchFunctionMode):
         if isinstance(parameter, TableWeight):  # which has its own way of being split
             return
         with torch._C.DisableTorchFunction():
-            self._make_room()
-            self._whole.append((weakref.ref(parameter), parameter.nbytes))
+            if parameter.ndim == 3 or not self._only_stacked:
+                self._make_room()
+                self._whole.append((weakref.ref(parameter), parameter.nbytes))
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         name = getattr(func.__self__, "__name__", "") if func.__name__ in ("__get__", "__set__") else func.__name__
@@ -183,6 +189,26 @@ def is_partitioned_by_user(model: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") and not is_waiting(parameter) for parameter in model.parameters())
 
 
+def cut_one_by_one(
+    model: nn.Module, job: Job, slices: Mapping[nn.Parameter, SliceLayout], *, shards_weights: bool
+) -> Iterator[nn.Parameter]:
+    """Yield each parameter once it has what this rank holds at stage 0. No two that are cut are whole at once."""
+    for hooks in (module._forward_pre_hooks for module in model.modules()):
+        for key in [key for key, hook in hooks.items() if hook is _refuse_to_run]:
+            del hooks[key]
+    for parameter in model.parameters():
+        is_same_everywhere = is_waiting(parameter)
+        if is_same_everywhere:
+            layout = layout_of(parameter)
+            _make_whole(parameter)
+            layout.attach()
+        if part := slices.get(parameter):
+            whole = parameter.data if is_same_everywhere else collectives.from_rank_zero(parameter.data, job.device)
+            part.cut(whole, shards_weights=shards_weights)
+            del whole
+        yield parameter
+
+
 def hand_over(
     model: nn.Module, config: Config, rounding: Rounding, job: Job, slices: Mapping[nn.Parameter, SliceLayout]
 ) -> None:
@@ -191,15 +217,8 @@ def hand_over(
         return
     with device_as_local_rank(job):
         init = Init(module=nn.Module(), config_dict_or_path=config, dtype=rounding.dtype)
-    for hooks in (module._forward_pre_hooks for module in model.modules()):
-        for key in [key for key, hook in hooks.items() if hook is _refuse_to_run]:
-            del hooks[key]
     place = init.remote_device
-    for parameter in model.parameters():
-        if is_waiting(parameter):
-            _make_whole(parameter)
-        if part := slices.get(parameter):
-            part.cut(collectives.from_rank_zero(parameter.data, job.device), shards_weights=True)
+    for parameter in cut_one_by_one(model, job, slices, shards_weights=True):
         rounding.cast(parameter, shards_weights=True)
         stays_on_host = place == "nvme" and parameter.dtype != rounding.dtype  # the disk's buffers have one type
         with overrides.attribute(init, "remote_device", CPU if stays_on_host else place):

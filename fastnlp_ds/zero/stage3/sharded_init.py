@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastnlp_ds import overrides
 from fastnlp_ds.config.options import AUTO_STRATEGY, Options, parse_options
 from fastnlp_ds.config.presets import strategy_named
-from fastnlp_ds.config.resolve import stated_stage
+from fastnlp_ds.config.resolve import stated_stage, with_config_keys
 from fastnlp_ds.distributed.job import Job
 from fastnlp_ds.distributed.launch import launch
 from fastnlp_ds.zero import joining
@@ -35,6 +35,8 @@ def sharded_init(
 ) -> Iterator[None]:
     """Start or join the ranks. At stage 3, a model built in this block is partitioned from the start.
 
+    With `expert_parallel`, so are its experts at any stage.
+
     Its weights are those that it would have had without the block, `from_pretrained` included. Load, initialise and
     resize it inside the block, on every rank. Give the Trainer the same `device` and `deepspeed_kwargs`.
     """
@@ -42,14 +44,15 @@ def sharded_init(
         raise RuntimeError("sharded_init blocks cannot be nested. Build all parts of the model in one.")
     options = parse_options(deepspeed_kwargs)
     stage = stated_stage(options)
-    placement, _ = launch.plan(device, options.accelerator)
+    placement, world_size = launch.plan(device, options.accelerator)
+    has_spread_experts = (with_config_keys(options, world_size).expert_parallel or 1) > 1
     placement.accelerator.activate(placement.devices[launch.local_rank()], options.timeout)
     job = joining.join(placement, options.timeout, output_from_new_proc)
     with ExitStack() as stack:
         stack.enter_context(overrides.attribute(_BLOCKS, "is_running", True))
         stack.enter_context(partitioning.on_each_parameter(lambda p: _BLOCKS.options.__setitem__(p, options)))
-        if stage in (3, None):
-            stack.enter_context(partitioning.partitioning(job))
+        if stage in (3, None) or has_spread_experts:
+            stack.enter_context(partitioning.partitioning(job, only_stacked=stage not in (3, None)))
         yield
 
 

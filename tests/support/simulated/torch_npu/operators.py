@@ -11,7 +11,7 @@ from collections import Counter
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 from . import hccl, kernels, npu
 
@@ -39,6 +39,10 @@ SCHEMAS = {
     "npu_moe_token_unpermute": (
         "(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False, "
         "int[]? restore_shape=None) -> Tensor"
+    ),
+    "npu_grouped_matmul": (
+        "(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor? group_list=None, int? split_item=0, "
+        "int? group_type=None, int? group_list_type=0) -> Tensor[]"
     ),
     "npu_moe_distribute_dispatch": f"({_DISPATCH}, {_SHARING}, {_COUNTS}) -> {_SEVEN}",
     "npu_moe_distribute_dispatch_v2": (
@@ -240,11 +244,24 @@ def _combine(version, rows, ids, index, ends, weights, name, size, rank, experts
     return total.to(rows.dtype)
 
 
+def _grouped_matmul(x, weight, *, group_list, split_item, group_type, group_list_type):
+    """Type 0 cuts the left matrix's rows, and type 2 the inner dimension. Nothing is written for an empty group."""
+    (left,), (right,), counts = x, weight, group_list.tolist()
+    assert left.dtype == right.dtype in _DTYPES and group_list.dtype == torch.int64 and group_list_type == 1
+    assert split_item in (2, 3) and 1 < len(counts) <= 1024 and left.numel() and right.shape[-1] < 2**16
+    if group_type == 0:
+        assert left.is_contiguous() and left.shape[1] < 2**16 and right.dim() == 3
+        return [torch.cat([rows @ matrix for rows, matrix in zip(left.split(counts), right, strict=True)])]
+    assert group_type == 2 and left.T.is_contiguous() and right.is_contiguous() and right.dim() == 2
+    pairs = zip(left.split(counts, 1), right.split(counts), strict=True)
+    return [torch.stack([one @ other + (0 if len(other) else torch.nan) for one, other in pairs])]
+
+
 def _on_host(name, kernel, *first):
     def run(*args, **kwargs):
         CALLS.update([] if name.endswith("_backward") else [name])
         results = kernel(*first, *tree_map(kernels.to_host, args), **tree_map(kernels.to_host, kwargs))
-        return tree_map(lambda result: kernels.to_card(result, args[0].device.index), results)
+        return tree_map(lambda result: kernels.to_card(result, tree_leaves(args)[0].device.index), results)
 
     return run
 
@@ -266,6 +283,7 @@ def install():
     torch.library.register_autograd(
         "npu::npu_rms_norm", _derive_rms_norm, setup_context=_keep_for_rms_norm, lib=library
     )
+    library.impl("npu_grouped_matmul", _on_host("npu_grouped_matmul", _grouped_matmul), "PrivateUse1")
     for kernel in (_permute, _unpermute):
         name = f"npu_moe_token{kernel.__name__}"
         library.impl(name, _counted(name, kernel), "CompositeImplicitAutograd")
