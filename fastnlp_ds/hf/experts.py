@@ -42,6 +42,11 @@ class Experts:
         return int(self.module.num_experts)
 
     @property
+    def runs_one_by_one(self) -> bool:
+        """Whether the module's own forward loops over the experts that have got a token."""
+        return self.module.config._experts_implementation in (None, "eager")
+
+    @property
     def matrices(self) -> tuple[str, str]:
         """The names of an expert's first and second weight."""
         return "gate_up_proj" if self.module.has_gate else "up_proj", "down_proj"

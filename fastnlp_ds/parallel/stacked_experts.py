@@ -20,7 +20,7 @@ from fastnlp_ds.nn.spread import STATISTICS, Exchanging, relinked
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.tensors import raw, uncompiled
 from fastnlp_ds.zero.optimizer.user_optimizer import Optimizers
-from fastnlp_ds.zero.parallel.experts import SharedByExpertsLayout, StackedLayout
+from fastnlp_ds.zero.parallel.experts import SharedByExpertsLayout, StackedLayout, gather_as_one
 
 _INSTEAD = "Leave expert_parallel out, and strategy 'deepspeed_stage_3' shards them."
 
@@ -35,7 +35,12 @@ def check(model: nn.Module, optimizer: Optimizers | None) -> None:
 
 def spread(model: nn.Module, size: int, job: Job) -> list["StackedExperts"]:
     """Have each layer's experts run on `size` ranks, once the engine has cut their weights. Collective."""
-    found = experts_in(model) if size > 1 else []
+    found = experts_in(model)
+    if size == 1:
+        for experts in found:
+            if experts.runs_one_by_one:  # and the data decides how many, which stage 3 could not follow
+                gather_as_one(experts.module)
+        return []
     owners: list[Any] = [module for module in model.modules() if hasattr(type(module), "frozen_copies")]
     copies = {weight: copy for owner in owners for weight, copy in owner.frozen_copies().items()}
     return [StackedExperts(experts, *job.mesh.split(size, job.group_timeout), copies) for experts in found]

@@ -103,7 +103,14 @@ def test_cutting_costs_at_most_one_more_forward_pass(build, monkeypatch):
     assert whole < operations(trains=True) <= whole + forward
 
 
-@pytest.mark.parametrize(("build", "why"), [(tiny.with_router_loss, "a router's"), (dynamic_rope, "dynamic rotary")])
+def with_own_term():
+    model = tiny.tied()
+    usual = model.loss_function
+    model.loss_function = lambda logits, **given: usual(logits, **given) + logits.mean(0).square().mean()
+    return model
+
+
+@pytest.mark.parametrize(("build", "why"), [(with_own_term, "a term of its own"), (dynamic_rope, "dynamic rotary")])
 def test_a_model_that_mixes_rows_is_not_cut_and_says_why(build, why, monkeypatch):
     model, batch, said = lm.CausalLM(tiny.seeded(build)), lm.pack(tiny.rows(6)), []
     expected = model.train_step(**batch)["loss"]

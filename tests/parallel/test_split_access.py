@@ -154,27 +154,6 @@ def test_slices_can_be_unfrozen(ranks, strategy):
     script.assert_ends_at(ranks.run(4, train, script, {"strategy": strategy} | TENSOR))
 
 
-class Saving(Callback):
-    def __init__(self, folder):
-        self.folder = folder
-
-    def on_train_batch_end(self, trainer):
-        if trainer.global_forward_batches == trainer.accumulation_steps:
-            trainer.save_checkpoint(self.folder)
-
-
-@reusable
-def save(script, options, folder):
-    script.trainer_for(options, callbacks=[*script.callbacks(), Saving(folder)]).run()
-
-
-@reusable
-def resume(script, options, folder):
-    trainer = script.trainer_for(options, script.wrapper(tiny.seeded(script.build, 5)))
-    trainer.run(resume_from=folder)
-    return splits.whole_weights(trainer)
-
-
 LAYOUTS = {
     "tensor 0": (2, TENSOR | {"strategy": STAGE_0}),
     "tensor 1 twice": (4, TENSOR | {"strategy": STAGE_1, "async_save": True}),
@@ -202,9 +181,9 @@ LAYOUTS = {
 @pytest.mark.core(("first", "build"), [("tensor 2", tiny.with_head_norms)])
 def test_a_checkpoint_resumes_under_another_split_stage_and_size(ranks, tmp_path, first, then, build):
     script = Script(build, optimizer=splits.adamw)
-    ranks.run(LAYOUTS[first][0], save, script, LAYOUTS[first][1], tmp_path)
+    ranks.run(LAYOUTS[first][0], splits.save, script, LAYOUTS[first][1], tmp_path)
     assert json.loads((tmp_path / "manifest.json").read_text())["version"] == 1 + first.startswith("tensor")
-    script.assert_ends_at(ranks.run(LAYOUTS[then][0], resume, script, LAYOUTS[then][1], tmp_path))
+    script.assert_ends_at(ranks.run(LAYOUTS[then][0], splits.resume, script, LAYOUTS[then][1], tmp_path))
     assert "global batch was" not in ranks.outputs[0]
 
 

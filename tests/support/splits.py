@@ -4,16 +4,21 @@ import os
 from dataclasses import dataclass
 
 import torch
-from fastNLP import TorchGradClipCallback, Trainer
+from fastNLP import Callback, TorchGradClipCallback, Trainer
 from torch.utils.data import DataLoader
 
 from fastnlp_ds import lm
 from tests.support import lm as tiny
 from tests.support import reference, toy
+from tests.support.pool import reusable
 
 SEQUENCE, TENSOR = {"sequence_parallel": 2}, {"tensor_parallel": 2}
 SPLITS = {"sequence": SEQUENCE, "tensor": TENSOR}
 STEP = 4  # rows
+
+
+def spread(strategy, size=2, **options):
+    return {"strategy": strategy, "expert_parallel": size} | options
 
 
 def adamw(model):
@@ -35,6 +40,7 @@ class Script:
     callbacks: object = clipping
     num_rows: int = 11
     accumulation: int = 2
+    plain: object = tiny.Plain
 
     @property
     def rows(self):
@@ -55,7 +61,7 @@ class Script:
     def reference(self, n_epochs=1):
         """The model after the same steps on its own padded forward."""
         model = tiny.seeded(self.build)
-        plain = tiny.PlainDPO(model, tiny.seeded(self.build)) if self.wrapper is lm.DPO else tiny.Plain(model)
+        plain = tiny.PlainDPO(model, tiny.seeded(self.build)) if self.wrapper is lm.DPO else self.plain(model)
         loader = DataLoader(self.rows, STEP, collate_fn=tiny.padded)
         reference.run(plain, self.optimizer(plain), loader, self.callbacks(), n_epochs=n_epochs)
         return model
@@ -75,6 +81,27 @@ def whole_weights(trainer):
 def train(script, options):
     trainer = script.trainer_for(options)
     trainer.run()
+    return whole_weights(trainer)
+
+
+class Saving(Callback):
+    def __init__(self, folder):
+        self.folder = folder
+
+    def on_train_batch_end(self, trainer):
+        if trainer.global_forward_batches == trainer.accumulation_steps:
+            trainer.save_checkpoint(self.folder)
+
+
+@reusable
+def save(script, options, folder):
+    script.trainer_for(options, callbacks=[*script.callbacks(), Saving(folder)]).run()
+
+
+@reusable
+def resume(script, options, folder):
+    trainer = script.trainer_for(options, script.wrapper(tiny.seeded(script.build, 5)))
+    trainer.run(resume_from=folder)
     return whole_weights(trainer)
 
 

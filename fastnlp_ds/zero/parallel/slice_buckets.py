@@ -17,7 +17,8 @@ from fastnlp_ds.zero.parameters import is_slice
 
 def end_buckets_alike(zero: Any, capacity: int) -> None:
     """End a bucket of `capacity` elements as if each slice had the size of its whole, which all ranks agree on."""
-    wholes = {p: layout_of(p).shape.numel() for group in zero.bit16_groups for p in group if is_slice(p)}
+    layouts = [layout_of(parameter) for group in zero.bit16_groups for parameter in group if is_slice(parameter)]
+    wholes = {each.parameter: each.shape.numel() for each in layouts if not each.is_exchanged}  # experts' are equal
     counts = Counter[torch.dtype]()
 
     def end_if_full(parameter: nn.Parameter, _group: int) -> None:

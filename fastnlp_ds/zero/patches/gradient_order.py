@@ -12,6 +12,7 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.distributed import collectives
+from fastnlp_ds.tensors import on_raw
 
 
 class Gate(Protocol):
@@ -92,6 +93,7 @@ class FixedOrder:
         if self._has_streams:
             self._streams.add(get_accelerator().current_stream())
 
+    @on_raw  # a gate calls this from anywhere in backward
     def _send_next(self) -> None:
         parameter = self._order[self._next]
         if parameter.grad is None:

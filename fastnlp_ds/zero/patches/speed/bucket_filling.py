@@ -14,6 +14,7 @@ from torch import nn
 
 from fastnlp_ds import overrides
 from fastnlp_ds.tensors import is_aliased
+from fastnlp_ds.zero.layout import layout_of
 
 
 def fill_buckets_at_once(zero: Any) -> int:
@@ -51,6 +52,10 @@ class _Buckets:
             self._entries |= {p: (group, place, zero.get_param_id(p)) for place, p in enumerate(parameters)}
             numbers = map(zero.get_param_id, zero.round_robin_bit16_groups[group])
             self._offsets.update(zip(numbers, zero.round_robin_bit16_offsets[group], strict=True))
+        layouts = map(layout_of, self._entries)
+        self._held_alone = {
+            each.parameter for each in layouts if each.is_exchanged and each.replicas.size == 1 and each.group_name
+        }
         self._has_streams = not get_accelerator().is_synchronized_device()
         self._last_stream: Any = None  # that has used the buffer
         # A CPU rank has no second buffer, so its waiting gradients take half of the one, which stays untouched.
@@ -70,6 +75,9 @@ class _Buckets:
         gradient = parameter.grad
         if gradient is None or not (numel := gradient.numel()):
             return
+        if parameter in self._held_alone:
+            self._add_to_partition(parameter, gradient)
+            return
         bucket = self._bucket
         if bucket.elements + numel > self.capacity:
             self._zero.reduce_ipg_grads(self._dtype)
@@ -77,6 +85,14 @@ class _Buckets:
         bucket.elements += numel
         bucket.grads.append(gradient)
         bucket.params.append(self._entries[parameter])
+
+    def _add_to_partition(self, parameter: nn.Parameter, gradient: torch.Tensor) -> None:
+        """One pass over the gradient of an expert that no other rank holds. Through a bucket it would take three."""
+        group, _, number = self._entries[parameter]
+        total = self._zero._get_compact_grad_partition_buffer(group).flat_partition
+        share = 1 / dist.get_world_size(self._zero.dp_process_group)
+        total.narrow(0, self._offsets[number], gradient.numel()).add_(gradient.reshape(-1), alpha=share)
+        parameter.grad = None
 
     def _reduce(self, comm_dtype: torch.dtype | None = None) -> None:
         zero = self._zero
