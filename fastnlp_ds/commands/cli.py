@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--async-save", action="store_true", help="count the copy that a background save keeps")
     plan.add_argument("--sequence-parallel", type=int, default=1, help="the ranks that share a sequence (default: 1)")
     plan.add_argument("--tensor-parallel", type=int, default=1, help="the ranks that share a weight (default: 1)")
-    plan.add_argument("--expert-parallel", type=int, help="the ranks that share a layer's experts (default: 1)")
+    plan.add_argument("--expert-parallel", type=int, help="the ranks that share a layer's experts (default: none)")
     plan.set_defaults(run=_plan)
 
     inspect = commands.add_parser("inspect", help="describe a checkpoint, and verify every byte of it")

@@ -272,6 +272,8 @@ def measure(
     if isinstance(model, ModelSize):
         return model
     if isinstance(model, int | float) and 1 <= model < 1e18:
+        if (expert_parallel or 1) > 1:
+            raise ValueError("A number of parameters does not show the experts. Give the model's name or folder.")
         largest = min(model, 100 * model ** (2 / 3))  # about the embedding of a language model of that size
         sliced = dict.fromkeys(["numel", "trained_numel", "sliced_numel", "trained_sliced_numel"], int(model))
         return ModelSize(largest_numel=int(largest / tensor_parallel), num_slices=tensor_parallel, **sliced)  # type: ignore[arg-type]

@@ -23,6 +23,11 @@ OFFLOADS = ("offload_optimizer", "offload_param")
 DTYPES |= dict.fromkeys(_MIXED, torch.float32)  # of the weights
 _ZERO = "zero_optimization"
 _BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
+_EASILY_MISSPELT = (  # keys of sections whose other keys are ignored
+    ("tensor_parallel", "autotp_size", 0.8),
+    ("expert_parallel", "autoep_size", 0.7),
+    ("expert_parallel", "enabled", 0.7),
+)
 _AUTOEP_ROUTING = {  # with the values that change nothing
     **dict.fromkeys(["route_norm", "score_apply", "score_func", "top_k", "routed_scaling_factor", "expert_activation"]),
     **dict.fromkeys(["num_expert_groups", "num_limited_groups", "load_balance_coeff"]),
@@ -60,8 +65,8 @@ def _user_config(options: Options) -> Config:
 def with_config_keys(options: Options, world_size: int) -> Options:
     """The options, with the split and the compilation that their config asks for. Raises if the ranks cannot split."""
     given = _user_config(options)
-    for section, meant in (("tensor_parallel", "autotp_size"), ("expert_parallel", "autoep_size")):
-        for key in difflib.get_close_matches(meant, set(given.get(section, {})), 1, 0.8):
+    for section, meant, likeness in _EASILY_MISSPELT:
+        for key in difflib.get_close_matches(meant, set(given.get(section, {})), 1, likeness):
             if key != meant:
                 raise ValueError(f"Unknown config key '{section}.{key}'. Did you mean {meant!r}?")
     sizes = {
@@ -83,7 +88,7 @@ def with_config_keys(options: Options, world_size: int) -> Options:
 
 def _autoep_size(section: Config) -> Any:
     """The size in a section for AutoEP, if that is enabled. Raises if it asks for other routing than the model's."""
-    if not section.get("enabled"):
+    if str(section.get("enabled")).lower() not in ("true", "1"):
         return None
     for key, usual in _AUTOEP_ROUTING.items():
         if section.get(key) not in (None, AUTO, usual):

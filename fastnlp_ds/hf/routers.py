@@ -68,15 +68,15 @@ def statistics(logits: tuple[torch.Tensor, ...], top_k: int, weights: torch.Tens
     :param weights: how many times each token counts, such as an attention mask.
     """
     joined = torch.cat(logits)
-    with raw():  # a trial would take the choice of experts for a choice among rows
+    with raw(), torch.autocast(joined.device.type, enabled=False):  # a trial would take topk for a choice of rows
         probabilities = joined.softmax(-1, dtype=torch.float32)
         if weights is None:
             counts = probabilities.new_ones(len(probabilities))
         else:
             counts = weights.reshape(-1).to(probabilities).repeat(len(logits))
         chosen = probabilities.detach().topk(top_k).indices
-        choices = torch.zeros_like(probabilities).scatter_(1, chosen, counts[:, None].expand_as(chosen))
-        return torch.cat([(probabilities * counts[:, None]).sum(0), choices.sum(0), counts.sum()[None]])
+        choices = counts.new_zeros(joined.shape[1]).scatter_add_(0, chosen.T.flatten(), counts.repeat(top_k))
+        return torch.cat([counts @ probabilities, choices, counts.sum()[None]])
 
 
 def _loss(sums: torch.Tensor) -> torch.Tensor:

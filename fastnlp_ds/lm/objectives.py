@@ -90,7 +90,8 @@ class CausalLM(nn.Module):
     def _loss(self, fields: dict[str, Any], device: torch.device) -> tuple[torch.Tensor, int]:
         scores = self._score(self.model, self._batch(fields, device), summed=True)
         count = len(scores.places)
-        return scores.other_terms(self.model) - scores.values / max(count, 1), count
+        other_terms = scores.other_terms(self.model)  # without labels too, since other ranks' routers need its share
+        return (other_terms if count else 0 * other_terms) - scores.values / max(count, 1), count
 
     def evaluate_step(
         self, input_ids: torch.Tensor, labels: torch.Tensor | None = None, **inputs: Any

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import torch
 
+from fastnlp_ds import messages
 from fastnlp_ds.distributed import collectives, consistency
 from fastnlp_ds.distributed.job import in_user_code
 from fastnlp_ds.nn.exchange import FLOATS, Peers
@@ -17,6 +18,10 @@ from fastnlp_ds.nn.spread import STATISTICS, Exchanging, Link
 from fastnlp_ds.zero.patches.gradient_order import FixedOrder
 
 _END = 0
+_UNEQUAL_WORK = (
+    "To run the model on some ranks only, or to generate, use an Evaluator or `with trainer.driver.weights():`, or "
+    "call trainer.driver.close() first."
+)
 
 
 class ExchangeOrder:
@@ -70,7 +75,11 @@ class ExchangeOrder:
     def _meet(self, code: int | None) -> bool:
         """Reduce the gradients that all ranks have. Returns whether all are at an exchange, which must be the same."""
         counts = code is None, -self._order.num_ready() if self._order else 0
-        codes, (offered, ready) = consistency.compare("a layer that is spread over ranks", code, *counts)
+        try:
+            codes, (offered, ready) = consistency.compare("a layer that is spread over ranks", code, *counts)
+        except consistency.DifferentPlaces as error:
+            messages.add_note(error, _UNEQUAL_WORK)
+            raise
         if codes := [other for other in codes if other is not None]:
             raise self._error(min(codes), max(codes))
         if self._order:
@@ -98,5 +107,6 @@ class ExchangeOrder:
         return RuntimeError(
             f"The ranks took different paths through the model: one reached {one} while another reached {another}. "
             f"In training, every rank must call a layer that is spread over ranks, and use its output in the loss. "
-            f"Give it an empty input on a rank that has no work for it, and add `0 * output.sum()` to the loss."
+            f"Give it an empty input on a rank that has no work for it, and add `0 * output.sum()` to the loss. "
+            f"{_UNEQUAL_WORK}"
         )

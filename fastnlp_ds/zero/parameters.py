@@ -175,11 +175,12 @@ def _on_absent(parameter: Any, name: str, func: Any, args: Any, kwargs: Any) -> 
         return None
     if is_slice(parameter):
         layout = layout_of(parameter)
+        without = " To train without it, even under strategy='auto', pass expert_parallel=1." * layout.is_exchanged
         raise RuntimeError(
             f"{layout.option} leaves each rank a slice of this {list(layout.shape)} weight, so only its "
             f"layer and callbacks can use it. For a penalty on weights, use the optimizer's weight_decay. Outside "
             f"training, use it under `with trainer.driver.weights():` on every rank, or call trainer.driver.close() "
-            f"first for an ordinary model."
+            f"first for an ordinary model.{without}"
         )
     raise RuntimeError(
         f"{parameter.ds_gathering.name_of(parameter)} is sharded over the ranks at ZeRO stage 3, and this is outside "

@@ -237,6 +237,7 @@ def test_plan_counts_it(tmp_path, capsys):
     [
         (tiny.qwen_moe, 6, 3, r"both the 6 rank\(s\) and a layer's 8 experts. These numbers do: 1, 2\."),
         (tiny.qwen_moe, 4, 8, r"These numbers do: 1, 2, 4\."),
+        (lambda: 30e9, 8, 8, "Give the model's name or folder"),
         (tiny.tied, 2, 2, "this one has none"),
         (lambda: MoE(4, 4, num_experts=6), 4, 4, r"These numbers do: 1, 2\."),
     ],
@@ -255,10 +256,11 @@ def test_a_config_can_ask_for_it():
         return with_config_keys(parse_options(options), 4).expert_parallel
 
     assert size_for(autoep(enabled=True, autoep_size=2, preset_model="mixtral", route_scale=1.0)) == 2
-    assert size_for(autoep(enabled=False, autoep_size=2)) is size_for(autoep(autoep_size=2)) is None
+    assert size_for(autoep(enabled="false", autoep_size=2)) is size_for(autoep(autoep_size=2)) is None
     for options, message in [
         (autoep(enabled=True, autoep_size=2) | {"expert_parallel": 4}, "autoep_size 2. Keep one"),
         (autoep(enabled=True, autoep_szie=2), "Did you mean 'autoep_size'"),
+        (autoep(enable=True, autoep_size=2), "Did you mean 'enabled'"),
         (autoep(enabled=True, autoep_size=2, top_k=1), "keeps its own router"),
         ({"expert_parallel": 2, "tensor_parallel": 2}, "cannot be combined"),
         ({"expert_parallel": 0}, "must be a number of ranks"),

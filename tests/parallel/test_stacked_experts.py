@@ -66,6 +66,56 @@ def test_a_routers_loss_is_that_of_the_big_batch_and_gathers_nothing(
     assert "by rows" not in ranks.outputs[0] and "padded batches" not in ranks.outputs[0]
 
 
+class Squaring(tiny.Plain):
+    def train_step(self, input_ids, attention_mask, labels):
+        outputs = self.model(input_ids=input_ids, attention_mask=attention_mask, labels=labels)
+        return {"loss": outputs.loss + 0.1 * outputs.aux_loss**2}
+
+
+class RowByRow(tiny.Plain):
+    def train_step(self, input_ids, attention_mask, labels):
+        rows = [ids[mask.bool()][None] for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        return {"loss": sum(self.model(ids, labels=ids).loss for ids in rows) / len(rows), "loss_weight": len(rows)}
+
+
+class SwitchingOn(Callback):
+    def on_train_batch_begin(self, trainer, batch, indices):
+        trainer.model.model.config.output_router_logits = trainer.global_forward_batches == 1
+
+
+def switching_on():
+    return [SwitchingOn()]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        Script(tiny.balanced, tiny.padded, Squaring, accumulation=1, plain=Squaring),
+        Script(tiny.balanced, tiny.padded, RowByRow, accumulation=1, plain=RowByRow),
+        Script(tiny.balanced, callbacks=switching_on, accumulation=1),
+    ],
+    ids=["squared too", "of each row", "in one step"],
+)
+@pytest.mark.slow
+def test_other_uses_of_a_routers_loss(ranks, script):
+    script.assert_ends_at(ranks.run(2, train, script, {"strategy": STAGE_2}))
+
+
+class Freezing(Callback):
+    def on_train_batch_end(self, trainer):
+        trainer.model.model.model.layers[0].mlp.experts.requires_grad_(False)
+
+
+def freezing():
+    return [Freezing()]
+
+
+@pytest.mark.slow
+def test_experts_can_be_frozen_during_a_run(ranks):
+    script = Script(tiny.qwen_moe, callbacks=freezing, accumulation=1)
+    script.assert_ends_at(ranks.run(2, train, script, spread(STAGE_3)))
+
+
 def reentrant():
     model = tiny.qwen_moe()
     model.gradient_checkpointing_enable({"use_reentrant": True})

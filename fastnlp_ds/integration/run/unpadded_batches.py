@@ -20,7 +20,7 @@ from fastnlp_ds.reporting.means import Means
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.rounds import Round
-from fastnlp_ds.training.loss.stated_weights import STATES_WEIGHT
+from fastnlp_ds.training.loss.ways import STATES_WEIGHT
 from fastnlp_ds.training.padding.redoing import Kept
 from fastnlp_ds.training.padding.trial import Outcome, PaddingTrial
 from fastnlp_ds.training.runtime import Runtime

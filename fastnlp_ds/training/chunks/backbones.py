@@ -267,8 +267,8 @@ def why_not(module: nn.Module) -> str | None:
     for inner in module.modules():
         if isinstance(inner, MoE):
             return "it holds an MoE layer, which routes the whole batch"
-        if routers.is_routed(inner) and torch.is_grad_enabled():
-            return "it may compute a router's loss, which takes the whole batch"
+        if routers.is_routed(inner) and routers.is_asked_for(inner) and torch.is_grad_enabled():
+            return "it computes a router's loss, which takes the whole batch"
         if isinstance(inner, nn.modules.batchnorm._BatchNorm) and statistics.uses_batch(inner):
             return "it holds a batch norm"
         if getattr(inner, "scale_grad_by_freq", False):

@@ -14,7 +14,6 @@ from fastnlp_ds.tensors import identity_of, nodes_behind, without_mode
 from fastnlp_ds.training.draws import Draws
 from fastnlp_ds.training.loss.micro_batch import MicroBatch
 from fastnlp_ds.training.loss.record import Record
-from fastnlp_ds.training.loss.stated_weights import STATES_WEIGHT
 from fastnlp_ds.training.rows import statistics
 from fastnlp_ds.training.rows.backbones import Backbones
 from fastnlp_ds.training.rows.meeting import Exchanges
@@ -44,7 +43,8 @@ class Passes:
         self._experts = statistics.experts(runtime.model) if self._has_replicas else []
         self._pooling: list[nn.Module] = []
         self._routed = routers.routed_models(runtime.model) if self._has_replicas else []
-        self._goes_by_config = getattr(runtime.model, STATES_WEIGHT, False)  # or a call may ask for a router's loss
+        self._has_pooled_routers = False
+        self._budget = runtime.budget
         self._keeps_weights = False
         self._delivered: Any = None
 
@@ -54,16 +54,18 @@ class Passes:
         self.snapshots = []
         self.record = None if layers is None else Record(layers, self.snapshots)
         is_stated = layers is None and not batch.is_whole
-        self._pooling = [*self._norms, *self._routers(), *(() if is_stated else self._experts)] if pools else []
+        self._pooling = [*self._norms, *self._routed, *(() if is_stated else self._experts)] if pools else []
         self.exchanges.forget()
 
-    def _routers(self) -> list[nn.Module]:
-        return [model for model in self._routed if not self._goes_by_config or routers.is_asked_for(model)]
+    def keep_routers_apart(self) -> None:
+        """From now on, leave each router's loss that of its own call."""
+        self._routed = []
+        self._has_pooled_routers = False
 
     @property
     def has_statistics(self) -> bool:
-        """Whether a batch norm or a router may take statistics of a whole round."""
-        return bool(self._norms or self._routers())
+        """Whether a batch norm or a router is known to take statistics of a whole round."""
+        return bool(self._norms) or self._has_pooled_routers or any(map(routers.is_asked_for, self._routed))
 
     @property
     def is_pooling(self) -> bool:
@@ -100,7 +102,7 @@ class Passes:
             else:
                 with self._draws.apart() if self._has_replicas else nullcontext():
                     outputs = self.record.watch(call, batch) if self.record else call(batch)
-        may_meet = any(map(statistics.uses_batch, self._norms)) or bool(self._routers())
+        may_meet = any(map(statistics.uses_batch, self._norms)) or bool(self._routed)
         if self._pooling and may_meet and not self._is_in_lockstep:
             self.exchanges.meet("the end of train_step")
         return outputs
@@ -127,6 +129,10 @@ class Passes:
         return statistics.pooling(self._pooling, self._pool, self._before_write) if self._pooling else nullcontext()
 
     def _pool(self, layer: nn.Module, own: torch.Tensor) -> torch.Tensor:
+        if layer in self._routed:
+            if self._budget.is_probing:  # which a rank may do alone
+                return own[None]
+            self._has_pooled_routers = True
         if self._batch.is_whole:
             return self.backbones.pool(layer, own)
         return self.exchanges.pool(layer, own, counts=self._batch.count > 0)

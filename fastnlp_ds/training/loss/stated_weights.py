@@ -13,9 +13,6 @@ from fastnlp_ds.training.loss import kinds
 from fastnlp_ds.training.loss.terms import terms_of
 from fastnlp_ds.training.loss.weights import Weight
 
-STATES_WEIGHT = "states_loss_weight"
-"""A model whose attribute of this name is true gets no trial."""
-
 
 def field_of(outputs: Any, name: str) -> Any:
     """One of a pass's outputs, or None."""

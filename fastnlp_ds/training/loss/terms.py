@@ -155,6 +155,12 @@ def terms_of(loss: torch.Tensor) -> list[Term]:
         return [Term(loss.grad_fn, loss.output_nr, COMPILED, Slope(), value=value, offsets=offsets, is_opaque=True)]
 
 
+def is_any_within_another(terms: Collection[Term]) -> bool:
+    """Whether a term is computed from another, as in `x + x**2`. The factor of the inner one would then scale both."""
+    nodes = {term.node for term in terms}
+    return len(nodes) > 1 and any(nodes & _ends_of(node)[2] != {node} for node in nodes)
+
+
 def own_value(loss: torch.Tensor, terms: Iterable[Term]) -> torch.Tensor:
     """What a loss is for this rank's batch, even if it was computed from a stand-in."""
     with torch._C.DisableTorchFunction():
@@ -236,7 +242,7 @@ def _described(term: Term) -> Term:
     node = term.node
     name = type(node).__name__
     count: Weight | None = None
-    ends, mixes = _ends_of(node)
+    ends, mixes, _ = _ends_of(node)
     if node in ends:
         count = None
     elif name.startswith("NllLoss") and node._saved_reduction == _MEAN:
@@ -258,7 +264,8 @@ def _described(term: Term) -> Term:
     )
 
 
-def _ends_of(first: Any) -> tuple[tuple[Any, ...], bool]:
+def _ends_of(first: Any) -> tuple[tuple[Any, ...], bool, set[Any]]:
+    """The nodes at which a term's graph ends, whether it looks as if it mixes rows, and all its nodes."""
     ends = []
     mixes = False
     seen = {first}
@@ -273,7 +280,7 @@ def _ends_of(first: Any) -> tuple[tuple[Any, ...], bool]:
         mixes |= name.startswith(_MIXING) or (name == "MmBackward0" and sum(not _is_weight(e) for e in inputs) == 2)
         waiting += [earlier for earlier in dict.fromkeys(inputs) if earlier not in seen]
         seen.update(inputs)
-    return tuple(ends), mixes
+    return tuple(ends), mixes, seen
 
 
 def _is_weight(node: Any) -> bool:

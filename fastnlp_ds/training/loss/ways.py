@@ -12,7 +12,6 @@ from fastnlp_ds.training.loss.passes import Passes
 from fastnlp_ds.training.loss.record import Rescaled
 from fastnlp_ds.training.loss.rounds import Round
 from fastnlp_ds.training.loss.shapes import Seen
-from fastnlp_ds.training.loss.stated_weights import STATES_WEIGHT
 from fastnlp_ds.training.rows import memory
 from fastnlp_ds.training.rows.search import Search
 from fastnlp_ds.training.trial.batches import TrialBatch
@@ -23,6 +22,9 @@ from fastnlp_ds.training.trial.verdict import FEWEST_ROWS, Examination, Verdict,
 
 if TYPE_CHECKING:
     from fastnlp_ds.training.runtime import Runtime
+
+STATES_WEIGHT = "states_loss_weight"
+"""A model whose attribute of this name is true gets no trial."""
 
 
 class Ways:
@@ -69,6 +71,8 @@ class Ways:
             examination = Examination(self._runtime, self.trial, self._script, reach, shares)
             verdict = examination.verdict(self.proof, round.everything, thorough=thorough)
             self.trial.clear()
+        if not self.trial.pools_routers:
+            self._passes.keep_routers_apart()
         samples = [sample for share in shares for sample in share]
         self._working = examination.working or TrialBatch(self._script.collate, (samples * 2)[:FEWEST_ROWS])
         if verdict.shared_generators is not None:

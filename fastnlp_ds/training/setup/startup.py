@@ -81,7 +81,8 @@ def start(
         tables.check(model, optimizer)
         if stage.sharding.shards_weights:
             compiling.check_users(model)
-        if not (holders or spreads or stage.sharding.shards_weights) and partitioning.is_partitioned(model):
+        is_made_whole = (options.expert_parallel or 1) > 1 and not partitioning.is_partitioned_by_user(model)
+        if not (holders or is_made_whole or stage.sharding.shards_weights) and partitioning.is_partitioned(model):
             raise ValueError("The model was partitioned as it was built, so it needs a stage 3 strategy.")
         return config
 

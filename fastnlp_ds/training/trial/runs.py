@@ -20,7 +20,7 @@ from fastnlp_ds.nn.spread import SpreadLayer
 from fastnlp_ds.tensors import map_tensors, tensors_in
 from fastnlp_ds.training.loss import kinds, stated_weights, values
 from fastnlp_ds.training.loss.record import Place, Record
-from fastnlp_ds.training.loss.terms import Term, own_value, terms_of
+from fastnlp_ds.training.loss.terms import Term, is_any_within_another, own_value, terms_of
 from fastnlp_ds.training.rows import statistics
 from fastnlp_ds.training.trial import fixed_draws
 from fastnlp_ds.training.trial.batches import TrialBatch
@@ -97,6 +97,7 @@ class Run:
     lasting: list[Any] = field(default_factory=list)  # those of its values that are no mere log
     written: list[Any] = field(default_factory=list)  # and those of them that it has written in place
     edited_weights: set[torch.Tensor] = field(default_factory=set)
+    num_router_losses: int = 0
     random: randomness.RandomState = field(default_factory=dict)  # as it was left
 
 
@@ -109,6 +110,7 @@ class Trial:
         self.is_coarse = runtime.precision.is_coarse(runtime.device)
         self.sandbox: Sandbox | None = None  # while a run lasts
         self._pool: statistics.Pool = _alone
+        self.pools_routers = True  # unless the script computes their loss for each row by itself
         with randomness.reseeded(runtime.device, _SEED, but=()):
             self.first_random = randomness.capture(None)  # with which every run begins
         self.clear()
@@ -189,6 +191,7 @@ class Trial:
         runtime = self._runtime
         modules = self.layers.modules
         pooling = [*statistics.meeting_layers(runtime.model), *statistics.experts(runtime.model)]
+        pooling = [layer for layer in pooling if self.pools_routers or not routers.is_routed(layer)]
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
             stack.callback(_remove_new_hooks, modules, users_hooks(modules))
@@ -210,6 +213,7 @@ class Trial:
 
     def _run_pool(self, compares: bool, layer: nn.Module, own: torch.Tensor) -> torch.Tensor:
         pooled = self._pool(layer, own)
+        self._run.num_router_losses += routers.is_routed(layer)
         if not (compares and routers.is_routed(layer)):
             return pooled
         with torch._C.DisableTorchFunction():
@@ -310,6 +314,8 @@ class Trial:
         run.places = self.record.places
         try:
             terms = [term for term in terms if not term.is_idle]
+            if is_any_within_another(terms):
+                run.found.mixing.setdefault("a term of the loss is a function of another", [])
             with self._runtime.precision.rounding():
                 run.sketches = [self.outputs.sketch(term) for term in terms] if sketches else []
         except NothingSaved:

@@ -79,6 +79,9 @@ class Examination:
         """Collective. A `thorough` trial takes all the samples that fit, and another only a few."""
         first = self._run(self._batch([self._longest]))
         self._note_size(first)
+        if collectives.share(first.num_router_losses):
+            two_rows = self._run(self._batch([self._longest] * 2))
+            self._trial.pools_routers = collectives.share(two_rows.num_router_losses <= first.num_router_losses)
         self._most_repeats = 3 if thorough else 1
         verdict = _by_first_look(first)
         if verdict is None:

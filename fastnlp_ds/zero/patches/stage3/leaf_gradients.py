@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastnlp_ds.tensors import map_tensors
+from fastnlp_ds.tensors import map_tensors, on_raw
 from fastnlp_ds.zero.patches.stage3.second_gradient import empty_buckets
 
 
@@ -43,6 +43,7 @@ class _Anchor:
             self._node = None
         self._chunk = chunk
 
+        @on_raw
         def reached(_: torch.Tensor) -> None:
             self._node = None
             self._reduce(module, None, None)
