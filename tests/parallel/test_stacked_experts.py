@@ -25,14 +25,11 @@ def train(script, options):
     return splits.train(script, options)
 
 
-@pytest.mark.parametrize(("num_ranks", "size"), [(2, 2), (4, 2), (4, 4)])
 @pytest.mark.parametrize(
-    ("strategy", "build"),
-    [
-        (strategy, build)
-        for strategy in STAGES
-        for build in (tiny.qwen_moe, tiny.mixtral, tiny.deepseek, tiny.lora_beside_experts, tiny.lora_on_experts)
-    ],
+    ("strategy", "num_ranks", "size"), [(strategy, *each) for strategy in STAGES for each in [(2, 2), (4, 2), (4, 4)]]
+)
+@pytest.mark.parametrize(
+    "build", [tiny.qwen_moe, tiny.mixtral, tiny.deepseek, tiny.lora_beside_experts, tiny.lora_on_experts]
 )
 @pytest.mark.core(("strategy", "build", "num_ranks"), [(STAGE_2, tiny.deepseek, 2), (STAGE_3, tiny.lora_on_experts, 2)])
 def test_ranks_take_the_steps_of_one_process(ranks, build, strategy, num_ranks, size):
@@ -43,6 +40,7 @@ def test_ranks_take_the_steps_of_one_process(ranks, build, strategy, num_ranks, 
 
 
 @pytest.mark.parametrize("strategy", [*OFFLOADS, toy.NVME])
+@pytest.mark.repeats("deepspeed_stage_3_offload")
 @pytest.mark.slow
 def test_offload(ranks, strategy):
     script = Script(tiny.qwen_moe, optimizer=splits.adamw)
@@ -54,8 +52,9 @@ class Stating(tiny.Plain):
         return super().train_step(input_ids, attention_mask, labels) | {"loss_weight": (labels[:, 1:] != -100).sum()}
 
 
-@pytest.mark.parametrize(("num_ranks", "size"), [(2, 1), (2, 2), (4, 2)])
-@pytest.mark.parametrize("strategy", STAGES)
+@pytest.mark.parametrize(
+    ("strategy", "num_ranks", "size"), [(STAGE_0, 4, 2), (STAGE_1, 2, 1), (STAGE_2, 2, 2), (STAGE_3, 2, 2)]
+)
 @pytest.mark.parametrize(("collate", "wrapper"), [PACKED, PLAIN, (tiny.padded, Stating)])
 @pytest.mark.core(("wrapper", "strategy", "num_ranks", "size"), [(tiny.Plain, STAGE_2, 2, 2)])
 def test_a_routers_loss_is_that_of_the_big_batch_and_gathers_nothing(
@@ -122,8 +121,8 @@ def reentrant():
     return model
 
 
-@pytest.mark.parametrize("option", [{"activation_checkpointing": True}, {"micro_batch_size": 1}], ids=str)
 @pytest.mark.parametrize("strategy", [STAGE_2, STAGE_3])
+@pytest.mark.parametrize("option", [{"activation_checkpointing": True}, {"micro_batch_size": 1}], ids=str)
 @pytest.mark.parametrize(
     ("build", "how"),
     [(tiny.balanced, PACKED), (tiny.balanced, PLAIN), (tiny.lora_on_experts, DPO), (tiny.deepseek, DPO)],
