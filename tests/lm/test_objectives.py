@@ -187,7 +187,8 @@ def fine_tune(build, options, batch_size=1):
     return toy.weights_of(model), trainer.evaluator.run()["perplexity#m"]
 
 
-CHECKED = [*FAST, tiny.recurrent, tiny.convolving, tiny.prompt_tuned]
+CHECKED = [build for build in FAST if build is not tiny.with_router_loss]  # whose rounds each have their own
+CHECKED += [tiny.recurrent, tiny.convolving, tiny.prompt_tuned]
 
 
 @pytest.mark.parametrize("strategy", [*STAGES, "deepspeed_stage_3_offload", "streaming"])

@@ -167,7 +167,7 @@ class Extractor(nn.Module):
 MODELS = {
     "BertForPreTraining": (Script(model=pretraining, trainer={"input_mapping": for_transformers}), "WEIGHTS"),
     "T5": (Script(model=Translator), "WEIGHTS"),
-    "Mixtral": (Script(model=mixtral, trainer={"input_mapping": as_text}), "ROWS"),
+    "Mixtral": (Script(model=mixtral, trainer={"input_mapping": as_text}), "WEIGHTS"),
     "BiaffineParser": (Script(model=partial(parser, "lstm"), trainer={"input_mapping": as_trees}), "ROWS"),
     "BiaffineParser, variational": (
         Script(model=partial(parser, "var-lstm"), trainer={"input_mapping": as_trees}),
