@@ -243,7 +243,7 @@ def estimate_memory(
     size = measure(model, None, tensor_parallel, expert_parallel)
     size.check_expert_parallel(expert_parallel, devices)
     cost = _OPTIMIZERS[optimizer]
-    if size.trained_sliced_numel and cost.whole:
+    if cost.whole and (tensor_parallel > 1 or (size.num_slices > 1 and size.trained_sliced_numel)):
         option = "tensor_parallel" if tensor_parallel > 1 else "expert_parallel"
         raise ValueError(f"{optimizer} needs whole tensors, and cannot train with {option}. Plan for adam.")
     estimates = {}

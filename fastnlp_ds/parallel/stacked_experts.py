@@ -14,8 +14,9 @@ from fastnlp_ds.devices.fused.grouped import Groups
 from fastnlp_ds.distributed import consistency
 from fastnlp_ds.distributed.job import Job, in_user_code
 from fastnlp_ds.hf.experts import Adapter, Bypassed, Experts, experts_in, is_on, stacked_weights
-from fastnlp_ds.nn import npu, routing
+from fastnlp_ds.nn import routing
 from fastnlp_ds.nn.exchange import Peers
+from fastnlp_ds.nn.npu import FusedOptions
 from fastnlp_ds.nn.spread import STATISTICS, Exchanging, relinked
 from fastnlp_ds.parallel import tensor
 from fastnlp_ds.tensors import raw, uncompiled
@@ -111,7 +112,7 @@ class StackedExperts(Exchanging, overrides.Forward):
         self, rows: torch.Tensor, expert_ids: torch.Tensor, weights: torch.Tensor, adapters: list[Adapter], peers: Peers
     ) -> torch.Tensor:
         num_experts = self.experts.num_experts
-        options = npu.FusedOptions(weights=weights)
+        options = FusedOptions(weights=weights)
         training = torch.is_grad_enabled() or self.module.training  # reentrant checkpointing begins without gradients
         scales = [wrapper.scaling[name] for wrapper, name in adapters]
         setting = consistency.digest([self._variant(adapters), scales, self._wrap_gradient_hooks()])

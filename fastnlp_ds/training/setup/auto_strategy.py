@@ -102,7 +102,7 @@ def pick(
         estimates = {name: estimate(size, optimizer, config, job) for name, config in configs.items()}
         too_large = [name for name, need in estimates.items() if not memory.fits(need.host_bytes, free.host_bytes)]
         estimates |= {name: estimate(size, optimizer, unpinned(configs[name]), job) for name in too_large}
-        if not memory.gathers_weights(estimates, free):
+        if len(candidates) == 1 or not memory.gathers_weights(estimates, free):
             break
     folders = [section["nvme_path"] for config in configs.values() for section in nvme_sections(config)]
     try:
