@@ -54,6 +54,13 @@ class Forward:
         vars(module)["forward"] = self
 
 
+def beneath_ours(forward: Any) -> Any:
+    """A module's forward, without each `Forward` that has taken its place."""
+    while isinstance(forward, Forward):
+        forward = forward.__wrapped__
+    return forward
+
+
 class _Around(Forward):
     def __init__(self, module: Any, function: Callable[..., Any]) -> None:
         super().__init__(module)

@@ -231,8 +231,11 @@ def estimate_memory(
     :param tensor_parallel: a model is cut by its own plan. Of a bare number of parameters, all are taken to be cut.
     :param expert_parallel: over how many ranks the experts are spread. It needs a model, and not a bare number.
     """
-    split = {"sequence_parallel": sequence_parallel, "tensor_parallel": tensor_parallel}
-    split |= {"expert_parallel": expert_parallel} if expert_parallel is not None else {}
+    split = {
+        "sequence_parallel": sequence_parallel,
+        "tensor_parallel": tensor_parallel,
+        "expert_parallel": expert_parallel,
+    }
     options = parse_options({"precision": precision, "accelerator": accelerator, "async_save": async_save, **split})
     if not isinstance(devices, int) or devices < 1:
         raise ValueError(f"devices is the number of ranks, from 1 up, not {devices!r}.")

@@ -131,15 +131,19 @@ class ModelSize:
     packed_numel: int = 0  # of `numel`, the bytes that each hold two 4-bit weights
     scale_bytes: int = 0  # of those weights. Every rank has them all
 
+    @property
+    def _expert_counts(self) -> list[int]:
+        return sorted({*self.stacked_experts, *(layer.num_experts for layer in self.expert_layers)})
+
     def expert_parallel_sizes(self, world_size: int) -> list[int]:
         """The numbers of ranks over which its experts can be spread, from 1 up."""
-        counts = [*self.stacked_experts, *(layer.num_experts for layer in self.expert_layers)]
+        counts = self._expert_counts
         most = math.gcd(world_size, *counts) if counts else 1
         return [size for size in range(1, most + 1) if most % size == 0]
 
     def check_expert_parallel(self, stated: int | None, world_size: int) -> None:
         """Raise unless its experts can be spread over so many of the ranks."""
-        counts = sorted({*self.stacked_experts, *(layer.num_experts for layer in self.expert_layers)})
+        counts = self._expert_counts
         sizes = self.expert_parallel_sizes(world_size)
         if stated is None or stated in sizes:
             return

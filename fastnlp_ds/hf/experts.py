@@ -59,9 +59,7 @@ class Experts:
     def why_unusual(self) -> str | None:
         """Why `run` might compute something else than the module does, if it might."""
         module = self.module
-        forward = module.forward
-        while isinstance(forward, overrides.Forward):
-            forward = forward.__wrapped__
+        forward = overrides.beneath_ours(module.forward)
         if not inspect.ismethod(forward) or "experts_interface" not in forward.__func__.__code__.co_freevars:
             return "their forward has been replaced"
         if (implementation := module.config._experts_implementation) not in _IMPLEMENTATIONS:

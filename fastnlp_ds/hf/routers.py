@@ -57,7 +57,7 @@ def _is_usual(function: Any) -> bool:
         logits = tuple(torch.randn(2, 6, 5, generator=torch.Generator().manual_seed(0), dtype=torch.float32))
         for mask in (None, torch.tensor([[1, 1, 1], [1, 0, 0]])):
             theirs = attempt(functools.partial(function, logits, 5, 2, mask))
-            if not (isinstance(theirs, torch.Tensor) and theirs.isclose(_loss(statistics(logits, 2, mask)))):
+            if not (isinstance(theirs, torch.Tensor) and theirs.isclose(of_one_batch(logits, 2, mask))):
                 return False
     return True
 

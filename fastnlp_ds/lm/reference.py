@@ -37,10 +37,7 @@ def copy_of(model: nn.Module) -> nn.Module:
 
 def _has_function_for_forward(module: nn.Module) -> bool:
     """As after `module.forward = torch.compile(module.forward)`. In a copy, that would still run the original."""
-    forward = vars(module).get("forward")
-    while isinstance(forward, overrides.Forward):
-        forward = forward.__wrapped__
-    return inspect.isfunction(forward)
+    return inspect.isfunction(overrides.beneath_ours(vars(module).get("forward")))
 
 
 def _is_in_engine(parameter: nn.Parameter) -> bool:

@@ -97,17 +97,10 @@ def test_on_the_simulated_npu(npu_ranks, split, strategy):
     Script().assert_ends_at(npu_ranks.run(2, train, Script(), {"strategy": strategy} | SPLITS[split]))
 
 
-class Own(tiny.Plain):
-    """A wrapper of the user's, with whole logits and a cache that it does not ask for."""
-
-    def train_step(self, input_ids, attention_mask, labels):
-        return super().train_step(input_ids, attention_mask, labels) | {"loss_weight": (labels[:, 1:] != -100).sum()}
-
-
 @pytest.mark.parametrize("split", SPLITS)
 @pytest.mark.slow
 def test_a_model_needs_no_wrapper_of_ours(ranks, split):
-    script = Script(collate=tiny.padded, wrapper=Own)
+    script = Script(collate=tiny.padded, wrapper=tiny.Stating)
     script.assert_ends_at(ranks.run(2, train, script, SPLITS[split]))
 
 

@@ -47,15 +47,10 @@ def test_offload(ranks, strategy):
     script.assert_ends_at(ranks.run(2, train, script, spread(strategy)))
 
 
-class Stating(tiny.Plain):
-    def train_step(self, input_ids, attention_mask, labels):
-        return super().train_step(input_ids, attention_mask, labels) | {"loss_weight": (labels[:, 1:] != -100).sum()}
-
-
 @pytest.mark.parametrize(
     ("strategy", "num_ranks", "size"), [(STAGE_0, 4, 2), (STAGE_1, 2, 1), (STAGE_2, 2, 2), (STAGE_3, 2, 2)]
 )
-@pytest.mark.parametrize(("collate", "wrapper"), [PACKED, PLAIN, (tiny.padded, Stating)])
+@pytest.mark.parametrize(("collate", "wrapper"), [PACKED, PLAIN, (tiny.padded, tiny.Stating)])
 @pytest.mark.core(("wrapper", "strategy", "num_ranks", "size"), [(tiny.Plain, STAGE_2, 2, 2)])
 def test_a_routers_loss_is_that_of_the_big_batch_and_gathers_nothing(
     ranks, collate, wrapper, strategy, num_ranks, size

@@ -208,6 +208,13 @@ class Plain(nn.Module):
         return {"loss": self.model(input_ids=input_ids, attention_mask=attention_mask, labels=labels).loss}
 
 
+class Stating(Plain):
+    """A wrapper of the user's, with whole logits and a cache that it does not ask for."""
+
+    def train_step(self, input_ids, attention_mask, labels):
+        return super().train_step(input_ids, attention_mask, labels) | {"loss_weight": (labels[:, 1:] != -100).sum()}
+
+
 class PlainDPO(Plain):
     """Equation 7 of Rafailov et al. (2023), on whole logits."""
 
