@@ -39,6 +39,13 @@ def test_ranks_take_the_steps_of_one_process(ranks, build, strategy, num_ranks, 
     assert f"expert_parallel={size}" in ranks.outputs[0]
 
 
+@pytest.mark.slow
+def test_a_config_for_autoep_spreads_them_too(ranks):
+    script, config = Script(tiny.mixtral), {"expert_parallel": {"enabled": True, "autoep_size": 2}}
+    script.assert_ends_at(ranks.run(2, train, script, {"config": config}))
+    assert "expert_parallel=2" in ranks.outputs[0]
+
+
 @pytest.mark.parametrize("strategy", [*OFFLOADS, toy.NVME])
 @pytest.mark.repeats("deepspeed_stage_3_offload")
 @pytest.mark.slow
