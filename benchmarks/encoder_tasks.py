@@ -10,7 +10,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.turns import sized
-from examples import conll
+from fastnlp_ds.data import read_conll
 
 MINILM, T5 = "sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"
 IGNORED = -100
@@ -66,7 +66,7 @@ def _banking77(folder, tokenizer):
 
 
 def _wnut17(folder, tokenizer):
-    files = [conll.read(folder / "wnut17" / name) for name in ("wnut17train.conll", "emerging.test.annotated")]
+    files = [read_conll(folder / "wnut17" / name) for name in ("wnut17train.conll", "emerging.test.annotated")]
     names = sorted({tag for _, tags in files[0] for tag in tags})
 
     def row(words, tags):

@@ -16,8 +16,7 @@ from fastNLP import BucketedBatchSampler, Callback, Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.turns import hardware, parser_for, race, sized
-from examples import datafiles
-from fastnlp_ds.data import BalancedBatchSampler, RebalancingSampler
+from fastnlp_ds.data import BalancedBatchSampler, RebalancingSampler, read_labelled
 from tests.support.pool import Pool
 
 BATCH_SIZE = sized(32, 128)
@@ -28,7 +27,7 @@ class Task:
         transformers.logging.set_verbosity_error()
         torch.manual_seed(args.seed)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-        train, test = (datafiles.read_table(path) for path in (args.train, args.test))
+        train, test = read_labelled([args.train, args.test])
         labels = sorted({label for _, label in train})
         self.train, self.test = (
             [dict(self.tokenizer(text, truncation=True), labels=labels.index(label)) for text, label in rows]

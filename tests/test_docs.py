@@ -154,7 +154,7 @@ def test_each_step_of_the_fine_tuning_guide_trains(cpu_script):
     assert "'role': 'assistant'" in cpu_script.run("use.py", env=everything)
 
 
-@pytest.mark.parametrize("page", ["guide.md", "fine-tuning.md", "troubleshooting.md"])
+@pytest.mark.parametrize("page", ["guide.md", "runs.md", "fine-tuning.md", "troubleshooting.md"])
 def test_a_chinese_page_has_the_snippets_and_the_messages_of_the_english_one(page):
     pattern = re.compile(r"^```.*?^```|^\| `[^`]*` \|", re.DOTALL | re.MULTILINE)
     english, chinese = (pattern.findall(PAGES[f"docs/{folder}{page}"]) for folder in ("", "zh/"))
@@ -168,7 +168,9 @@ def test_a_config(ranks, name):
     assert not torch.equal(weights["head.weight"], job.new_model().head.weight)
 
 
-COMMANDS = sorted(set(re.findall(r"^fastnlp-ds (?!doctor)(.*)", "".join(blocks("sh").values()), re.MULTILINE)))
+COMMANDS = sorted(
+    set(re.findall(r"^fastnlp-ds (?!doctor|train|preview)(.*)", "".join(blocks("sh").values()), re.MULTILINE))
+)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -186,7 +188,8 @@ def test_a_command(tmp_path, monkeypatch, command):
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
     for file, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)\s]+)\)", PAGES[page])):
-        text = ((ROOT / page).parent / file if file else ROOT / page).read_text()
+        path = (ROOT / page).parent / file if file else ROOT / page
+        text = "" if path.is_dir() else path.read_text()
         titles = [re.sub(r"[^\w -]", "", title.lower()) for title in re.findall(r"^#+ (.*)", text, re.MULTILINE)]
         assert not anchor or anchor in [title.replace(" ", "-") for title in titles]
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from fastnlp_ds import __version__, messages
 from fastnlp_ds.checkpoint.errors import CheckpointError
+from fastnlp_ds.commands.train import run_file
 from fastnlp_ds.config.presets import STRATEGIES, ModelSize, default_config
 from fastnlp_ds.devices.accelerator import KINDS, Accelerator
 
@@ -25,6 +26,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="fastnlp-ds", description="fastNLP's Trainer on DeepSpeed.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    train = commands.add_parser("train", help="fine-tune a model as a run file says, or resume that run")
+    train.set_defaults(run=_train)
+    preview = commands.add_parser("preview", help="show a run file's data as the model will see it")
+    preview.set_defaults(run=_preview)
+    for each in (train, preview):
+        each.add_argument("file", metavar="RUN.yaml", type=Path, help="with at least task, model, train and output")
+        each.add_argument("changes", metavar="KEY=VALUE", nargs="*", help="options that outrank the file's")
 
     doctor = commands.add_parser("doctor", help="say what this host can run, and try it against plain PyTorch")
     doctor.add_argument("--accelerator", choices=["auto", *KINDS], default="auto")
@@ -77,10 +86,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.run(arguments) or 0)
     except (ValueError, OSError, MemoryError, ModuleNotFoundError, CheckpointError) as error:
-        print(f"fastnlp-ds: {error}", file=sys.stderr)
+        print(f"fastnlp-ds: {error}", *getattr(error, "__notes__", []), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    run = _read_run(arguments)
+    from fastnlp_ds.commands.train.training import train
+
+    train(run)
+
+
+def _preview(arguments: argparse.Namespace) -> None:
+    run = _read_run(arguments)
+    from fastnlp_ds.commands.train.preview import preview
+
+    preview(run)
+
+
+def _read_run(arguments: argparse.Namespace) -> run_file.Run:
+    run = run_file.read(arguments.file, arguments.changes)
+    for module in ("transformers", "peft"):
+        messages.require(module, "A run file", extra="train")
+    return run
 
 
 def _add_prepare(parser: argparse.ArgumentParser) -> None:

@@ -97,8 +97,8 @@ _STRING_OR_HASH_COMMENT = re.compile(
 )
 
 
-def read_config(file: str | os.PathLike[str]) -> Config:
-    """Read a JSON or YAML config. An error names the line at fault."""
+def read_config(file: str | os.PathLike[str], *, is_yaml: bool = False) -> Config:
+    """Read a JSON or YAML config, as its suffix says unless it `is_yaml`. An error names the line at fault."""
     path = Path(file).expanduser()
     if not path.is_file():
         siblings = [p.name for p in path.parent.glob("*") if p.suffix.lower() in (".json", ".yaml", ".yml")]
@@ -109,15 +109,24 @@ def read_config(file: str | os.PathLike[str]) -> Config:
     try:
         with open(path, "rb") as binary, decoded(binary, "utf-8") as lines:
             text = lines.read().replace("\N{NO-BREAK SPACE}", " ")
-        config = _parse_yaml(text, path) if path.suffix.lower() in (".yaml", ".yml") else _parse_json(text, path)
+        is_yaml = is_yaml or path.suffix.lower() in (".yaml", ".yml")
+        config = _parse_yaml(text, path) if is_yaml else _parse_json(text, path)
     except UnicodeDecodeError:
         raise ValueError(f"The config file {path} holds text that is not UTF-8. Save it as UTF-8.") from None
     except RecursionError:
         raise ValueError(_too_large(f"The config file {path}")) from None
     if not isinstance(config, dict):
-        raise ValueError(f"The config file {path} must hold keys and values, such as {{'gradient_clipping': 1.0}}.")
+        raise ValueError(f"The config file {path} must hold keys and values, and it has {config!r:.60}.")
     check_size(config, f"The config file {path}")
     return config
+
+
+def parse_value(text: str) -> Any:
+    """A value as a YAML config would have it."""
+    try:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError(f"{text!r:.80} is no YAML value. Check its brackets and quotation marks.") from None
 
 
 def _parse_yaml(text: str, path: Path) -> Any:

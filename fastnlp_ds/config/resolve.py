@@ -41,7 +41,8 @@ class Run:
 
     training: bool | None = True  # None: only if there is an optimizer, here or in the config
     optimizer: Any = None  # one, or several with their `param_groups` joined
-    batch_size: int | None = None
+    batch_size: int | None = None  # of one replica
+    global_batch_size: int | None = None  # if the loader's batches are for all replicas, which split each
     accumulation_steps: int = 1
     num_batches: int | None = None
     fp16: bool = False

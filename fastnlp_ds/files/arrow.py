@@ -37,7 +37,7 @@ def arrow_records(path: Path, keys: Collection[str]) -> Iterator[tuple[int, dict
     try:
         with pa.OSFile(str(path)) as file:
             if path.suffix.lower() == ".arrow":
-                batches = (pa.ipc.open_file if _head(path) == b"ARROW1" else pa.ipc.open_stream)(file)
+                batches = _opened(file, path)
                 schema = batches.schema
                 if hasattr(batches, "get_batch"):
                     batches = map(batches.get_batch, range(batches.num_record_batches))
@@ -52,6 +52,25 @@ def arrow_records(path: Path, keys: Collection[str]) -> Iterator[tuple[int, dict
                 yield index, dict.fromkeys(schema.names) | (_with_json_parsed(row, wanted) if has_json else row)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} cannot be read as Parquet or Arrow: {error}") from None
+
+
+def class_names(path: Path, column: str) -> list[str]:
+    """The names for which a column's numbers stand, if `datasets` has noted any in the file."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with pa.OSFile(str(path)) as file:
+        schema = _opened(file, path).schema if path.suffix.lower() == ".arrow" else pq.read_schema(file)
+    notes = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    feature = notes.get("info", {}).get("features", {}).get(column, {})
+    feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)  # a list of classes
+    return list(feature.get("names", []))
+
+
+def _opened(file: Any, path: Path) -> Any:
+    import pyarrow as pa
+
+    return (pa.ipc.open_file if _head(path) == b"ARROW1" else pa.ipc.open_stream)(file)
 
 
 def _head(path: Path) -> bytes:

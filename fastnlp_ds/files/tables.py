@@ -52,6 +52,13 @@ def no_such_columns(file: TextFile, columns: Sequence[ColumnNames], advice: str)
     return ValueError(f"{file.path} has no header with {wanted}. It begins with {first!r}. {advice}")
 
 
+def first_row(file: TextFile) -> list[str]:
+    """The cells of a table's first line, which may well be its header."""
+    head = file.head(2**16)
+    lines = [line for line in head.split("\n") if line.strip()]
+    return next(_cells(lines[:1], evident_delimiter(head) or ","), [])
+
+
 def evident_delimiter(head: str) -> str | None:
     """The mark that divides each of a text's first rows into the same number of cells, if one does."""
     lines = head[: 2**16].splitlines(keepends=True)[: -1 if len(head) > 2**16 else None]

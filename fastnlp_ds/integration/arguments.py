@@ -32,10 +32,12 @@ class StatedArguments(dict[str, Any]):
         loader = self.get("train_dataloader")
         optimizer = Optimizers(optimizers) if len(optimizers) > 1 else next(iter(optimizers), None)
         trains = optimizer is not None or "optimizers" in self
+        whole = orders.global_batch_size_of(loader)
         run = Run(
             training=trains or None,
             optimizer=optimizer,
-            batch_size=orders.batch_size_of(loader),
+            batch_size=-(-whole // num_replicas) if whole else orders.batch_size_of(loader),
+            global_batch_size=whole,
             accumulation_steps=self.get("accumulation_steps", 1),
             fp16=self.get("fp16", False),
             max_grad_norm=adapters.stated_max_norm(self.callbacks),

@@ -207,7 +207,7 @@ class DeepSpeedDriver(SavingDriver):
             to_none = bool(self.set_grad_to_none) if run.training else None
             step.configure(max_norm=self.config["gradient_clipping"], set_grad_to_none=to_none)
         if step and run.training:
-            summary.show(self._runtime, self.strategy, run.batch_size)
+            summary.show(self._runtime, self.strategy, run)
 
     def _join(self) -> Job:
         with first_draws.OWN.handed_on(is_wanted=self.stated_arguments.get("use_dist_sampler") is not False):

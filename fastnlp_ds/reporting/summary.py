@@ -6,13 +6,13 @@ from torch import nn
 
 from fastnlp_ds import messages
 from fastnlp_ds.config import memory
-from fastnlp_ds.config.resolve import precision_of
+from fastnlp_ds.config.resolve import Run, precision_of
 from fastnlp_ds.training.runtime import Runtime
 from fastnlp_ds.training.setup import auto_strategy
 from fastnlp_ds.zero.layout import layout_of
 
 
-def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
+def show(runtime: Runtime, strategy: str, run: Run) -> None:
     """Print the strategy, the parameters, the global batch and the memory estimate."""
     config = runtime.config
     job = runtime.job
@@ -24,7 +24,10 @@ def show(runtime: Runtime, strategy: str, batch_size: int | None) -> None:
     ranks = job.mesh.size
     replicas = runtime.group.replicas.size
     steps = config["gradient_accumulation_steps"]
-    batch = f"{batch_size * replicas * steps} = {batch_size}" if batch_size else "the dataloader's batch"
+    batch = "the dataloader's batch"
+    if run.batch_size:
+        whole = run.global_batch_size or run.batch_size * replicas
+        batch = f"{whole * steps} = {'up to ' if whole % replicas else ''}{run.batch_size}"
     how = f", {split.name}" if split.size > 1 else f", expert_parallel={spread}" if spread else ""
     who = f"{replicas} replica(s) of {split.size} ranks" if split.size > 1 else f"{ranks} rank(s)"
     total = _count(runtime.model.parameters()) + size.table_numel

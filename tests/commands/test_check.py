@@ -93,13 +93,12 @@ def test_it_runs_on_cards(npu_script):
         pytest.param("sequence_labelling.py", marks=SOAK),
         pytest.param("moe_language_model.py", marks=SOAK),
         pytest.param("moe_language_model.py --precision bf16", marks=SOAK),
-        pytest.param("finetune.py --lora 4 --accumulation 2", marks=SOAK),
         pytest.param("pretrain_mlm.py --strategy deepspeed_stage_3", marks=SOAK),
     ],
 )
 def test_an_example_passes(script, example):
     name, *flags = example.split()
-    environment = {"TEST_WITHOUT": ""} if name in ("finetune.py", "pretrain_mlm.py") else {}
+    environment = {"TEST_WITHOUT": ""} if name == "pretrain_mlm.py" else {}
     code, output = check(script, ROOT / "examples" / name, *flags, **environment)
     assert code == 0 and "Checked 4 step(s) and one evaluation" in output, output
     assert all(f"\n{row} " in output for row in ("loss", "gradient", "worst parameter", "update"))

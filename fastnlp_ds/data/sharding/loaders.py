@@ -25,7 +25,7 @@ from torch.utils import data
 
 from fastnlp_ds.data.balanced import BalancedBatchSampler
 from fastnlp_ds.data.masked_lm import MaskedLMDataset
-from fastnlp_ds.data.sharding.orders import has_order, order_of, with_order
+from fastnlp_ds.data.sharding.orders import global_batch_size_of, has_order, order_of, with_order
 from fastnlp_ds.data.sharding.reading import Cached, Reader, SamplerReader, Start, fetched_of
 from fastnlp_ds.data.sharding.samplers import (
     DealtBatches,
@@ -194,7 +194,8 @@ def shard_for_training(loader: Any, rank: int, world_size: int, broadcast: Broad
     elif batched:
         own = DealtSamples(_for_all_ranks(source, loader.dataset), seed)
     else:
-        kind = SplitBatches if isinstance(source, MixSampler | ReproduceBatchSampler) else DealtBatches
+        is_split = isinstance(source, MixSampler | ReproduceBatchSampler) or global_batch_size_of(loader)
+        kind = SplitBatches if is_split else DealtBatches
         dealer = kind(source, seed=seed, rank=rank, world_size=world_size, pad=True)
         return _as_sharded(with_order(loader, dealer))
     own.set_distributed(num_replicas=world_size, rank=rank, pad=not getattr(order, "drop_last", False))

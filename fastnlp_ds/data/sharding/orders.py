@@ -41,3 +41,14 @@ def batch_size_of(loader: Any) -> int | None:
     """The loader's batch size, if it states one. A sampler whose batches vary may state -1."""
     size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     return int(size) if isinstance(size, numbers.Integral) and int(size) > 0 else None
+
+
+def global_batch_size_of(loader: Any) -> int | None:
+    """The size that a batch sampler states if each of its batches is for all ranks together."""
+    return getattr(getattr(loader, "batch_sampler", None), "global_batch_size", None)
+
+
+def layout_of(loader: Any, world_size: int) -> list[Any]:
+    """The size of a batch, if it has one, and how many of them the ranks take at a time."""
+    size = global_batch_size_of(loader)
+    return [size, 1] if size else [batch_size_of(loader), world_size]

@@ -12,7 +12,7 @@ from torch.utils import data
 from fastnlp_ds import messages
 from fastnlp_ds.data.balanced import BalancedBatchSampler
 from fastnlp_ds.data.sharding.loaders import dealer_of, length_of, samplers_of
-from fastnlp_ds.data.sharding.orders import batch_size_of, has_order, order_of, with_order
+from fastnlp_ds.data.sharding.orders import batch_size_of, has_order, layout_of, order_of, with_order
 from fastnlp_ds.data.sharding.reading import Start
 from fastnlp_ds.data.sharding.samplers import DealtBatches, DealtSamples, EarlierOrder, inner_samplers
 from fastnlp_ds.data.streams import streams
@@ -21,7 +21,7 @@ from fastnlp_ds.data.streams import streams
 def describe(loader: Any, world_size: int) -> dict[str, Any]:
     """What a later run needs, besides a count of batches, to find its place."""
     samplers = samplers_of(loader)
-    layout = order_layout = [batch_size_of(loader), world_size]
+    layout = order_layout = layout_of(loader, world_size)
     draws = None
     earlier = getattr(samplers[-1], "source", None) if samplers else None
     if isinstance(earlier, EarlierOrder):
@@ -58,8 +58,8 @@ def batches_now(saved: dict[str, Any], num_batches: int, loader: Any, world_size
 def samples_per_batch(saved: dict[str, Any], loader: Any, world_size: int) -> tuple[int, int]:
     """How much one batch on all ranks took in the saved run, and takes now: samples, or batches of varying size."""
     old_size, old_ranks = saved["layout"]
-    size = batch_size_of(loader)
-    return (old_size * old_ranks, size * world_size) if old_size and size else (old_ranks, world_size)
+    size, ranks = layout_of(loader, world_size)
+    return (old_size * old_ranks, size * ranks) if old_size and size else (old_ranks, ranks)
 
 
 def has_steady_length(loader: Any) -> bool:

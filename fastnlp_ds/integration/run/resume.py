@@ -4,7 +4,7 @@ from typing import Any
 
 from fastnlp_ds import messages
 from fastnlp_ds.data.sharding import position
-from fastnlp_ds.data.sharding.orders import batch_size_of
+from fastnlp_ds.data.sharding.orders import layout_of
 from fastnlp_ds.data.streams import streams
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.nn.exchange import Peers
@@ -77,7 +77,8 @@ def keeps_global_batch(saved: dict[str, Any], loader: Any, batch: int, num_repli
     """Whether a step has as many samples as in the saved run. It warns if the steps will be other ones."""
     old_size, old_replicas = saved["data"]["layout"]
     before: int = (old_size or 1) * old_replicas * saved["accumulation"]
-    now = (batch_size_of(loader) or 1) * num_replicas * accumulation
+    size, replicas = layout_of(loader, num_replicas)
+    now: int = (size or 1) * replicas * accumulation
     is_regrouped = accumulation != saved["accumulation"] and position.has_steady_length(loader)
     if before != now:
         messages.warn(

@@ -1,0 +1,1 @@
+"""`fastnlp-ds train` and `fastnlp-ds preview`: a run from one file."""

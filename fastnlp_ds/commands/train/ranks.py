@@ -1,0 +1,57 @@
+"""A run's ranks, and what is chosen for their hardware: the precision, and how the model is loaded."""
+
+from typing import Any
+
+import torch
+
+import fastnlp_ds
+from fastnlp_ds.commands.train.base_model import BaseModel
+from fastnlp_ds.commands.train.run_file import Run, deepspeed_config
+from fastnlp_ds.config.options import AUTO_STRATEGY, parse_options
+from fastnlp_ds.config.resolve import stated_stage, with_config_keys
+from fastnlp_ds.devices.host import free_host_bytes
+from fastnlp_ds.distributed import collectives
+from fastnlp_ds.distributed.launch import launch
+
+_PRECISION_SECTIONS = ("bf16", "fp16", "torch_autocast")
+
+
+class Ranks:
+    """`device` and `options` are the Trainer's `device` and `deepspeed_kwargs`. Making this starts nothing."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.device: Any = run.devices
+        if not isinstance(run.devices, list):
+            self.device = -1 if run.devices in ("all", -1) else list(range(int(run.devices)))
+        self.options = {"strategy": AUTO_STRATEGY} | {k: v for k, v in run.deepspeed.items() if v is not None}
+        stated = parse_options(self.options)
+        self._placement, world_size = launch.plan(self.device, stated.accelerator)
+        with_config_keys(stated, world_size)
+
+    def join(self) -> None:
+        """Start or join the ranks, and choose bf16 if no precision is stated and all have cards for it."""
+        needed = {key: self.options[key] for key in ("accelerator", "timeout") if key in self.options}
+        with fastnlp_ds.sharded_init(self.device, needed):
+            pass
+        config = deepspeed_config(self._run)
+        is_in_config = any(config.get(name, {}).get("enabled") is True for name in _PRECISION_SECTIONS)
+        if "precision" not in self.options and not is_in_config:
+            accelerator = self._placement.accelerator
+            lacks_bf16 = accelerator.on_cpu or not accelerator.supports("bf16")
+            is_forbidden = config.get("bf16", {}).get("enabled") is False
+            self.options["precision"] = "fp32" if collectives.maximum([lacks_bf16 or is_forbidden])[0] else "bf16"
+
+    def dtypes_for(self, base: BaseModel) -> tuple[torch.dtype, torch.dtype]:
+        """The type to load the model in, which loses no digit of its files, and the type of its products."""
+        precision = self.options.get("precision", "fp32")
+        computed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision.removesuffix("-mixed"), torch.float32)
+        return computed if computed == base.dtype and "mixed" not in precision else torch.float32, computed
+
+    def must_shard(self, base: BaseModel) -> bool:
+        """Whether the model is to be built in shards: at stage 3, or if whole copies would crowd a host. Collective."""
+        stage = stated_stage(parse_options(self.options))
+        if self._run.quantize or stage is not None:
+            return stage == 3 or (self._run.quantize and stage is not None)
+        copies = len(self._placement.devices) * base.count_parameters() * self.dtypes_for(base)[0].itemsize
+        return bool(collectives.maximum([2 * copies > free_host_bytes()])[0])

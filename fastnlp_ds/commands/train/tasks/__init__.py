@@ -1,0 +1,1 @@
+"""The tasks of a run file. Each module has one, and is named after it."""
