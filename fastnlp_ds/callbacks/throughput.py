@@ -49,7 +49,7 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         if not isinstance(every, int) or every < 1:
             raise ValueError(f"every must be a number of optimizer steps from 1 up, not {every!r}.")
         if tensorboard is not None:
-            messages.require("tensorboard", "ThroughputCallback(tensorboard=...)", extra="examples")
+            messages.require("tensorboard", "ThroughputCallback(tensorboard=...)", extra="train")
         if log is not None:
             _check_log(log)
         self.every = every

@@ -170,7 +170,7 @@ def save_own_code(model: Any, folder: Path) -> None:
 
 def without_weights(name: str) -> Any:
     """The model that a Hugging Face name or folder describes, on the meta device."""
-    messages.require("transformers", "Planning for a Hugging Face model", extra="examples")
+    messages.require("transformers", "Planning for a Hugging Face model", extra="lm")
     transformers = importlib.import_module("transformers")
 
     try:

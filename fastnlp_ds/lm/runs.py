@@ -89,7 +89,8 @@ def stays_whole(model: Any, batch: Batch, route: Route) -> bool:
         return False
     messages.warn_once(
         f"The batches of {type(base_of(model)).__name__} are not cut to micro_batch_size or to the free memory, since "
-        f"{why}. If one does not fit, use a smaller batch_size with more accumulation_steps."
+        f"{why}. If one does not fit, use a smaller batch_size with more accumulation_steps, and raise with them "
+        f"any number of batches, such as a warm-up's."
     )
     return True
 

@@ -1,6 +1,5 @@
 """Tiny models and files for each task of a run file."""
 
-import functools
 import json
 import os
 import random
@@ -91,5 +90,5 @@ def train_until(step, number, path, *changes):
         if trainer.global_forward_batches + 1 == step and int(os.environ["RANK"]) + 1 == int(os.environ["WORLD_SIZE"]):
             os.kill(os.getpid(), number)
 
-    KeepBest.on_train_batch_begin = functools.wraps(KeepBest.on_train_batch_begin)(signal_at_step)
+    KeepBest.on_train_batch_begin = signal_at_step
     train(path, *changes)

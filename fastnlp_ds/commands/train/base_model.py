@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,7 @@ class BaseModel:
     """A hub name or a folder, of a whole model or of an adapter. `kind` is peft's name for the head that is wanted."""
 
     def __init__(self, run: Run, kind: str) -> None:
-        transformers.logging.set_verbosity_error()
+        transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         path = Path(run.model).expanduser()
         self.name = os.path.abspath(path) if path.exists() else run.model
         self._run = run
@@ -65,7 +64,7 @@ class BaseModel:
 
     def json_file(self, name: str) -> Any:
         """The content of one of the model's files, or None if it has no such file."""
-        path = transformers.utils.cached_file(
+        path = transformers.utils.hub.cached_file(
             self.name, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
         )
         return json.loads(Path(path).read_bytes()) if path else None
@@ -89,6 +88,11 @@ class BaseModel:
         adapter = self._adapter
         return bool(adapter) and (getattr(adapter, "r", 0), adapter.task_type) != (self._run.lora, self._kind)
 
+    @property
+    def changes_head(self) -> bool:
+        """Whether it is an adapter for another kind of model, whose merged weights are then loaded into this kind."""
+        return bool(self._adapter) and self._adapter.task_type in _CLASSES.keys() - {self._kind}
+
     def count_parameters(self) -> int:
         """Their number, without the memory for them."""
         with torch.device("meta"):
@@ -107,11 +111,11 @@ class BaseModel:
                 bnb_4bit_use_double_quant=True,
                 bnb_4bit_compute_dtype=compute_dtype,
             )
-        if self._adapter and self._adapter.task_type not in (None, self._kind):
-            with tempfile.TemporaryDirectory() as folder:  # from which it is read with the other head
-                base = _CLASSES[self._adapter.task_type].from_pretrained(self._whole, dtype=dtype)
-                peft.PeftModel.from_pretrained(base, self.name).merge_and_unload().save_pretrained(folder)
-                network = _CLASSES[self._kind].from_pretrained(folder, **settings)
+        if self.changes_head:
+            base = _CLASSES[self._adapter.task_type].from_pretrained(self._whole, dtype=dtype)
+            weights = peft.PeftModel.from_pretrained(base, self.name).merge_and_unload().state_dict()
+            kind = _CLASSES[self._kind]._model_mapping[type(self.config)]
+            network = kind.from_pretrained(None, state_dict=weights, **settings)
         else:
             network = _CLASSES[self._kind].from_pretrained(self._whole, **settings)
             if self._adapter:

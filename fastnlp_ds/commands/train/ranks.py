@@ -5,10 +5,12 @@ from typing import Any
 import torch
 
 import fastnlp_ds
+from fastnlp_ds import messages
 from fastnlp_ds.commands.train.base_model import BaseModel
 from fastnlp_ds.commands.train.run_file import Run, deepspeed_config
 from fastnlp_ds.config.options import AUTO_STRATEGY, parse_options
 from fastnlp_ds.config.resolve import stated_stage, with_config_keys
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.devices.host import free_host_bytes
 from fastnlp_ds.distributed import collectives
 from fastnlp_ds.distributed.launch import launch
@@ -24,14 +26,19 @@ class Ranks:
         self.device: Any = run.devices
         if not isinstance(run.devices, list):
             self.device = -1 if run.devices in ("all", -1) else list(range(int(run.devices)))
-        self.options = {"strategy": AUTO_STRATEGY} | {k: v for k, v in run.deepspeed.items() if v is not None}
+        self.options: dict[str, Any] = {"strategy": AUTO_STRATEGY}
+        self.options |= {key: value for key, value in run.deepspeed.items() if value is not None}
         stated = parse_options(self.options)
         self._placement, world_size = launch.plan(self.device, stated.accelerator)
         with_config_keys(stated, world_size)
 
     def join(self) -> None:
         """Start or join the ranks, and choose bf16 if no precision is stated and all have cards for it."""
-        needed = {key: self.options[key] for key in ("accelerator", "timeout") if key in self.options}
+        if self._placement.accelerator.on_cpu and self.options.get("accelerator") != CPU:
+            count = len(self._placement.devices)
+            messages.warn(f"No GPU or NPU was found, so the run has {count} CPU rank(s) on this host.")
+            self.options["accelerator"] = CPU
+        needed: dict[str, Any] = {key: self.options[key] for key in ("accelerator", "timeout") if key in self.options}
         with fastnlp_ds.sharded_init(self.device, needed):
             pass
         config = deepspeed_config(self._run)
@@ -51,7 +58,9 @@ class Ranks:
     def must_shard(self, base: BaseModel) -> bool:
         """Whether the model is to be built in shards: at stage 3, or if whole copies would crowd a host. Collective."""
         stage = stated_stage(parse_options(self.options))
-        if self._run.quantize or stage is not None:
-            return stage == 3 or (self._run.quantize and stage is not None)
+        if base.changes_head:
+            return False
+        if stage is not None:
+            return stage == 3 or (self.options.get("expert_parallel") or 1) > 1
         copies = len(self._placement.devices) * base.count_parameters() * self.dtypes_for(base)[0].itemsize
         return bool(collectives.maximum([2 * copies > free_host_bytes()])[0])

@@ -195,7 +195,7 @@ def _problems_of(given: Mapping[Any, Any], kind: type) -> list[str]:
             problems.append(f"{key} must be {_KINDS[key][1]}, not {value!r:.60}.")
         elif value is not None and key in _CHOICES and value not in _CHOICES[key]:
             problems.append(f"Unknown {key} {value!r}. {messages.suggestion(value, _CHOICES[key])}")
-    needed = [each.name for each in fields if each.default is each.default_factory is dataclasses.MISSING]  # type: ignore[comparison-overlap]
+    needed = [each.name for each in fields if each.default is each.default_factory is dataclasses.MISSING]
     if missing := [name for name in needed if given.get(name) is None]:
         problems.append(f"It needs {' and '.join(missing)}.")
     return problems

@@ -86,7 +86,7 @@ def metrics_in(folder):
         ("classification", 3, 2, {"strategy": "deepspeed_stage_3"}),
         ("tagging", 2, 5, {"micro_batch_size": 1}),
         ("seq2seq", 2, 5, {"strategy": "deepspeed_stage_3"}),
-        ("embedding", 3, 4, {"strategy": "deepspeed_stage_3", "micro_batch_size": 1}),
+        ("embedding", 3, 4, {"strategy": "deepspeed_stage_3"}),
         ("chat", 3, 5, {}),
         ("dpo", 2, 5, {}),
     ],

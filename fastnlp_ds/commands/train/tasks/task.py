@@ -69,7 +69,7 @@ class Task(ABC):
             "metric": self.metrics[0],
             "merge": must_merge if run.lora else None,
         }
-        unstated = {key: value for key, value in usual.items() if getattr(run, key) is None}
+        unstated: dict[str, Any] = {key: value for key, value in usual.items() if getattr(run, key) is None}
         self.run = dataclasses.replace(run, model=self.base.name, **unstated)
 
     def usual_learning_rate(self) -> float:
