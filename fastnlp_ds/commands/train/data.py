@@ -67,6 +67,7 @@ def load(task: Task, found: list[sources.Source]) -> Data:
         if not task.logs_its_rows:
             log = messages.warn if remarks else messages.info
             log(f"{source.name}: {len(rows.items):,} rows of {sum(rows.lengths):,} tokens in all.{remarks}")
+    task.tokenizer("")  # it keeps the last call's truncation, and would be saved with that
     taught = [(source, rows) for source, rows in read if source.is_for_training]
     everything: Any = ConcatDataset([rows.items for _, rows in taught])
     lengths = np.concatenate([rows.lengths for _, rows in taught])

@@ -22,7 +22,7 @@ from fastnlp_ds.commands.train.tasks.task import Task
 from fastnlp_ds.distributed import collectives
 
 _MOST_ROWS_TO_EVALUATE = 32  # on a rank at a time
-_POINTS_OF_A_CURVE = 100
+_POINTS_OF_A_CURVE = 20  # at least
 
 
 def train(run: Run) -> None:
@@ -49,6 +49,7 @@ def train(run: Run) -> None:
         if best.metrics is None:
             raise ValueError(f"No evaluation gave a finite {task.run.metric}. Lower learning_rate, in another output.")
         collectives.on_rank_zero(output.finish)
+    messages.info("The run has finished, so its checkpoints are deleted.")
     _report(output, best.metrics)
 
 
