@@ -27,7 +27,8 @@ _TASKS: dict[str, type[Task]] = {
 _REMARKS = {
     "cut": "cut to max_length={max_length}",
     "split": "split into several rows at max_length={max_length}",
-    "dropped": "dropped, as nothing in them can be learnt",
+    "dropped": "dropped, as nothing in them can be learnt{where}",
+    "unknown": "token(s) unknown to the tokenizer",
 }
 
 
@@ -42,7 +43,8 @@ def open_task(run: Run) -> tuple[Task, list[sources.Source]]:
 
 def remarks_on(rows: Rows, run: Run) -> list[str]:
     """What did not come through as it was written."""
-    return [f"{count:,} {_REMARKS[what].format(**vars(run))}" for what, count in rows.counts.items() if count]
+    words = {"max_length": run.max_length, "where": f" (first at {rows.first_dropped})" if rows.first_dropped else ""}
+    return [f"{rows.counts[what]:,} {text.format(**words)}" for what, text in _REMARKS.items() if rows.counts[what]]
 
 
 @dataclass(frozen=True)

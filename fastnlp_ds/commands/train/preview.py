@@ -1,5 +1,6 @@
 """`fastnlp-ds preview`: a run's data as the model will see it. No weights are loaded, and nothing is written."""
 
+import io
 import re
 import sys
 from collections import Counter
@@ -18,6 +19,8 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f⟦⟧]")
 
 def preview(run: Run) -> None:
     """Print a few rows of each source, and the counts."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     task, sources = open_task(run)
     data = load(task, sources)
     print("\nWhat is learnt stands between ⟦ and ⟧.")

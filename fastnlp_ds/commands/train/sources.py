@@ -132,7 +132,7 @@ def read(source: Source, usual: UsualNames, optional: Collection[str] = ()) -> I
         chosen = _choose(source, names, usual, optional)
         if path == source.files[0]:
             _log_choice(source, names, chosen)
-        yield _by_names(path, chosen)
+        yield _by_names(path, chosen, optional)
 
 
 def _names_in(path: Path, wanted: list[str]) -> list[str]:
@@ -193,7 +193,7 @@ def _log_choice(source: Source, names: list[str], chosen: dict[str, str]) -> Non
         messages.info(f"{source.name}: {', '.join(f'the {key} is {name!r}' for key, name in chosen.items())}.{rest}")
 
 
-def _by_names(path: Path, chosen: dict[str, str]) -> Records:
+def _by_names(path: Path, chosen: dict[str, str], optional: Collection[str]) -> Records:
     keys = list(dict.fromkeys([*chosen.values(), *(name.partition(".")[0] for name in chosen.values())]))
     classes = {key: arrow.class_names(path, name) if arrow.is_arrow(path) else [] for key, name in chosen.items()}
     unit, records = read_records(path, keys, "")
@@ -201,6 +201,11 @@ def _by_names(path: Path, chosen: dict[str, str]) -> Records:
     is_table = False
     for number, record in records:
         record = _checked(record, f"{path}, {unit} {number}")
+        for key, name in chosen.items():
+            if key not in optional and name not in record and name.partition(".")[0] not in record:
+                raise ValueError(
+                    f"{path}, {unit} {number}: it has no {name!r}, but {messages.some(map(repr, record))}."
+                )
         while number in by_number:  # the records of a JSON array may share a line
             number += 1
         by_number[number] = {key: _named(_value(record, name), classes[key]) for key, name in chosen.items()}

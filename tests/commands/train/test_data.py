@@ -71,6 +71,7 @@ def test_a_pair_of_texts_is_found_and_cut(load):
         ("classification", "a.csv", "text,label\n" + "".join(f"x,0.{n}1\n" for n in range(30)), "are scores"),
         ("tagging", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["O"]}', "line 1: it has 2 tokens"),
         ("tagging", "a.jsonl", '{"tokens": ["a", "b"], "tags": ["B-X", "0"]}', "these are not: '0'"),
+        ("seq2seq", "a.jsonl", '{"src": "a", "tgt": "b"}\n{"src": "a", "to": "b"}', "line 2: it has no 'tgt', but"),
         ("tagging", "a.conll", "a B-X\nb\n", "a.conll, line 2"),
         ("seq2seq", "a.jsonl", '{"instruction": "a", "input": "b", "output": "c"}', "could each be the source"),
         ("embedding", "a.csv", "sentence1,sentence2,score\na,b,3.8\n", "line 2: the label '3.8' is neither"),
@@ -80,6 +81,12 @@ def test_a_pair_of_texts_is_found_and_cut(load):
 def test_data_that_cannot_be_learnt_is_refused(load, task, name, text, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         load(task, name, text)
+
+
+def test_rows_without_a_text_and_unknown_tokens_are_reported(load):
+    task, found = load("classification", "a.csv", "text,label\ngood 片,a\n,a\nbad,b\n")
+    dropped, unknown = data.remarks_on(found.read[0][1], task.run)
+    assert re.fullmatch(r"1 dropped.*a.csv, line 3\)", dropped) and unknown.startswith("1 token(s) unknown")
 
 
 def test_a_label_that_only_evaluate_has_is_refused(load, tmp_path):
@@ -94,7 +101,7 @@ def test_a_label_that_only_evaluate_has_is_refused(load, tmp_path):
         ("a.conll", "films\tO\n\u200b\tO\nParis\tU-LOC\n\t\n"),
         ("a.tsv", "1\tfilms\tO\n2\t?\tO\n3\tParis\tU-LOC\n"),
         ("a.jsonl", '{"tokens": ["films", "", "Paris"], "pos_tags": [1, 2, 3], "ner_tags": ["O", "O", "U-LOC"]}'),
-        ("a.csv", "tokens,tags\n['films' '?' 'Paris'],\"['O', 'O', 'U-LOC']\"\n"),
+        ("a.csv", "tokens,tags\n['films'\xa0'?' 'Paris'],\"['O', 'O', 'U-LOC']\"\n"),
         ("a.tsv", "words\tlabels\nfilms ? Paris\tO O U-LOC\n"),
     ],
 )

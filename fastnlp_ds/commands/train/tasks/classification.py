@@ -55,7 +55,9 @@ class Classification(Task):
             }
             if records.is_table:
                 found = labels.without_totals(source.name, found)
-            rows.counts["dropped"] += len(records.by_number) - len(found)
+            found = {at: (text, label) for at, (text, label) in found.items() if text}
+            for at in sorted(records.by_number.keys() - found.keys()):
+                rows.drop(f"{records.where} {at}")
             labels.check_labels(records.where, found)
             if source.is_for_training and len(source.files) == 1:
                 labels.name_lone_labels(source.name, found)

@@ -97,7 +97,7 @@ class Embedding(Task):
                         self._pooling.prompted(query, [each, *records.texts(at, "negative")]) for each in positives
                     ]
                 else:
-                    rows.counts["dropped"] += 1
+                    rows.drop(f"{records.where} {at}")
             distinct = list(dict.fromkeys(text for group in groups for text in group))
             tokens = dict(zip(distinct, self.tokenize(rows.counts, text=distinct), strict=True))
             for group in groups:

@@ -60,7 +60,8 @@ class Seq2Seq(Task):
             pairs = []
             for at in records.by_number:
                 text, targets = records.text(at, "source"), records.texts(at, "target")
-                rows.counts["dropped"] += not (text and targets)
+                if not (text and targets):
+                    rows.drop(f"{records.where} {at}")
                 pairs += [(text, target) for target in targets if text]
             inputs = self.tokenize(rows.counts, text=[(self.run.prefix or "") + text for text, _ in pairs])
             outputs = self.tokenize(rows.counts, text_target=[target for _, target in pairs])

@@ -75,6 +75,7 @@ class Tagging(Task):
         if len(encoded["input_ids"]) > self.run.max_length:
             counts["cut"] += 1
             encoded = self.tokenizer(words, is_split_into_words=True, truncation=True, max_length=self.run.max_length)
+        counts["unknown"] += self.count_unknown(encoded["input_ids"])
         firsts = {word: at for at, word in reversed(list(enumerate(encoded.word_ids())))}
         starts = np.array([firsts[word] for word in range(len(words))], dtype=np.int32)
         yield {"input_ids": np.array(encoded["input_ids"], dtype=np.int32), "starts": starts, "tags": tags}
@@ -191,7 +192,7 @@ def _as_list(value: Any) -> list[Any]:
         return value if isinstance(value, list) else []
     text = value.strip()
     if text.startswith("[") and text.endswith("]"):
-        if not _QUOTED.sub("", text).strip("[], \n"):
+        if re.fullmatch(r"\[[,\s]*\]", _QUOTED.sub("", text)):
             return [ast.literal_eval(each) for each in _QUOTED.findall(text)]
         if re.fullmatch(r"\[[\d,\s]*\]", text):
             return re.findall(r"\d+", text)

@@ -32,6 +32,12 @@ class Rows:
     items: Any = field(default_factory=list)
     lengths: Any = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
+    first_dropped: str = ""  # where it is
+
+    def drop(self, place: str) -> None:
+        """Count a record that gives no row."""
+        self.counts["dropped"] += 1
+        self.first_dropped = self.first_dropped or place
 
     def add(self, row: Row, length: int) -> None:
         """Append a row."""
@@ -52,6 +58,8 @@ class Task(ABC):
     def __init__(self, run: Run) -> None:
         self.base = BaseModel(run, self.kind)
         self.tokenizer = self.base.tokenizer(**self.tokenizer_settings)
+        is_own_token = self.tokenizer.unk_token_id != self.tokenizer.eos_token_id
+        self._unknown_id: int = self.tokenizer.unk_token_id if is_own_token else -1
         limit = self.base.num_positions
         if limit and (run.max_length or 0) > limit:
             raise ValueError(f"max_length is {run.max_length}, and {run.model} takes at most {limit} tokens. Lower it.")
@@ -127,8 +135,13 @@ class Task(ABC):
                         **own, return_attention_mask=False, truncation=True, max_length=self.run.max_length
                     )
                 row["input_ids"] = row["input_ids"] or [self.pad_id]  # a model needs a token
+                counts["unknown"] += self.count_unknown(row["input_ids"])
                 rows.append({key: np.array(values, dtype=np.int32) for key, values in row.items()})
         return rows
+
+    def count_unknown(self, ids: list[int]) -> int:
+        """How many tokens stand for text that the tokenizer lacks, such as Chinese for an English one."""
+        return ids.count(self._unknown_id)
 
     @property
     def pad_id(self) -> int:
