@@ -123,7 +123,8 @@ class ThroughputCallback(Callback):  # type: ignore[misc]
         if own.count and (
             self._runtime.mesh.rank == 0 if own.is_whole else self._runtime.group.leads
         ):  # each counts once
-            self._samples += _count_samples(batch) or trainer.driver.train_micro_batch_size
+            rows = _count_samples(batch) or trainer.driver.train_micro_batch_size
+            self._samples += max(rows, own.count)  # a packed batch has all its samples in one row
             self._tokens = self._tokens + self.count_tokens(batch)
         self._forward_began = self._began
         if self._runtime.sharding.shards_weights:  # then ranks wait for each other in forward too

@@ -61,13 +61,14 @@ def tagged_sentences(
 
 
 def _sentences_of(lines: list[str]) -> list[_Cells]:
-    """Comments are left out."""
+    """Comments are left out, and so are the lines of CoNLL-U that are no words, such as 2-3 and 8.1."""
     spaced = [re.split(r"[ \t]+", line) for line in lines]
     words = [at for at, line in enumerate(lines) if line.strip() and not line.startswith(("#", "-DOCSTART-"))]
     has_tabs = bool(words) and all("\t" in lines[at] for at in words)  # then a word may hold a space
     rows = [[cell.strip(" ") for cell in re.split(r"\t+", line)] for line in lines] if has_tabs else spaced
     widths = {len(rows[at]) for at in words} or {2}
     is_numbered = min(widths) > 2 and all(_INDEX.fullmatch(rows[at][0]) for at in words)
+    is_conll_u = widths == {10} and any(rows[at][0] == "1" for at in words)
 
     sentences: list[_Cells] = [{}]
     for at, line in enumerate(lines):
@@ -80,7 +81,8 @@ def _sentences_of(lines: list[str]) -> list[_Cells]:
             is_word = any(map(SPAN_TAG.fullmatch, cells[1:])) or (sentences[-1] and cells[0].strip("#"))
             if is_numbered or _COMMENT.match(line) or not (has_shape and is_word):
                 continue
-        sentences[-1][at + 1] = cells
+        if not (is_conll_u and re.fullmatch(r"\d+[-.]\d+", cells[0])):
+            sentences[-1][at + 1] = cells
     return [sentence for sentence in sentences if sentence]
 
 

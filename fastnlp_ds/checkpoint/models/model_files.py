@@ -13,6 +13,7 @@ from fastnlp_ds.checkpoint.errors import CheckpointError
 from fastnlp_ds.checkpoint.format.tensors import Lazy, safetensors_chunks
 from fastnlp_ds.checkpoint.models import conversion, folders
 from fastnlp_ds.checkpoint.models.torch_files import torch_file_chunks
+from fastnlp_ds.devices.accelerator import CPU
 from fastnlp_ds.hf import adapters, configs, names, quantized
 from fastnlp_ds.hf.models import adapters_of, is_fastnlps, stays_in_fp32, tied_keys, with_dtype
 from fastnlp_ds.zero.copies import copy_with_weights
@@ -89,6 +90,29 @@ def cast(tensors: Mapping[str, Lazy], dtype: torch.dtype | None) -> dict[str, La
     floats -= {tensors[key] for keys in quantized.scale_keys(tensors).values() for key in keys}
     casts = {lazy: dataclasses.replace(lazy, dtype=dtype or lazy.dtype) for lazy in floats}
     return {key: casts.get(lazy, lazy) for key, lazy in tensors.items()}
+
+
+def rounded_at_random(files: FileContents) -> FileContents:
+    """The files with each 16-bit weight rounded up or down at random, so that it is right on average.
+
+    Fine-tuning moves most weights by less than half a step of bf16, and rounding to the nearest would undo that.
+    """
+
+    def fetch(lazy: Lazy, seed: int) -> torch.Tensor:
+        exact = lazy.fetch().detach().to(CPU, torch.float32)
+        nearest = exact.to(lazy.dtype)
+        error = exact - nearest
+        other = torch.nextafter(nearest, (error.sign() * torch.inf).to(lazy.dtype))
+        chance = error / (other.float() - nearest)  # NaN where it is exact, or too large for the type
+        draws = torch.rand(exact.shape, generator=torch.Generator().manual_seed(seed))
+        return torch.where(draws < chance, other, nearest).where(nearest.isfinite(), exact)
+
+    def rounded(content: dict[str, Any]) -> dict[str, Any]:
+        halves = [each for each in content.values() if isinstance(each, Lazy) and each.dtype in _PRECISIONS]
+        new = {id(z): dataclasses.replace(z, fetch=functools.partial(fetch, z, at)) for at, z in enumerate(halves)}
+        return {key: new.get(id(value), value) for key, value in content.items()}
+
+    return {name: rounded(content) if isinstance(content, dict) else content for name, content in files.items()}
 
 
 def tensors_of(files: FileContents) -> Iterator[torch.Tensor]:

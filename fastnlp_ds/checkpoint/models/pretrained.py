@@ -25,6 +25,7 @@ from fastnlp_ds.checkpoint.models.model_files import (
     cast,
     chunks_of,
     model_files,
+    rounded_at_random,
     tensors_of,
 )
 from fastnlp_ds.checkpoint.models.unpacking import merged_and_unpacked
@@ -157,7 +158,15 @@ def describe_adapters(runtime: Runtime) -> dict[str, Any]:
     return described
 
 
-def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool, dtype: torch.dtype | None, tokenizer: Any) -> None:
+def save_pretrained(
+    runtime: Runtime,
+    folder: Path,
+    *,
+    merge: bool,
+    dtype: torch.dtype | None,
+    tokenizer: Any,
+    rounds_at_random: bool = False,
+) -> None:
     """Write the model, or without `merge` only its adapters if it has any. Rank 0 writes. Collective."""
     if collectives.alone() and runtime.mesh.size > 1:
         raise CheckpointError("The weights are spread over the ranks, so every rank must call save_pretrained.")
@@ -171,6 +180,8 @@ def save_pretrained(runtime: Runtime, folder: Path, *, merge: bool, dtype: torch
             files[folders.GENERATION_CONFIG] = saved_generation_config(base_of(found.model)) or {}
             messages.warn(stopping.ADAPTER_DOES_NOT_STOP.format(folder=str(folder)))
     files = (collectives.on_rank_zero(lambda: _tokenizer_files(tokenizer)) or {}) | files
+    if rounds_at_random and runtime.mesh.rank == 0:
+        files = rounded_at_random(files)
     write = plan_write(runtime, folder, files)
     if folders.CONFIG not in files and found.has_other_base():
         messages.warn(

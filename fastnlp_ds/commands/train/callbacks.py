@@ -4,13 +4,17 @@ import math
 from pathlib import Path
 from typing import Any
 
+import torch
 from fastNLP import Callback, CheckpointCallback
 
+from fastnlp_ds.checkpoint.models.pretrained import save_pretrained
 from fastnlp_ds.commands.train.output import Output
 from fastnlp_ds.commands.train.tasks.task import Task
+from fastnlp_ds.config.resolve import precision_of
 from fastnlp_ds.distributed import collectives
 
 SMALLER_IS_BETTER = ("perplexity", "loss")
+_WEIGHT_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class KeepBest(Callback):  # type: ignore[misc]
@@ -34,7 +38,16 @@ class KeepBest(Callback):  # type: ignore[misc]
         task = self._task
         metrics = scores | {"step": trainer.global_forward_batches}
         place = collectives.share(self._output.place_for_model())
-        trainer.driver.save_pretrained(place, bool(task.run.merge), dtype=task.base.dtype, tokenizer=task.tokenizer)
+        runtime = trainer.driver.runtime
+        # Weights that were scored in the base's type are saved as they were scored.
+        was_finer = bool(task.run.lora) or _WEIGHT_TYPES.get(precision_of(runtime.config)) != task.base.dtype
+        how: dict[str, Any] = {
+            "merge": bool(task.run.merge),
+            "dtype": task.base.dtype,
+            "tokenizer": task.tokenizer_to_save(),
+        }
+        with runtime.access.paused("the saving of a model"):
+            save_pretrained(runtime, place, **how, rounds_at_random=was_finer)
         collectives.on_rank_zero(lambda: self._output.keep(place, metrics, task.files()))
         self.metrics = metrics
 

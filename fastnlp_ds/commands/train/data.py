@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,6 @@ def load(task: Task, found: list[sources.Source]) -> Data:
         if not task.logs_its_rows:
             log = messages.warn if remarks else messages.info
             log(f"{source.name}: {len(rows.items):,} rows of {sum(rows.lengths):,} tokens in all.{remarks}")
-    task.tokenizer("")  # it keeps the last call's truncation, and would be saved with that
     taught = [(source, rows) for source, rows in read if source.is_for_training]
     everything: Any = ConcatDataset([rows.items for _, rows in taught])
     lengths = np.concatenate([rows.lengths for _, rows in taught])
@@ -92,12 +92,23 @@ def load(task: Task, found: list[sources.Source]) -> Data:
 
 def _held_out(task: Task, rows: Any, share: float) -> np.ndarray[Any, Any]:
     """Whether each row is. They are the same for any seed, so that runs can be compared."""
-    numbers: dict[Any, int] = {}
-    groups = [numbers.setdefault(task.group_of(rows[at]), len(numbers)) for at in range(len(rows))]
-    if len(numbers) < 2:
-        raise ValueError("All rows of train have the same input, so none can be held out. Give evaluate a file.")
-    count = min(max(round(share * len(numbers)), 1), len(numbers) - 1)
-    return np.isin(groups, np.random.RandomState(0).permutation(len(numbers))[:count])
+    wanted = max(round(share * len(rows)), 1)
+    keys = [task.groups_of(rows[at]) for at in range(len(rows))]
+    sizes = Counter(key for own in keys for key in set(own))
+    groups = [next((key for key in own if sizes[key] <= wanted), own[-1]) for own in keys]
+    counts = list(Counter(groups).items())
+    chosen = set()
+    left = min(wanted, len(rows) - 1)
+    for at in np.random.RandomState(0).permutation(len(counts)):
+        if counts[at][1] <= left:
+            chosen.add(counts[at][0])
+            left -= counts[at][1]
+    if not chosen or 2 * left > wanted:
+        raise ValueError(
+            f"{wanted:,} of train's {len(rows):,} rows cannot be held out, since rows with the same input stay "
+            f"together. Choose another share, or give evaluate a file."
+        )
+    return np.array([group in chosen for group in groups])
 
 
 class Steps:

@@ -20,7 +20,10 @@ _RECORD = ".run.json"
 _METRICS = "metrics.json"
 _RUN_FILE = "run.yaml"
 _WORK = ("checkpoints", "log.jsonl", "log.jsonl.undone", "tensorboard")
-_OURS = (*_WORK, _METRICS, _RUN_FILE, "config.json", "adapter_config.json", "tokenizer*", "*.safetensors", "*.bin")
+_OURS = (
+    *(*_WORK, _METRICS, _RUN_FILE, "*.safetensors", "pytorch_model.bin", "config.json", "*_config.json", "tokenizer.*"),
+    *("*.jinja", "*.model", "vocab.*", "merges.txt", "modules.json", "config_sentence_transformers.json", "1_Pooling"),
+)
 _FREE_TO_CHANGE = ("output", "devices", "deepspeed", "save_every")
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 _PIECE = 2**16
@@ -28,13 +31,14 @@ _PIECES_OF_WEIGHTS = 256
 
 
 class Output:
-    """The folder `output`. One rank calls the methods that change it."""
+    """The folder `output`. One rank calls the methods that change it. `base` is the model, or an adapter's base."""
 
-    def __init__(self, run: Run, sources: list[Source]) -> None:
+    def __init__(self, run: Run, sources: list[Source], base: str) -> None:
         self.folder = Path(os.path.abspath(Path(run.output).expanduser()))
         self.checkpoints, self.log, _, self.tensorboard = (self.folder / name for name in _WORK)
         self._run = run
-        self._record = _record_of(run, sources)
+        self._record = _record_of(run, sources, base)
+        self._base = base
 
     def metrics(self) -> dict[str, Any] | None:
         """Those of the finished run. None if it has not finished. Raises if the folder is not this run's."""
@@ -60,7 +64,7 @@ class Output:
         for key in dict.fromkeys([*self._record, *before]):
             old, new = before.get(key), self._record.get(key)
             if old != new and (isinstance(old, list | dict) or isinstance(new, list | dict)) and key != "columns":
-                changes.append(f"{key} has other files, or their content, weights or columns have changed")
+                changes.append(f"{key} has other files or content{'' if key == 'model' else ', weights or columns'}")
             elif old != new:
                 changes.append(f"{key} was {'unset' if old is None else old}, and is {'unset' if new is None else new}")
         if changes:
@@ -107,6 +111,8 @@ class Output:
         """Move the best model up, and delete the checkpoints. A job that is killed meanwhile goes on next time."""
         best = json.loads((self.checkpoints / "best.json").read_bytes())
         place = self.checkpoints / best["folder"]
+        if (adapter := place / "adapter_config.json").exists():  # whose base may have moved since
+            _write_json(adapter, json.loads(adapter.read_bytes()) | {"base_model_name_or_path": self._base})
         for path in sorted(path for path in place.rglob("*") if path.is_file()):
             target = self.folder / path.relative_to(place)
             target.parent.mkdir(exist_ok=True)
@@ -115,16 +121,22 @@ class Output:
         _delete(self.checkpoints)
 
 
-def _record_of(run: Run, sources: list[Source]) -> dict[str, Any]:
+def _record_of(run: Run, sources: list[Source], base: str) -> dict[str, Any]:
     """All that decides the result. Files count by their content, so that they may be moved."""
     record = {key: value for key, value in run.to_plain().items() if key not in _FREE_TO_CHANGE}
     for key in ("train", "evaluate"):
         own = [source for source in sources if source.is_for_training == (key == "train")]
         if own:
             record[key] = [[_digest(each.files), float(each.entry.weight), each.entry.columns] for each in own]
-    if Path(run.model).is_dir():
-        record["model"] = [_digest(sorted(each for each in Path(run.model).iterdir() if each.suffix in _MODEL_FILES))]
+    record["model"] = [_identity(name) for name in dict.fromkeys([run.model, base])]
     return dict(json.loads(json.dumps(record)))
+
+
+def _identity(model: str) -> str:
+    """A hub name, or the hash of a folder's files."""
+    if not Path(model).is_dir():
+        return model
+    return _digest(sorted(each for each in Path(model).iterdir() if each.suffix in _MODEL_FILES))
 
 
 def _digest(paths: list[Path]) -> str:

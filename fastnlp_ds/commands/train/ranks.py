@@ -55,12 +55,12 @@ class Ranks:
         computed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision.removesuffix("-mixed"), torch.float32)
         return computed if computed == base.dtype and "mixed" not in precision else torch.float32, computed
 
-    def must_shard(self, base: BaseModel) -> bool:
+    def must_shard(self, base: BaseModel, num_parameters: int) -> bool:
         """Whether the model is to be built in shards: at stage 3, or if whole copies would crowd a host. Collective."""
         stage = stated_stage(parse_options(self.options))
         if base.changes_head:
             return False
         if stage is not None:
             return stage == 3 or (self.options.get("expert_parallel") or 1) > 1
-        copies = len(self._placement.devices) * base.count_parameters() * self.dtypes_for(base)[0].itemsize
+        copies = len(self._placement.devices) * num_parameters * self.dtypes_for(base)[0].itemsize
         return bool(collectives.maximum([2 * copies > free_host_bytes()])[0])

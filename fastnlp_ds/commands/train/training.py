@@ -29,18 +29,16 @@ def train(run: Run) -> None:
     """Start the run, or resume it, or report it if it has finished. All that can be checked is, before weights load."""
     ranks = Ranks(run)
     task, sources = open_task(run)
-    output = Output(task.run, sources)
+    data = load(task, sources)
+    output = Output(task.run, sources, task.base.whole)
     if (metrics := output.metrics()) is not None:
         messages.info("This run has finished already.")
         _report(output, metrics)
         return
-    data = load(task, sources)
     ranks.join()
     with claims.OWN.held():
         checkpoint = collectives.share(collectives.on_rank_zero(output.begin))
-        torch.manual_seed(run.seed)
-        with fastnlp_ds.sharded_init(ranks.device, ranks.options) if ranks.must_shard(task.base) else nullcontext():
-            model = task.model(task.base.network(*ranks.dtypes_for(task.base)))
+        model = _model(task, ranks)
         best = KeepBest(task, output)
         trainer = _trainer(task, data, model, ranks, output, best)
         trainer.run(resume_from=checkpoint, num_eval_sanity_batch=0)
@@ -51,6 +49,15 @@ def train(run: Run) -> None:
         collectives.on_rank_zero(output.finish)
     messages.info("The run has finished, so its checkpoints are deleted.")
     _report(output, best.metrics)
+
+
+def _model(task: Task, ranks: Ranks) -> nn.Module:
+    base = task.base
+    outline = base.without_weights()
+    is_sharded = ranks.must_shard(base, outline.num_parameters())
+    torch.manual_seed(task.run.seed)
+    with fastnlp_ds.sharded_init(ranks.device, ranks.options) if is_sharded else nullcontext():
+        return task.model(base.network(*ranks.dtypes_for(base), base.heads_of(outline)))
 
 
 def _trainer(task: Task, data: Data, model: nn.Module, ranks: Ranks, output: Output, best: KeepBest) -> Any:

@@ -14,6 +14,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastnlp_ds import messages
 from fastnlp_ds.commands import cli
 from fastnlp_ds.commands.train import data, run_file
 from tests.support import runs
@@ -107,7 +108,7 @@ def test_a_label_that_only_evaluate_has_is_refused(load, tmp_path):
 )
 def test_a_tag_is_learnt_at_its_words_first_token(load, name, text):
     task, found = load("tagging", name, text)
-    assert shown(task, found.train) == ["[CLS] film<O> ##s [UNK]<O> paris<U-LOC> [SEP]"]
+    assert shown(task, found.train) == ["[CLS] film<O> ##s [UNK]<O> paris<B-LOC> [SEP]"]
     assert task.collate([found.train[0]])["labels"].tolist() == [[-100, 0, -100, 0, 1, -100]]
 
 
@@ -126,7 +127,32 @@ def test_a_long_sentence_loses_no_word_and_its_spans_are_scored_whole(load):
 
 def test_parts_of_speech_are_scored_by_words(load):
     task, found = load("tagging", "a", "good ADJ\nfilm NOUN\n")
-    assert set(scores(task, found.train, [[0, 0]]).values()) == {0.5}
+    assert scores(task, found.train, [[0, 0]]) == {"accuracy": 0.5} and task.run.metric == "accuracy"
+    with pytest.raises(ValueError, match="mark no spans"):
+        load("tagging", "a.jsonl", '{"tokens": ["a", "b"], "ner_tags": [0, 3]}', metric="f1")
+
+
+@pytest.mark.parametrize(
+    ("given", "learnt"),
+    [
+        ("B-X I-X E-X S-X O", "B-X I-X I-X B-X O"),
+        ("B-X L-X U-X I-X O", "B-X I-X B-X B-X O"),
+        ("B_X I_X O B_X O", "B-X I-X O B-X O"),
+        ("B M E B E", "B-word I-word I-word B-word I-word"),
+        ("X X O X O", "X X O X O"),
+    ],
+)
+def test_spans_are_learnt_as_pipeline_reads_them(load, given, learnt):
+    task, found = load("tagging", "a.jsonl", json.dumps({"tokens": ["in"] * 5, "tags": given.split()}))
+    assert found.train[0]["tags"] == learnt.split()
+    right = task.collate([found.train[0]])["labels"][:, 1:-1]
+    assert scores(task, found.train, right)["f1"] == 1 > scores(task, found.train, right * 0)["f1"]
+
+
+def test_the_lines_of_conll_u_that_are_no_words_are_left_out(load):
+    lines = [("1-2", "goodfilm", "_"), ("1", "good", "ADJ"), ("2", "film", "NOUN"), ("2.1", "in", "ADP")]
+    text = "".join("\t".join([number, word, word, tag, *"______"]) + "\n" for number, word, tag in lines)
+    assert load("tagging", "a.conllu", text, columns={"tags": 4})[1].train[0]["tags"] == ["ADJ", "NOUN"]
 
 
 def test_classes_are_scored(load):
@@ -152,6 +178,11 @@ def test_a_query_is_ranked_against_all_documents(load, tmp_path):
     ndcg = ((1 + 1 / 2) / (1 + 1 / math.log2(3)) + 1 / math.log2(3)) / 2
     expected = {"ndcg@10": ndcg, "mrr@10": 0.75, "accuracy@1": 0.5}
     assert scores(task, found.evaluate, vectors) == pytest.approx(expected, abs=1e-6)
+
+
+def test_numbered_negatives_are_read(load):
+    task, found = load("embedding", "a.csv", "anchor,positive,negative_1,negative_2\ngood,film,bad,in\n")
+    assert list(task.show(found.train[0])) == ["query", "positive", "negative 1", "negative 2"]
 
 
 def test_an_embedding_model_keeps_its_pooling_and_its_prompts(load, tmp_path):
@@ -202,8 +233,25 @@ def test_what_is_held_out_shares_no_input_with_the_rest(tmp_path, task):
     task, found = runs.loaded(path)
     everything = Counter(shown(task, found.read[0][1].items))
     kept = Counter(shown(task, found.train))
-    assert found.num_held_out in (6, 8) and kept.total() == 22 - found.num_held_out
+    assert found.num_held_out == 6 and kept.total() == 22 - found.num_held_out
     assert all(everything[row] == count for row, count in kept.items())
+
+
+def test_chats_that_all_open_alike_are_held_out_by_what_follows(load):
+    def chat(number):
+        turns = [("user", "Hi"), ("assistant", "Hello"), ("user", f"{number // 2}?"), ("assistant", f"{number}")]
+        return json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]})
+
+    assert load("chat", "a.jsonl", "\n".join(map(chat, range(40))), evaluate=0.1)[1].num_held_out == 4
+
+
+def test_plain_prompts_for_a_chat_model_are_named_with_the_fix(load, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(messages, "warn", warnings.append)
+    text = json.dumps({"prompt": "Hi", "chosen": "yes", "rejected": "no"})
+    load("dpo", "a.jsonl", text)
+    task, found = load("dpo", "a.jsonl", text, columns={"instruction": "prompt"})
+    assert len(warnings) == 1 and "{instruction: prompt}" in warnings[0] and "user\nHi" in shown(task, found.train)[0]
 
 
 @given(

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
+import numpy as np
+import xxhash
 from torch import nn
 
 from fastnlp_ds import lm, messages
@@ -37,7 +39,19 @@ class Chat(Task):
             messages.info("The model has no chat template, so it gets a plain one, which the output keeps.")
             self.tokenizer.chat_template = _PLAIN_TEMPLATE
             return self.read(source)
+        self._warn_of_plain_prompts(source, dataset[0])
         return Rows(dataset, dataset.lengths, Counter(cut=dataset.num_cut, dropped=dataset.num_dropped))
+
+    def _warn_of_plain_prompts(self, source: Source, row: Row) -> None:
+        """A string under "prompt" is taken as it stands, which for a chat model is seldom meant."""
+        prompt = row["input_ids"][: int((row["labels"] != IGNORED).nonzero()[0])]
+        template = str(self.tokenizer.chat_template or "")
+        marks = [token for token in map(str, self.tokenizer.added_tokens_decoder.values()) if token in template]
+        if len(prompt) > 1 and marks and not any(mark in self.decode(prompt) for mark in marks):
+            messages.warn(
+                f"The prompts of {source.name} are plain text, and do not take the model's chat template. To make each "
+                f"a user's turn, add columns: {{instruction: prompt}}."
+            )
 
     def _check_is_causal(self) -> None:
         config = self.base.config
@@ -47,10 +61,16 @@ class Chat(Task):
         if config.is_encoder_decoder or is_like_bert:
             raise ValueError(f"{self.run.model} is no decoder. Start from a causal language model, or change the task.")
 
-    def group_of(self, row: Row) -> Hashable:
-        """A chat goes with those that open alike. A plain text has no such opening."""
-        start = int((row["labels"] != IGNORED).nonzero()[0])
-        return bytes(row["input_ids"][: start if start > 1 else None].numpy().tobytes())
+    def groups_of(self, row: Row) -> list[Hashable]:
+        """A chat goes with those that open alike, up to one of its answers. A plain text has no such opening."""
+        is_learnt = (row["labels"] != IGNORED).numpy()
+        starts = np.flatnonzero(is_learnt[2:] & ~is_learnt[1:-1]) + 2
+        ids = row["input_ids"].numpy()
+        return [xxhash.xxh3_64_intdigest(ids[:end].tobytes()) for end in starts.tolist() or [len(ids)]]
+
+    def tokenizer_to_save(self) -> Any:
+        """It stays as it is, since a chat may grow longer than those that were trained on."""
+        return self.tokenizer
 
     def collate(self, rows: list[Row]) -> dict[str, Any]:
         """Of a preference pair, the chosen answer is learnt."""

@@ -65,10 +65,14 @@ class Classification(Task):
             if any("text_pair" in record for record in records.by_number.values()):
                 texts["text_pair"] = [records.text(at, "text_pair") for at in found]
             for row, (_, label) in zip(self.tokenize(rows.counts, **texts), found.values(), strict=True):
-                rows.add(row | {"label": label}, len(row["input_ids"]))
+                rows.add(row | {"label": label, "is_pair": "text_pair" in texts}, len(row["input_ids"]))
         return rows
 
     def prepare(self, train: Sequence[Row], evaluate: Sequence[Row]) -> Sequence[Row]:
+        if len({row["is_pair"] for rows in (train, evaluate) for row in rows}) > 1:
+            raise ValueError(
+                "Some files have pairs of texts, and others single texts. Name text_pair in their columns."
+            )
         found = [row["label"] for rows in (train, evaluate) for row in rows]
         self._spelling = labels.one_spelling(found)
         names = sorted({self._spelling[label] for label in found})
@@ -85,9 +89,7 @@ class Classification(Task):
         if len(self._ids) < 2:
             raise ValueError(f"All rows have the label {names[0]!r}, and a classifier needs two. Check columns.")
         self.base.config.problem_type = "single_label_classification"
-        if self.tokenizer.pad_token is None:  # a decoder finds its last token by the padding
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.base.config.pad_token_id = self.pad_id
+        self.base.config.pad_token_id = self.pad_id  # by which a decoder finds its last token
         return evaluate
 
     def label_counts(self, rows: Sequence[Row]) -> Counter[str]:

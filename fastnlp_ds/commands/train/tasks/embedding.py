@@ -22,6 +22,8 @@ _COLUMNS = {
     "negative": ("negative", "negatives", "neg", "hard_negative"),
     "label": ("label", "score", "is_duplicate"),
 }
+_NEGATIVES = ["negative", *(f"negative_{number}" for number in range(1, 16))]
+_COLUMNS |= {name: (name,) for name in _NEGATIVES[1:]}
 _IS_A_MATCH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 _SCALE = 20.0  # of the cosines, as in sentence-transformers
 _TOP = 10
@@ -81,7 +83,7 @@ class Embedding(Task):
 
     def read(self, source: sources.Source) -> Rows:
         rows = Rows()
-        for records in sources.read(source, _COLUMNS, optional=["negative", "label"]):
+        for records in sources.read(source, _COLUMNS, optional=[*_NEGATIVES, "label"]):
             groups = []
             for at, record in records.by_number.items():
                 label = records.text(at, "label").lower() if "label" in record else "1"
@@ -93,9 +95,8 @@ class Embedding(Task):
                     )
                 query, positives = records.text(at, "query"), records.texts(at, "positive")
                 if query and positives and _IS_A_MATCH[label]:
-                    groups += [
-                        self._pooling.prompted(query, [each, *records.texts(at, "negative")]) for each in positives
-                    ]
+                    negatives = [text for name in _NEGATIVES if name in record for text in records.texts(at, name)]
+                    groups += [self._pooling.prompted(query, [each, *negatives]) for each in positives]
                 else:
                     rows.drop(f"{records.where} {at}")
             distinct = list(dict.fromkeys(text for group in groups for text in group))
@@ -106,8 +107,8 @@ class Embedding(Task):
                 rows.add({"texts": texts, "keys": keys}, sum(map(len, texts)))
         return rows
 
-    def group_of(self, row: Row) -> Hashable:
-        return int(row["keys"][0])
+    def groups_of(self, row: Row) -> list[Hashable]:
+        return [row["keys"][0]]
 
     def prepare(self, train: Sequence[Row], evaluate: Sequence[Row]) -> Sequence[Row]:
         """Each query is to find its positives among all documents of `evaluate`. So each of those texts gets a row."""

@@ -48,8 +48,8 @@ class Seq2Seq(Task):
 
     kind = "SEQ_2_SEQ_LM"
     metrics = ("bleu", "chrf", "rouge_l")
-    defaults: ClassVar = {"max_length": 512, "epochs": 3, "batch_size": 16}
-    may_keep_adapter = True
+    defaults: ClassVar = {"max_length": 512, "epochs": 3, "batch_size": 16, "merge": True}
+    may_keep_adapter = True  # but then without the length to generate
 
     def usual_learning_rate(self) -> float:
         return 3e-4 if "t5" in self.base.config.model_type else super().usual_learning_rate()

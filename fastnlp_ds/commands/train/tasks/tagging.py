@@ -1,6 +1,7 @@
 """Tagging: a tag for each word, learnt at the word's first token."""
 
 import ast
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -13,6 +14,7 @@ from torch import nn
 
 from fastnlp_ds import messages
 from fastnlp_ds.commands.train import sources
+from fastnlp_ds.commands.train.run_file import Run
 from fastnlp_ds.commands.train.tasks.task import IGNORED, Row, Rows, Scores, Shown, Task, padded
 from fastnlp_ds.files import arrow, conll, tables
 from fastnlp_ds.files.json_records import is_json
@@ -22,7 +24,7 @@ _COLUMNS = {
     "tokens": ("tokens", "words", "chars", "text", "sentence"),
     "tags": ("tags", "ner_tags", "ner", "labels", "label", "bio_tags", "slots"),
 }
-_AS_BIOES = {"L": "E", "U": "S", "W": "S"}
+_SPAN_TAG = re.compile(r"([BIMELSUW])[-_](.+)")
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 
 
@@ -50,9 +52,16 @@ class Tagging(Task):
     defaults: ClassVar = {"max_length": 512, "epochs": 5, "batch_size": 32}
     tokenizer_settings: ClassVar = {"add_prefix_space": True}
 
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._stated_metric = run.metric
+
     def read(self, source: sources.Source) -> Rows:
         rows = Rows()
-        for words, tags in _sentences(source):
+        sentences = list(_sentences(source))
+        marks_words = {tag for _, tags in sentences for tag in tags} <= {*"BIMES"}  # as in Chinese segmentation
+        for words, given in sentences:
+            tags = _as_bio([f"{tag}-word" for tag in given] if marks_words else given)
             pieces = list(self._pieces(words, tags, rows.counts))
             rows.counts["split"] += len(pieces) > 1
             rows.counts["dropped"] += not pieces
@@ -80,25 +89,32 @@ class Tagging(Task):
         starts = np.array([firsts[word] for word in range(len(words))], dtype=np.int32)
         yield {"input_ids": np.array(encoded["input_ids"], dtype=np.int32), "starts": starts, "tags": tags}
 
-    def group_of(self, row: Row) -> Hashable:
-        return str(row["sentence"])
+    def groups_of(self, row: Row) -> list[Hashable]:
+        return [row["sentence"]]
 
     def prepare(self, train: Sequence[Row], evaluate: Sequence[Row]) -> Sequence[Row]:
         taught = self.label_counts(train)
         names = sorted({*taught, *self.label_counts(evaluate)}, key=lambda tag: (tag != "O", tag[2:], tag))
-        spans = [tag for tag in names if conll.SPAN_TAG.fullmatch(tag) or tag in (*"BIMES",)]
-        self._has_spans = len(spans) == len(names)
-        if not self._has_spans and any(tag.startswith(("B-", "I-")) for tag in spans):
-            odd = messages.some(repr(tag) for tag in names if tag not in spans)
-            raise ValueError(f"Most tags are like {spans[-1]!r}, and these are not: {odd}. Correct them.")
+        spans = [tag for tag in names if _SPAN_TAG.fullmatch(tag)]
+        if spans and (odd := [repr(tag) for tag in names if tag not in (*spans, "O")]):
+            raise ValueError(f"Some tags are like {spans[0]!r}, and these are not: {messages.some(odd)}. Correct them.")
         if unseen := [tag for tag in names if tag not in taught]:
             messages.warn(f"No row of train has these tags of evaluate: {messages.some(unseen)}.")
+        self._has_spans = bool(spans) or "O" in names
         if not self._has_spans:
-            messages.info("The tags mark no spans, so f1, precision and recall go by words, and equal the accuracy.")
+            self._go_by_accuracy(names)
         self._ids = self.name_labels(names)
         if len(self._ids) < 2:
             raise ValueError(f"All words have the tag {names[0]!r}, and a tagger needs two. Check columns.")
         return evaluate
+
+    def _go_by_accuracy(self, names: list[str]) -> None:
+        problem = f"The tags ({messages.some(names, 4)}) mark no spans, so only the accuracy of words can be scored."
+        fix = "For entities, write the tags as O, B-PER and so on."
+        if self._stated_metric not in (None, "accuracy"):
+            raise ValueError(f"{problem} Delete metric. {fix}")
+        messages.warn(f"{problem} {fix}")
+        self.run = dataclasses.replace(self.run, metric="accuracy")
 
     def label_counts(self, rows: Sequence[Row]) -> Counter[str]:
         return Counter(tag for row in rows for tag in row["tags"])
@@ -129,8 +145,14 @@ class Tagging(Task):
                 sentences.append([])
             sentences[-1] += [(names[at], tag) for at, tag in zip(pred, tags, strict=False)]
         accuracy = float(np.mean([pred == tag for sentence in sentences for pred, tag in sentence]))
-        scores = _span_scores(sentences, names) if self._has_spans else dict.fromkeys(self.metrics, accuracy)
+        scores = _span_scores(sentences, names) if self._has_spans else {}
         return scores | {"accuracy": accuracy}
+
+    def tokenizer_to_save(self) -> Any:
+        """`pipeline` drops the words beyond its length, so that is all that the model takes."""
+        tokenizer = super().tokenizer_to_save()
+        tokenizer.model_max_length = self.base.num_positions or self.tokenizer.model_max_length
+        return tokenizer
 
     def show(self, row: Row) -> Shown:
         tags = dict(zip(row["starts"].tolist(), row["tags"], strict=True))
@@ -142,14 +164,21 @@ class Tagging(Task):
         return {"input": pieces}
 
 
+def _as_bio(tags: list[str]) -> list[str]:
+    """The same spans with B- and I- alone, which is all that Transformers' `pipeline` reads."""
+    converted = []
+    has_ended = False
+    for tag in tags:
+        found = _SPAN_TAG.fullmatch(tag)
+        converted.append(f"{'B' if found[1] in 'BSUW' or has_ended else 'I'}-{found[2]}" if found else tag)
+        has_ended = bool(found and found[1] in "ELSUW")
+    return converted
+
+
 def _span_scores(sentences: list[list[tuple[str, str]]], names: list[str]) -> dict[str, float]:
     """The scores of whole spans, as conlleval has them, for sentences of predicted and right tags."""
-    plain = {name: _AS_BIOES.get(name[0], name[0]) + name[1:] for name in names}
-    used = {tag[0] for tag in plain.values()}
-    letters = "BMESO" if "M" in used else "BIESO" if used & {"E", "S"} else "BIO"  # by which fastNLP tells the scheme
-    if "M" in used:
-        plain = {name: re.sub("^I", "M", tag) for name, tag in plain.items()}
-    vocabulary = Vocabulary(padding=None, unknown=None).add_word_lst([*plain.values(), *letters])
+    plain = {name: _as_bio([name if name == "O" or _SPAN_TAG.fullmatch(name) else f"I-{name}"])[0] for name in names}
+    vocabulary = Vocabulary(padding=None, unknown=None).add_word_lst([*plain.values(), "O", "B-", "I-"])  # all of BIO
     metric = SpanFPreRecMetric(vocabulary, aggregate_when_get_metric=False)
     for sentence in sentences:
         ids = torch.tensor([[vocabulary[plain[tag]] for tag in pair] for pair in sentence])

@@ -1,5 +1,6 @@
 """What a task has to say: how records become rows and batches, how the model trains on them, and how it is scored."""
 
+import copy
 import dataclasses
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -75,7 +76,7 @@ class Task(ABC):
             "epochs": None if run.steps else self.defaults["epochs"],
             "learning_rate": float(f"{min(self.usual_learning_rate() * (10 if run.lora else 1), 1e-3):.1e}"),
             "metric": self.metrics[0],
-            "merge": must_merge if run.lora else None,
+            "merge": (must_merge or self.defaults.get("merge", False)) if run.lora else None,
         }
         unstated: dict[str, Any] = {key: value for key, value in usual.items() if getattr(run, key) is None}
         self.run = dataclasses.replace(run, model=self.base.name, **unstated)
@@ -88,12 +89,18 @@ class Task(ABC):
     def read(self, source: Source) -> Rows:
         """The rows of a source."""
 
-    def group_of(self, row: Row) -> Hashable:
-        """Rows of one group are held out together, so that none is scored on what another has taught."""
-        return bytes(np.asarray(row["input_ids"]).tobytes())
+    def groups_of(self, row: Row) -> list[Hashable]:
+        """Rows of one group are held out together, so that none is scored on what another has taught.
+
+        If a row has several, the first counts that is small enough to be held out.
+        """
+        return [np.asarray(row["input_ids"]).tobytes()]
 
     def prepare(self, train: Sequence[Row], evaluate: Sequence[Row]) -> Sequence[Row]:
-        """Take what is needed from all the rows, such as the labels, and return the rows to evaluate."""
+        """Take what is needed from all rows, such as the labels, and return the rows to evaluate.
+
+        It is called after `read`, and before the methods below.
+        """
         return evaluate
 
     @abstractmethod
@@ -119,6 +126,15 @@ class Task(ABC):
     def files(self) -> dict[str, Any]:
         """The JSON files that the output needs beside the model and the tokenizer."""
         return {}
+
+    def tokenizer_to_save(self) -> Any:
+        """The tokenizer, set to pad and to cut as training does."""
+        tokenizer = copy.deepcopy(self.tokenizer)
+        tokenizer("")  # or it would be saved with the truncation of its last call
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.convert_ids_to_tokens(self.pad_id)
+        tokenizer.padding_side = "right"
+        tokenizer.model_max_length = self.run.max_length
+        return tokenizer
 
     def tokenize(self, counts: Counter[str], **texts: list[str]) -> list[Row]:
         """Each text's tokens, up to `max_length`. The texts come as the tokenizer's `text`, `text_pair` and so on."""
@@ -164,6 +180,7 @@ class Task(ABC):
         config = self.base.config
         known = [config.id2label[at] for at in sorted(config.id2label)]
         names = known if set(labels) <= set(known) else labels
+        self.base.has_new_labels = names is not known
         config.id2label = dict(enumerate(names))
         config.label2id = {name: at for at, name in enumerate(names)}
         return dict(config.label2id)
