@@ -7,7 +7,7 @@ from collections import Counter
 from fastnlp_ds import messages
 from fastnlp_ds.files.text import Location, TextFile
 
-SPAN_TAG = re.compile(r"O|[BIMESLUW]-\S+")
+_SPAN_TAG = re.compile(r"O|[BIMESLUW]-\S+")
 _INDEX = re.compile(r"[A-Za-z]*\d+([-.:_]\w+)*[a-z]?")
 _COMMENT = re.compile(r"#+( \w[\w .-]*:| ?\w[\w .-]* =) ")
 
@@ -47,12 +47,12 @@ def tagged_sentences(
     if width > 2:
         messages.info(f"{file.path}: words are from column {word_at + 1}, and tags from column {tag_at % width + 1}.")
     tags = {cells[tag_at] for cells in rows if len(cells) > max(1, tag_at, -tag_at)}
-    has_spans = any(SPAN_TAG.fullmatch(tag) for tag in tags - {"O"})
+    has_spans = any(_SPAN_TAG.fullmatch(tag) for tag in tags - {"O"})
     is_free = any_tags and not has_spans and (tag_column or width == 2)
 
     def word_and_tag(number: int, cells: list[str]) -> tuple[str, str]:
         has_word = word_at < len(cells) and (len(cells) >= width or not word_at)  # or its cells have moved up
-        if not (has_word and len(cells) > max(1, tag_at, -tag_at) and (is_free or SPAN_TAG.fullmatch(cells[tag_at]))):
+        if not (has_word and len(cells) > max(1, tag_at, -tag_at) and (is_free or _SPAN_TAG.fullmatch(cells[tag_at]))):
             raise file.error(number, f"expected a word and a tag such as O or B-PER, not {lines[number - 1][:60]!r}.")
         return cells[word_at], cells[tag_at]
 
@@ -78,7 +78,7 @@ def _sentences_of(lines: list[str]) -> list[_Cells]:
         cells = [cell.strip() or cell for cell in (rows[at] if "\t" in line else spaced[at])]
         if line.startswith("#"):  # a comment, unless it has the shape of the other lines
             has_shape = len(cells) in widths or len(cells) == 2
-            is_word = any(map(SPAN_TAG.fullmatch, cells[1:])) or (sentences[-1] and cells[0].strip("#"))
+            is_word = any(map(_SPAN_TAG.fullmatch, cells[1:])) or (sentences[-1] and cells[0].strip("#"))
             if is_numbered or _COMMENT.match(line) or not (has_shape and is_word):
                 continue
         if not (is_conll_u and re.fullmatch(r"\d+[-.]\d+", cells[0])):
@@ -88,7 +88,7 @@ def _sentences_of(lines: list[str]) -> list[_Cells]:
 
 def _tag_place(rows: list[list[str]]) -> int:
     """The last column that holds tags, counted from the end."""
-    places = (at - len(cells) for cells in rows for at in range(1, len(cells)) if SPAN_TAG.fullmatch(cells[at]))
+    places = (at - len(cells) for cells in rows for at in range(1, len(cells)) if _SPAN_TAG.fullmatch(cells[at]))
     counts = Counter(places)
     return max((at for at, count in counts.items() if count > len(rows) / 2), default=-1)
 

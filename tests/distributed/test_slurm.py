@@ -1,5 +1,6 @@
 """configs/launch/slurm.sbatch under a real Slurm of one node, which the test starts."""
 
+import json
 import os
 import shutil
 import socket
@@ -9,7 +10,7 @@ import time
 import pytest
 import torch
 
-from tests.support import toy
+from tests.support import runs, toy
 from tests.support.launchers import LAUNCH, PATH, SCRIPT, free_port
 from tests.support.pool import ENVIRONMENT
 
@@ -95,3 +96,17 @@ def test_a_preempted_job_is_requeued_and_ends_as_if_undisturbed(slurm, cpu_scrip
         wait_until(lambda wanted=wanted: wanted in slurm("scontrol", "show", "job", job), log.read_text)
     assert log.read_text().count("Preempted: saved") == 1 and "Killed" not in log.read_text(), log.read_text()
     toy.assert_close(torch.load(cpu_script.folder / "0.pt"), cpu_ranks.run(2, toy.train, toy.Job())[0][0], 0)
+
+
+def test_a_run_file_is_requeued_and_finishes(slurm, cpu_script):
+    runs.write_run(cpu_script.folder, "classification", steps=400, batch_size=3)
+    smaller = ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1", "--gres=none", "--output=log", "--parsable"]
+    command = [LAUNCH / "slurm.sbatch", "-m", "fastnlp_ds", "train", "run.yaml"]
+    job = slurm("sbatch", *smaller, *command, MASTER_ADDR="127.0.0.1")
+    (log := cpu_script.folder / "log").touch()
+    wait_until(lambda: "Step 20:" in log.read_text(), log.read_text)
+    slurm("scancel", "--signal=USR1", job)
+    for wanted in ("Restarts=1", "JobState=COMPLETED"):
+        wait_until(lambda wanted=wanted: wanted in slurm("scontrol", "show", "job", job), log.read_text)
+    assert log.read_text().count("Preempted: saved") == log.read_text().count("Step 20:") == 1, log.read_text()
+    assert json.loads((cpu_script.folder / "out/metrics.json").read_text()) == {"step": 400}
