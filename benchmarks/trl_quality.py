@@ -1,9 +1,9 @@
-"""What TRL learns from the files that examples/finetune.py was given, with the same settings.
+"""What TRL learns from the files of a `chat` or `dpo` run of `fastnlp-ds train`.
 
 python -m benchmarks.trl_quality --train train.jsonl --test test.jsonl --lr 1e-4 [--lora 16] [--batch-size 8]
 
 It needs `pip install trl`. Records have `prompt`, and `completion` or `chosen` and `rejected`, as lists of messages.
-TRL tokenizes them itself. The perplexity is measured as in the example. For pairs, both DPO losses are then computed
+TRL tokenizes them itself. The perplexity is measured as in that run. For pairs, both DPO losses are then computed
 on one of TRL's batches.
 """
 
