@@ -56,11 +56,13 @@ class Ranks:
         return computed if computed == base.dtype and "mixed" not in precision else torch.float32, computed
 
     def must_shard(self, base: BaseModel, num_parameters: int) -> bool:
-        """Whether the model is to be built in shards: at stage 3, or if whole copies would crowd a host. Collective."""
-        stage = stated_stage(parse_options(self.options))
+        """Whether to build the model under `sharded_init`. Collective.
+
+        That follows a stated stage, and would make `auto` shard, which is wanted only if whole copies crowd a host.
+        """
         if base.changes_head:
             return False
-        if stage is not None:
-            return stage == 3 or (self.options.get("expert_parallel") or 1) > 1
+        if stated_stage(parse_options(self.options)) is not None:
+            return True
         copies = len(self._placement.devices) * num_parameters * self.dtypes_for(base)[0].itemsize
         return bool(collectives.maximum([2 * copies > free_host_bytes()])[0])
