@@ -123,7 +123,7 @@ class Steps:
         self._lengths = lengths
         self._run = run
         self._epoch = 0
-        self.global_batch_size: int = run.batch_size
+        self._size_for_all_ranks: int = run.batch_size
         self.rows_per_pass = sum(count for _, count in self._parts)
         self.per_pass = math.ceil(self.rows_per_pass / run.batch_size)
         self.total: int = run.steps or self.per_pass * run.epochs
@@ -143,6 +143,6 @@ class Steps:
         random = np.random.RandomState([*divmod(self._run.seed, 2**32), number])  # the same in any release of NumPy
         drawn = [np.resize(random.permutation(indices), count) for indices, count in self._parts]
         order = random.permutation(np.concatenate(drawn))
-        for start in range(0, len(order), self.global_batch_size):
-            step = order[start : start + self.global_batch_size]
+        for start in range(0, len(order), self._size_for_all_ranks):
+            step = order[start : start + self._size_for_all_ranks]
             yield step[np.argsort(-self._lengths[step], kind="stable")].tolist()  # so that the ranks get equal work

@@ -45,7 +45,7 @@ def batch_size_of(loader: Any) -> int | None:
 
 def global_batch_size_of(loader: Any) -> int | None:
     """The size that a batch sampler states if each of its batches is for all ranks together."""
-    return getattr(getattr(loader, "batch_sampler", None), "global_batch_size", None)
+    return getattr(getattr(loader, "batch_sampler", None), "_size_for_all_ranks", None)
 
 
 def layout_of(loader: Any, world_size: int) -> list[Any]:

@@ -190,13 +190,13 @@ class Repeat(list[Any]):
 class SplitBatches(DealtBatches):
     """Has `source` make one batch for all ranks, and gives each its part. So a step has one task, as in one process.
 
-    A source with a `global_batch_size` makes such batches already, whatever the number of ranks.
+    A source of ours with a `_size_for_all_ranks` makes such batches already, whatever the number of ranks.
     """
 
     def __init__(self, source: Any, **kwargs: Any) -> None:
         super().__init__(source, **kwargs)
-        self.global_batch_size = getattr(source, "global_batch_size", None)
-        if self.global_batch_size is None:
+        self._size_for_all_ranks = getattr(source, "_size_for_all_ranks", None)
+        if self._size_for_all_ranks is None:
             self.draws = Draws(_Enlarged(source, self.world_size))
 
     def num_own(self) -> int:
